@@ -1,0 +1,70 @@
+"""`convert`: a whole source to shard folders."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from shard_tools.codec import check_profile
+from shard_tools.conversion.backends import BACKENDS, workers
+from shard_tools.conversion.plan import SKIP_HINT, faults_of, make_plan
+from shard_tools.conversion.split_job import SplitJob, SplitReport
+from shard_tools.destination import Destination
+from shard_tools.errors import ShardError
+from shard_tools.manifest import MANIFEST
+from shard_tools.sources.layout import find_splits
+from shard_tools.store import Location, join
+
+
+def convert(
+    source: Location,
+    dest: Location,
+    *,
+    fields: Sequence[str] | None = None,
+    profile: str = "fast",
+    jobs: int = 1,
+    part: tuple[int, int] = (0, 1),
+    backend: str = "local",
+    language_only: bool = False,
+    skip_bad_frames: bool = False,
+    overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    progress: bool = False,
+) -> list[SplitReport]:
+    """Convert an npz dataset, or carry on with or repair an earlier conversion of it.
+
+    The keywords are the flags of `playshards convert`. With `jobs` above 1, processes are spawned, so
+    a script must call this under `if __name__ == "__main__"`.
+    """
+    index, parts = part
+    check_profile(profile)
+    if backend not in BACKENDS:
+        raise ValueError(f"backend={backend!r} must be one of {BACKENDS}")
+    if not 0 <= index < parts:
+        raise ValueError(f"part {index}/{parts} does not exist: parts count from 0 to N-1")
+    if jobs < 1:
+        raise ValueError(f"jobs={jobs} must be at least 1")
+    if isinstance(fields, str) or (fields is not None and not fields):
+        raise ValueError(f"fields={fields!r} must be a list of one or more names")
+    if overwrite and parts > 1:
+        raise ValueError("overwrite cannot be shared between parts: remove the destination first")
+
+    splits = find_splits(source, fields)
+    if not skip_bad_frames and (faults := [fault for split in splits for fault in faults_of(split)]):
+        raise ShardError("\n".join([*faults, SKIP_HINT]))
+    if splits[0].subfolder and Destination(dest, storage_options).exists(MANIFEST):
+        raise ShardError(
+            f"{dest} is one split's shard folder, but the source has splits. Give another destination."
+        )
+
+    split_jobs, dealt = [], 0
+    for split in splits:
+        plan = make_plan(split, profile, language_only)
+        destination = Destination(join(dest, split.subfolder), storage_options)
+        own = list(range((index - dealt) % parts, len(plan.shards), parts))
+        split_jobs.append(SplitJob(plan, destination, own, parts == 1, skip_bad_frames, overwrite, progress))
+        dealt += len(plan.shards)
+    with workers(backend, min(jobs, sum(len(job.own) for job in split_jobs))) as pool:
+        for job in split_jobs:
+            job.check(pool)
+        for job in split_jobs:
+            job.run(pool)
+    return [job.report for job in split_jobs]

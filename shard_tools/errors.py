@@ -1,0 +1,20 @@
+"""The one error class for faults in data or storage."""
+
+from collections.abc import Iterable
+from itertools import islice
+
+
+class ShardError(Exception):
+    """A source, a shard folder or its storage is at fault. The message names the file and the cause."""
+
+
+def counted(count: int, thing: str) -> str:
+    return f"{count:,} {thing}{'' if count == 1 else 's'}"
+
+
+def listed(items: Iterable[object], most: int = 50) -> str:
+    """Join items for a message, cutting a long list short."""
+    remaining = iter(items)
+    shown = ", ".join(str(item) for item in islice(remaining, most))
+    hidden = sum(1 for _ in remaining)
+    return f"{shown} and {hidden:,} more" if hidden else shown or "none"

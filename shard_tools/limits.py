@@ -1,0 +1,17 @@
+"""Limits on what a dataset may hold, far above real use, checked before memory is spent."""
+
+from shard_tools.errors import ShardError
+
+MIB = 1 << 20
+
+FRAME_BYTES = 64 * MIB  # a CALVIN frame has 0.6 MiB
+METADATA_BYTES = 1024 * MIB  # ABCD's annotations with the widest embeddings have about 100 MiB
+MANIFEST_BYTES = 64 * MIB
+YAML_BYTES = 4 * MIB
+FIELDS = 1024
+FRAME_ID = 10**15
+
+
+def check_size(size: int, limit: int, what: str) -> None:
+    if size > limit:
+        raise ShardError(f"{what} takes {size / MIB:,.0f} MiB, above the limit of {limit // MIB:,} MiB")

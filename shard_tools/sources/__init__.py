@@ -1,0 +1,1 @@
+"""Reading datasets as users have them: folders and zips of npz files."""

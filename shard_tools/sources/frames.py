@@ -1,0 +1,117 @@
+"""Sources with one npz per frame, as CALVIN and TACO have."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import numpy as np
+
+from shard_tools import limits, ranges
+from shard_tools.errors import ShardError, listed
+from shard_tools.manifest import Field, checksum_of
+from shard_tools.shard_file import Frame, check_frame, fields_of
+from shard_tools.sources.npy_format import load_npz
+from shard_tools.sources.tree import Listing, NumberedFiles, Tree
+from shard_tools.sources.zip_format import Member
+
+FILE_BYTES = 2 * limits.FRAME_BYTES
+
+
+class FrameSource(Protocol):
+    @property
+    def fields(self) -> list[Field]: ...
+
+    def part(self, clips: np.ndarray) -> "FrameSource":
+        """A source that knows only the frames of these sorted ranges: small enough to send to a worker."""
+
+    def frames(self) -> Iterator[tuple[int, Frame | ShardError]]:
+        """Each frame of a part in order of id, or what is wrong with it."""
+
+    def stamp(self) -> int:
+        """Changes when one of the part's files does."""
+
+
+def check_wanted(wanted: Collection[str] | None, present: Collection[str], where: str) -> None:
+    if unknown := [repr(name) for name in wanted or () if name not in present]:
+        raise ShardError(f"{where} has no field {listed(unknown)}. It has: {listed(sorted(present))}")
+
+
+@dataclass(frozen=True)
+class FrameFiles:
+    tree: Tree
+    files: NumberedFiles  # sorted by frame id
+    fields: list[Field]
+    wanted: Sequence[str] | None
+
+    @classmethod
+    def sampled(
+        cls, tree: Tree, files: NumberedFiles, needed: np.ndarray, wanted: Sequence[str] | None
+    ) -> "FrameFiles":
+        """Learn the fields from several frames, so that one odd frame takes the blame and not all others."""
+        candidates = cls(tree, files, [], wanted).part(needed).files
+        rows = np.unique(np.linspace(0, len(candidates.rows) - 1, 7).astype(np.int64))
+        votes: Counter[tuple[Field, ...]] = Counter()
+        faults = []
+        for member in candidates.take(rows):
+            where = tree.where(member.name)
+            try:
+                content = tree.read(member, FILE_BYTES)
+                frame = load_npz(content, where, wanted)
+                if wanted and len(frame) < len(set(wanted)):
+                    check_wanted(wanted, load_npz(content, where), where)
+                votes[tuple(fields_of(frame, where))] += 1
+            except ShardError as error:
+                faults.append(error)
+        if not votes:
+            raise faults[0]
+        return cls(tree, files, list(votes.most_common(1)[0][0]), wanted)
+
+    def part(self, clips: np.ndarray) -> "FrameFiles":
+        numbers = self.files.numbers
+        rows = np.stack(
+            [np.searchsorted(numbers, clips[:, 0]), np.searchsorted(numbers, clips[:, 1] + 1) - 1], 1
+        )
+        return replace(self, files=self.files.take(ranges.frame_ids(rows)))
+
+    def frames(self) -> Iterator[tuple[int, Frame | ShardError]]:
+        for frame_id, member in zip(self.files.numbers.tolist(), self.files):
+            try:
+                yield frame_id, self._read(member)
+            except ShardError as error:
+                yield frame_id, error
+
+    def stamp(self) -> int:
+        return checksum_of([self.tree.stamp(member) for member in self.files])
+
+    def _read(self, member: Member) -> Frame:
+        where = self.tree.where(member.name)
+        frame = load_npz(self.tree.read(member, FILE_BYTES), where, self.wanted)
+        check_frame(frame, self.fields, where)
+        return frame
+
+
+def find_frames(tree: Tree, listing: Listing, episodes: np.ndarray, where: str) -> NumberedFiles:
+    """The series of numbered files that fills the episodes best, sorted and with each id once."""
+    groups = listing.numbered()
+    scores = [int(ranges.covered(np.repeat(g.numbers, 2).reshape(-1, 2), episodes).sum()) for g in groups]
+    if not any(scores):
+        raise ShardError(
+            f"{where} has no numbered npz files for frames {listed(ranges.described(episodes), 5)}"
+        )
+    best = [group for group, score in zip(groups, scores) if score == max(scores)]
+    if len(best) > 1:
+        series = listed(f"{group.stem}*{group.suffix}" for group in best)
+        raise ShardError(f"{where} has several series of files that could be the frames: {series}")
+    files = best[0].take(np.argsort(best[0].numbers, kind="stable"))
+    doubled = np.flatnonzero(np.diff(files.numbers) == 0)
+    for row in doubled:
+        one, other = files.take(np.array([row, row + 1]))
+        if tree.read(one, FILE_BYTES) != tree.read(other, FILE_BYTES):
+            raise ShardError(
+                f"{tree.where(one.name)} and {other.name} are different files for the same frame"
+            )
+    # Column-major, so that searching the ids copies nothing.
+    return replace(
+        files, rows=np.asfortranarray(np.delete(files.rows, doubled, axis=0) if len(doubled) else files.rows)
+    )

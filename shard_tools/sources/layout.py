@@ -1,0 +1,294 @@
+"""Finding the splits of a source, and everything in them that a conversion carries over."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+import numpy as np
+
+from shard_tools import ranges
+from shard_tools.annotations import (
+    GOALS_FILE,
+    SENTENCES_FILE,
+    Annotations,
+    AnnotationSet,
+    goals_from_calvin,
+)
+from shard_tools.errors import ShardError, counted, listed
+from shard_tools.manifest import MANIFEST, SPLITS, Field, check_name
+from shard_tools.sources import episodes as episode_files
+from shard_tools.sources.frames import FrameFiles, FrameSource, find_frames
+from shard_tools.sources.npy_format import load_npy, reading
+from shard_tools.sources.tree import Browser, Listing, Tree
+from shard_tools.sources.zip_format import Member
+from shard_tools.split import ROOT_SET
+from shard_tools.store import Location
+
+RANGES_FILE = "ep_start_end_ids.npy"
+SPLIT_FILE = "split.json"
+SCENES_FILE = "scene_info.npy"
+STATISTICS_FILE = "statistics.yaml"
+_KNOWN_FILES = {
+    RANGES_FILE,
+    SPLIT_FILE,
+    SCENES_FILE,
+    STATISTICS_FILE,
+    SENTENCES_FILE,
+    GOALS_FILE,
+    "ep_lens.npy",
+}
+_DEEPEST = 32
+
+
+@dataclass(frozen=True)
+class SourceSplit:
+    name: str
+    subfolder: str  # where it goes under the destination; empty for the destination itself
+    where: str
+    episodes: np.ndarray
+    frames: FrameSource
+    missing: np.ndarray  # frames of the episodes that have no file
+    missing_names: list[str]
+    bad_files: list[str]  # episode files that cannot be converted, each with its cause
+    scenes: dict[str, list[int]]
+    annotations: dict[str, AnnotationSet]
+    side_files: dict[str, bytes]
+    notes: list[str]
+
+    def annotation_file(self, name: str) -> str:
+        return (
+            f"{self.where}/{SENTENCES_FILE}" if name == ROOT_SET else f"{self.where}/{name}/{SENTENCES_FILE}"
+        )
+
+
+def find_splits(source: Location, wanted: Sequence[str] | None = None) -> list[SourceSplit]:
+    browser = Browser(source)
+    top = _descend(browser, "")
+    if named := _split_folders(browser[top]):
+        finders = [_Finder(browser, _descend(browser, f"{top}{name}/"), wanted) for name in named]
+        return [finder.split(name.lower(), name.lower()) for finder, name in zip(finders, named)]
+    finder = _Finder(browser, top, wanted)
+    name = PurePosixPath(top).name or (
+        browser.tree.path.stem if browser.tree.zipped else browser.tree.path.name
+    )
+    name = name.lower() if name.lower() in SPLITS else name
+    if SPLIT_FILE in browser[top].files and not (name in SPLITS and RANGES_FILE in browser[top].files):
+        return [finder.split(name, name, shared=True) for name in finder.split_file()]
+    return [finder.split(name, "")]
+
+
+def read_annotation_set(tree: Tree, sentences: Member | None, goals: Member | None) -> AnnotationSet:
+    def load(member: Member) -> tuple[object, str]:
+        where = tree.where(member.name)
+        return load_npy(tree.read_metadata(member), where), where
+
+    return AnnotationSet(
+        Annotations.from_calvin(*load(sentences)) if sentences else None,
+        goals_from_calvin(*load(goals)) if goals else None,
+    )
+
+
+def _split_folders(listing: Listing) -> list[str]:
+    return sorted((name for name in listing.folders if name.lower() in SPLITS), key=str.lower)
+
+
+def _descend(browser: Browser, folder: str) -> str:
+    """Step through the wrapper folders that zipping and unzipping add."""
+    for _ in range(_DEEPEST):
+        listing = browser[folder]
+        inner = [name for name in listing.folders if not name.startswith(".")]
+        holds_data = (
+            listing.numbered() or listing.other_npz() or {RANGES_FILE, SPLIT_FILE} & listing.files.keys()
+        )
+        if holds_data or _split_folders(listing) or len(inner) != 1:
+            break
+        folder += f"{inner[0]}/"
+    return folder
+
+
+class _Finder:
+    """Reads the metadata of one folder of frames or episodes."""
+
+    def __init__(self, browser: Browser, folder: str, wanted: Sequence[str] | None) -> None:
+        self._browser, self._tree, self._folder, self._wanted = browser, browser.tree, folder, wanted
+        self._listing = browser[folder]
+        self._where = self._tree.where(folder)
+
+    def split_file(self) -> dict[str, np.ndarray]:
+        where = self._tree.where(self._folder + SPLIT_FILE)
+        with reading(where):
+            content = json.loads(self._tree.read_metadata(self._listing.files[SPLIT_FILE]))
+        if not isinstance(content, dict) or not any(content.values()):
+            raise ShardError(f"{where}: expected lists of [first, last] under 'training' and 'validation'")
+        return {
+            check_name(name, where): ranges.parse_ranges(rows, where)
+            for name, rows in content.items()
+            if rows
+        }
+
+    def split(self, name: str, subfolder: str, *, shared: bool = False) -> SourceSplit:
+        """`shared` says that the folder holds other splits' frames and annotations too."""
+        notes: list[str] = []
+        bad_files: list[str] = []
+        missing, missing_names, others = ranges.as_ranges([]), [], ranges.as_ranges([])
+        frames: FrameSource
+        if self._listing.files.keys() & {RANGES_FILE, SPLIT_FILE}:
+            episodes, others = self._ranges(name, shared)
+            files = find_frames(self._tree, self._listing, episodes, self._where)
+            present = ranges.runs(files.numbers)
+            missing = ranges.subtract(ranges.union(episodes), present)
+            digits = int(files.rows[0, 1])
+            missing_names = [
+                " to ".join(files.name(i, digits) for i in sorted(set(run))) for run in missing.tolist()
+            ]
+            frames = FrameFiles.sampled(self._tree, files, ranges.union(episodes), self._wanted)
+            if len(stray := ranges.subtract(present, np.concatenate([episodes, others]))):
+                count, shown = ranges.lengths(stray).sum(), listed(ranges.described(stray), 10)
+                notes.append(f"{counted(count, 'frame')} outside every episode, not converted: {shown}")
+            unused = [
+                m
+                for g in self._listing.numbered()
+                if (g.stem, g.suffix) != (files.stem, files.suffix)
+                for m in g
+            ]
+            unused += self._listing.other_npz()
+        else:
+            frames, unused = self._episode_files(bad_files)
+            episodes = frames.episodes
+            for field in frames.fields:
+                if field.short:
+                    notes.append(f"{field.name} is a step shorter than its episodes; windows pad that step")
+        annotations = self._annotations(episodes, others)
+        if names := self._not_carried(unused, annotations):
+            notes.append(f"not carried over: {listed(names, 10)}")
+        return SourceSplit(
+            name, subfolder, self._where, episodes, frames, missing, missing_names, bad_files,
+            self._scenes(), annotations, dict(self._side_files()), notes,
+        )  # fmt: skip
+
+    def _ranges(self, name: str, shared: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The split's episodes, and those of other splits in the same folder."""
+        others = [ranges.as_ranges([])]
+        if shared or RANGES_FILE not in self._listing.files:
+            where, splits = self._tree.where(self._folder + SPLIT_FILE), self.split_file()
+            episodes = splits.pop(name, ranges.as_ranges([]))
+            others += splits.values()
+        else:
+            where = self._tree.where(self._folder + RANGES_FILE)
+            content = self._tree.read_metadata(self._listing.files[RANGES_FILE])
+            episodes = ranges.parse_ranges(load_npy(content, where), where)
+        if not len(episodes):
+            raise ShardError(f"{where} lists no episodes for {name}")
+        return episodes, np.concatenate(others)
+
+    def _episode_files(self, bad_files: list[str]) -> tuple[episode_files.EpisodeFiles, list[Member]]:
+        """The episode files, and the npz files that are something else."""
+        if MANIFEST in self._listing.files and "tables" in self._listing.folders:
+            raise ShardError(f"{self._where} already holds shards; give the npz dataset as the source")
+        groups = self._listing.numbered()
+        if not groups and not self._listing.other_npz():
+            found = listed(sorted([*self._listing.folders, *self._listing.files]), 10)
+            raise ShardError(
+                f"{self._where} holds neither npz files nor training and validation folders: {found}"
+            )
+        no_ranges = (
+            f"{self._tree.where(self._folder + RANGES_FILE)} is missing, and the npz files are not episodes"
+        )
+        if groups:  # fail at once, rather than after opening millions of frames
+            try:
+                largest = max(groups, key=lambda group: len(group.rows))
+                episode_files.inspect(self._tree, next(iter(largest.take(np.array([0])))), self._wanted)
+            except episode_files.NotAnEpisodeError as error:
+                if len(largest.rows) > 100:
+                    raise ShardError(f"{no_ranges}: {error}") from None
+            except ShardError:
+                pass  # reported below with the others
+
+        numbered = [member for group in groups for member in group]
+        found_in: dict[Member, tuple[int, list[Field]]] = {}
+        faults: dict[Member, ShardError] = {}
+        for member in episode_files.in_natural_order([*numbered, *self._listing.other_npz()]):
+            try:
+                found_in[member] = episode_files.inspect(self._tree, member, self._wanted)
+            except ShardError as error:
+                faults[member] = error
+        if not found_in:
+            fault = next(iter(faults.values()))
+            raise (
+                ShardError(f"{no_ranges}: {fault}")
+                if isinstance(fault, episode_files.NotAnEpisodeError)
+                else fault
+            )
+        usual = list(Counter(tuple(fields) for _, fields in found_in.values()).most_common(1)[0][0])
+        for member, (_, fields) in list(found_in.items()):
+            if fields != usual:
+                del found_in[member]
+                odd = listed(f"{f}{' a step short' * f.short}" for f in fields if f not in usual)
+                absent = listed(f"{f}{' a step short' * f.short}" for f in usual if f not in fields)
+                faults[member] = ShardError(
+                    f"{self._tree.where(member.name)} has {odd} where others have {absent}"
+                )
+        # Beside numbered episodes, a file without a number, such as calibration.npz, is no episode gone bad.
+        series = set(numbered)
+        unused = [member for member in faults if member not in series and series & found_in.keys()]
+        bad_files += [str(fault) for member, fault in faults.items() if member not in unused]
+        lengths = np.array([length for length, _ in found_in.values()])
+        episodes = np.stack([np.cumsum(lengths) - lengths, np.cumsum(lengths) - 1], axis=1)
+        return episode_files.EpisodeFiles(self._tree, list(found_in), episodes, usual, episodes), unused
+
+    def _annotations(self, episodes: np.ndarray, others: np.ndarray) -> dict[str, AnnotationSet]:
+        folders = {name: self._browser[f"{self._folder}{name}/"] for name in sorted(self._listing.folders)}
+        sets = {}
+        for name, listing in [(ROOT_SET, self._listing), *folders.items()]:
+            members = listing.files.get(SENTENCES_FILE), listing.files.get(GOALS_FILE)
+            if any(members):
+                found = read_annotation_set(self._tree, *members)
+                if sentences := found.sentences:
+                    elsewhere = ranges.covered(sentences.ranges, others) & ~ranges.covered(
+                        sentences.ranges, episodes
+                    )
+                    found = AnnotationSet(sentences.select(~elsewhere), found.goals)
+                sets[check_name(name, self._where)] = found
+        return sets
+
+    def _scenes(self) -> dict[str, list[int]]:
+        if SCENES_FILE not in self._listing.files:
+            return {}
+        where = self._tree.where(self._folder + SCENES_FILE)
+        content = load_npy(self._tree.read_metadata(self._listing.files[SCENES_FILE]), where)
+        scenes = (
+            {str(k): ranges.parse_ranges(v, where) for k, v in content.items()}
+            if type(content) is dict
+            else None
+        )
+        if scenes is None or any(len(span) != 1 for span in scenes.values()):
+            raise ShardError(f"{where}: expected a dict from scene name to [first, last]")
+        return {name: span[0].tolist() for name, span in sorted(scenes.items())}
+
+    def _side_files(self) -> Iterator[tuple[str, bytes]]:
+        members = [self._listing.files[STATISTICS_FILE]] if STATISTICS_FILE in self._listing.files else []
+        folders = [f"{self._folder}.hydra/"] if ".hydra" in self._listing.folders else []
+        for folder in folders:
+            listing = self._browser[folder]
+            members += listing.files.values()
+            if folder.count("/") < _DEEPEST:
+                folders += [f"{folder}{name}/" for name in listing.folders]
+        for member in sorted(members):
+            yield (
+                check_name(member.name.removeprefix(self._folder), self._where),
+                self._tree.read_metadata(member),
+            )
+
+    def _not_carried(self, npz: list[Member], annotations: dict[str, AnnotationSet]) -> list[str]:
+        files = [
+            name for name in self._listing.files.keys() - _KNOWN_FILES if not name.lower().endswith(".npz")
+        ]
+        files += [f"{name}/" for name in self._listing.folders - annotations.keys() - {".hydra"}]
+        for name in annotations.keys() & self._listing.folders:
+            files += [
+                f"{name}/{file}"
+                for file in self._browser[f"{self._folder}{name}/"].files.keys() - _KNOWN_FILES
+            ]
+        return sorted(files + [member.name.removeprefix(self._folder) for member in npz])

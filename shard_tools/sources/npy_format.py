@@ -1,0 +1,101 @@
+"""npy and npz bytes to arrays, in native byte order, without executing pickles."""
+
+import io
+import math
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from tokenize import TokenError
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shard_tools import limits
+from shard_tools.errors import ShardError
+from shard_tools.sources import safe_pickle, zip_format
+
+HEADER_SLACK = 1 << 14
+
+
+class Header(NamedTuple):
+    shape: tuple[int, ...]
+    fortran_order: bool
+    dtype: np.dtype
+    length: int
+
+
+@contextmanager
+def reading(where: str) -> Iterator[None]:
+    """Turn a parser's complaint into a message that names the file."""
+    try:
+        yield
+    except (zip_format.BadZipError, ValueError) as error:
+        raise ShardError(f"{where} cannot be read: {error}") from None
+    except OSError as error:
+        raise ShardError(f"{where} cannot be read: {error.strerror or error}") from None
+
+
+def parse_header(content: bytes | memoryview) -> Header:
+    if len(content) < 12 or content[:6] != b"\x93NUMPY":
+        raise ValueError("it is empty" if not content else "it is not in NumPy's npy format")
+    width = 2 if content[6] == 1 else 4
+    return _parse_header(bytes(content[: 8 + width + int.from_bytes(content[8 : 8 + width], "little")]))
+
+
+@lru_cache(256)  # frames repeat the same few headers, and NumPy parses them slowly
+def _parse_header(header: bytes) -> Header:
+    stream = io.BytesIO(header)
+    major, _ = np.lib.format.read_magic(stream)
+    read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
+    try:
+        return Header(*read(stream), len(header))
+    except (TokenError, SyntaxError, TypeError):
+        raise ValueError("its npy header is damaged") from None
+
+
+def native(array: np.ndarray) -> np.ndarray:
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def parse_array(content: bytes | memoryview) -> np.ndarray:
+    shape, fortran_order, dtype, length = parse_header(content)
+    if dtype.hasobject:
+        raise ValueError(
+            "it holds pickled objects, but only numbers can be stored; leave it out with --fields"
+        )
+    if len(content) - length < math.prod(shape) * dtype.itemsize:
+        raise ValueError("it is truncated")
+    return native(np.ndarray(shape, dtype, content, length, order="F" if fortran_order else "C"))
+
+
+def load_npy(content: bytes, where: str) -> Any:
+    """An array, or the plain data of a pickled one."""
+    with reading(where):
+        header = parse_header(content)
+        if not header.dtype.hasobject:
+            return parse_array(content)
+    try:
+        return safe_pickle.loads(content[header.length :])
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        raise ShardError(f"{where} cannot be read: {str(error) or 'it is truncated'}") from None
+
+
+def array_members(archive: Any) -> dict[str, zip_format.Member]:
+    return {m.name.removesuffix(".npy"): m for m in zip_format.members(archive) if m.name.endswith(".npy")}
+
+
+def load_npz(
+    content: bytes | memoryview, where: str, wanted: Collection[str] | None = None
+) -> dict[str, np.ndarray]:
+    """The wanted arrays that one frame's npz holds; by default all."""
+    view = memoryview(content)
+    with reading(where):
+        members = array_members(io.BytesIO(view))
+    chosen = {name: member for name, member in members.items() if wanted is None or name in wanted}
+    size = sum(max(0, member.size - HEADER_SLACK) for member in chosen.values())
+    limits.check_size(size, limits.FRAME_BYTES, f"{where}: one frame")
+    arrays = {}
+    for name, member in chosen.items():
+        with reading(f"field {name!r} of {where}"):
+            arrays[name] = parse_array(zip_format.extract(lambda size, at: view[at : at + size], member))
+    return arrays

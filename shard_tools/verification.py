@@ -1,0 +1,116 @@
+"""`verify`: check every stored byte, and optionally every frame against the source."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from shard_tools import ranges
+from shard_tools.conversion.backends import workers
+from shard_tools.conversion.plan import make_plan
+from shard_tools.errors import ShardError, listed
+from shard_tools.manifest import Shard
+from shard_tools.sources.frames import FrameSource
+from shard_tools.sources.layout import SourceSplit, find_splits
+from shard_tools.split import Split, split_locations
+from shard_tools.store import Location, Store
+
+_STEP = 32  # frames decoded at once
+
+
+def verify(
+    dest: Location,
+    source: Location | None = None,
+    *,
+    jobs: int = 1,
+    storage_options: Mapping[str, Any] | None = None,
+    progress: bool = False,
+) -> list[str]:
+    """Every fault of a split, or of a folder of splits, each naming its file. Empty if all is well."""
+    faults: list[str] = []
+    splits: list[Split] = []
+    for location in split_locations(dest, storage_options):
+        try:
+            splits.append(Split(location, storage_options=storage_options))
+        except ShardError as error:
+            faults.append(str(error))
+    origins = find_splits(source, list(splits[0].fields)) if source is not None and splits else []
+    with workers("local", jobs) as pool:
+        for split in splits:
+            shards = split.manifest.shards
+            damaged = list(filter(None, map(split.store.fault, split.manifest.small_files())))
+            faults += damaged
+            checks: Iterable[Callable[[], list[str]]] = (
+                partial(_check, split.store, shard) for shard in shards
+            )
+            if origins and not damaged:
+                origin = _origin_of(split, origins)
+                faults += _metadata_faults(split, origin)
+                checks = (_comparison(split, number, origin.frames) for number in range(len(shards)))
+            label = f"verifying {split.manifest.split}"
+            results = tqdm(pool.run(checks), label, len(shards), unit="shard", disable=not progress)
+            faults += [fault for _, found in sorted(results) for fault in found]
+    return faults
+
+
+def _origin_of(split: Split, origins: list[SourceSplit]) -> SourceSplit:
+    for origin in origins:
+        if origin.name == split.manifest.split or not origin.subfolder:
+            return origin
+    raise ShardError(
+        f"the source has no split named {split.manifest.split}, only {listed(o.name for o in origins)}"
+    )
+
+
+def _metadata_faults(split: Split, source: SourceSplit) -> Iterator[str]:
+    manifest = split.manifest
+    if source.frames.fields != manifest.fields:
+        raise ShardError(
+            f"{source.where} has the fields {listed(source.frames.fields)}, not {listed(manifest.fields)}"
+        )
+    plan = make_plan(source, manifest.profile, language_only=False)
+    episodes, annotations, _ = plan.outcome(manifest.bad_frames)
+    same = {
+        "the episodes": np.array_equal(episodes, split.episodes),
+        "the scene ranges": source.scenes == manifest.scenes,
+        **{name: split.side_file(name) == content for name, content in source.side_files.items()},
+    }
+    for name, found in annotations.items():
+        entry = manifest.annotations.get(name)
+        same[name] = entry is not None and (
+            entry.attached or entry.content == found.entry({}, attached=False).content
+        )
+    return (f"{split.store.where('')} and {source.where} differ in {name}" for name in same if not same[name])
+
+
+def _check(store: Store, shard: Shard) -> list[str]:
+    return list(filter(None, [store.fault(shard)]))
+
+
+def _comparison(split: Split, number: int, source: FrameSource) -> Callable[[], list[str]]:
+    shard, clips = split.manifest.shards[number], split.clips.ranges[split.clips.shards == number]
+    return partial(_compare, split, shard, clips, source.part(clips))
+
+
+def _compare(split: Split, shard: Shard, clips: np.ndarray, source: FrameSource) -> list[str]:
+    if faults := _check(split.store, shard):
+        return faults
+    ids = ranges.frame_ids(clips)
+    stored: dict[str, np.ndarray] = {}
+    loaded = -1
+    for frame_id, frame in source.frames():
+        if isinstance(frame, ShardError):
+            faults.append(str(frame))
+            continue
+        step, row = divmod(int(np.searchsorted(ids, frame_id)), _STEP)
+        if step != loaded:
+            loaded, stored = (
+                step,
+                {name: split.read(name, ids[step * _STEP :][:_STEP]) for name in split.fields},
+            )
+        if names := [name for name, array in frame.items() if array.tobytes() != stored[name][row].tobytes()]:
+            where = split.store.where(shard.name)
+            faults.append(f"{where}: frame {frame_id} differs from the source in {listed(names)}")
+    return list(dict.fromkeys(faults))
