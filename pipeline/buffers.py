@@ -1,0 +1,39 @@
+"""Batch memory that is reused once nothing refers to it.
+
+Fresh memory costs a page fault per page, more than decoding into it. A lease is one NumPy array over a
+pooled block. Every view, tensor and storage made from it keeps that array alive, so the block comes
+back exactly when the last of them is gone, and whatever a user still holds is never overwritten.
+"""
+
+import math
+import weakref
+from collections import defaultdict, deque
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import DTypeLike
+
+
+class BufferPool:
+    def __init__(self, batch_size: int, spare: int, *, pinned: bool = False) -> None:
+        self._batch_size, self._pinned = batch_size, pinned
+        self._free: dict[int, deque[memoryview]] = defaultdict(partial(deque, maxlen=spare))
+
+    def lease(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+        """An uninitialised array whose first axis is the batch. A short last batch uses a full block."""
+        window_bytes = math.prod(shape[1:]) * np.dtype(dtype).itemsize
+        capacity = self._batch_size * window_bytes
+        free = self._free[capacity]
+        try:
+            block = free.pop()
+        except IndexError:
+            block = self._allocate(capacity).data
+        lease = np.frombuffer(block, np.uint8)
+        weakref.finalize(lease, free.append, block).atexit = False
+        return lease[: shape[0] * window_bytes].view(dtype).reshape(shape)
+
+    def _allocate(self, size: int) -> np.ndarray:
+        if self._pinned:
+            return torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy()
+        return np.empty(size, np.uint8)  # NumPy asks for huge pages; torch does not

@@ -1,0 +1,83 @@
+"""What makes a transform able to run on a batch: it takes its randomness from the outside."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from pipeline import draws
+
+
+@dataclass(frozen=True)
+class Randomness:
+    """Keys per window and per frame. Positions that hold one frame share a key, so padding stays padding."""
+
+    keys: np.ndarray  # (windows,)
+    frames: np.ndarray  # (windows, positions): which frame each position holds
+
+    @classmethod
+    def fresh(cls, frames: int) -> "Randomness":
+        return cls(torch.randint(1 << 62, (1,)).numpy().astype(np.uint64), np.arange(frames)[None])
+
+    def branch(self, number: int) -> "Randomness":
+        return Randomness(draws.mix(self.keys, number), self.frames)
+
+    def window(self, number: int) -> "Randomness":
+        return Randomness(self.keys[number : number + 1], self.frames[number : number + 1])
+
+    def frame_keys(self) -> np.ndarray:
+        return draws.mix(self.keys[:, None], self.frames)
+
+
+class Transform:
+    """Called on a window, it draws from torch's global generator. Loaders call `on_batch` instead."""
+
+    def on_batch(self, batch: torch.Tensor, randomness: Randomness) -> torch.Tensor:
+        """Transform (windows, positions, ...) without changing it in place."""
+        raise NotImplementedError
+
+    def __call__(self, window: torch.Tensor) -> torch.Tensor:
+        return self.on_batch(window[None], Randomness.fresh(len(window)))[0]
+
+
+class Compose(Transform):
+    """Steps in order. It runs on whole batches if all are ours, and otherwise window by window."""
+
+    def __init__(self, transforms: Iterable[Callable[[Any], Any]]) -> None:
+        self.transforms = list(transforms)
+
+    def on_batch(self, batch: torch.Tensor, randomness: Randomness) -> torch.Tensor:
+        for number, step in enumerate(self.transforms):
+            assert isinstance(step, Transform)
+            batch = step.on_batch(batch, randomness.branch(number))
+        return batch
+
+    def __call__(self, window: Any) -> Any:
+        for step in self.transforms:
+            window = step(window)
+        return window
+
+    def __repr__(self) -> str:
+        return f"Compose({self.transforms})"
+
+
+def runs_on_batches(transform: object) -> bool:
+    if isinstance(transform, Compose):
+        return all(map(runs_on_batches, transform.transforms))
+    return isinstance(transform, Transform)
+
+
+def on_window(transform: Callable[[Any], Any], window: Any, randomness: Randomness) -> Any:
+    """Run any callable on one window. Our own steps in it draw as they would on a batch."""
+    if isinstance(transform, Compose):
+        for number, step in enumerate(transform.transforms):
+            window = on_window(step, window, randomness.branch(number))
+        return window
+    if isinstance(transform, Transform):
+        window = torch.as_tensor(window)
+        if len(window) != randomness.frames.shape[1]:  # an earlier step changed the window's length
+            randomness = Randomness(randomness.keys, np.arange(len(window))[None])
+        return transform.on_batch(window[None], randomness)[0]
+    return transform(window)

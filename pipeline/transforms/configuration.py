@@ -1,0 +1,109 @@
+"""Transforms from CALVIN-style lists of `{_target_: ..., arguments}`. Nothing is ever imported by name."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import yaml
+
+from pipeline.transforms import geometry, values
+from pipeline.transforms.base import Compose
+from shard_tools import ShardError, Split, limits
+from shard_tools.errors import listed
+from shard_tools.sources.layout import STATISTICS_FILE
+from shard_tools.store import Location
+
+_KNOWN: dict[str, Callable[..., Any]] = {
+    transform.__name__: transform
+    for transform in (
+        values.ScaleImageTensor,
+        values.NormalizeVector,
+        values.Normalize,
+        values.AddGaussianNoise,
+        values.AddDepthNoise,
+        values.RelativeActions,
+        geometry.RandomShiftsAug,
+        geometry.RandomCrop,
+        geometry.Resize,
+    )
+}
+
+
+def build_transforms(
+    config: Mapping[str, Sequence[Any]] | None, datasets_dir: Location | Split | None = None
+) -> dict[str, Compose]:
+    """One callable per field, from a configuration's `train` or `val` section.
+
+    A list may mix entries and ready callables. Given a split, each entry of its statistics.yaml replaces
+    the field's entry of the same kind, or is appended. A `NormalizeVector` still without arguments then
+    gets the mean and deviation computed at conversion.
+    """
+    if config and set(config) <= {"train", "val"}:
+        raise ValueError("give one section of the configuration: config['train'] or config['val']")
+    split = datasets_dir if datasets_dir is None or isinstance(datasets_dir, Split) else Split(datasets_dir)
+    recorded, origin = (_recorded_entries(split), split.store.where(STATISTICS_FILE)) if split else ({}, "")
+    built = {}
+    for field, entries in (config or {}).items():
+        steps = [
+            entry if callable(entry) else _instance(entry, f"transforms of {field}")
+            for entry in entries or ()
+        ]
+        for entry in recorded.get(field, ()):
+            step = _instance(entry, origin, ShardError)
+            place = next((n for n, other in enumerate(steps) if type(other) is type(step)), len(steps))
+            steps[place : place + 1] = [step]
+        for place, step in enumerate(steps):
+            if split and step == values.NormalizeVector() and field in split.statistics:
+                steps[place] = values.NormalizeVector(
+                    split.statistics[field]["mean"], split.statistics[field]["std"]
+                )
+        built[field] = Compose(steps)
+    return built
+
+
+class _NoAliases(yaml.SafeLoader):
+    """Aliases of aliases can describe gigabytes in a few lines, so only lists of numbers may be shared."""
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        shared = self.check_event(yaml.AliasEvent)
+        node = super().compose_node(parent, index)
+        if (
+            shared
+            and isinstance(node, yaml.SequenceNode)
+            and any(item.id == "sequence" for item in node.value)
+        ):
+            raise yaml.YAMLError("an alias stands for nested lists")
+        return node
+
+
+def _recorded_entries(split: Split) -> dict[str, list[Any]]:
+    where, content = split.store.where(STATISTICS_FILE), split.side_file(STATISTICS_FILE) or b""
+    limits.check_size(len(content), limits.YAML_BYTES, where)
+    try:
+        return {
+            field: list(entries)
+            for field, entries in (yaml.load(content, _NoAliases) or {}).items()
+            if type(entries) is list
+        }
+    except (yaml.YAMLError, AttributeError, RecursionError) as error:
+        raise ShardError(f"{where} is not a mapping in plain YAML: {error}") from None
+
+
+def _instance(entry: Any, where: str, fault: type[Exception] = ValueError) -> Any:
+    # Forks keep these classes under their own package names, so only the class's name counts.
+    target = entry.get("_target_") if isinstance(entry, Mapping) else None
+    transform = _KNOWN.get(str(target).rpartition(".")[2])
+    if transform is None:
+        raise fault(f"{where}: {target!r} is not a known transform. These are: {listed(_KNOWN)}")
+    try:
+        return transform(
+            **{name: _argument(name, value) for name, value in entry.items() if name != "_target_"}
+        )
+    except (TypeError, ValueError) as error:
+        raise fault(f"{where}: {target}: {error}") from None
+
+
+def _argument(name: str, value: Any) -> Any:
+    if name in ("mean", "std", "shape", "rate", "max_pos", "max_orn"):
+        return np.array(value, dtype=float).tolist()  # PyYAML leaves numbers such as 1e-3 as text
+    return list(value) if isinstance(value, Sequence) and not isinstance(value, str) else value

@@ -1,0 +1,92 @@
+"""Transforms that move pixels. The last two axes are height and width."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from pipeline import draws
+from pipeline.transforms.base import Randomness, Transform
+
+Size = int | Sequence[int]
+
+
+def _cut(
+    batch: torch.Tensor, corners: Sequence[np.ndarray], height: int, width: int, pad: int
+) -> torch.Tensor:
+    """Cut each frame at its own (top, left), which may lie up to `pad` outside it, repeating the edges."""
+    if batch.ndim not in (4, 5):
+        raise ValueError(f"expected a window of (T, C, H, W) or (T, H, W), not {tuple(batch.shape[1:])}")
+    pixels = (batch.movedim(2, -1) if batch.ndim == 5 else batch[..., None]).flatten(0, 1)
+    frames, rows, _, channels = pixels.shape
+    left, right = (edge.expand(-1, -1, pad, -1) for edge in (pixels[:, :, :1], pixels[:, :, -1:]))
+    widened = torch.cat([left, pixels, right], dim=2).contiguous()
+    # Every output row is one contiguous run of the widened frames, so the cut is one gather of rows.
+    tops, lefts = (np.broadcast_to(corner, batch.shape[:2]).reshape(-1, 1) for corner in corners)
+    source_rows = np.arange(frames)[:, None] * rows + np.clip(tops + np.arange(height), 0, rows - 1)
+    starts = torch.from_numpy((source_rows * widened.shape[2] + lefts + pad).ravel()).to(batch.device)
+    runs = widened.view(-1).unfold(0, width * channels, channels).index_select(0, starts)
+    cut = runs.view(*batch.shape[:2], height, width, channels)
+    return cut.movedim(-1, 2) if batch.ndim == 5 else cut[..., 0]
+
+
+@dataclass
+class RandomShiftsAug(Transform):
+    """Shifts by whole pixels from -pad to pad, repeating the edges, and gives float32 as HULC's does."""
+
+    pad: int
+    per_window: bool = False
+
+    def on_batch(self, batch: torch.Tensor, randomness: Randomness) -> torch.Tensor:
+        keys = randomness.keys[:, None] if self.per_window else randomness.frame_keys()
+        corners = [draws.below(draws.mix(keys, axis), 2 * self.pad + 1) - self.pad for axis in range(2)]
+        return _cut(batch, corners, batch.shape[-2], batch.shape[-1], self.pad).float()
+
+
+@dataclass
+class RandomCrop(Transform):
+    """One crop for all frames of a window, as torchvision's."""
+
+    size: Size
+
+    def on_batch(self, batch: torch.Tensor, randomness: Randomness) -> torch.Tensor:
+        height, width = np.broadcast_to(self.size, 2).tolist()
+        spare = batch.shape[-2] - height, batch.shape[-1] - width
+        if min(spare) < 0:
+            raise ValueError(
+                f"cannot crop {height}x{width} from images of {batch.shape[-2]}x{batch.shape[-1]}"
+            )
+        corners = [
+            draws.below(draws.mix(randomness.keys[:, None], axis), spare[axis] + 1) for axis in range(2)
+        ]
+        return _cut(batch, corners, height, width, 0)
+
+
+@dataclass
+class Resize(Transform):
+    """As torchvision's: one number is the length of the shorter side."""
+
+    size: Size
+    interpolation: str = "bilinear"
+    antialias: bool | None = True
+
+    def __post_init__(self) -> None:
+        if self.interpolation not in ("bilinear", "bicubic", "nearest"):
+            raise ValueError(f"interpolation={self.interpolation!r} must be bilinear, bicubic or nearest")
+
+    def on_batch(self, batch: torch.Tensor, randomness: Randomness) -> torch.Tensor:
+        before, size = list(batch.shape[-2:]), np.ravel(self.size).tolist()
+        after = size if len(size) == 2 else [int(size[0] * side / min(before)) for side in before]
+        if after == before:
+            return batch
+        planes = batch.reshape(-1, 1, *before)
+        resized = torch.nn.functional.interpolate(
+            planes if planes.is_floating_point() else planes.float(),
+            after,
+            mode=self.interpolation,
+            antialias=bool(self.antialias) and self.interpolation != "nearest",
+        )
+        if not batch.is_floating_point():
+            resized = resized.clamp_(0, torch.iinfo(batch.dtype).max).round_().to(batch.dtype)
+        return resized.view(*batch.shape[:-2], *after)
