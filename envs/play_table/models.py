@@ -1,0 +1,134 @@
+"""URDF models of the table and the robot."""
+
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+from xml.etree import ElementTree
+
+import pybullet_data
+
+from envs.play_table.layout import BUTTON, DRAWER, HANDLE_WIDTH, SLIDER, SWITCH, Mechanism, Vector
+
+Colour = tuple[float, float, float, float]
+
+WOOD: Colour = (0.76, 0.6, 0.42, 1)
+DARK_WOOD: Colour = (0.45, 0.3, 0.18, 1)
+PALE_WOOD: Colour = (0.93, 0.82, 0.62, 1)
+STEEL: Colour = (0.5, 0.53, 0.58, 1)
+BLACK: Colour = (0.12, 0.12, 0.14, 1)
+TEAL: Colour = (0.1, 0.55, 0.6, 1)
+UNLIT: Colour = (0.85, 0.85, 0.85, 1)
+
+
+class Box(NamedTuple):
+    centre: Vector
+    size: Vector
+
+
+class Part(NamedTuple):
+    """Boxes of one colour, in table coordinates, that are fixed or move with a mechanism."""
+
+    name: str
+    colour: Colour
+    boxes: list[Box]
+    mechanism: Mechanism | None = None
+
+
+def _post(mechanism: Mechanism, bottom: float) -> Box:
+    x, y, z = mechanism.grip
+    top = z + 0.015
+    return Box((x, y, (bottom + top) / 2), (HANDLE_WIDTH, HANDLE_WIDTH, top - bottom))
+
+
+PARTS = [
+    Part("floor", (0.72, 0.75, 0.8, 1), [Box((0, 0.5, -0.61), (5, 5, 0.02))]),
+    Part("top", WOOD, [Box((0, 0.22, -0.02), (1.0, 0.84, 0.04))]),
+    Part(
+        "legs",
+        DARK_WOOD,
+        [Box((x, y, -0.32), (0.05, 0.05, 0.56)) for x in (-0.45, 0.45) for y in (-0.15, 0.59)],
+    ),
+    Part("cabinet", DARK_WOOD, [Box((-0.32, 0.19, 0.03), (0.17, 0.18, 0.06))]),
+    Part(
+        "mounts",
+        STEEL,
+        [
+            Box((0, -0.1, 0.004), (0.3, 0.05, 0.008)),
+            Box((0.27, -0.04, 0.01), (0.08, 0.08, 0.02)),
+            Box((0.3, 0.155, 0.006), (0.06, 0.13, 0.012)),
+            Box((0.4, 0.3, 0.03), (0.02, 0.02, 0.06)),
+        ],
+    ),
+    Part("slider", TEAL, [Box((0.1, -0.1, 0.016), (0.08, 0.06, 0.016)), _post(SLIDER, 0.02)], SLIDER),
+    Part(
+        "drawer",
+        PALE_WOOD,
+        [
+            Box((-0.32, 0.175, 0.006), (0.15, 0.17, 0.006)),
+            Box((-0.392, 0.175, 0.026), (0.006, 0.17, 0.046)),
+            Box((-0.248, 0.175, 0.026), (0.006, 0.17, 0.046)),
+            Box((-0.32, 0.091, 0.028), (0.16, 0.008, 0.05)),
+            _post(DRAWER, 0.02),
+        ],
+        DRAWER,
+    ),
+    Part("button", BLACK, [Box((0.27, -0.04, 0.03), (0.05, 0.05, 0.02))], BUTTON),
+    Part("switch", BLACK, [_post(SWITCH, 0.012)], SWITCH),
+    Part("lightbulb", UNLIT, [Box((0.4, 0.3, 0.09), (0.06, 0.06, 0.06))]),
+    Part("led", UNLIT, [Box((0.38, -0.04, 0.015), (0.05, 0.08, 0.03))]),
+]
+LINKS = {part.name: index for index, part in enumerate(PARTS)}
+
+
+def _numbers(values: tuple[float, ...]) -> str:
+    return " ".join(map(str, values))
+
+
+def _part_urdf(part: Part) -> str:
+    inertial = (
+        '<inertial><mass value="0.2"/>'
+        '<inertia ixx="1e-3" iyy="1e-3" izz="1e-3" ixy="0" ixz="0" iyz="0"/></inertial>'
+    )
+    material = f'<material name="{part.name}"><color rgba="{_numbers(part.colour)}"/></material>'
+    shapes = ""
+    for box in part.boxes:
+        shape = (
+            f'<origin xyz="{_numbers(box.centre)}"/><geometry><box size="{_numbers(box.size)}"/></geometry>'
+        )
+        shapes += f"<visual>{shape}{material}</visual><collision>{shape}</collision>"
+    kind, motion = "fixed", ""
+    if part.mechanism:
+        kind = "prismatic"
+        motion = (
+            f'<axis xyz="{_numbers(part.mechanism.axis)}"/>'
+            f'<limit lower="0" upper="{part.mechanism.travel}" effort="100" velocity="1"/>'
+        )
+    return (
+        f'<link name="{part.name}">{inertial}{shapes}</link><joint name="{part.name}_joint" type="{kind}">'
+        f'<parent link="base"/><child link="{part.name}"/>{motion}</joint>'
+    )
+
+
+def table_urdf() -> str:
+    base = (
+        '<link name="base"><inertial><mass value="0"/>'
+        '<inertia ixx="0" iyy="0" izz="0" ixy="0" ixz="0" iyz="0"/></inertial></link>'
+    )
+    return f'<robot name="table">{base}{"".join(map(_part_urdf, PARTS))}</robot>'
+
+
+def panda_urdf() -> str:
+    """PyBullet's Panda, drawn with its collision meshes: the CPU renderer's time goes into triangles."""
+    folder = Path(pybullet_data.getDataPath()) / "franka_panda"
+    robot = ElementTree.parse(folder / "panda.urdf").getroot()
+    for mesh in robot.iter("mesh"):
+        mesh.set("filename", str(folder / "meshes" / "collision" / Path(mesh.attrib["filename"]).name))
+    return ElementTree.tostring(robot, encoding="unicode")
+
+
+def load_fixed(bullet: Any, urdf: str, **placement: Any) -> int:
+    """Load URDF text as a body with a fixed base. PyBullet reads only files."""
+    with tempfile.TemporaryDirectory(prefix="play_table_") as folder:
+        path = Path(folder) / "model.urdf"
+        path.write_text(urdf, encoding="utf-8")
+        return bullet.loadURDF(str(path), useFixedBase=True, **placement)

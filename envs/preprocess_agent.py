@@ -1,0 +1,98 @@
+"""Normalise a YARR-style agent's inputs and summarise them, as PerAct's agent of the same name does."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from envs.summaries import HistogramSummary, ImageSummary, ScalarSummary
+
+NORM_TYPES = ("zero_mean", "imagenet")
+
+
+class PreprocessAgent:
+    """Hand `pose_agent` float32 inputs, with values under keys that contain "rgb" rescaled.
+
+    "zero_mean" maps 0..255 to -1..1. "imagenet" maps it to 0..1 and, despite its name, subtracts
+    no mean. The caller's dicts and tensors are never modified.
+    """
+
+    def __init__(self, pose_agent: Any, norm_rgb: bool = True, norm_type: str = "zero_mean") -> None:
+        if norm_type not in NORM_TYPES:
+            raise ValueError(f"norm_type must be one of {NORM_TYPES}, got {norm_type!r}")
+        self._pose_agent = pose_agent
+        self._norm_rgb = norm_rgb
+        self._norm_type = norm_type
+        self._replay_sample: dict[str, torch.Tensor] = {}
+
+    def build(self, training: bool, device: torch.device | None = None) -> Any:
+        return self._pose_agent.build(training, device)
+
+    def update(self, step: int, replay_sample: Mapping[str, Any]) -> Any:
+        sample = {
+            key: value[:, 0] if value.ndim > 2 and value.shape[1] == 1 else value
+            for key, value in self._normalised(replay_sample).items()
+        }
+        self._replay_sample = dict(sample)
+        return self._pose_agent.update(step, sample)
+
+    def act(self, step: int, observation: Mapping[str, Any], deterministic: bool = False) -> Any:
+        result = self._pose_agent.act(step, self._normalised(observation), deterministic)
+        result.replay_elements["demo"] = False
+        return result
+
+    def update_summaries(self) -> list[Any]:
+        """Summaries of whatever the last `update` was given, then the inner agent's."""
+        sample = self._replay_sample
+        summaries = [
+            ScalarSummary(f"inputs/{name}", sample[key].mean())
+            for key, name in (("demo", "demo_proportion"), ("timeout", "timeouts"))
+            if key in sample
+        ]
+        for state in ("low_dim_state", "right_low_dim_state", "left_low_dim_state"):
+            if state in sample:
+                for key in filter(sample.__contains__, (state, f"{state}_tp1")):
+                    summaries.append(HistogramSummary(f"inputs/{key}", sample[key]))
+                for reduce in (torch.mean, torch.min, torch.max):
+                    summaries.append(
+                        ScalarSummary(f"inputs/{state}_{reduce.__name__}", reduce(sample[state]))
+                    )
+        for key, value in sample.items():
+            if "rgb" in key or "point_cloud" in key:
+                image = self._unit_range(value) if "rgb" in key else value
+                tiled = torch.cat(image.unbind(1), dim=-1) if image.ndim == 5 else image
+                summaries.append(ImageSummary(f"inputs/{key}", tiled))
+        if "sampling_probabilities" in sample:
+            summaries.append(HistogramSummary("replay/priority", sample["sampling_probabilities"]))
+        return [*summaries, *self._pose_agent.update_summaries()]
+
+    def act_summaries(self) -> list[Any]:
+        return self._pose_agent.act_summaries()
+
+    def load_weights(self, savedir: str) -> Any:
+        return self._pose_agent.load_weights(savedir)
+
+    def save_weights(self, savedir: str) -> Any:
+        return self._pose_agent.save_weights(savedir)
+
+    def reset(self) -> Any:
+        return self._pose_agent.reset()
+
+    def _normalised(self, values: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        tensors = {}
+        for key, value in values.items():
+            try:
+                tensor = torch.as_tensor(value).float()
+            except (TypeError, ValueError, RuntimeError) as error:
+                raise TypeError(
+                    f"{key!r} holds a {type(value).__name__} that is not numeric; leave it out or encode it"
+                ) from error
+            if self._norm_rgb and "rgb" in key:
+                tensor = tensor / 255 * 2 - 1 if self._norm_type == "zero_mean" else tensor / 255
+            tensors[key] = tensor
+        return tensors
+
+    def _unit_range(self, rgb: torch.Tensor) -> torch.Tensor:
+        if not self._norm_rgb:
+            return rgb / 255
+        return (rgb + 1) / 2 if self._norm_type == "zero_mean" else rgb
