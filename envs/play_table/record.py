@@ -1,0 +1,140 @@
+"""Record scripted play as a dataset in CALVIN's npz layout."""
+
+import functools
+import math
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from envs import egl
+from envs.play_table import side_files
+from envs.play_table.env import PlayTableEnv, checked_cameras
+from envs.play_table.play import Annotation, Play
+from envs.play_table.tasks import TASKS, find_task
+from envs.rollouts.processes import Workers
+from envs.wrappers import checked_count
+
+SPLITS = ("training", "validation")
+SUMMARISED_FIELDS = ("robot_obs", "scene_obs", "actions")
+
+
+class Episode(NamedTuple):
+    folder: Path
+    first: int
+    frames: int
+    seed: tuple[int, ...]
+
+
+class Recorded(NamedTuple):
+    annotations: list[Annotation]
+    states: dict[str, np.ndarray]
+
+
+class EpisodeRecorder:
+    """Lives in a worker process and writes the frames of one episode per call."""
+
+    def __init__(self, cameras: Sequence[str], use_egl: bool, tasks: Sequence[str], noise: float) -> None:
+        self._env = PlayTableEnv(cameras, use_egl=use_egl)
+        self._tasks, self._noise = tasks, noise
+
+    def record(self, episode: Episode) -> Recorded:
+        states: dict[str, list[np.ndarray]] = {field: [] for field in SUMMARISED_FIELDS}
+
+        def keep(index: int, frame: dict[str, np.ndarray]) -> None:
+            path = episode.folder / f"episode_{episode.first + index:07d}.npz"
+            np.savez_compressed(path, **frame)  # type: ignore[arg-type]
+            for field, rows in states.items():
+                rows.append(frame[field])
+
+        play = Play(self._env, np.random.default_rng(episode.seed), episode.frames, self._noise, keep)
+        annotations = [
+            each._replace(first=episode.first + each.first, last=episode.first + each.last)
+            for each in play.run(self._tasks)
+        ]
+        return Recorded(annotations, {field: np.array(rows) for field, rows in states.items()})
+
+    def close(self) -> None:
+        self._env.close()
+
+
+def record(
+    dest: str | os.PathLike[str],
+    *,
+    episodes: int = 2,
+    validation_episodes: int = 1,
+    frames: int = 300,
+    cameras: Sequence[str] = ("static", "gripper"),
+    tasks: Sequence[str] | None = None,
+    noise: float = 0.1,
+    seed: int = 0,
+    jobs: int = 1,
+    use_egl: bool = False,
+    progress: bool = False,
+) -> dict[str, int]:
+    """Write `dest/training` and `dest/validation`, and return each one's number of annotations.
+
+    Episodes have `frames` frames each. `noise` is the standard deviation added to the scripted
+    relative actions. The data depends on `seed`, never on `jobs`. Splits that exist are never
+    touched, and the new ones appear only when both are complete.
+    """
+    dest = Path(dest).absolute()
+    counts = checked_count("episodes", episodes), checked_count("validation_episodes", validation_episodes, 0)
+    checked_count("frames", frames)
+    checked_count("seed", seed, 0)
+    checked_count("jobs", jobs)
+    cameras = checked_cameras(cameras)
+    if isinstance(tasks, str) or (tasks is not None and not tasks):
+        raise ValueError(f"tasks must be a list of names out of {list(TASKS)}, got {tasks!r}")
+    tasks = list(dict.fromkeys(tasks or TASKS))
+    for name in tasks:
+        find_task(name)
+    if not 0 <= noise < math.inf:
+        raise ValueError(f"noise must be zero or more, got {noise}")
+    for split in SPLITS:
+        if os.path.lexists(dest / split):
+            raise FileExistsError(f"{dest / split} already exists. Record into another folder, or remove it.")
+    if use_egl:
+        egl.require_egl()
+
+    dest.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".recording-", dir=dest) as staging:
+        plan: list[Episode] = []
+        folders = [Path(staging, split) for split, count in zip(SPLITS, counts) if count]
+        for kind, (folder, count) in enumerate(zip(folders, counts)):
+            folder.mkdir()
+            for number in range(count):
+                plan.append(Episode(folder, len(plan) * frames, frames, (seed, kind, number)))
+
+        make_recorder = functools.partial(EpisodeRecorder, cameras, use_egl, tasks, noise)
+        with Workers(make_recorder, min(jobs, len(plan)), timeout=None) as workers:
+            finished = workers.map_unordered("record", plan)
+            recorded = dict(
+                tqdm(finished, total=len(plan), unit="episode", disable=None if progress else True)
+            )
+
+        training = {
+            field: np.concatenate([recorded[number].states[field] for number in range(episodes)])
+            for field in SUMMARISED_FIELDS
+        }
+        annotation_counts = {}
+        for folder in folders:
+            numbers = [number for number, episode in enumerate(plan) if episode.folder == folder]
+            annotations = [each for number in numbers for each in recorded[number].annotations]
+            annotation_counts[folder.name] = len(annotations)
+            side_files.write_index(
+                folder, [(number * frames, (number + 1) * frames - 1) for number in numbers]
+            )
+            side_files.write_statistics(folder, training)
+            side_files.write_config(folder, cameras, use_egl)
+            if annotations:
+                side_files.write_annotations(folder, annotations)
+            if annotations and folder.name == "validation":
+                side_files.write_goals(folder)
+        for folder in folders:
+            folder.rename(dest / folder.name)
+    return annotation_counts

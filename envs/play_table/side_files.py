@@ -1,0 +1,80 @@
+"""Everything in a CALVIN split's folder besides the frames."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import mmh3
+import numpy as np
+import yaml
+
+from envs.calvin_simulator import CONFIG, PLAY_TABLE_TARGET
+from envs.play_table.play import Annotation
+from envs.play_table.tasks import TASKS
+
+# The width of CALVIN's default embeddings, so that its model configurations fit.
+EMBEDDING_SIZE = 384
+
+
+def embed(sentence: str) -> np.ndarray:
+    """A unit vector of shape (1, 384): the sum of a fixed random vector per word. No language model."""
+    seeds = [mmh3.hash(word, signed=False) for word in re.findall(r"\w+", sentence.lower())]
+    # RandomState's stream is frozen, so recordings made with different NumPy versions agree.
+    total = np.sum([np.random.RandomState(seed).standard_normal(EMBEDDING_SIZE) for seed in seeds], axis=0)
+    return (total / np.linalg.norm(total)).astype(np.float32)[None]
+
+
+def _save_dict(path: Path, value: dict[str, Any]) -> None:
+    path.parent.mkdir(exist_ok=True)
+    np.save(path, np.array(value, dtype=object))
+
+
+def write_index(folder: Path, episodes: list[tuple[int, int]]) -> None:
+    ranges = np.array(episodes, dtype=np.int64)
+    np.save(folder / "ep_start_end_ids.npy", ranges)
+    np.save(folder / "ep_lens.npy", ranges[:, 1] - ranges[:, 0] + 1)
+    _save_dict(folder / "scene_info.npy", {"play_table": [episodes[0][0], episodes[-1][1]]})
+
+
+def write_annotations(folder: Path, annotations: list[Annotation]) -> None:
+    sentences = [each.sentence for each in annotations]
+    language = {
+        "ann": sentences,
+        "task": [each.task for each in annotations],
+        "emb": np.array([embed(each) for each in sentences], np.float32).reshape(-1, 1, EMBEDDING_SIZE),
+    }
+    info = {"episodes": [], "indx": [(each.first, each.last) for each in annotations]}
+    _save_dict(folder / "lang_annotations" / "auto_lang_ann.npy", {"language": language, "info": info})
+
+
+def write_goals(folder: Path) -> None:
+    goals = {
+        name: {"ann": [task.sentences[0]], "emb": embed(task.sentences[0])[None]}
+        for name, task in TASKS.items()
+    }
+    _save_dict(folder / "lang_annotations" / "embeddings.npy", goals)
+
+
+def write_statistics(folder: Path, training: dict[str, np.ndarray]) -> None:
+    statistics: dict[str, Any] = {
+        field: [
+            {
+                "_target_": "calvin_agent.utils.transforms.NormalizeVector",
+                "mean": training[field].mean(axis=0).round(6).tolist(),
+                "std": training[field].std(axis=0).round(6).tolist(),
+            }
+        ]
+        for field in ("robot_obs", "scene_obs")
+    }
+    statistics["act_min_bound"] = training["actions"].min(axis=0).round(6).tolist()
+    statistics["act_max_bound"] = training["actions"].max(axis=0).round(6).tolist()
+    text = yaml.safe_dump(statistics, sort_keys=False, default_flow_style=None)
+    (folder / "statistics.yaml").write_text(text, encoding="utf-8")
+
+
+def write_config(folder: Path, cameras: Sequence[str], use_egl: bool) -> None:
+    """Say which simulator made the data, in the place where CALVIN's datasets do."""
+    config = {"env": {"_target_": PLAY_TABLE_TARGET, "cameras": list(cameras), "use_egl": use_egl}}
+    (folder / CONFIG).parent.mkdir()
+    (folder / CONFIG).write_text(yaml.safe_dump(config, sort_keys=False), encoding="utf-8")

@@ -1,0 +1,1 @@
+"""Evaluate a policy from recorded start states, in parallel processes and over ranks."""

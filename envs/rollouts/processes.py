@@ -1,0 +1,190 @@
+"""Objects that live in child processes and whose methods the parent calls.
+
+The parent owns the children from `Workers(...)` until `close()`. A child has at most one call
+outstanding, so neither side can block the other on a full pipe. A child that raises, dies or stays
+silent past the timeout becomes a RolloutError; a child whose parent is gone exits.
+
+Children are fresh interpreters rather than multiprocessing's: CUDA and EGL do not survive a fork, and
+spawn would run the user's script again, which fails without a main guard and in notebooks.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import Any
+
+import cloudpickle
+
+# Blocking gym_notices spares the user one more copy of gym's retirement notice per child.
+_START_CHILD = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); sys.modules['gym_notices'] = None; "
+    "from envs.rollouts.processes import serve; serve(int(sys.argv[2]))"
+)
+POLL_SECONDS, GRACE_SECONDS = 0.5, 5.0
+
+
+class RolloutError(RuntimeError):
+    """A simulator process raised, died or stopped answering. The first line says which."""
+
+
+def serve(descriptor: int) -> None:
+    """A child's life: build the object that the first message describes, then answer calls on it."""
+    os.set_inheritable(descriptor, False)
+    # Ctrl-C reaches the whole process group; the parent decides what happens to us.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    connection, served = Connection(descriptor), None
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            message = connection.recv_bytes()
+            try:
+                method, arguments = cloudpickle.loads(message)
+                if served is None:
+                    served, result = method(), None
+                else:
+                    result = getattr(served, method)(*arguments)
+                reply = cloudpickle.dumps((True, result))
+            except Exception as error:
+                reply = cloudpickle.dumps(
+                    (False, f"{type(error).__name__}: {error}\n\n{traceback.format_exc()}")
+                )
+            connection.send_bytes(reply)
+    if served is not None:
+        served.close()
+
+
+class _Child:
+    def __init__(self, number: int) -> None:
+        self.name = f"Simulator process {number}"
+        self.connection, theirs = Pipe()
+        with theirs:
+            search_path = json.dumps([str(entry) for entry in sys.path])
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", _START_CHILD, search_path, str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+            )
+        self.asked_at = time.monotonic()
+
+    def ask(self, method: Any, *arguments: Any) -> None:
+        message = cloudpickle.dumps((method, arguments))
+        try:
+            self.connection.send_bytes(message)
+        except ConnectionError:
+            raise self.obituary() from None
+        self.asked_at = time.monotonic()
+
+    def answer(self) -> Any:
+        try:
+            succeeded, value = cloudpickle.loads(self.connection.recv_bytes())
+        except (EOFError, ConnectionError):
+            raise self.obituary() from None
+        if not succeeded:
+            raise RolloutError(f"{self.name} raised {value}")
+        return value
+
+    def obituary(self) -> RolloutError:
+        code = self.stop(GRACE_SECONDS)
+        cause = (
+            f"was killed by signal {-code} ({signal.strsignal(-code)})"
+            if code < 0
+            else f"exited with code {code}"
+        )
+        return RolloutError(f"{self.name} (pid {self.process.pid}) {cause}. Its own output is above, if any.")
+
+    def stop(self, patience: float) -> int:
+        self.connection.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(patience)
+        self.process.kill()
+        return self.process.wait()
+
+
+class Workers:
+    """`count` processes that each hold a `make_object()`, which must have a `close` method.
+
+    With a count of 0 there is one object, in this process.
+    """
+
+    def __init__(self, make_object: Callable[[], Any], count: int, timeout: float | None) -> None:
+        self._timeout = timeout
+        self._local = None if count else make_object()
+        self._children: list[_Child] = []
+        try:
+            for number in range(count):
+                self._children.append(_Child(number))
+                self._children[-1].ask(make_object)
+            self._answers(self._children)
+        except BaseException:
+            self.close(patience=0)
+            raise
+
+    def __len__(self) -> int:
+        return len(self._children) or 1
+
+    def call_each(self, method: str, arguments: Sequence[Any]) -> list[Any]:
+        """Call `method(arguments[i])` in process i, all at once, and return the results in order."""
+        if self._local is not None:
+            return [getattr(self._local, method)(argument) for argument in arguments]
+        for child, argument in zip(self._children, arguments):
+            child.ask(method, argument)
+        return self._answers(self._children[: len(arguments)])
+
+    def map_unordered(self, method: str, items: Sequence[Any]) -> Iterator[tuple[int, Any]]:
+        """Yield `(i, method(items[i]))` as results come, giving each item to the next free process."""
+        if self._local is not None:
+            yield from enumerate(map(getattr(self._local, method), items))
+            return
+        waiting, busy = list(enumerate(items))[::-1], {}
+        while waiting or busy:
+            for child in self._children:
+                if waiting and child not in busy:
+                    busy[child], item = waiting.pop()
+                    child.ask(method, item)
+            child = self._first_to_answer(list(busy))
+            yield busy.pop(child), child.answer()
+
+    def close(self, patience: float = GRACE_SECONDS) -> None:
+        if self._local is not None:
+            self._local.close()
+        for child in self._children:
+            child.connection.close()
+        for child in self._children:
+            child.stop(patience)
+        self._local, self._children = None, []
+
+    def __enter__(self) -> "Workers":
+        return self
+
+    def __exit__(self, error_type: type | None, *_: object) -> None:
+        self.close(patience=0 if error_type else GRACE_SECONDS)
+
+    def _answers(self, children: list[_Child]) -> list[Any]:
+        answers: dict[_Child, Any] = {}
+        while len(answers) < len(children):
+            child = self._first_to_answer([each for each in children if each not in answers])
+            answers[child] = child.answer()
+        return [answers[child] for child in children]
+
+    def _first_to_answer(self, children: list[_Child]) -> _Child:
+        while True:
+            ready = wait([child.connection for child in children], POLL_SECONDS)
+            for child in children:
+                if child.connection in ready:
+                    continue
+                # A process that the child forked can keep the pipe open after the child's death.
+                if child.process.poll() is not None and not child.connection.poll():
+                    raise child.obituary()
+                if self._timeout is not None and time.monotonic() - child.asked_at > self._timeout:
+                    raise RolloutError(
+                        f"{child.name} (pid {child.process.pid}) gave no answer in {self._timeout:g} s. "
+                        "If it is only slow, raise `timeout`."
+                    )
+            if ready:
+                return next(child for child in children if child.connection in ready)
