@@ -1,5 +1,6 @@
 """Shards to windows to batches."""
 
+from pipeline.collation import collate
 from pipeline.dataset import WindowDataset
 from pipeline.joint import JointLoader
 from pipeline.loader import WindowLoader
@@ -20,6 +21,7 @@ __all__ = [
     "WindowDataset",
     "WindowLoader",
     "WindowStream",
+    "collate",
     "get_state_info_dict",
     "process_actions",
     "process_depth",

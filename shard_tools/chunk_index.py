@@ -57,13 +57,13 @@ class ChunkIndex:
 
     def holding(self, rows: np.ndarray) -> np.ndarray:
         """The chunk of each row."""
-        return self.first_rows.searchsorted(rows, side="right") - 1
+        return np.subtract(self.first_rows.searchsorted(rows, side="right"), 1)
 
     def plan(self, rows: np.ndarray) -> ReadPlan:
         """Plan to fill an array of (windows, positions) frames, touching only the chunks that hold them."""
         windows, width = rows.shape
         flat = rows.ravel()
-        chunks: np.ndarray = self.holding(flat)
+        chunks = self.holding(flat)
 
         # Split each window into runs of consecutive frames of one chunk, each with the repeats of its last.
         step = np.empty_like(flat)

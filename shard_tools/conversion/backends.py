@@ -99,12 +99,15 @@ def _ray_workers() -> Iterator[Workers]:
         references.append(remote.remote(call))
         return references[-1].future()
 
-    started_here = not ray.is_initialized()
+    connects_here = not ray.is_initialized()
     references: list[Any] = []
     remote: Any = ray.remote(lambda call: call())
+    if connects_here:
+        try:
+            ray.init(os.environ.get("RAY_ADDRESS", "auto"))
+        except ConnectionError:
+            raise ShardError("no Ray cluster was found: run `ray start --head`, or set RAY_ADDRESS") from None
     try:
-        if started_here:
-            ray.init()
         yield Workers(submit, in_flight=4096)
     except ray.exceptions.RayError as error:
         cause = getattr(error, "cause", error)
@@ -112,5 +115,5 @@ def _ray_workers() -> Iterator[Workers]:
     finally:
         for reference in references:
             ray.cancel(reference)
-        if started_here:
+        if connects_here:
             ray.shutdown()
