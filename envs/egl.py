@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib.util
+import json
 import os
 import subprocess
 import sys
@@ -25,6 +26,12 @@ pybullet.getCameraImage(8, 8)
 
 def cuda_index_by_egl_device() -> list[int | None]:
     """The CUDA index of each EGL device, in EGL's order; None for devices that CUDA does not see."""
+    # In a child process, since loading a driver cannot be undone and a broken one can crash.
+    child = subprocess.run([sys.executable, "-I", __file__], capture_output=True, text=True, timeout=120)
+    return json.loads(child.stdout.splitlines()[-1]) if child.returncode == 0 else []
+
+
+def ask_driver() -> list[int | None]:
     try:
         library = ctypes.CDLL("libEGL.so.1")
     except OSError:
@@ -112,3 +119,7 @@ def require_egl() -> None:
             f"EGL cannot render here ({problem}). Install an EGL driver, "
             "or render on the CPU: pass use_egl=False, or leave out --egl."
         )
+
+
+if __name__ == "__main__":
+    print(json.dumps(ask_driver()))

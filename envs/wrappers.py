@@ -51,7 +51,7 @@ class WarpFrame(FourValueWrapper):
         self._camera = camera
         self.observation_space = spaces.Box(0, 255, (self.SIZE, self.SIZE, 1), np.uint8)
 
-    def reset(self, *args: Any, **kwargs: Any) -> np.ndarray:
+    def reset(self, *args: Any, **kwargs: Any) -> np.ndarray:  # type: ignore[override]
         return self.observation(super().reset(*args, **kwargs))
 
     def step(self, action: Any) -> Step:  # type: ignore[override]
@@ -93,7 +93,7 @@ class FrameStack(FourValueWrapper):
         self.observation_space = spaces.Box(low, high, dtype=low.dtype.type)
         self._frames: deque[np.ndarray] = deque(maxlen=self.k)
 
-    def reset(self, *args: Any, **kwargs: Any) -> np.ndarray:
+    def reset(self, *args: Any, **kwargs: Any) -> np.ndarray:  # type: ignore[override]
         frame = super().reset(*args, **kwargs)
         if isinstance(frame, tuple):
             raise TypeError(f"{self.env} returned a tuple from reset: wrap it in FromGymnasium first")
@@ -142,7 +142,7 @@ class TrialStateWrapper(FourValueWrapper):
         if inner_space is not None:  # CALVIN's simulator declares none
             self.observation_space = spaces.Tuple((inner_space, reward_space, spaces.Discrete(2)))
 
-    def reset(self, *args: Any, **kwargs: Any) -> TrialState:
+    def reset(self, *args: Any, **kwargs: Any) -> TrialState:  # type: ignore[override]
         return TrialState(super().reset(*args, **kwargs), 0.0, False)
 
     def step(self, action: Any) -> Step:  # type: ignore[override]

@@ -156,7 +156,7 @@ class PlayTableEnv(gym.Env):
     @staticmethod
     def _connect_with_egl() -> _Connection:
         egl.require_egl()
-        other = PlayTableEnv._egl_connection and PlayTableEnv._egl_connection()
+        other = PlayTableEnv._egl_connection() if PlayTableEnv._egl_connection else None
         if other is not None and other.close.alive:
             raise RuntimeError(
                 "PyBullet's EGL renderer serves one simulator per process. Close the other PlayTableEnv, "

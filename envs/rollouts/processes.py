@@ -141,7 +141,8 @@ class Workers:
         if self._local is not None:
             yield from enumerate(map(getattr(self._local, method), items))
             return
-        waiting, busy = list(enumerate(items))[::-1], {}
+        waiting = list(enumerate(items))[::-1]
+        busy: dict[_Child, int] = {}
         while waiting or busy:
             for child in self._children:
                 if waiting and child not in busy:

@@ -1,0 +1,182 @@
+"""Split rollouts over ranks and processes, and gather their outcomes."""
+
+import functools
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch.distributed
+from tqdm import tqdm
+
+from envs.calvin_simulator import as_success_check
+from envs.rollouts.lockstep import roll_out_together
+from envs.rollouts.processes import RolloutError, Workers
+from envs.rollouts.report import Report, build_report, merge_reports, write_report
+from envs.rollouts.seeding import keeping_global_generators
+from envs.rollouts.simulators import Job, Outcome, Simulators
+from envs.rollouts.starts import Start
+from envs.wrappers import checked_count
+from pipeline.ranks import resolve_rank
+
+
+class RolloutRunner:
+    """Runs policies in `processes` simulator processes, which stay up between runs until `close()`.
+
+    `make_env()` builds an environment, usually a CalvinEnvWrapper, and may be a lambda. `success` is
+    called as `success(start_info, info, task)` after every step, or is an instance of CALVIN's Tasks.
+    With `processes=0` everything runs in the caller's process, for debugging. A process that raises,
+    dies, or takes more than `timeout` seconds over one rollout (one step, when batched) gives a
+    RolloutError; the next run starts new processes.
+    """
+
+    def __init__(
+        self, make_env: Callable[[], Any], success: Any, *, processes: int = 1, timeout: float | None = 600
+    ) -> None:
+        if not callable(make_env):
+            raise TypeError(f"make_env must be a function that builds an environment, got {make_env!r}")
+        if hasattr(success, "get_task_info_for_set"):
+            success = as_success_check(success)
+        if not callable(success):
+            raise TypeError(f"success must be callable as success(start_info, info, task), got {success!r}")
+        if timeout is not None and not timeout > 0:
+            raise ValueError(f"timeout must be a positive number of seconds or None, got {timeout}")
+        self._processes, self._timeout = checked_count("processes", processes, 0), timeout
+        self._make_simulators = functools.partial(Simulators, make_env, success, own_process=processes > 0)
+        self._workers: Workers | None = None
+
+    def run(
+        self,
+        policy: Any,
+        starts: Sequence[Start],
+        *,
+        max_steps: int = 360,
+        batch_size: int | None = None,
+        seed: int = 0,
+        output: str | os.PathLike[str] | None = None,
+        videos: str | os.PathLike[str] | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        progress: bool = False,
+    ) -> Report:
+        """Roll out `policy` from each start until it succeeds or has taken `max_steps`; return the report.
+
+        Each process gets a copy of the policy. With `batch_size`, the policy instead stays here and is
+        called for that many environments at once. The report depends on neither the number of processes
+        nor of ranks, provided that `policy.reset()` clears the policy's memory and that its randomness
+        comes from the global generators of torch, NumPy or `random`.
+
+        Every rank must call this with the same starts. Under torch.distributed all get the whole report
+        and rank 0 writes `output`. Other ranks report their own share, to `<output>.rank-R-of-W.json`.
+        """
+        if not all(callable(getattr(policy, method, None)) for method in ("reset", "step")):
+            raise TypeError(f"A policy needs reset() and step(obs, goal), got {type(policy).__name__}")
+        if len(starts) == 0:
+            raise ValueError("starts is empty. Check that the dataset has annotations of the tasks you want.")
+        settings: dict[str, Any] = {
+            "starts": len(starts),
+            "starts_digest": _digest(starts),
+            "max_steps": checked_count("max_steps", max_steps),
+            "batch_size": None if batch_size is None else checked_count("batch_size", batch_size),
+            "seed": checked_count("seed", seed, 0),
+        }
+        rank, world_size = resolve_rank(rank, world_size)
+        # A path that cannot work should fail now, not after an hour of rollouts.
+        path = None if output is None else _prepared_file(Path(output))
+        folder = None if videos is None else Path(videos).absolute()
+        if folder:
+            folder.mkdir(parents=True, exist_ok=True)
+
+        jobs = [Job(number, start, seed, max_steps, folder) for number, start in enumerate(starts)]
+        # Ranks share out whole batches, so a batch holds the same rollouts however many ranks there are.
+        size = batch_size or 1
+        groups = [jobs[first : first + size] for first in range(0, len(jobs), size)][rank::world_size]
+
+        def run_share() -> Report:
+            outcomes = self._outcomes(policy, groups, batched=batch_size is not None)
+            total, hidden = sum(map(len, groups)), None if progress else True
+            try:
+                with keeping_global_generators():
+                    return build_report(
+                        list(tqdm(outcomes, total=total, unit="rollout", disable=hidden)), settings
+                    )
+            except BaseException:
+                self._stop(patience=0)
+                raise
+
+        gathered = world_size > 1 and world_size == _process_group_size()
+        report = _gather(run_share, world_size) if gathered else run_share()
+        if path and world_size > 1 and not gathered:
+            write_report(report, path.with_name(f"{path.stem}.rank-{rank}-of-{world_size}{path.suffix}"))
+        elif path and rank == 0:
+            write_report(report, path)
+        return report
+
+    def close(self) -> None:
+        self._stop()
+
+    def __enter__(self) -> "RolloutRunner":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _stop(self, **options: float) -> None:
+        workers, self._workers = self._workers, None
+        if workers is not None:
+            workers.close(**options)
+
+    def _outcomes(self, policy: Any, groups: list[list[Job]], batched: bool) -> Iterator[Outcome]:
+        if not groups:
+            return
+        if self._workers is None:
+            self._workers = Workers(self._make_simulators, self._processes, self._timeout)
+        workers = self._workers
+        if batched:
+            for group in groups:
+                yield from roll_out_together(workers, policy, group)
+        else:
+            workers.call_each("use_policy", [policy] * len(workers))
+            for _, outcome in workers.map_unordered("roll_out", [job for (job,) in groups]):
+                yield outcome
+
+
+def _digest(starts: Sequence[Start]) -> str:
+    """Tells runs over different starts apart when their reports are merged."""
+    digest = hashlib.sha256()
+    for start in starts:
+        digest.update(repr((start.task, start.lang_text)).encode())
+        for state in (start.robot_obs, start.scene_obs):
+            digest.update(np.asarray(state, dtype="<f8").tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _prepared_file(path: Path) -> Path:
+    if path.is_dir():
+        raise IsADirectoryError(
+            f"output must be a file, such as {path / 'rollouts.json'}; {path} is a folder"
+        )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def _process_group_size() -> int:
+    distributed = torch.distributed
+    return distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
+
+
+def _gather(run_share: Callable[[], Report], world_size: int) -> Report:
+    parts: list[Any] = [None] * world_size
+    try:
+        share = run_share()
+    except Exception as error:
+        # The other ranks are about to wait for this one, so it must still take part.
+        torch.distributed.all_gather_object(parts, str(error))
+        raise
+    torch.distributed.all_gather_object(parts, share)
+    for rank, part in enumerate(parts):
+        if isinstance(part, str):
+            raise RolloutError(f"Rank {rank} failed: {part}")
+    return merge_reports(parts)

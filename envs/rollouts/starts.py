@@ -1,0 +1,88 @@
+"""Where rollouts begin and what they are asked to do."""
+
+import warnings
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from envs.wrappers import checked_count
+from pipeline import process_language
+
+
+@dataclass(frozen=True, eq=False)
+class Start:
+    """A state to reset to and the task to do from there. `lang` is an embedding of shape (D,)."""
+
+    task: str
+    robot_obs: np.ndarray
+    scene_obs: np.ndarray
+    lang_text: str = ""
+    lang: torch.Tensor | None = None
+    frame: int | None = None
+
+
+def annotated_starts(
+    dataset: Any, *, per_task: int | None = None, standard_goals: bool = False
+) -> list[Start]:
+    """The first frame of each annotation of a `key="lang"` WindowDataset, in the dataset's order.
+
+    `per_task` keeps the first few of each task. The goal is the annotation's own sentence, or with
+    `standard_goals` its task's sentence from embeddings.npy, which CALVIN evaluates with.
+    """
+    if not dataset.with_lang:
+        raise ValueError("Start states come from annotations: build the WindowDataset with key='lang'")
+    limit = np.inf if per_task is None else checked_count("per_task", per_task)
+    split = dataset.split
+    for field in ("robot_obs", "scene_obs"):
+        if field not in split.fields:
+            raise ValueError(
+                f"Resetting a simulator needs {field}, but the shards hold only {list(split.fields)}"
+            )
+    annotations = split.annotations(dataset.lang_folder)
+    goals = split.goals(dataset.lang_folder) if standard_goals else {}
+
+    seen: Counter[str] = Counter()
+    starts = []
+    for number in np.unique(dataset.lang_lookup):
+        task, frame = str(annotations.tasks[number]), int(annotations.ranges[number][0])
+        seen[task] += 1
+        if seen[task] > limit:
+            continue
+        text, embedding = annotations.texts[number], annotations.embeddings[number][0]
+        if standard_goals:
+            if task not in (goals or {}):
+                raise ValueError(f"embeddings.npy has no goal for {task!r}. Use standard_goals=False.")
+            text, embedding = goals[task]["ann"][0], np.reshape(goals[task]["emb"], -1)
+        lang = process_language({"language": np.array(embedding)}, dataset.transforms, True)["lang"]
+        robot_obs, scene_obs = (split.read(field, [frame])[0] for field in ("robot_obs", "scene_obs"))
+        starts.append(Start(task, robot_obs, scene_obs, str(text), lang, frame))
+    _warn_of_mixed_scenes(split.scenes, starts)
+    return starts
+
+
+def _warn_of_mixed_scenes(scenes: dict[str, list[int]], starts: list[Start]) -> None:
+    frames = np.array([start.frame for start in starts])
+    used = [name for name, (first, last) in scenes.items() if np.any((first <= frames) & (frames <= last))]
+    if len(used) > 1:
+        warnings.warn(
+            f"These starts come from several scenes ({', '.join(sorted(used))}), but a simulator shows one. "
+            "Evaluate each with WindowDataset(scenes=[name]) and CalvinEnvWrapper(scene=name).",
+            stacklevel=3,
+        )
+
+
+def goal_of(start: Start) -> dict[str, Any]:
+    """What a policy gets as `goal`: the keys of a language window, with a batch axis on `lang`."""
+    lang = torch.empty(0) if start.lang is None else torch.as_tensor(start.lang)
+    return {"task": start.task, "lang_text": start.lang_text, "lang": lang.unsqueeze(0).clone()}
+
+
+def batched_goal(starts: list[Start]) -> dict[str, Any]:
+    return {
+        "task": [start.task for start in starts],
+        "lang_text": [start.lang_text for start in starts],
+        "lang": torch.cat([goal_of(start)["lang"] for start in starts]),
+    }

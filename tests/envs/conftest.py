@@ -1,0 +1,36 @@
+import pytest
+
+import envs
+from envs import egl
+from shard_tools import convert
+
+
+@pytest.fixture(autouse=True)
+def no_egl_device_chosen(monkeypatch):
+    for name in (egl.VISIBLE_DEVICES, egl.CHOSEN_BY_US):
+        # Setting it first makes monkeypatch undo whatever the test leaves behind.
+        monkeypatch.setenv(name, "")
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def no_egl_driver(monkeypatch, tmp_path):
+    monkeypatch.setenv("__EGL_VENDOR_LIBRARY_FILENAMES", str(tmp_path / "no_such_driver.json"))
+
+
+@pytest.fixture(scope="session")
+def filmed(tmp_path_factory):
+    """A short recording with both cameras, under `npz`, and its shards, under `shards`."""
+    root = tmp_path_factory.mktemp("filmed")
+    envs.record(root / "npz", episodes=1, validation_episodes=1, frames=70, jobs=2)
+    convert(root / "npz", root / "shards")
+    return root
+
+
+@pytest.fixture(scope="session")
+def played(tmp_path_factory):
+    """A longer recording without cameras, laid out like `filmed`."""
+    root = tmp_path_factory.mktemp("played")
+    envs.record(root / "npz", episodes=1, validation_episodes=1, frames=900, cameras=[], jobs=2)
+    convert(root / "npz", root / "shards")
+    return root

@@ -1,0 +1,28 @@
+import subprocess
+import sys
+
+import envs
+
+
+def run_without_simulator_packages(code):
+    block = "import sys; sys.modules.update(dict.fromkeys(['gym', 'gymnasium', 'pybullet', 'cv2']))\n"
+    return subprocess.run([sys.executable, "-c", block + code], capture_output=True, text=True)
+
+
+def test_the_data_packages_and_the_agent_need_no_simulator_packages():
+    result = run_without_simulator_packages(
+        "from pipeline import *\nfrom shard_tools import *\nassert 'envs' not in sys.modules\n"
+        "from envs import PreprocessAgent"
+    )
+    assert result.returncode == 0, result.stderr
+
+
+def test_the_command_names_the_missing_extra(tmp_path):
+    result = run_without_simulator_packages(
+        f"from envs.__main__ import main; main(['record', {str(tmp_path)!r}])"
+    )
+    assert "'envs' extra" in result.stderr and "Traceback" not in result.stderr
+
+
+def test_every_public_name_loads():
+    assert [getattr(envs, name).__name__ for name in envs.__all__] == envs.__all__
