@@ -74,7 +74,7 @@ def make_calvin_simulator(
     """CALVIN's PlayTableSimEnv with the cameras of `obs_space`. `use_egl=None` follows the dataset."""
     get_env = _import_calvin("play_table_env").get_env
     config = _read_config(Path(split_dir))
-    fields = {group: list(obs_space.get(group, ())) for group in ("rgb_obs", "depth_obs")}
+    fields = {group: list(obs_space.get(group) or ()) for group in ("rgb_obs", "depth_obs")}
     build = functools.partial(get_env, obs_space={**obs_space, **fields}, show_gui=show_gui, **kwargs)
     configured = bool(config["env"].get("use_egl"))
     offscreen = any(fields.values()) and not show_gui

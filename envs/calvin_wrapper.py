@@ -49,7 +49,7 @@ class CalvinEnvWrapper(FourValueWrapper):
         self.relative_actions = "rel_actions" in keys["actions"] or getattr(
             dataset_loader, "relative_actions", False
         )
-        self._fields = {group: list(keys.get(group, ())) for group in ("rgb_obs", "depth_obs", "state_obs")}
+        self._fields = {group: list(keys.get(group) or ()) for group in ("rgb_obs", "depth_obs", "state_obs")}
         limits = np.ones(7, np.float32)
         if not self.relative_actions:
             limits[:6] = np.inf

@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import gym
 import numpy as np
@@ -24,6 +24,9 @@ class _Connection:
         self._client = pybullet.connect(mode)
         # Ids are reused, so a server must be disconnected exactly once.
         self.close = weakref.finalize(self, pybullet.disconnect, self._client)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A PlayTableEnv cannot be pickled or copied. Build it inside make_env instead.")
 
     def __getattr__(self, name: str) -> Any:
         if not self.close.alive:

@@ -108,17 +108,22 @@ class ScriptedPolicy:
         """There is no memory to clear."""
 
     def step(self, obs: dict[str, Any], goal: dict[str, Any]) -> np.ndarray:
-        tasks = goal["task"]
-        if "scene_obs" in obs:
-            return scripted_action(obs["robot_obs"], obs["scene_obs"], tasks)
-        states = obs["robot_obs"][:, -1].double().cpu().numpy()
-        robots = obs["robot_obs_raw"].double().cpu().numpy().reshape(len(states), -1)
-        split = layout.ROBOT_OBS_SIZE
-        if states.shape[1] != split + layout.SCENE_OBS_SIZE or not np.allclose(states[:, :split], robots):
-            raise ValueError(
-                "ScriptedPolicy reads the true state: give the dataset state_obs=['robot_obs', 'scene_obs'], "
-                f"without transforms or keep_indices (robot_obs has {states.shape[1]} values here)"
-            )
-        if isinstance(tasks, str):
-            return scripted_action(robots[0], states[0, split:], tasks)
-        return np.stack([scripted_action(*row) for row in zip(robots, states[:, split:], tasks)])
+        robots, scenes = _true_states(obs)
+        if isinstance(goal["task"], str):
+            return scripted_action(robots[0], scenes[0], goal["task"])
+        return np.stack([scripted_action(*row) for row in zip(robots, scenes, goal["task"])])
+
+
+def _true_states(obs: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
+    """robot_obs and scene_obs, each with one row per environment."""
+    if "scene_obs" in obs:
+        return np.atleast_2d(obs["robot_obs"]), np.atleast_2d(obs["scene_obs"])
+    states = obs["robot_obs"][:, -1].double().cpu().numpy()
+    robots = obs["robot_obs_raw"].double().cpu().numpy().reshape(len(states), -1)
+    split = layout.ROBOT_OBS_SIZE
+    if states.shape[1] != split + layout.SCENE_OBS_SIZE or not np.allclose(states[:, :split], robots):
+        raise ValueError(
+            "ScriptedPolicy reads the true state: give the dataset state_obs=['robot_obs', 'scene_obs'], "
+            f"without transforms or keep_indices (robot_obs has {states.shape[1]} values here)"
+        )
+    return robots, states[:, split:]

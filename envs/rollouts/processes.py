@@ -28,6 +28,8 @@ _START_CHILD = (
     "from envs.rollouts.processes import serve; serve(int(sys.argv[2]))"
 )
 POLL_SECONDS, GRACE_SECONDS = 0.5, 5.0
+# Importing torch from a network file system can take minutes, however quick a rollout is.
+STARTUP_SECONDS = 600.0
 
 
 class RolloutError(RuntimeError):
@@ -113,7 +115,7 @@ class Workers:
     """
 
     def __init__(self, make_object: Callable[[], Any], count: int, timeout: float | None) -> None:
-        self._timeout = timeout
+        self._timeout = timeout and max(timeout, STARTUP_SECONDS)
         self._local = None if count else make_object()
         self._children: list[_Child] = []
         try:
@@ -124,6 +126,7 @@ class Workers:
         except BaseException:
             self.close(patience=0)
             raise
+        self._timeout = timeout
 
     def __len__(self) -> int:
         return len(self._children) or 1

@@ -57,9 +57,9 @@ def test_absolute_actions_follow_the_recording(shards, form):
     recorded = batch["state_info"]["robot_obs"][0]
     assert (recorded[-1, :3] - recorded[0, :3]).norm() > 0.05
     with CalvinEnvWrapper(dataset, "cpu", use_egl=False) as env:
-        torch.testing.assert_close(
-            env.reset(batch["state_info"])["robot_obs_raw"][:3], recorded[0, :3], atol=1e-3, rtol=0
-        )
+        # The joints are what is restored: CALVIN records the tool's pose one physics step late.
+        joints = env.reset(batch["state_info"])["robot_obs_raw"][7:14]
+        torch.testing.assert_close(joints, recorded[0, 7:14], atol=1e-3, rtol=0)
         for action, expected in zip(batch["actions"][0], recorded[1:]):
             if form == "quaternion":
                 action = torch.tensor([*action[:3], *pybullet.getQuaternionFromEuler(action[3:6]), action[6]])

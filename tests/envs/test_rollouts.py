@@ -270,6 +270,22 @@ def test_a_crashed_simulator_is_an_error_and_the_runner_recovers(
             assert runner.run(ScriptedPolicy(), starts[:2])["success_rate"] == 1
 
 
+def test_a_bare_table_can_be_batched_but_not_sent_to_a_process(starts):
+    with RolloutRunner(lambda: PlayTableEnv([]), task_solved, processes=0) as runner:
+        assert runner.run(ScriptedPolicy(), starts[:2], batch_size=2)["success_rate"] == 1
+    with PlayTableEnv([]) as table, pytest.raises(TypeError, match="inside make_env"):
+        RolloutRunner(lambda: table, task_solved).run(ScriptedPolicy(), starts)
+
+
+def test_the_scripted_policy_refuses_a_state_it_cannot_read(played):
+    dataset = WindowDataset(played / "shards" / "validation", obs_space={**STATE, "state_obs": ["robot_obs"]})
+    with (
+        CalvinEnvWrapper(dataset, "cpu", env=PlayTableEnv([])) as env,
+        pytest.raises(ValueError, match="scene_obs"),
+    ):
+        ScriptedPolicy().step(env.reset(), {"task": "open_drawer"})
+
+
 def test_a_stuck_simulator_times_out(make_env, starts):
     runner = RolloutRunner(make_env, lambda *_: time.sleep(600), timeout=2)
     with runner, pytest.raises(RolloutError, match="no answer in 2 s"):

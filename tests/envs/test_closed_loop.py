@@ -1,0 +1,14 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "closed_loop.py"
+
+
+def test_the_loop_closes_in_small(tmp_path):
+    result = subprocess.run([sys.executable, EXAMPLE, tmp_path, "--small"], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    trained, random = (json.loads((tmp_path / f"{name}.json").read_text()) for name in ("trained", "random"))
+    assert trained["complete"] and trained["settings"] == random["settings"]
+    assert trained["successes"] > random["successes"]
