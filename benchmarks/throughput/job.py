@@ -1,0 +1,43 @@
+"""One piece of work for a fresh process."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from benchmarks.throughput.workloads import WORKLOADS, Workload
+
+
+@dataclass(frozen=True)
+class Job:
+    """It travels as JSON, perhaps to another interpreter."""
+
+    action: Literal["prepare", "check", "time"]
+    loader: str
+    workload_name: str
+    npz_folder: str
+    store_folder: str  # the data in this loader's own format
+    batch_size: int
+    threads: int = 1  # or DataLoader workers; for each rank
+    ranks: int = 1
+    rank: int = 0
+    cold: bool = False
+    seconds: float = 0.0
+    seed: int = 0
+
+    @property
+    def workload(self) -> Workload:
+        return WORKLOADS[self.workload_name]
+
+    @property
+    def npz(self) -> Path:
+        return Path(self.npz_folder)
+
+    @property
+    def store(self) -> Path:
+        return Path(self.store_folder)
+
+    @property
+    def files(self) -> list[Path]:
+        """What the loader reads while it runs."""
+        folder = self.npz if self.loader == "npz" else self.store
+        return [path for path in folder.rglob("*") if path.is_file()]

@@ -1,0 +1,57 @@
+"""One rank's steady-state rate, by the same method for every loader.
+
+The consumer never pauses, so no stock of prefetched batches builds up. Workers deliver in bursts, so the
+clock is read only after whole *rounds* of one batch per worker. The first round and a warm-up are left out.
+"""
+
+from collections.abc import Callable, Iterator
+from time import perf_counter
+from typing import Any
+
+import psutil
+
+from benchmarks.throughput.job import Job
+from benchmarks.throughput.loaders import LOADERS
+from benchmarks.throughput.windows import Batch
+
+WARM_UP_SHARE = 0.25  # of the timed seconds
+FEWEST_ROUNDS = 2
+
+
+def process_tree(process: psutil.Process) -> list[psutil.Process]:
+    return [process, *process.children(recursive=True)]
+
+
+def time_batches(job: Job, all_warm: Callable[[], bool], report: Callable[[dict[str, Any]], None]) -> None:
+    """Never returns: after reporting it keeps loading, so that slower ranks still have their competition."""
+    module = LOADERS[job.loader].module
+    opened = perf_counter()
+    batches: Iterator[Batch] = module.batches(job)
+    next(batches)
+    first = perf_counter()
+
+    def take(count: int) -> int:
+        return sum(len(next(batches)["idx"]) for _ in range(count))
+
+    take(job.threads - 1)
+    while perf_counter() < first + WARM_UP_SHARE * job.seconds or not all_warm():
+        take(job.threads)
+
+    began = ended = perf_counter()  # before reading the counters, since workers get ahead meanwhile
+    before = _counters()
+    windows = rounds = 0
+    while rounds < FEWEST_ROUNDS or ended < began + job.seconds:
+        windows, rounds = windows + take(job.threads), rounds + 1
+        ended = perf_counter()
+    used = {name: value - before[name] for name, value in _counters().items()}
+    report({"windows": windows, "seconds": ended - began, "first_batch_seconds": first - opened, **used})
+    while True:
+        next(batches)
+
+
+def _counters() -> dict[str, float]:
+    tree = process_tree(psutil.Process())
+    return {
+        "cpu_seconds": sum(sum(process.cpu_times()[:4]) for process in tree),
+        "disk_bytes": sum(process.io_counters().read_bytes for process in tree),
+    }
