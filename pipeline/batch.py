@@ -41,9 +41,10 @@ class BatchRequest:
 
     def __init__(self, dataset: "WindowDataset", windows: Windows, fetcher: Fetcher | None = None) -> None:
         self._dataset, self._windows = dataset, windows
-        length = dataset.max_window_size if dataset.pad else int(windows.sizes[0])
         outputs = dataset._outputs
-        self._positions = [layout.positions(windows, dataset._bounds, length) for layout in outputs.layouts]
+        self._positions = [
+            layout.positions(windows, dataset._bounds, dataset.pad) for layout in outputs.layouts
+        ]
         self._requests = {
             output: dataset._source(output.field).request(self._positions[output.layout].rows, fetcher)
             for output in outputs.reads

@@ -90,7 +90,9 @@ class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):
         self.observation_space = default_obs_space(split.fields) if obs_space is None else obs_space
         actions = self.observation_space.get("actions") or ()
         self.transforms = {} if transforms is None else transforms
-        self._outputs = Outputs(split, self.observation_space, offsets or {}, "actions" in self.transforms)
+        self._outputs = Outputs(
+            split, self.observation_space, offsets or {}, self.max_window_size, "actions" in self.transforms
+        )
         if obs_space is not None and len(actions) != 1:
             raise ValueError(f"obs_space needs exactly one field under 'actions', not {list(actions)}")
         self.relative_actions = (

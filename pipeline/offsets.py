@@ -1,10 +1,12 @@
 """Which frames each output of a window holds. Pure arithmetic.
 
 Every output is a list of offsets from the window's start, clamped to a limit, with a mask for those that
-were not clamped. The classic window is the offsets 0 .. max-1 with the window's size as the limit.
+were not clamped. The classic window, `"window"`, is the offsets 0 .. max-1, limited by its size.
 """
 
+import json
 import operator
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -12,6 +14,8 @@ from typing import Any, Literal
 import numpy as np
 
 from pipeline import draws
+
+WINDOW = "window"
 
 
 @dataclass(frozen=True)
@@ -95,27 +99,45 @@ class Positions:
         return first, inverse
 
 
+def _plain(value: Any) -> Any:
+    """Configuration containers as lists, with a mapping standing for a `Goal`."""
+    if isinstance(value, Mapping):
+        return Goal(**value)
+    return (
+        [_plain(item) for item in value]
+        if isinstance(value, Iterable) and not isinstance(value, str)
+        else value
+    )
+
+
 @dataclass(frozen=True)
 class Layout:
-    """The offsets of one output. `entries` is empty for one that follows the window's size."""
+    """The offsets of one output. `sized` ones stop at the window's size, the others at its range."""
 
-    entries: tuple[int | Goal, ...] = ()
-    shape: tuple[int, ...] = ()
+    entries: tuple[int | Goal, ...]
+    sized: tuple[bool, ...]
+    shape: tuple[int, ...]
     short: bool = False  # the field has no value for an episode's last frame
 
     @classmethod
-    def parse(cls, value: Any, name: str) -> "Layout":
-        """From an offset or a goal, or a sequence or grid of them."""
-        grid = np.array(value, dtype=object)
+    def parse(cls, value: Any, name: str, max_size: int) -> "Layout":
+        entries: list[int | Goal] = []
+        sized: list[bool] = []
         try:
-            entries = tuple(x if isinstance(x, Goal) else operator.index(x) for x in grid.ravel())
+            grid = np.array(_plain(value), dtype=object)
+            for item in grid.ravel():
+                whole = item == WINDOW and grid.ndim <= 1
+                entries += (
+                    range(max_size) if whole else [item if isinstance(item, Goal) else operator.index(item)]
+                )
+                sized += [whole] * (len(entries) - len(sized))
         except TypeError:
-            entries = ()
+            entries = []
         if not entries:
             raise ValueError(
-                f"offsets[{name!r}] must be integers and Goals in a list or a full grid: {value!r}"
+                f'offsets[{name!r}] must be a list of integers, Goals and "window", or a full grid: {value!r}'
             )
-        return cls(entries, grid.shape)
+        return cls(tuple(entries), tuple(sized), (len(entries),) if any(sized) else grid.shape)
 
     @cached_property
     def goals(self) -> dict[int, Goal]:
@@ -125,35 +147,38 @@ class Layout:
     def _fixed(self) -> np.ndarray:
         return np.array([0 if isinstance(entry, Goal) else entry for entry in self.entries])
 
-    def describe(self) -> str:
-        return f"{list(self.shape)}: {' '.join(map(str, self.entries))}"
+    @cached_property
+    def _only_window(self) -> bool:
+        return all(self.sized) and self.entries.count(0) == 1
 
-    def positions(self, windows: Windows, bounds: Bounds, length: int) -> Positions:
-        """`length` is the padded window's."""
-        owners, starts = windows.owners, windows.starts
-        if self.entries:
-            wanted = np.tile(self._fixed, (len(starts), 1))
-            limits = np.repeat((bounds.lasts[owners] - starts)[:, None], len(self.entries), axis=1)
-            for column, goal in self.goals.items():
-                wanted[:, column] = goal.offsets(windows)
-                if goal.within == "episode":
-                    limits[:, column] = bounds.episode_lasts[owners] - starts
-        else:
-            wanted, limits = np.arange(length), windows.sizes[:, None] - 1
+    def describe(self) -> str:
+        return json.dumps([self.shape, list(map(str, self.entries)), self.sized])
+
+    def positions(self, windows: Windows, bounds: Bounds, pad: bool) -> Positions:
+        """Without `pad`, the windows must be of one size."""
+        owners, starts, shape = windows.owners, windows.starts, self.shape
+        wanted, limits = self._fixed, windows.sizes[:, None] - 1
+        if not self._only_window:
+            limits = np.where(self.sized, limits, (bounds.lasts[owners] - starts)[:, None])
+        elif not pad:
+            wanted = wanted[: windows.sizes[0]]
+            shape = wanted.shape
+        if self.goals:
+            wanted = np.tile(wanted, (len(starts), 1))
+        for column, goal in self.goals.items():
+            if goal.within == "episode":
+                limits[:, column] = bounds.episode_lasts[owners] - starts
+            wanted[:, column] = np.minimum(goal.offsets(windows), limits[:, column])
         if self.short:
             limits = np.minimum(limits, (bounds.episode_lasts[owners] - starts - 1)[:, None])
-        offsets = np.minimum(wanted, limits)
-        if self.entries or self.short:
-            offsets = np.maximum(offsets, (bounds.firsts[owners] - starts)[:, None])
-        rows = offsets + (starts + bounds.row_shifts[owners])[:, None]
-        return Positions(
-            offsets, (offsets == wanted) & (wanted <= limits), rows, self.shape if self.entries else (length,)
-        )
+        offsets, real = np.minimum(wanted, limits), wanted <= limits
+        if self.short or not self._only_window:
+            earliest = (bounds.firsts[owners] - starts)[:, None]
+            offsets, real = np.maximum(offsets, earliest), real & (wanted >= earliest)
+        return Positions(offsets, real, offsets + (starts + bounds.row_shifts[owners])[:, None], shape)
 
     def extent(self, max_size: int) -> tuple[int, int]:
         """The lowest and highest offset that any window could ask for."""
-        if not self.entries:
-            return 0, max_size - 1
         return int(self._fixed.min()), max(
             [int(self._fixed.max()), *(g.reach(max_size) for g in self.goals.values())]
         )

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pipeline.offsets import Layout
+from pipeline.offsets import WINDOW, Layout
 from pipeline.processing import STATE_INFO
 from shard_tools import ShardError, Split
 from shard_tools.errors import listed
@@ -29,10 +29,11 @@ class Outputs:
         split: Split,
         obs_space: Mapping[str, Sequence[str]],
         offsets: Mapping[str, Any],
+        max_size: int,
         action_transform: bool,
     ) -> None:
         names = _checked_names(split, obs_space)
-        given = {name: Layout.parse(value, name) for name, value in offsets.items()}
+        given = {name: Layout.parse(value, name, max_size) for name, value in offsets.items()}
         allowed = [
             *_GROUPS,
             "robot_obs",
@@ -50,7 +51,7 @@ class Outputs:
 
         def outputs(fields: Sequence[str], *keys: str) -> list[Output]:
             """Fields that share the first layout given under these keys."""
-            layout = next((given[key] for key in keys if key in given), Layout())
+            layout = next((given[key] for key in keys if key in given), Layout.parse(WINDOW, "", max_size))
             layout = replace(layout, short=any(split.field(field).short for field in fields))
             if fields and layout not in self.layouts:
                 self.layouts.append(layout)

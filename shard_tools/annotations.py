@@ -83,14 +83,14 @@ class AnnotationSet:
             columns = {"first": found.ranges[:, 0], "last": found.ranges[:, 1]}
             text = {"text": pa.array(found.texts, pa.string()), "task": pa.array(found.tasks, pa.string())}
             sentences = add_table(files, "sentences", {**columns, **text, "embedding": _binary(vectors)})
-            content += [found.ranges.tolist(), found.texts, found.tasks, [crc32(v) for v in vectors]]
+            content += [found.ranges.tolist(), found.texts, found.tasks, _fingerprint(found.embeddings)]
         if self.goals:
             texts = [goal["ann"] for goal in self.goals.values()]
             vectors = [_npy(goal["emb"]) for goal in self.goals.values()]
             goals = add_table(
                 files, "goals", {"task": list(self.goals), "texts": texts, "embedding": _binary(vectors)}
             )
-            content += [list(self.goals), texts, [crc32(v) for v in vectors]]
+            content += [list(self.goals), texts, [_fingerprint(goal["emb"]) for goal in self.goals.values()]]
         return AnnotationEntry(sentences, goals, checksum_of(content), attached)
 
 
@@ -144,6 +144,10 @@ def _numbers(values: Any, where: str) -> np.ndarray:
     if array.dtype.kind not in "biuf":
         raise ShardError(f"{where}: embeddings must be numbers, found {array.dtype}")
     return np.asarray(array, array.dtype.newbyteorder("="), order="C")
+
+
+def _fingerprint(array: np.ndarray) -> list[Any]:
+    return [array.dtype.name, array.shape, crc32(array.tobytes())]
 
 
 def _npy(array: np.ndarray) -> bytes:

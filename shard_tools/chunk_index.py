@@ -48,7 +48,7 @@ class ChunkIndex:
 
     def __init__(self, columns: dict[str, np.ndarray], clips: Clips) -> None:
         self.first_rows: np.ndarray = np.r_[0, np.cumsum(columns["frames"], dtype=np.int64)]
-        clip_starts: np.ndarray = np.searchsorted(self.first_rows, clips.first_rows)
+        clip_starts = self.holding(clips.first_rows)
         self.addresses = columns["offset"]
         self.addresses += np.repeat(clips.shards.astype(np.int64) << OFFSET_BITS, np.diff(clip_starts))
         self.sizes, self.checksums = columns["size"], columns["crc32"]

@@ -88,13 +88,14 @@ class Destination(Store):
             self._attempt(name, remove)
 
     def remove_folder(self, name: str) -> None:
-        """Remove a folder of plain files, which another process may be removing too."""
+        """Remove a folder, which another process may be removing too."""
         if self.folder:
             shutil.rmtree(self.folder / name, ignore_errors=True)
             return
-        for entry in self.names(name):
-            self.remove(f"{name}/{entry}")
         filesystem, path = self._remote(name)
+        filesystem.invalidate_cache()
+        for entry in self._attempt(name, filesystem.find, path):
+            self.remove(name + entry.removeprefix(path))
         with suppress(OSError, ValueError):  # object stores have no folders
             filesystem.rmdir(path)
 

@@ -1,5 +1,6 @@
 """`info`: what a split holds."""
 
+import math
 from collections import Counter
 from typing import Any
 
@@ -41,7 +42,10 @@ def describe(split: Split) -> dict[str, Any]:
         "fields": fields,
         "scenes": manifest.scenes,
         "annotations": annotations,
-        "statistics": split.statistics,
+        "statistics": {
+            name: {kind: [x if math.isfinite(x) else None for x in values] for kind, values in found.items()}
+            for name, found in split.statistics.items()
+        },  # JSON has no NaN
         "left_out": manifest.left_out,
     }
 

@@ -1,8 +1,6 @@
 """Shard records to tables and a manifest, and putting these in place with the manifest last."""
 
-import io
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -12,13 +10,14 @@ from shard_tools import ranges
 from shard_tools.codec import CHUNK
 from shard_tools.destination import Destination
 from shard_tools.errors import ShardError
-from shard_tools.manifest import MANIFEST, VERSION, Field, Manifest, Shard, StoredFile, checksum_of
+from shard_tools.manifest import MANIFEST, Field, Manifest, Shard, StoredFile, checksum_of
 from shard_tools.shard_file import ShardRecord
 from shard_tools.split import Split, read_moments
 from shard_tools.statistics import Moments, merge_into
 from shard_tools.tables import Files, add_table, read_columns
 
 MARKER = "playshards.npz"  # CALVIN's data module exits unless it sees some npz file
+_EMPTY_NPZ = b"PK\5\6" + bytes(18)
 
 
 class Contents:
@@ -77,11 +76,7 @@ def add_episodes(files: Files, episodes: np.ndarray) -> StoredFile:
 
 
 def add_side_files(files: Files, contents: Mapping[str, bytes]) -> list[StoredFile]:
-    marker = io.BytesIO()
-    np.savez(marker, format_version=VERSION)
-    added = {
-        StoredFile.of(name, data): data for name, data in {MARKER: marker.getvalue(), **contents}.items()
-    }
+    added = {StoredFile.of(name, data): data for name, data in {MARKER: _EMPTY_NPZ, **contents}.items()}
     files.update(added)
     return list(added)
 
@@ -95,10 +90,5 @@ def publish(
     destination.ensure(StoredFile.of(MANIFEST, content), content)
     if replacing:
         kept = {file.name for file in manifest.small_files()}
-        remove_files(destination, (file.name for file in replacing.small_files() if file.name not in kept))
-
-
-def remove_files(destination: Destination, names: Iterable[str]) -> None:
-    for name in names:
-        with suppress(ShardError):  # unlisted files do no harm
+        for name in {file.name for file in replacing.small_files()} - kept:
             destination.remove(name)

@@ -31,12 +31,18 @@ def verify(
     """Every fault of a split, or of a folder of splits, each naming its file. Empty if all is well."""
     faults: list[str] = []
     splits: list[Split] = []
-    for location in split_locations(dest, storage_options):
+    locations = split_locations(dest, storage_options)
+    for location in locations:
         try:
             splits.append(Split(location, storage_options=storage_options))
         except ShardError as error:
             faults.append(str(error))
     origins = find_splits(source, list(splits[0].fields)) if source is not None and splits else []
+    if locations != [dest] and len(splits) == len(locations):
+        converted = {split.manifest.split for split in splits}
+        faults += [
+            f"{dest} lacks the split {o.name}" for o in origins if o.subfolder and o.name not in converted
+        ]
     with workers("local", jobs) as pool:
         for split in splits:
             shards = split.manifest.shards
@@ -45,8 +51,10 @@ def verify(
             checks: Iterable[Callable[[], list[str]]] = (
                 partial(_check, split.store, shard) for shard in shards
             )
-            if origins and not damaged:
-                origin = _origin_of(split, origins)
+            origin = _origin_of(split, origins, alone=locations == [dest])
+            if origins and not origin:
+                faults.append(f"{source} has no split named {split.manifest.split} to compare with")
+            if origin and not damaged:
                 faults += _metadata_faults(split, origin)
                 checks = (_comparison(split, number, origin.frames) for number in range(len(shards)))
             label = f"verifying {split.manifest.split}"
@@ -55,13 +63,10 @@ def verify(
     return faults
 
 
-def _origin_of(split: Split, origins: list[SourceSplit]) -> SourceSplit:
-    for origin in origins:
-        if origin.name == split.manifest.split or not origin.subfolder:
-            return origin
-    raise ShardError(
-        f"the source has no split named {split.manifest.split}, only {listed(o.name for o in origins)}"
-    )
+def _origin_of(split: Split, origins: list[SourceSplit], alone: bool) -> SourceSplit | None:
+    """The source split of the same name. One split on either side match whatever they are called."""
+    matching = (o for o in origins if o.name == split.manifest.split or (alone and not o.subfolder))
+    return next(matching, None)
 
 
 def _metadata_faults(split: Split, source: SourceSplit) -> Iterator[str]:

@@ -80,10 +80,9 @@ def _recorded_entries(split: Split) -> dict[str, list[Any]]:
     where, content = split.store.where(STATISTICS_FILE), split.side_file(STATISTICS_FILE) or b""
     limits.check_size(len(content), limits.YAML_BYTES, where)
     try:
+        found = (yaml.load(content, _NoAliases) or {}).items()
         return {
-            field: list(entries)
-            for field, entries in (yaml.load(content, _NoAliases) or {}).items()
-            if type(entries) is list
+            field: entries if isinstance(entries, list) else [entries] for field, entries in found if entries
         }
     except (yaml.YAMLError, AttributeError, RecursionError) as error:
         raise ShardError(f"{where} is not a mapping in plain YAML: {error}") from None

@@ -31,8 +31,9 @@ from shard_tools.manifest import (
     NewerFormatError,
     checksum_of,
 )
-from shard_tools.publishing import MARKER, Contents, add_episodes, add_side_files, publish, remove_files
+from shard_tools.publishing import MARKER, Contents, add_episodes, add_side_files, publish
 from shard_tools.shard_file import shard_name
+from shard_tools.sources.layout import HYDRA_FOLDER, STATISTICS_FILE
 from shard_tools.store import MissingFileError
 from shard_tools.tables import TABLES, Files
 
@@ -92,7 +93,7 @@ class SplitJob:
     def run(self, workers: Workers) -> None:
         published = self._published
         if self._replace:
-            self._clear(published)
+            self._clear()
             published = None
         own_names = {shard_name(number) for number in self.own}
         self.destination.remove_drafts(lambda name: self.whole or name.removesuffix(".receipt") in own_names)
@@ -191,13 +192,19 @@ class SplitJob:
             if not intact:
                 self._damaged.append(number)
 
-    def _clear(self, published: Manifest | None) -> None:
-        # The work folder goes in first and the manifest out next, so a kill leaves an unfinished conversion.
-        self.destination.remove_folder(WORK_FOLDER)
-        self._write_plan()
+    def _clear(self) -> None:
+        # A plan that matches no other goes in first, so that the same command clears again after a kill.
+        self.destination.write(PLAN_FILE, json.dumps({"state": "half removed"}).encode())
         self.destination.remove(MANIFEST)
-        remove_files(self.destination, [file.name for file in published.small_files()] if published else [])
-        remove_files(self.destination, filter(_SHARD.fullmatch, self.destination.names()))
+        for folder in (TABLES, HYDRA_FOLDER):
+            self.destination.remove_folder(folder)
+        receipts = [
+            f"{WORK_FOLDER}/{name}"
+            for name in self.destination.names(WORK_FOLDER)
+            if name.endswith(".receipt")
+        ]
+        for name in (STATISTICS_FILE, *filter(_SHARD.fullmatch, self.destination.names()), *receipts):
+            self.destination.remove(name)
 
     def _repair(self, published: Manifest, workers: Workers) -> Manifest | None:
         """Rewrite just the damaged files and add new annotation sets. None if the index needs rebuilding."""

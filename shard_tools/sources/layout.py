@@ -30,6 +30,7 @@ RANGES_FILE = "ep_start_end_ids.npy"
 SPLIT_FILE = "split.json"
 SCENES_FILE = "scene_info.npy"
 STATISTICS_FILE = "statistics.yaml"
+HYDRA_FOLDER = ".hydra"
 _KNOWN_FILES = {
     RANGES_FILE,
     SPLIT_FILE,
@@ -67,7 +68,9 @@ def find_splits(source: Location, wanted: Sequence[str] | None = None) -> list[S
     browser = Browser(source)
     top = _descend(browser, "")
     if named := _split_folders(browser[top]):
-        finders = [_Finder(browser, _descend(browser, f"{top}{name}/"), wanted) for name in named]
+        finders = [
+            _Finder(browser, _descend(browser, f"{top}{name}/", in_split=True), wanted) for name in named
+        ]
         return [finder.split(name.lower(), name.lower()) for finder, name in zip(finders, named)]
     finder = _Finder(browser, top, wanted)
     name = PurePosixPath(top).name or (
@@ -94,7 +97,7 @@ def _split_folders(listing: Listing) -> list[str]:
     return sorted((name for name in listing.folders if name.lower() in SPLITS), key=str.lower)
 
 
-def _descend(browser: Browser, folder: str) -> str:
+def _descend(browser: Browser, folder: str, *, in_split: bool = False) -> str:
     """Step through the wrapper folders that zipping and unzipping add."""
     for _ in range(_DEEPEST):
         listing = browser[folder]
@@ -102,7 +105,7 @@ def _descend(browser: Browser, folder: str) -> str:
         holds_data = (
             listing.numbered() or listing.other_npz() or {RANGES_FILE, SPLIT_FILE} & listing.files.keys()
         )
-        if holds_data or _split_folders(listing) or len(inner) != 1:
+        if holds_data or (_split_folders(listing) and not in_split) or len(inner) != 1:
             break
         folder += f"{inner[0]}/"
     return folder
@@ -141,7 +144,8 @@ class _Finder:
             missing = ranges.subtract(ranges.union(episodes), present)
             digits = int(files.rows[0, 1])
             missing_names = [
-                " to ".join(files.name(i, digits) for i in sorted(set(run))) for run in missing.tolist()
+                " to ".join(files.name(i, digits).removeprefix(self._folder) for i in sorted(set(run)))
+                for run in missing.tolist()
             ]
             frames = FrameFiles.sampled(self._tree, files, ranges.union(episodes), self._wanted)
             if len(stray := ranges.subtract(present, np.concatenate([episodes, others]))):
@@ -269,7 +273,7 @@ class _Finder:
 
     def _side_files(self) -> Iterator[tuple[str, bytes]]:
         members = [self._listing.files[STATISTICS_FILE]] if STATISTICS_FILE in self._listing.files else []
-        folders = [f"{self._folder}.hydra/"] if ".hydra" in self._listing.folders else []
+        folders = [f"{self._folder}{HYDRA_FOLDER}/"] if HYDRA_FOLDER in self._listing.folders else []
         for folder in folders:
             listing = self._browser[folder]
             members += listing.files.values()
@@ -285,7 +289,7 @@ class _Finder:
         files = [
             name for name in self._listing.files.keys() - _KNOWN_FILES if not name.lower().endswith(".npz")
         ]
-        files += [f"{name}/" for name in self._listing.folders - annotations.keys() - {".hydra"}]
+        files += [f"{name}/" for name in self._listing.folders - annotations.keys() - {HYDRA_FOLDER}]
         for name in annotations.keys() & self._listing.folders:
             files += [
                 f"{name}/{file}"

@@ -1,0 +1,74 @@
+"""Train under torchrun, and carry on from the checkpoint with any number of ranks.
+
+torchrun --standalone --nproc-per-node 2 -m examples.train out/demo/shards/training out/run
+"""
+
+import json
+import os
+from pathlib import Path
+
+import click
+import torch
+import torch.distributed as dist
+
+from examples.policy import SmallPolicy, windows
+from pipeline import WindowLoader, WindowStream
+
+
+@click.command(help=__doc__)
+@click.argument("shards")
+@click.argument("run", type=Path)
+@click.option("--epochs", default=2)
+@click.option("--batch-size", default=32)
+@click.option("--save-every", default=100, help="Steps between checkpoints.")
+@click.option("--shuffle", type=click.Choice(["global", "streaming"]), default="global")
+def main(shards: str, run: Path, epochs: int, batch_size: int, save_every: int, shuffle: str) -> None:
+    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.is_available() else "cpu")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    stream = WindowStream(windows(shards), "streaming" if shuffle == "streaming" else "global")
+    loader = WindowLoader(stream, batch_size, device=device)
+    policy = SmallPolicy().to(device)
+    model = torch.nn.parallel.DistributedDataParallel(policy)
+    optimizer = torch.optim.Adam(policy.parameters(), 1e-3)
+
+    checkpoint, step = run / "checkpoint.pt", 0
+    run.mkdir(parents=True, exist_ok=True)
+    if checkpoint.exists():
+        saved = torch.load(checkpoint, device, weights_only=True)
+        policy.load_state_dict(saved["policy"])
+        optimizer.load_state_dict(saved["optimizer"])
+        loader.load_state_dict(saved["loader"])
+        step = saved["step"]
+
+    def save() -> None:
+        dist.barrier()  # every rank has logged this step
+        if dist.get_rank() == 0:  # the loader's state is the same on every rank
+            parts = {"policy": policy.state_dict(), "optimizer": optimizer.state_dict()}
+            torch.save({**parts, "loader": loader.state_dict(), "step": step}, checkpoint.with_suffix(".new"))
+            checkpoint.with_suffix(".new").replace(checkpoint)
+
+    with (run / f"from-step-{step}-rank-{dist.get_rank()}.jsonl").open("w", buffering=1) as log:
+        for epoch in range(loader.epoch, epochs):
+            loader.set_epoch(epoch)
+            for batch in loader:
+                loss = model(batch)
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+                step += 1
+                seen = batch["idx"][~batch["is_repeat"]].tolist()
+                print(
+                    json.dumps({"epoch": epoch, "step": step, "loss": loss.item(), "windows": seen}), file=log
+                )
+                if step % save_every == 0:
+                    save()
+            save()
+            if dist.get_rank() == 0:
+                print(f"epoch {epoch}: step {step}, {loader.wait_fraction:.0%} of the time spent waiting")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,261 @@
+import ctypes
+import gc
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from itertools import islice
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from pipeline import JointLoader, WindowDataset, WindowLoader, WindowStream
+from pipeline.devices import Device
+from shard_tools import ShardError
+from tests import datasets
+from tests.datasets import assert_same, seen
+
+
+@pytest.fixture
+def dataset(shards):
+    return WindowDataset(shards / "training")
+
+
+def our_threads():
+    return [
+        thread.name
+        for thread in threading.enumerate()
+        if thread.name.startswith(("playshards-a", "playshards-d"))
+    ]
+
+
+@pytest.mark.parametrize("shuffle", ["global", "streaming", None])
+@pytest.mark.parametrize("key", ["vis", "lang"])
+def test_batches_equal_default_collation_with_any_threads(shards, key, shuffle):
+    stream = WindowStream(
+        WindowDataset(shards / "training", key=key), shuffle, rank=2, world_size=3, pool_bytes=600_000
+    )
+    expected = list(DataLoader(stream, batch_size=32))
+    for threads in (0, 1, 5):
+        loader = WindowLoader(stream, threads=threads, device="cpu")
+        assert len(loader) == len(expected)
+        assert_same(list(loader), expected)
+
+
+@pytest.mark.parametrize("shuffle", ["global", "streaming"])
+def test_one_shard_for_64_ranks(short_shards, shuffle):
+    dataset = WindowDataset(short_shards)
+    passes = [list(WindowLoader(WindowStream(dataset, shuffle, 0, rank, 64), 1)) for rank in range(64)]
+    assert {len(batches) for batches in passes} == {2}
+    assert sorted(pair for batches in passes for pair in seen(batches)) == sorted(
+        seen(WindowLoader(WindowStream(dataset)))
+    )
+
+
+def test_epochs(dataset):
+    stream = WindowStream(dataset)
+    loader = WindowLoader(stream)
+    whole = [seen(loader) for _ in range(3)]
+    assert len({tuple(order) for order in whole}) == 3
+    assert sorted(whole[0]) != sorted(whole[1])  # sizes are drawn anew
+    loader.set_epoch(0)
+    assert [seen(islice(loader, 1)) for _ in range(3)] == [order[:32] for order in whole]
+    stream.set_epoch(1)
+    assert (loader.epoch, seen(loader), loader.epoch) == (1, whole[1], 2)
+    assert seen(WindowLoader(WindowStream(dataset, seed=1))) not in whole
+
+
+def test_drop_last(dataset):
+    loader = WindowLoader(WindowStream(dataset), 100, drop_last=True)
+    assert [len(batch["idx"]) for batch in loader] == [100] * len(loader) == [100] * 6
+
+
+@pytest.mark.parametrize("shuffle", ["global", "streaming"])
+@pytest.mark.parametrize("batches", [3, 20])
+def test_epochs_of_a_fixed_length(short_shards, shuffle, batches):
+    dataset = WindowDataset(short_shards)
+    loaders = [
+        WindowLoader(WindowStream(dataset, shuffle, 0, rank, 2), 8, batches_per_epoch=batches)
+        for rank in (0, 1)
+    ]
+    passes = [list(loader) for loader in loaders]
+    assert (
+        [[len(batch["idx"]) for batch in one] for one in passes]
+        == [[8] * len(loaders[0])] * 2
+        == [[8] * batches] * 2
+    )
+    fresh = [idx for idx, _ in seen(passes[0] + passes[1])]
+    assert len(fresh) == len(set(fresh)) == min(len(dataset), 16 * batches)
+
+
+def test_a_vis_and_a_lang_batch_per_step(shards):
+    def joint():
+        streams = {key: WindowStream(WindowDataset(shards / "training", key=key)) for key in ("vis", "lang")}
+        return JointLoader({key: WindowLoader(stream, 64) for key, stream in streams.items()})
+
+    loader = joint()
+    steps = list(loader)
+    assert len(steps) == len(loader) == 11
+    for key, part in loader.loaders.items():
+        assert sorted(idx for idx, _ in seen(step[key] for step in steps)) == list(
+            range(len(part.stream.dataset))
+        )
+    assert loader.epoch == 1
+    for stop in (2, 7, 11):
+        loader, resumed = joint(), joint()
+        list(islice(loader, stop))
+        resumed.load_state_dict(loader.state_dict())
+        assert_same(list(resumed), steps[stop:])
+        assert_same(list(resumed), list(loader))
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [
+        lambda images: images,
+        lambda images: images[3, 5:, 1],
+        lambda images: images.numpy()[::2].T,
+        lambda images: torch.from_dlpack(images.detach()),
+        lambda images: torch.empty(0, dtype=torch.uint8).set_(images.untyped_storage()),
+    ],
+)
+def test_what_the_user_holds_is_never_overwritten(dataset, hold):
+    held, copies = [], []
+    for number, batch in enumerate(WindowLoader(WindowStream(dataset), 16, drop_last=True)):
+        if number % 5 == 0:
+            held.append(hold(batch["rgb_obs"]["rgb_static"]))
+            copies.append(np.asarray(held[-1]).copy())
+    assert all(map(np.array_equal, held, copies))
+
+
+def test_buffers_are_reused_without_the_garbage_collector(dataset, monkeypatch):
+    loader, allocated = WindowLoader(WindowStream(dataset), 8), []
+    allocate = loader._buffers._allocate
+    monkeypatch.setattr(loader._buffers, "_allocate", lambda size: allocated.append(size) or allocate(size))
+    gc.disable()
+    try:
+        assert sum(1 for _ in range(2) for _ in loader) == 172
+    finally:
+        gc.enable()
+    assert len(allocated) <= 3 * 6  # three image fields
+
+
+class SlowDevice(Device):
+    """Copies only when the batch is finished, from a bare address, as a GPU reading pinned memory may."""
+
+    def __init__(self):
+        super().__init__(torch.device("cpu"))
+        self.is_cpu, self._copies = False, threading.local()
+
+    def move(self, tensor):
+        if tensor.ndim < 4:
+            return tensor
+        moved = torch.empty_like(tensor)
+        self._copies.pending.append((moved.data_ptr(), tensor.data_ptr(), tensor.nbytes))
+        return moved
+
+    @contextmanager
+    def preparing(self):
+        self._copies.pending = []
+        yield
+        time.sleep(0.01)
+        for copy in self._copies.pending:
+            ctypes.memmove(*copy)
+
+
+def test_a_host_buffer_is_not_reused_while_a_copy_from_it_is_in_flight(shards):
+    stream = WindowStream(WindowDataset(shards / "training", transforms={"rgb_static": lambda x: x.flip(0)}))
+    loader = WindowLoader(stream, 16, prefetch=4)
+    loader._device = SlowDevice()
+    assert_same(list(loader), list(WindowLoader(stream, 16)))
+
+
+def test_a_missing_gpu_is_named(dataset):
+    if torch.cuda.is_available():
+        pytest.skip("this machine has a GPU")
+    with pytest.raises(ValueError, match="no CUDA device"):
+        WindowLoader(WindowStream(dataset), device="cuda")
+
+
+@pytest.mark.parametrize("shuffle", ["global", "streaming"])
+@pytest.mark.parametrize("damage", ["rgb_static", "robot_obs", "truncated", "deleted"])
+def test_a_damaged_shard_is_named(shards, tmp_path, damage, shuffle):
+    dataset = WindowDataset(shutil.copytree(shards / "training", tmp_path / "copy"))
+    shard = tmp_path / "copy/shard-000000.tar"
+    if damage == "deleted":
+        shard.unlink()
+    elif damage == "truncated":
+        os.truncate(shard, 20_000)
+    else:
+        datasets.flip_byte(shard, int(dataset.split.reader(damage).index.addresses[1]) + 40)
+    with pytest.raises(ShardError, match=r"copy/shard-000000\.tar"):
+        list(WindowLoader(WindowStream(dataset, shuffle)))
+    assert not our_threads()
+
+
+def test_a_transforms_error_reaches_the_caller(shards):
+    dataset = WindowDataset(shards / "training", transforms={"rgb_static": lambda x: 1 / 0})
+    with pytest.raises(ZeroDivisionError):
+        next(iter(WindowLoader(WindowStream(dataset))))
+    assert not our_threads()
+
+
+def test_leaving_a_loop_early_stops_the_threads(dataset):
+    for _ in WindowLoader(WindowStream(dataset), 4, threads=3):
+        assert our_threads()
+        break
+    assert not our_threads()
+
+
+@pytest.mark.parametrize(
+    ("ending", "code"),
+    [("for _ in batches: pass", -signal.SIGINT), ("", 0)],
+    ids=["Ctrl-C", "exit mid-epoch"],
+)
+def test_the_process_ends_cleanly(shards, ending, code):
+    program = f"""
+import signal, sys; from pipeline import *
+signal.signal(signal.SIGINT, signal.default_int_handler)
+batches = iter(WindowLoader(WindowStream(WindowDataset(sys.argv[1]), "streaming"), batches_per_epoch=20000))
+next(batches); print(flush=True)
+{ending}"""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    process = subprocess.Popen([sys.executable, "-c", program, shards / "training"], **pipes)
+    process.stdout.readline()
+    if ending:
+        process.send_signal(signal.SIGINT)
+    _, errors = process.communicate(timeout=60)
+    assert process.returncode == code
+    assert errors.count("Traceback") == bool(ending)
+
+
+def test_waiting_is_counted_and_training_is_not(dataset, monkeypatch):
+    now = [0.0]
+
+    def slow(frames):
+        now[0] += 1
+        return frames
+
+    monkeypatch.setattr("pipeline.loader.time.perf_counter", lambda: now[0])
+    dataset.transforms["rgb_static"] = slow
+    loader = WindowLoader(WindowStream(dataset), 2, threads=0, batches_per_epoch=3)
+    for _ in loader:
+        now[0] += 7
+    assert (loader.wait_seconds, loader.wait_fraction) == (6, 6 / 20)
+
+
+def test_bad_arguments(shards, dataset):
+    with pytest.raises(ValueError, match="pad=True"):
+        WindowLoader(WindowStream(WindowDataset(shards / "training", pad=False)))
+    with pytest.raises(TypeError, match="takes a WindowStream"):
+        WindowLoader(dataset)
+    with pytest.raises(ValueError, match="shuffle=True must be one of"):
+        WindowStream(dataset, shuffle=True)
+    with pytest.raises(ValueError, match="give at least"):
+        WindowStream(dataset, "streaming", pool_bytes=1000)

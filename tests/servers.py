@@ -1,0 +1,146 @@
+"""Real servers on loopback, and a proxy that spoils their answers."""
+
+import getpass
+import http.client
+import json
+import shutil
+import socket
+import subprocess
+import threading
+from contextlib import ExitStack, contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import pytest
+import tenacity
+
+HOST = "127.0.0.1"
+patiently = tenacity.retry(stop=tenacity.stop_after_delay(90), wait=tenacity.wait_fixed(0.2), reraise=True)
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server((HOST, 0))).getsockname()[1] for _ in range(count)]
+
+
+@contextmanager
+def running(name, arguments, folder, port):
+    program = shutil.which(name) or pytest.skip(f"{name} is not on PATH; .ci/run installs it")
+    with (folder / "log").open("w") as log:
+        process = subprocess.Popen([program, *arguments], cwd=folder, stdout=log, stderr=log)
+    try:
+        patiently(socket.create_connection)((HOST, port)).close()
+        yield
+    finally:
+        process.kill()
+        process.wait()
+
+
+@contextmanager
+def nginx(root, folder):
+    (port,) = free_ports(1)
+    temporary = "".join(
+        f"{kind}_temp_path {folder};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    )
+    (folder / "nginx.conf").write_text(f"""
+        daemon off; master_process off; user {getpass.getuser()}; pid {folder}/pid; error_log stderr;
+        events {{}}
+        http {{
+            access_log off; {temporary}
+            server {{
+                listen {HOST}:{port};
+                location /shards/ {{ alias {root}/; }}
+                location /shards-no-ranges/ {{ alias {root}/; max_ranges 0; }}
+            }}
+        }}""")
+    with running(
+        "nginx", ["-p", str(folder), "-e", "stderr", "-c", str(folder / "nginx.conf")], folder, port
+    ):
+        yield f"http://{HOST}:{port}/shards"
+
+
+@contextmanager
+def seaweedfs(folder):
+    s3fs = pytest.importorskip("s3fs")
+    names = [f"-{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
+    ports = free_ports(len(names))
+    identity = {
+        "name": "test",
+        "credentials": [{"accessKey": "dummy", "secretKey": "dummy"}],
+        "actions": ["Admin"],
+    }
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    arguments = [
+        "server", f"-dir={folder}", f"-ip={HOST}", f"-ip.bind={HOST}", f"-s3.ip.bind={HOST}", "-s3",
+        f"-s3.config={folder}/s3.json", "-s3.port.iceberg=0", "-master.telemetry=false",
+        "-master.volumeSizeLimitMB=64", "-volume.max=64", "-volume.minFreeSpace=0", "-master.raftHashicorp",
+        *(f"{name}={port}" for name, port in zip(names, ports)),
+    ]  # fmt: skip
+    options = {
+        "key": "dummy",
+        "secret": "dummy",
+        "endpoint_url": f"http://{HOST}:{ports[0]}",
+        "client_kwargs": {"region_name": "us-east-1"},
+    }
+    with running("weed", arguments, folder, ports[0]):
+        filesystem = s3fs.S3FileSystem(**options)
+        patiently(filesystem.call_s3)("create_bucket", Bucket="data")
+        patiently(filesystem.pipe_file)("data/ready", b"ready" * 1000)
+        yield options
+
+
+class FaultyProxy(ThreadingHTTPServer):
+    """Passes requests on to a real server. `fault(n)` says what befalls the n-th request for a shard."""
+
+    request_queue_size = 128
+
+    def __init__(self, upstream):
+        super().__init__((HOST, 0), _Handler)
+        self.upstream = urlsplit(upstream)
+        self.url = f"http://{HOST}:{self.server_port}{self.upstream.path}"
+        self.fault = lambda number: None
+        self.shard_requests = []
+        self.ended = threading.Event()
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def __exit__(self, *error):
+        self.ended.set()
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, request, client_address):
+        pass  # clients hang up on purpose
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        fault = None
+        if self.path.endswith(".tar"):
+            self.server.shard_requests.append((self.path, self.headers["Range"]))
+            fault = self.server.fault(len(self.server.shard_requests))
+        if fault == "stall":
+            self.server.ended.wait()
+        if fault in ("drop", "stall"):
+            return
+        if fault == "5xx":
+            return self.send_error(503)
+        headers = dict(self.headers)
+        upstream = http.client.HTTPConnection(self.server.upstream.netloc)
+        upstream.request(self.command, self.path, headers=headers)
+        response = upstream.getresponse()
+        body = response.read()
+        upstream.close()
+        if fault == "short, and says so":
+            body = body[: len(body) // 2]
+        self.send_response(response.status)
+        for name in ("Content-Range", "ETag", "Last-Modified"):
+            if response.getheader(name):
+                self.send_header(name, response.getheader(name))
+        self.send_header("Content-Length", len(body) or response.getheader("Content-Length", 0))
+        self.end_headers()
+        self.wfile.write({"short": body[: len(body) // 2], "garbled": body[::-1]}.get(fault, body))
+
+    do_HEAD = do_GET
+
+    def log_message(self, *arguments):
+        pass
