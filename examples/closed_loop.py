@@ -48,13 +48,20 @@ class Scale(NamedTuple):
     training_steps: int
     starts_per_task: int
     max_steps: int
+    tasks: tuple[str, ...] | None = None
 
 
 FULL = Scale(
     episodes=120, validation_episodes=12, frames=700, training_steps=8000, starts_per_task=10, max_steps=120
 )
 SMALL = Scale(
-    episodes=6, validation_episodes=1, frames=700, training_steps=500, starts_per_task=1, max_steps=60
+    episodes=10,
+    validation_episodes=2,
+    frames=300,
+    training_steps=500,
+    starts_per_task=3,
+    max_steps=60,
+    tasks=("turn_on_led", "turn_off_led"),
 )
 
 
@@ -117,6 +124,8 @@ def endless(loader: WindowLoader) -> Iterator[dict[str, Any]]:
 
 
 def train(windows: WindowDataset, steps: int) -> SmallPolicy:
+    # The model is too small to gain from threads, and they stall each other on a busy machine.
+    torch.set_num_threads(1)
     torch.manual_seed(0)
     policy = SmallPolicy(windows[0]["robot_obs"].shape[-1], len(windows[0]["lang"]))
     optimiser = torch.optim.AdamW(policy.parameters(), weight_decay=0.05)
@@ -145,6 +154,7 @@ def close_the_loop(folder: Path, scale: Scale, jobs: int) -> None:
         validation_episodes=scale.validation_episodes,
         frames=scale.frames,
         cameras=[],
+        tasks=scale.tasks,
         jobs=jobs,
         progress=True,
     )
@@ -170,7 +180,7 @@ def close_the_loop(folder: Path, scale: Scale, jobs: int) -> None:
 
 @click.command(help=__doc__.partition("\n")[0])
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
-@click.option("--small", is_flag=True, help="A quick run that checks the loop and learns little.")
+@click.option("--small", is_flag=True, help="A quick run on the two LED tasks.")
 @click.option("--jobs", type=click.IntRange(1), default=2, show_default=True, help="Processes.")
 def main(folder: Path, small: bool, jobs: int) -> None:
     try:

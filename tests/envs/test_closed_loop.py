@@ -11,4 +11,4 @@ def test_the_loop_closes_in_small(tmp_path):
     assert result.returncode == 0, result.stderr
     trained, random = (json.loads((tmp_path / f"{name}.json").read_text()) for name in ("trained", "random"))
     assert trained["complete"] and trained["settings"] == random["settings"]
-    assert trained["successes"] > random["successes"]
+    assert trained["success_rate"] >= random["success_rate"] + 0.5
