@@ -49,9 +49,9 @@ def validation_transforms(shards: Path) -> dict[str, Any]:
     }
 
 
-def wrapper_overhead(shards: Path, steps: int) -> dict[str, float]:
+def wrapper_overhead(shards: Path, steps: int, transforms: dict[str, Any]) -> dict[str, float]:
     """Step a bare and a wrapped table in turn through the same actions, so both do the same physics."""
-    dataset = WindowDataset(shards, obs_space=OBS_SPACE, transforms=validation_transforms(shards))
+    dataset = WindowDataset(shards, obs_space=OBS_SPACE, transforms=transforms)
     split = dataset.split
     start = {name: split.read(name, [0])[0] for name in ("robot_obs", "scene_obs")}
     seconds: dict[str, list[float]] = {"bare": [], "wrapped": []}
@@ -115,7 +115,9 @@ def main(steps: int, rollouts: int, repeats: int, as_json: bool) -> None:
         record(Path(folder, "npz"), episodes=1, validation_episodes=0, frames=steps)
         convert(Path(folder, "npz"), Path(folder, "shards"))
         shards = Path(folder, "shards", "training")
-        figures = wrapper_overhead(shards, steps) | process_speedup(shards, rollouts, repeats)
+        figures = wrapper_overhead(shards, steps, validation_transforms(shards))
+        figures["overhead_without_transforms"] = wrapper_overhead(shards, steps, {})["overhead"]
+        figures |= process_speedup(shards, rollouts, repeats)
     light, parallel = figures["overhead"] < MAX_OVERHEAD, figures["speedup"] >= MIN_SPEEDUP
     if as_json:
         click.echo(json.dumps(figures, indent=2))
@@ -125,6 +127,7 @@ def main(steps: int, rollouts: int, repeats: int, as_json: bool) -> None:
             f"Step with both cameras: {figures['bare_step_ms']:.2f} ms bare, "
             f"{figures['wrapped_step_ms']:.2f} ms wrapped: {figures['overhead']:+.1%} "
             f"(target under {MAX_OVERHEAD:.0%}: {verdict[light]})\n"
+            f"The same without the dataset's transforms: {figures['overhead_without_transforms']:+.1%}\n"
             f"Rollouts: {figures['steps_per_s_1']:.1f} steps/s in one process, "
             f"{figures['steps_per_s_2']:.1f} in two: {figures['speedup']:.2f}x "
             f"(target {MIN_SPEEDUP}x: {verdict[parallel]})\n"
