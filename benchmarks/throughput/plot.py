@@ -1,4 +1,4 @@
-"""Results as a picture: every loader in the first comparison, and WindowLoader's lead in the others."""
+"""Results as a picture: every loader in the first comparison, and WindowLoader's lead in each."""
 
 from pathlib import Path
 from typing import Any
@@ -54,5 +54,5 @@ def _leads(panel: Any, groups: list[Comparison], first: Comparison) -> None:
     panel.bar_label(bars, [f"{ratio:.1f}x" for ratio in ratios], padding=3)
     panel.axvline(1, color=_COLOURS["peer"])
     panel.tick_params(axis="y", labelsize=8)
-    panel.set_title("Other workloads and conditions", fontsize=11, fontweight="bold")
+    panel.set_title("By workload and condition", fontsize=11, fontweight="bold")
     panel.set_xlabel("WindowLoader / fastest lossless peer")

@@ -57,7 +57,7 @@ class Workload:
 
 WORKLOADS = {
     "design": Workload("RGB windows of 16-32 frames"),
-    "depth": Workload("The same with depth", depth=("depth_static", "depth_gripper")),
+    "depth": Workload("RGB and depth windows", depth=("depth_static", "depth_gripper")),
     "language": Workload("Language windows", language=True),
     "one-frame": Workload("One frame, ten actions", language=True, min_size=10, max_size=10, one_frame=True),
     "noise": Workload("Noisy cameras", noise=True),
