@@ -86,6 +86,7 @@ class WindowDataModule(LightningDataModule):
 class _LightningLoader:
     def __init__(self, loader: WindowLoader | JointLoader, trainer: Trainer | None) -> None:
         self.sampler = self.loader = loader  # Lightning calls `set_epoch` on samplers only
+        self.batch_sampler = None
         self._trainer, self._length = trainer, len(loader)
 
     def __len__(self) -> int:
