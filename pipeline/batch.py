@@ -1,6 +1,6 @@
 """Windows to tensors: read, transform, pad. A single window is a batch of one, so there is one path."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -13,6 +13,7 @@ from pipeline.devices import Device, open_device
 from pipeline.offsets import Positions, Windows
 from pipeline.outputs import Output
 from pipeline.processing import image_tensor, joined_state
+from pipeline.teamwork import Task, run_alone
 from pipeline.transforms.base import Randomness, on_window, runs_on_batches
 from shard_tools.reader import Fetcher, FrameRequest
 
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 Batch = dict[str, Any]
 
-_TASK_BYTES = 4 << 20  # decoded bytes per task: enough to hide the hand-over, few enough to share out evenly
+_SCALARS = ("idx", "window_size", "is_repeat", "use_for_aux_lang_loss")
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,8 @@ class Workbench:
     """The memory, threads and device that a batch is made with. The default is plain and serial."""
 
     allocate: Callable[[tuple[int, ...], Any], np.ndarray] = np.empty
-    map: Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]] = map
+    run: Callable[[Sequence[Task]], None] = run_alone
+    shares: int = 1  # tasks to cut each field's decoding into
     device: Device = field(default_factory=lambda: open_device(None))
 
 
@@ -37,25 +39,43 @@ PLAIN = Workbench()
 
 
 class BatchRequest:
-    """Making one starts any fetching."""
+    """The reads for some windows, planned together. Making one starts any fetching."""
 
     def __init__(self, dataset: "WindowDataset", windows: Windows, fetcher: Fetcher | None = None) -> None:
-        self._dataset, self._windows = dataset, windows
+        self.dataset, self.windows = dataset, windows
         outputs = dataset._outputs
-        self._positions = [
+        self.positions = [
             layout.positions(windows, dataset._bounds, dataset.pad) for layout in outputs.layouts
         ]
-        self._requests = {
-            output: dataset._source(output.field).request(self._positions[output.layout].rows, fetcher)
+        self.reads = {
+            output: dataset._source(output.field).request(self.positions[output.layout].rows, fetcher)
             for output in outputs.reads
         }
-        self._arrays: dict[Output, np.ndarray] = {}
-        self._bench = PLAIN
 
-    def result(self, bench: Workbench = PLAIN, **extra: np.ndarray) -> Batch:
-        """What default collation makes of these windows. `extra` adds one value per window."""
-        self._bench = bench
-        self._decode()
+    def result(self, bench: Workbench = PLAIN, part: slice | None = None, **extra: np.ndarray) -> Batch:
+        """What default collation makes of these windows, or a part of them. `extra` has a value for each."""
+        return _Assembly(self, bench, part or slice(0, len(self.windows.idx))).batch(extra)
+
+
+class _Assembly:
+    def __init__(self, request: BatchRequest, bench: Workbench, part: slice) -> None:
+        self._dataset, self._windows, self._bench = request.dataset, request.windows[part], bench
+        self._positions = [positions[part] for positions in request.positions]
+        self._arrays: dict[Output, np.ndarray] = {}
+        tasks: list[Task] = []
+        for output, read in request.reads.items():
+            stored = self._dataset.split.fields[output.field]
+            if stored.low_dimensional or not isinstance(read, FrameRequest):
+                self._arrays[output] = read.result(part)
+                continue
+            out = self._arrays[output] = bench.allocate(
+                (len(self._windows.idx), *read.shape[1:]), stored.dtype
+            )
+            step = -(-len(out) // bench.shares)
+            tasks += [partial(read.fill, out[n : n + step], part.start + n) for n in range(0, len(out), step)]
+        bench.run(tasks)
+
+    def batch(self, extra: dict[str, np.ndarray]) -> Batch:
         dataset, outputs = self._dataset, self._dataset._outputs
         batch: Batch = {"robot_obs": self._state()}
         for group, images in outputs.images.items():
@@ -74,25 +94,6 @@ class BatchRequest:
                 name: self._moved(at.real.reshape(-1, *at.shape).copy()) for name, at in masks.items()
             }
         return batch
-
-    def _decode(self) -> None:
-        tasks: list[Callable[[], None]] = []
-        small = []
-        for output, request in self._requests.items():
-            stored = self._dataset.split.fields[output.field]
-            if stored.low_dimensional or not isinstance(request, FrameRequest):
-                small.append(output)
-                continue
-            out = self._arrays[output] = self._bench.allocate(request.shape, stored.dtype)
-            step = max(1, _TASK_BYTES // max(1, out[0].nbytes))
-            tasks += [
-                partial(request.fill, out, n, min(n + step, len(out))) for n in range(0, len(out), step)
-            ]
-        running = self._bench.map(lambda task: task(), tasks)
-        for output in small:
-            self._arrays[output] = self._requests[output].result()
-        for _ in running:
-            pass
 
     def _moved(self, array: np.ndarray) -> torch.Tensor:
         return self._bench.device.move(torch.from_numpy(array))
@@ -165,8 +166,9 @@ class BatchRequest:
         if not (large and device.is_cpu):
             return transform.on_batch(device.move(frames), randomness)
         # A window's temporaries stay in the cache and in the allocator; a batch's would be fresh memory.
-        each = (transform.on_batch(frames[n : n + 1], randomness.window(n))[0] for n in range(len(frames)))
-        return self._stacked(each, large)
+        return self._stacked(
+            lambda n: transform.on_batch(frames[n : n + 1], randomness.window(n))[0], run_alone
+        )
 
     def _each_window(
         self, inputs: Callable[[int, np.ndarray], Any], name: str, at: Positions, large: bool = False
@@ -185,28 +187,29 @@ class BatchRequest:
                 inverse = np.minimum(np.arange(len(result) + len(inverse) - len(first)), len(result) - 1)
             return result[inverse]
 
-        return self._stacked(self._bench.map(run, range(len(keys))), large)
+        return self._stacked(run, self._bench.run) if large else torch.stack(list(map(run, range(len(keys)))))
 
-    def _stacked(self, windows: Iterator[torch.Tensor], large: bool) -> torch.Tensor:
-        count = len(self._windows.idx)
+    def _stacked(
+        self, make: Callable[[int], torch.Tensor], run: Callable[[Sequence[Task]], None]
+    ) -> torch.Tensor:
+        """The windows that `make` gives, in a reused buffer."""
+        count, first = len(self._windows.idx), make(0)
         if count == 1:
-            return next(windows)[None]
-        if not large:
-            return torch.stack(list(windows))
-        first = next(windows)
+            return first[None]
         # The same memory order as the windows, so that each copy is a plain one.
         strides = (first.numel(), *torch.empty_like(first, device="meta").stride())
-        memory = torch.from_numpy(
-            self._bench.allocate((count, first.numel() * first.element_size()), np.uint8)
-        )
-        out = memory.view(first.dtype).as_strided((count, *first.shape), strides)
-        out[0] = first
-        for number, window in enumerate(windows, 1):
+        memory = self._bench.allocate((count, first.numel() * first.element_size()), np.uint8)
+        out = torch.from_numpy(memory).view(first.dtype).as_strided((count, *first.shape), strides)
+
+        def place(number: int) -> None:
+            window = make(number) if number else first
             if window.shape != first.shape:
                 raise ValueError(
-                    f"a transform gave windows of {tuple(first.shape)} and of {tuple(window.shape)}"
+                    f"a transform gave windows of {tuple(first.shape)} and {tuple(window.shape)}"
                 )
             out[number] = window
+
+        run([partial(place, number) for number in range(count)])
         return out
 
     def _padded(self, frames: torch.Tensor, output: Output) -> torch.Tensor:
@@ -217,17 +220,17 @@ class BatchRequest:
         return frames if len(at.shape) == 1 else frames.reshape(len(frames), *at.shape, *frames.shape[2:])
 
 
-def only_window(batch: Mapping[str, Any]) -> dict[str, Any]:
-    """A batch of one as a window: one value per window becomes a Python scalar, as CALVIN's `idx` is."""
+def separated(batch: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """A batch's windows, as views. One value per window becomes a Python scalar, as CALVIN's `idx` is."""
+    count = len(batch["idx"])
 
-    def unbatched(value: Any) -> Any:
-        return (
-            {name: unbatched(item) for name, item in value.items()} if isinstance(value, dict) else value[0]
-        )
+    def column(value: Any, scalars: bool) -> Sequence[Any]:
+        if isinstance(value, dict):
+            columns = {name: column(item, False) for name, item in value.items()}
+            return [{name: values[number] for name, values in columns.items()} for number in range(count)]
+        if isinstance(value, list):
+            return value
+        return value.tolist() if scalars else value.unbind()
 
-    return {
-        name: value.item()
-        if isinstance(value, torch.Tensor) and value.ndim == 1 and name != "lang"
-        else unbatched(value)
-        for name, value in batch.items()
-    }
+    columns = [column(value, name in _SCALARS) for name, value in batch.items()]
+    return [dict(zip(batch, values)) for values in zip(*columns)]

@@ -8,11 +8,18 @@ back exactly when the last of them is gone, and whatever a user still holds is n
 import math
 import weakref
 from collections import defaultdict, deque
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 import torch
 from numpy.typing import DTypeLike
+
+
+def watched(block: memoryview, when_released: Callable[[], object]) -> np.ndarray:
+    lease = np.frombuffer(block, np.uint8)
+    weakref.finalize(lease, when_released).atexit = False
+    return lease
 
 
 class BufferPool:
@@ -29,9 +36,9 @@ class BufferPool:
             block = free.pop()
         except IndexError:
             block = self._allocate(capacity).data
-        lease = np.frombuffer(block, np.uint8)
-        weakref.finalize(lease, free.append, block).atexit = False
-        return lease[: shape[0] * window_bytes].view(dtype).reshape(shape)
+        return (
+            watched(block, partial(free.append, block))[: shape[0] * window_bytes].view(dtype).reshape(shape)
+        )
 
     def _allocate(self, size: int) -> np.ndarray:
         if self._pinned:

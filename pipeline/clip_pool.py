@@ -19,10 +19,8 @@ _BLOCK = 1 << 16
 
 def _reaches(dataset: WindowDataset, idx: np.ndarray) -> list[np.ndarray]:
     """Per layout, the rows that each window could read."""
-    windows = dataset._windows(idx, np.zeros(len(idx), np.uint64), sizes=dataset._table.caps[idx])
-    return [
-        layout.reach(windows, dataset._bounds, dataset.max_window_size) for layout in dataset._outputs.layouts
-    ]
+    starts, owners, longest = dataset._table.starts[idx], dataset._table.owners[idx], dataset.max_window_size
+    return [layout.reach(starts, owners, dataset._bounds, longest) for layout in dataset._outputs.layouts]
 
 
 def _field_reach(dataset: WindowDataset, reaches: list[np.ndarray], field: str) -> np.ndarray:

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,7 +14,8 @@ from zlib_ng.zlib_ng import crc32
 
 from pipeline import draws
 from pipeline.arguments import at_least, check_choice
-from pipeline.batch import BatchRequest, only_window
+from pipeline.batch import PLAIN, BatchRequest, Workbench, separated
+from pipeline.buffers import BufferPool
 from pipeline.fetching import RangeFetcher
 from pipeline.local_files import local_files
 from pipeline.offsets import Bounds, Windows
@@ -30,6 +32,8 @@ from shard_tools.store import Location
 from shard_tools.windows import WINDOW_HASHES, WindowTable, hashed
 
 _VALIDATION_GOALS = draws.key_of("validation goals")
+_GROUP_BYTES = 20 << 20
+_SPARE_GROUPS = 32
 
 
 class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):
@@ -103,6 +107,7 @@ class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):
 
         self._index_windows(Subset(tasks, scenes, frames, fraction, unannotated), int(include_last_frame))
         self._sources: dict[str, FieldReader | ResidentField] = {}
+        self._buffers: BufferPool | None = None
         self._readers = {name: split.reader(name) for name in self._outputs.fields}
         self._scene_names = np.array([*split.scenes, ""], dtype=object)
         self._scene_ranges = ranges.as_ranges(list(split.scenes.values()))
@@ -166,20 +171,39 @@ class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):
 
     def __getitem__(self, index: int | tuple[int, int]) -> dict[str, Any]:
         """Training sizes and other draws follow NumPy's global generator, as CALVIN's sizes do."""
+        return self._read([index], PLAIN)[0]
+
+    def __getitems__(self, indices: Sequence[int | tuple[int, int]]) -> list[dict[str, Any]]:
+        """The DataLoader asks for a batch's windows at once, which saves planning and allocating for each."""
+        if type(self).__getitem__ is not WindowDataset.__getitem__:
+            return [self[index] for index in indices]  # a subclass changes its windows there
+        group, bench = self._grouping()
+        return [
+            w
+            for begin in range(0, len(indices), group)
+            for w in self._read(indices[begin : begin + group], bench)
+        ]
+
+    def _read(self, indices: Sequence[int | tuple[int, int]], bench: Workbench) -> list[dict[str, Any]]:
+        idx, sizes = np.array([self._checked_index(index) for index in indices]).T
+        windows = self._windows(idx, np.random.randint(1 << 63, size=len(idx), dtype=np.uint64))
+        windows = replace(windows, sizes=np.where(sizes, sizes, windows.sizes))
+        if self.split.store.direct:
+            return separated(BatchRequest(self, windows).result(bench))
+        with closing(RangeFetcher(self.split.store, self.split.manifest.shards)) as fetcher:
+            return separated(BatchRequest(self, windows, fetcher).result(bench))
+
+    def _checked_index(self, index: int | tuple[int, int]) -> tuple[int, int]:
+        """The window and its size, or 0 for a size that is to be drawn."""
         idx, size = index if isinstance(index, tuple) else (index, None)
         idx = operator.index(idx)
         if not -len(self) <= idx < len(self):
             raise IndexError(f"window {idx} does not exist: there are {len(self)}")
         idx %= len(self)
-        sizes = None if size is None else np.array([self._checked_size(idx, operator.index(size))])
-        windows = self._windows(np.array([idx]), np.random.randint(1 << 63, size=1, dtype=np.uint64), sizes)
-        if self.split.store.direct:
-            return only_window(BatchRequest(self, windows).result())
-        with closing(RangeFetcher(self.split.store, self.split.manifest.shards)) as fetcher:
-            return only_window(BatchRequest(self, windows, fetcher).result())
+        return idx, 0 if size is None else self._checked_size(idx, operator.index(size))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_sources": {}}
+        return {**vars(self), "_sources": {}, "_buffers": None}
 
     def _checked_size(self, idx: int, size: int) -> int:
         start = int(self._table.starts[idx])
@@ -199,16 +223,23 @@ class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):
 
     # What follows is shared with the stream, the loader and batch.py, and is not public.
 
-    def _windows(self, idx: np.ndarray, keys: np.ndarray, sizes: np.ndarray | None = None) -> Windows:
+    def _windows(self, idx: np.ndarray, keys: np.ndarray) -> Windows:
         """Decide these windows, from one random key each. Validation fixes sizes and goals by index."""
         table = self._table
-        if sizes is None:
-            drawn = (
-                hashed(idx, self._window_hash) if self.validation else (keys >> np.uint64(1)).view(np.int64)
-            )
-            sizes = table.sizes(idx, drawn)
+        drawn = hashed(idx, self._window_hash) if self.validation else (keys >> np.uint64(1)).view(np.int64)
+        sizes = table.sizes(idx, drawn)
         goal_keys = draws.mix(_VALIDATION_GOALS, idx) if self.validation else keys
         return Windows(idx, table.starts[idx], table.owners[idx], table.caps[idx], sizes, keys, goal_keys)
+
+    def _grouping(self) -> tuple[int, Workbench]:
+        """How many single windows to make at once, and reused memory for them, which they are views of."""
+        layouts, fields = self._outputs.layouts, self.split.fields
+        size = sum(len(layouts[o.layout].entries) * fields[o.field].frame_bytes for o in self._outputs.reads)
+        group = max(1, min(32, _GROUP_BYTES // max(1, size)))
+        if not self.pad:  # sizes vary, so buffers would rarely fit again
+            return 1, PLAIN
+        self._buffers = self._buffers or BufferPool(group, spare=_SPARE_GROUPS)
+        return group, Workbench(self._buffers.lease)
 
     def _source(self, field: str) -> FieldReader | ResidentField:
         if not self._sources:

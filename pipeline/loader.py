@@ -1,7 +1,7 @@
 """`WindowLoader`: the fast path from a stream to batches.
 
-The consumer's thread plans each batch. One *assembling* thread per batch in flight shares its decoding out
-to the *decoding* threads, then transforms it and moves it to the device. All threads belong to one pass,
+The consumer's thread plans each batch. A *leading* thread decodes it, helped by all threads that lead
+none, then moves it to the device and transforms it. All threads belong to one pass,
 and have ended when the pass does, however it ends. Buffers belong to the loader: see buffers.py.
 """
 
@@ -26,8 +26,10 @@ from pipeline.passes import Pass
 from pipeline.ranks import ranks_on_node
 from pipeline.saved_state import STATE_VERSION, check_state
 from pipeline.stream import WindowStream
+from pipeline.teamwork import Team
 from shard_tools.conversion.backends import available_cores
 
+_LEADERS = 2  # batches worked on at once, so that one decodes while the other is finished
 _MOST_THREADS = 16  # by default; memory bandwidth runs out before that
 
 
@@ -58,7 +60,7 @@ class WindowLoader:
         drop_last: bool = False,
         *,
         batches_per_epoch: int | None = None,
-        prefetch: int = 2,
+        prefetch: int = 3,
     ) -> None:
         if not isinstance(stream, WindowStream):
             raise TypeError(f"WindowLoader takes a WindowStream, not a {type(stream).__name__}")
@@ -207,14 +209,14 @@ class WindowLoader:
     ) -> Callable[[Callable[[Workbench], Batch]], Callable[[], Batch]]:
         """A function that starts making a batch, and returns one that waits for it."""
         if not self._threads:
-            return lambda request: partial(self._make, request, map)
-        assembling = ThreadPoolExecutor(self._prefetch, "playshards-assemble")
-        decoding = ThreadPoolExecutor(self._threads, "playshards-decode")
-        for threads in (assembling, decoding):
-            stack.callback(threads.shutdown, cancel_futures=True)
-        return lambda request: assembling.submit(self._make, request, decoding.map).result
+            return lambda request: partial(self._make, request, Team(0))
+        leaders = min(self._threads, self._prefetch, _LEADERS)
+        assembling, team = ThreadPoolExecutor(leaders, "playshards-assemble"), Team(self._threads - leaders)
+        stack.callback(assembling.shutdown, cancel_futures=True)
+        stack.callback(team.close)
+        return lambda request: assembling.submit(self._make, request, team).result
 
-    def _make(self, request: Callable[[Workbench], Batch], map_tasks: Callable[..., Iterator[Any]]) -> Batch:
+    def _make(self, request: Callable[[Workbench], Batch], team: Team) -> Batch:
         leased: list[np.ndarray] = []  # outlives the copies to the device, so no buffer is reused under one
 
         def allocate(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -222,4 +224,4 @@ class WindowLoader:
             return leased[-1]
 
         with self._device.preparing():
-            return request(Workbench(allocate, map_tasks, self._device))
+            return request(Workbench(allocate, team.run, team.shares, self._device))

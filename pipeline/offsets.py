@@ -85,6 +85,9 @@ class Windows:
     keys: np.ndarray  # seed the transforms
     goal_keys: np.ndarray
 
+    def __getitem__(self, part: slice) -> "Windows":
+        return Windows(*(values[part] for values in vars(self).values()))
+
 
 @dataclass(frozen=True)
 class Positions:
@@ -92,6 +95,9 @@ class Positions:
     real: np.ndarray
     rows: np.ndarray
     shape: tuple[int, ...]  # of the positions in the output
+
+    def __getitem__(self, part: slice) -> "Positions":
+        return Positions(self.offsets[part], self.real[part], self.rows[part], self.shape)
 
     def distinct(self, window: int) -> tuple[np.ndarray, np.ndarray]:
         """Where each of a window's frames first occurs, in time order, and each position's frame."""
@@ -183,9 +189,8 @@ class Layout:
             [int(self._fixed.max()), *(g.reach(max_size) for g in self.goals.values())]
         )
 
-    def reach(self, windows: Windows, bounds: Bounds, max_size: int) -> np.ndarray:
+    def reach(self, starts: np.ndarray, owners: np.ndarray, bounds: Bounds, max_size: int) -> np.ndarray:
         """The first and last row that each window could read, whatever is drawn for it."""
-        starts, owners = windows.starts, windows.owners
         past_range = any(goal.within == "episode" for goal in self.goals.values())
         limits = (bounds.episode_lasts if past_range else bounds.lasts)[owners]
         lowest, highest = self.extent(max_size)

@@ -1,7 +1,6 @@
 """One consumer's pass through its share of an epoch: the step between the order and the batches."""
 
 from collections.abc import Callable
-from typing import Any
 
 from pipeline.batch import Batch, BatchRequest, Workbench
 from pipeline.clip_pool import ClipPool
@@ -9,12 +8,15 @@ from pipeline.dataset import WindowDataset
 from pipeline.fetching import RangeFetcher
 from pipeline.order import EpochOrder, Share
 
+_PLANNED_WINDOWS = 256
+
 
 class Pass:
     """Covers positions `begin` to `end`. It owns the fetching threads until it is closed."""
 
     def __init__(self, dataset: WindowDataset, order: EpochOrder, share: Share, begin: int, end: int) -> None:
-        self._dataset, self._order, self._share = dataset, order, share
+        self._dataset, self._order, self._share, self._end = dataset, order, share, end
+        self._planned: tuple[slice, BatchRequest] | None = None
         split, streaming = dataset.split, order.shuffle == "streaming"
         self._fetcher = (
             RangeFetcher(split.store, split.manifest.shards) if streaming or not split.store.direct else None
@@ -24,13 +26,19 @@ class Pass:
         )
 
     def request(self, begin: int, end: int) -> Callable[[Workbench], Batch]:
-        """Start fetching these positions. The result makes their batch, on any thread."""
-        idx, laps = self._share.idx[begin:end], self._share.laps[begin:end]
-        windows = self._dataset._windows(idx, self._order.keys(idx, laps))
-        fetcher: Any = self._pool.fetcher_for(begin, end) if self._pool else self._fetcher
-
-        request = BatchRequest(self._dataset, windows, fetcher)
-        return lambda bench: request.result(bench, is_repeat=laps != 0)
+        """Start on these positions, which follow the last ones. The result makes their batch, on any thread."""
+        if self._planned is None or end > self._planned[0].stop:
+            # Planning costs the same few array operations for one batch or for many, all under the GIL.
+            # It also starts the fetching, though, so it looks ahead only where there is none.
+            batches = -(-_PLANNED_WINDOWS // (end - begin)) if self._dataset.pad and not self._fetcher else 1
+            span = slice(begin, min(self._end, begin + batches * (end - begin)))
+            idx = self._share.idx[span]
+            windows = self._dataset._windows(idx, self._order.keys(idx, self._share.laps[span]))
+            fetcher = self._pool.fetcher_for(begin, end) if self._pool else self._fetcher
+            self._planned = span, BatchRequest(self._dataset, windows, fetcher)
+        span, request = self._planned
+        part, is_repeat = slice(begin - span.start, end - span.start), self._share.laps[begin:end] != 0
+        return lambda bench: request.result(bench, part, is_repeat=is_repeat)
 
     def done_before(self, position: int) -> None:
         if self._pool:
@@ -39,4 +47,4 @@ class Pass:
     def close(self) -> None:
         if self._fetcher:
             self._fetcher.close()
-        self._pool = None
+        self._pool = self._planned = None

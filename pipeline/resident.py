@@ -32,6 +32,8 @@ class ResidentField:
         return ResidentRequest(self, rows, None)
 
     def keep(self, chunks: np.ndarray, rows: np.ndarray, request: FrameRequest) -> None:
+        if self._loaded[chunks].all():
+            return
         self._table[rows] = request.result()[0]
         self._loaded[chunks] = True
         self._complete = bool(self._loaded.all())
@@ -46,7 +48,7 @@ class ResidentRequest:
     rows: np.ndarray
     absent: tuple[np.ndarray, np.ndarray, FrameRequest] | None
 
-    def result(self) -> np.ndarray:
+    def result(self, windows: slice) -> np.ndarray:
         if self.absent:
             self.field.keep(*self.absent)
-        return self.field.gather(self.rows)
+        return self.field.gather(self.rows[windows])

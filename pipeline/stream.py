@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from zlib_ng.zlib_ng import crc32
 
 from pipeline.arguments import at_least, check_choice
-from pipeline.batch import PLAIN, only_window
+from pipeline.batch import Batch, Workbench, separated
 from pipeline.clip_pool import clip_costs
 from pipeline.dataset import WindowDataset
 from pipeline.epoch_clock import EpochClock
@@ -166,11 +166,12 @@ def _windows(
     stream._check_pool(worker.count)
     order = stream._order(epoch)
     share = order.share([stream._leg()], stream._rank()[0], worker=worker)
-    lookahead = 1 if stream.dataset.split.store.direct else _REMOTE_LOOKAHEAD
-    requests: deque[Callable[..., dict[str, Any]]] = deque()
-    with closing(Pass(stream.dataset, order, share, taken, len(share))) as walk:
-        for position in range(taken, len(share)):
-            for ahead in range(position + len(requests), min(position + lookahead, len(share))):
-                requests.append(walk.request(ahead, ahead + 1))
-            walk.done_before(position)
-            yield only_window(requests.popleft()(PLAIN))
+    dataset, requests = stream.dataset, deque[Callable[[Workbench], Batch]]()
+    group, bench = dataset._grouping()
+    lookahead = group if dataset.split.store.direct else max(2 * group, _REMOTE_LOOKAHEAD)
+    with closing(Pass(dataset, order, share, taken, len(share))) as walk:
+        for begin in range(taken, len(share), group):
+            for ahead in range(begin + group * len(requests), min(begin + lookahead, len(share)), group):
+                requests.append(walk.request(ahead, min(ahead + group, len(share))))
+            walk.done_before(begin)
+            yield from separated(requests.popleft()(bench))

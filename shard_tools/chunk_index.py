@@ -41,6 +41,8 @@ class ReadPlan:
     reads: list[list[int]]
     pieces: list[list[int]]
     window_reads: list[int]  # window i has reads window_reads[i] .. window_reads[i + 1]
+    largest_read: int
+    most_frames: int  # in any one chunk
 
 
 class ChunkIndex:
@@ -86,11 +88,10 @@ class ChunkIndex:
         opens_read = slot % width == 0
         opens_read[1:] |= ~(adjacent | (chunk[1:] == chunk[:-1]))
 
-        # Chunks that can be decoded straight into their slots, one after another, share a piece.
-        # A chunk may overshoot into its repeats, since they are written afterwards.
-        in_place = (skip == 0) & (frames <= count + repeats)
+        # Runs that decode straight into their slots, one after another, share a piece.
+        in_place = skip == 0
         opens_piece = opens_read.copy()
-        opens_piece[1:] |= ~(adjacent & in_place[1:] & in_place[:-1] & (repeats[:-1] == 0))
+        opens_piece[1:] |= ~(adjacent & in_place[1:] & ((count == frames) & (repeats == 0))[:-1])
 
         first, last = _groups(opens_piece)
         read_first, read_last = _groups(opens_read[first])
@@ -106,7 +107,8 @@ class ChunkIndex:
             read_first, read_last + 1,
         ]  # fmt: skip
         window_reads = np.searchsorted(slot[head], np.arange(0, (windows + 1) * width, width))
-        return ReadPlan(np.array(reads).T.tolist(), np.array(pieces).T.tolist(), window_reads.tolist())
+        rows_of = [np.array(columns).T.tolist() for columns in (reads, pieces)]
+        return ReadPlan(rows_of[0], rows_of[1], window_reads.tolist(), int(reads[1].max()), int(frames.max()))
 
 
 def _groups(opens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

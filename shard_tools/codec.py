@@ -5,6 +5,8 @@ the measurements behind the settings.
 """
 
 import io
+from collections.abc import Callable
+from functools import partial
 from urllib.parse import quote
 
 import numpy as np
@@ -17,7 +19,8 @@ PROFILES = ("fast", "small")
 SUFFIX = ".npy.zst"
 IMAGE_CHUNK_FRAMES = 8
 LOW_DIMENSIONAL_CHUNK_FRAMES = 32
-LONE_CHUNK_BYTES = 128 << 10
+SHORT_CHUNK_BYTES = 96 << 10
+_WORTHWHILE_RATIO = {"fast": 0.75, "small": 0.9}
 
 CHUNK = np.dtype([("frames", "u2"), ("offset", "i8"), ("size", "u4"), ("crc32", "u4")])
 
@@ -31,28 +34,27 @@ def member_name(clip_key: str, field: str) -> str:
     return f"{clip_key}.{quote(field, safe='')}{SUFFIX}"
 
 
-def _compressor(field: Field, profile: str) -> zstandard.ZstdCompressor:
+def _compressor(field: Field, profile: str, *, long_matches: bool) -> Callable[[memoryview | bytes], bytes]:
     # The window must reach back to the previous video frame, where nearly all matches are.
     window_log = min(27, max(21, (2 * field.frame_bytes).bit_length()))
-    settings = zstandard.ZstdCompressionParameters.from_level
+    settings = partial(zstandard.ZstdCompressionParameters.from_level, window_log=window_log)
     if profile == "small":
-        parameters = settings(3, window_log=window_log, enable_ldm=window_log > 21)
+        parameters = settings(3, enable_ldm=window_log > 21)
     elif field.low_dimensional:
         parameters = settings(-1)
     else:
         # So low a level finds next to nothing itself, which leaves only long matches: they decode as copies.
-        parameters = settings(
-            -1000, window_log=window_log, enable_ldm=True, ldm_min_match=32, ldm_hash_rate_log=4
-        )
-    return zstandard.ZstdCompressor(compression_params=parameters)
+        parameters = settings(-1000, enable_ldm=long_matches, ldm_min_match=32, ldm_hash_rate_log=4)
+    return zstandard.ZstdCompressor(compression_params=parameters).compress
 
 
 class MemberEncoder:
     """Compresses one field of one clip as its frames arrive, holding at most a chunk of them raw."""
 
     def __init__(self, field: Field, profile: str) -> None:
-        self._field = field
-        self._compress = _compressor(field, profile).compress
+        self._field, self._worthwhile = field, _WORTHWHILE_RATIO[profile]
+        self._compress = _compressor(field, profile, long_matches=True)
+        self._compress_short = _compressor(field, profile, long_matches=False)
         group = LOW_DIMENSIONAL_CHUNK_FRAMES if field.low_dimensional else IMAGE_CHUNK_FRAMES
         self._waiting = np.empty((group, *field.shape), field.dtype)
         self._count = 0
@@ -67,15 +69,19 @@ class MemberEncoder:
     def _flush(self) -> None:
         frames, self._count = self._waiting[: self._count], 0
         together = self._compress(frames.reshape(-1).data)
-        step = max(1, LONE_CHUNK_BYTES // max(1, self._field.frame_bytes))
-        if step >= len(frames) or len(together) < 0.9 * frames.nbytes:
+        step = max(1, SHORT_CHUNK_BYTES // max(1, self._field.frame_bytes))
+        if (
+            self._field.low_dimensional
+            or step >= len(frames)
+            or len(together) < self._worthwhile * frames.nbytes
+        ):
             self._chunks.append((len(frames), together))
             return
-        # Frames that do not compress, as from a noisy camera, gain nothing from sharing a chunk,
-        # and short chunks spare a sparse window from reading its neighbours.
+        # Frames of a moving or noisy camera gain little from sharing a chunk, and short chunks spare a
+        # window from reading and decoding its neighbours.
         for begin in range(0, len(frames), step):
             part = frames[begin : begin + step]
-            self._chunks.append((len(part), self._compress(part.reshape(-1).data)))
+            self._chunks.append((len(part), self._compress_short(part.reshape(-1).data)))
 
     def finish(self) -> tuple[list[bytes], np.ndarray]:
         """The member's bytes in pieces, and its chunks with offsets from its start. Resets the encoder."""

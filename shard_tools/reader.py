@@ -1,7 +1,7 @@
 """Chunks to frames: read, check and decode straight into the caller's array.
 
 This is the hot loop. Reading, checksums, decoding and copying all release the GIL. Each thread owns a
-decompressor and two scratch buffers; a `FrameRequest` is immutable, so threads share its windows out.
+decompressor and a scratch buffer; a `FrameRequest` is immutable, so threads share its windows out.
 """
 
 import threading
@@ -10,6 +10,8 @@ from typing import Protocol
 
 import numpy as np
 import zstandard
+from deflate import crc32 as crc32_with_gil
+from zlib_ng.zlib_ng import crc32
 
 from shard_tools.chunk_index import OFFSET_BITS, OFFSET_MASK, ChunkIndex
 from shard_tools.errors import ShardError
@@ -17,6 +19,9 @@ from shard_tools.manifest import Field, Shard
 from shard_tools.store import Buffer, Store
 
 Pending = Callable[[], Buffer]
+
+# Checking or copying fewer bytes takes less time than winning the GIL back would, so it keeps the GIL.
+_BRIEF_BYTES = 256 << 10
 
 
 class Fetcher(Protocol):
@@ -27,8 +32,12 @@ class Fetcher(Protocol):
 class _Workspace(threading.local):
     def __init__(self) -> None:
         self.open_stream = zstandard.ZstdDecompressor().stream_reader
-        self.compressed = np.empty(0, np.uint8).data
-        self.decoded = np.empty(0, np.uint8)
+        self.memory = np.empty(0, np.uint8)
+
+    def scratch(self, size: int) -> np.ndarray:
+        if len(self.memory) < size:
+            self.memory = np.empty(size + size // 2, np.uint8)
+        return self.memory[:size]
 
 
 _workspace = _Workspace()
@@ -50,50 +59,51 @@ class FrameRequest:
         self._plan = reader.index.plan(rows)
         self._pending = fetcher and [fetcher.fetch(address, size) for address, size, *_ in self._plan.reads]
 
-    def result(self) -> np.ndarray:
-        frames = np.empty(self.shape, self._reader.field.dtype)
-        self.fill(frames, 0, len(frames))
+    def result(self, windows: slice | None = None) -> np.ndarray:
+        first, end, _ = (windows or slice(None)).indices(self.shape[0])
+        frames = np.empty((end - first, *self.shape[1:]), self._reader.field.dtype)
+        self.fill(frames, first)
         return frames
 
-    def fill(self, out: np.ndarray, first_window: int, end_window: int) -> None:
-        """Write some of the windows into a contiguous array of `self.shape`, and nothing outside them."""
-        store, shards, frame_bytes = self._reader.store, self._reader.shards, self._reader.field.frame_bytes
-        if not frame_bytes:
+    def fill(self, out: np.ndarray, first_window: int) -> None:
+        """Fill a contiguous array with as many windows as it holds, from this one on."""
+        store, shards, stride = self._reader.store, self._reader.shards, self._reader.field.frame_bytes
+        plan, pending, open_stream = self._plan, self._pending, _workspace.open_stream
+        if not stride:
             return
-        plan, workspace = self._plan, _workspace
-        slots = out.reshape(-1).view(np.uint8).reshape(-1, frame_bytes)
-        for number in range(plan.window_reads[first_window], plan.window_reads[end_window]):
+        # Decoding empties the CPU's caches, so each Python call below costs several times the usual.
+        # Hence the plain locals and memoryviews, and the slow path only after a checksum has failed.
+        slots = out.reshape(-1).view(np.uint8).reshape(-1, stride)
+        scratch = _workspace.scratch(plan.most_frames * stride + (0 if pending else plan.largest_read))
+        spare = scratch[: plan.most_frames * stride].reshape(-1, stride)
+        slot_bytes, scratch_bytes, packed = slots.reshape(-1).data, scratch.data, scratch[spare.size :].data
+        first_slot = first_window * self.shape[1]
+        for number in range(plan.window_reads[first_window], plan.window_reads[first_window + len(out)]):
             address, size, seed, checksum, first_piece, end_piece = plan.reads[number]
             shard, offset = shards[address >> OFFSET_BITS], address & OFFSET_MASK
-            if self._pending:
-                data = self._pending[number]()
-            else:
-                if len(workspace.compressed) < size:
-                    workspace.compressed = np.empty(2 * size, np.uint8).data
-                data = store.read_into(shard, offset, workspace.compressed[:size])
-            data = memoryview(store.read_checked(shard, offset, size, seed, checksum, data))
-
-            in_scratch = -1
+            data = memoryview(pending[number]() if pending else store.read_into(shard, offset, packed[:size]))
+            if (crc32 if size > _BRIEF_BYTES else crc32_with_gil)(data, seed) != checksum:
+                data = memoryview(store.read_again(shard, offset, size, seed, checksum))
             for begin, end, frames, skip, count, slot, repeats in plan.pieces[first_piece:end_piece]:
-                if skip == 0 and frames <= count + repeats:
-                    self._decode(shard, data[begin:end], slots[slot : slot + frames])
+                slot -= first_slot
+                if skip == 0:
+                    target = slot_bytes[slot * stride : (slot + count) * stride]
                 else:
-                    if len(workspace.decoded) < frames * frame_bytes:
-                        workspace.decoded = np.empty(frames * frame_bytes, np.uint8)
-                    scratch = workspace.decoded[: frames * frame_bytes].reshape(frames, frame_bytes)
-                    if in_scratch != begin:
-                        self._decode(shard, data[begin:end], scratch)
-                        in_scratch = begin
-                    slots[slot : slot + count] = scratch[skip : skip + count]
+                    # Stopping early costs zstd an inner copy, which pays only well before the chunk's end.
+                    target = scratch_bytes[
+                        : (skip + count if 3 * (skip + count) < 2 * frames else frames) * stride
+                    ]
+                try:
+                    # zstandard reports truncated input only through a short count.
+                    if open_stream(data[begin:end], end - begin, True).readinto(target) != len(target):
+                        raise zstandard.ZstdError("a chunk is shorter than the index says")
+                except zstandard.ZstdError as error:
+                    raise ShardError(f"{store.where(shard.name)} cannot be decoded: {error}") from None
+                if skip and count * stride <= _BRIEF_BYTES:
+                    slot_bytes[slot * stride : (slot + count) * stride] = target[
+                        skip * stride : (skip + count) * stride
+                    ]
+                elif skip:
+                    slots[slot : slot + count] = spare[skip : skip + count]
                 if repeats:
                     slots[slot + count : slot + count + repeats] = slots[slot + count - 1]
-
-    def _decode(self, shard: Shard, chunks: memoryview, out: np.ndarray) -> None:
-        try:
-            # zstandard reports truncated input only through a short count.
-            if _workspace.open_stream(chunks, read_across_frames=True).readinto(out.data) == out.size:
-                return
-            cause = "a chunk is shorter than the index says"
-        except zstandard.ZstdError as error:
-            cause = str(error)
-        raise ShardError(f"{self._reader.store.where(shard.name)} cannot be decoded: {cause}")

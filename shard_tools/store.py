@@ -69,6 +69,7 @@ class Store:
         self.location = str(self.folder or location).rstrip("/")
         self._options = dict(storage_options or {})
         self._timeout, self._retries, self._cache = timeout, retries, cache
+        self.direct = self.folder is not None and cache is None  # reads go straight to a local file
         self._forget_handles()
 
     def _forget_handles(self) -> None:
@@ -81,11 +82,6 @@ class Store:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._forget_handles()
-
-    @property
-    def direct(self) -> bool:
-        """Whether reads go straight to a local file."""
-        return self.folder is not None and self._cache is None
 
     def where(self, name: str) -> str:
         return re.sub(r"://[^/@]*@", "://", f"{self.location}/{name}")  # keeps passwords out of logs
@@ -109,15 +105,13 @@ class Store:
     def read_file(self, file: StoredFile) -> bytes:
         """A whole table or side file, checked."""
         limits.check_size(file.size, limits.METADATA_BYTES, self.where(file.name))
-        return bytes(self.read_checked(file, 0, file.size, 0, file.crc32))
+        data = self.read(file, 0, file.size)
+        return bytes(
+            data if crc32(data) == file.crc32 else self.read_again(file, 0, file.size, 0, file.crc32)
+        )
 
-    def read_checked(
-        self, file: StoredFile, offset: int, size: int, seed: int, checksum: int, data: Buffer | None = None
-    ) -> Buffer:
-        """Bytes that match their checksum. `data` is a first attempt, if the caller has made one."""
-        data = self.read(file, offset, size) if data is None else data
-        if crc32(data, seed) == checksum:
-            return data
+    def read_again(self, file: StoredFile, offset: int, size: int, seed: int, checksum: int) -> Buffer:
+        """A second and last attempt at bytes that failed their checksum."""
         # The fault may lie in the transfer, the cache or a file since repaired, and not in the file.
         self._open.cache_clear()
         if self._cache:
