@@ -26,7 +26,7 @@ class Pass:
         )
 
     def request(self, begin: int, end: int) -> Callable[[Workbench], Batch]:
-        """Start on these positions, which follow the last ones. The result makes their batch, on any thread."""
+        """Start on the next positions. The result makes their batch, on any thread."""
         if self._planned is None or end > self._planned[0].stop:
             # Planning costs the same few array operations for one batch or for many, all under the GIL.
             # It also starts the fetching, though, so it looks ahead only where there is none.

@@ -49,7 +49,7 @@ def _frames(array: np.ndarray, single: bool, seq_idx: int, window_size: int) -> 
     array = array[None] if single else array
     if seq_idx or window_size:
         array = array[seq_idx : seq_idx + window_size]
-    return torch.from_numpy(np.require(array, requirements=["C", "W"]))
+    return torch.from_numpy(array if array.flags.carray else array.copy())
 
 
 def _transformed(tensor: Any, name: str, transforms: Transforms | None) -> Any:

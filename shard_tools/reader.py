@@ -10,7 +10,6 @@ from typing import Protocol
 
 import numpy as np
 import zstandard
-from deflate import crc32 as crc32_with_gil
 from zlib_ng.zlib_ng import crc32
 
 from shard_tools.chunk_index import OFFSET_BITS, OFFSET_MASK, ChunkIndex
@@ -19,9 +18,6 @@ from shard_tools.manifest import Field, Shard
 from shard_tools.store import Buffer, Store
 
 Pending = Callable[[], Buffer]
-
-# Checking or copying fewer bytes takes less time than winning the GIL back would, so it keeps the GIL.
-_BRIEF_BYTES = 256 << 10
 
 
 class Fetcher(Protocol):
@@ -82,7 +78,7 @@ class FrameRequest:
             address, size, seed, checksum, first_piece, end_piece = plan.reads[number]
             shard, offset = shards[address >> OFFSET_BITS], address & OFFSET_MASK
             data = memoryview(pending[number]() if pending else store.read_into(shard, offset, packed[:size]))
-            if (crc32 if size > _BRIEF_BYTES else crc32_with_gil)(data, seed) != checksum:
+            if crc32(data, seed) != checksum:
                 data = memoryview(store.read_again(shard, offset, size, seed, checksum))
             for begin, end, frames, skip, count, slot, repeats in plan.pieces[first_piece:end_piece]:
                 slot -= first_slot
@@ -99,11 +95,7 @@ class FrameRequest:
                         raise zstandard.ZstdError("a chunk is shorter than the index says")
                 except zstandard.ZstdError as error:
                     raise ShardError(f"{store.where(shard.name)} cannot be decoded: {error}") from None
-                if skip and count * stride <= _BRIEF_BYTES:
-                    slot_bytes[slot * stride : (slot + count) * stride] = target[
-                        skip * stride : (skip + count) * stride
-                    ]
-                elif skip:
+                if skip:
                     slots[slot : slot + count] = spare[skip : skip + count]
                 if repeats:
                     slots[slot + count : slot + count + repeats] = slots[slot + count - 1]

@@ -42,6 +42,16 @@ class Transform:
         return self.on_batch(window[None], Randomness.fresh(len(window)))[0]
 
 
+class FixedTransform(Transform):
+    """Draws nothing and works on trailing axes, so its `__call__` serves windows and batches alike."""
+
+    def on_batch(self, batch: torch.Tensor, randomness: Randomness) -> torch.Tensor:
+        return self(batch)
+
+    def __call__(self, frames: torch.Tensor) -> torch.Tensor:
+        raise NotImplementedError
+
+
 class Compose(Transform):
     """Steps in order. It runs on whole batches if all are ours, and otherwise window by window."""
 

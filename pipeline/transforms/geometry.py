@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from pipeline import draws
-from pipeline.transforms.base import Randomness, Transform
+from pipeline.transforms.base import FixedTransform, Randomness, Transform
 
 Size = int | Sequence[int]
 
@@ -64,7 +64,7 @@ class RandomCrop(Transform):
 
 
 @dataclass
-class Resize(Transform):
+class Resize(FixedTransform):
     """As torchvision's: one number is the length of the shorter side."""
 
     size: Size
@@ -75,18 +75,18 @@ class Resize(Transform):
         if self.interpolation not in ("bilinear", "bicubic", "nearest"):
             raise ValueError(f"interpolation={self.interpolation!r} must be bilinear, bicubic or nearest")
 
-    def on_batch(self, batch: torch.Tensor, randomness: Randomness) -> torch.Tensor:
-        before, size = list(batch.shape[-2:]), np.ravel(self.size).tolist()
+    def __call__(self, frames: torch.Tensor) -> torch.Tensor:
+        before, size = list(frames.shape[-2:]), np.ravel(self.size).tolist()
         after = size if len(size) == 2 else [int(size[0] * side / min(before)) for side in before]
         if after == before:
-            return batch
-        planes = batch.reshape(-1, 1, *before)
+            return frames
+        planes = frames.reshape(-1, 1, *before)
         resized = torch.nn.functional.interpolate(
             planes if planes.is_floating_point() else planes.float(),
             after,
             mode=self.interpolation,
             antialias=bool(self.antialias) and self.interpolation != "nearest",
         )
-        if not batch.is_floating_point():
-            resized = resized.clamp_(0, torch.iinfo(batch.dtype).max).round_().to(batch.dtype)
-        return resized.view(*batch.shape[:-2], *after)
+        if not frames.is_floating_point():
+            resized = resized.clamp_(0, torch.iinfo(frames.dtype).max).round_().to(frames.dtype)
+        return resized.view(*frames.shape[:-2], *after)

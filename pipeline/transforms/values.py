@@ -2,43 +2,51 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 import torch
 
-from pipeline.transforms.base import Randomness, Transform
+from pipeline.transforms.base import FixedTransform, Randomness, Transform
 
 Numbers = float | Sequence[float]
 
 
-def _constant(values: Numbers, like: torch.Tensor) -> torch.Tensor:
+def _constant(values: Numbers, like: torch.Tensor, *, zero_as: float = 0.0) -> torch.Tensor:
+    plain = values if isinstance(values, list) else np.ravel(values).tolist()
+    return _cached_constant(tuple(plain), like.device, zero_as)
+
+
+@lru_cache(256)
+def _cached_constant(values: tuple[float, ...], device: torch.device, zero_as: float) -> torch.Tensor:
     """One number stays a scalar, which torch applies much faster than a broadcast axis."""
-    tensor = torch.from_numpy(np.array(values, np.float32))
-    return tensor.reshape(()) if tensor.numel() == 1 else tensor.to(like.device)
+    with torch.inference_mode(False):  # the tensor outlives the caller's mode
+        tensor = torch.tensor(values, dtype=torch.float32)
+        tensor[tensor == 0] = zero_as
+        return tensor.reshape(()) if len(values) == 1 else tensor.to(device)
 
 
 @dataclass
-class ScaleImageTensor(Transform):
+class ScaleImageTensor(FixedTransform):
     """float32, divided by 255."""
 
-    def on_batch(self, batch: torch.Tensor, randomness: Randomness) -> torch.Tensor:
-        return batch / 255 if batch.dtype == torch.float32 else batch.float().div_(255)
+    def __call__(self, frames: torch.Tensor) -> torch.Tensor:
+        return frames / 255 if frames.dtype == torch.float32 else frames.float().div_(255)
 
 
 @dataclass
-class NormalizeVector(Transform):
+class NormalizeVector(FixedTransform):
     """(x - mean) / std along the last axis, with a zero std taken as 1."""
 
     mean: Numbers = 0.0
     std: Numbers = 1.0
 
-    def on_batch(self, batch: torch.Tensor, randomness: Randomness) -> torch.Tensor:
-        std = _constant(self.std, batch)
-        return (batch - _constant(self.mean, batch)).div_(std.masked_fill(std == 0, 1))
+    def __call__(self, frames: torch.Tensor) -> torch.Tensor:
+        return (frames - _constant(self.mean, frames)).div_(_constant(self.std, frames, zero_as=1.0))
 
 
 @dataclass
-class Normalize(Transform):
+class Normalize(FixedTransform):
     """(x - mean) / std per channel, as torchvision's."""
 
     mean: Numbers
@@ -49,11 +57,11 @@ class Normalize(Transform):
         if not np.all(self.std):
             raise ValueError(f"Normalize cannot divide by the zero in std={self.std}")
 
-    def on_batch(self, batch: torch.Tensor, randomness: Randomness) -> torch.Tensor:
-        if not batch.is_floating_point():
-            raise TypeError(f"Normalize needs floats, not {batch.dtype}: put ScaleImageTensor before it")
-        mean, std = (_constant(values, batch) for values in (self.mean, self.std))
-        return (batch - (mean[:, None, None] if mean.ndim else mean)).div_(
+    def __call__(self, frames: torch.Tensor) -> torch.Tensor:
+        if not frames.is_floating_point():
+            raise TypeError(f"Normalize needs floats, not {frames.dtype}: put ScaleImageTensor before it")
+        mean, std = (_constant(values, frames) for values in (self.mean, self.std))
+        return (frames - (mean[:, None, None] if mean.ndim else mean)).div_(
             std[:, None, None] if std.ndim else std
         )
 
