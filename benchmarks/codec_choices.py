@@ -1,0 +1,72 @@
+"""Size and speed of the zstd settings and chunk lengths that the profiles were chosen from, on one core."""
+
+import time
+from itertools import islice
+from pathlib import Path
+
+import click
+import numpy as np
+import zstandard
+
+from benchmarks import measuring
+from shard_tools.sources.layout import find_splits
+
+_level = zstandard.ZstdCompressionParameters.from_level
+_LONG = {"window_log": 21, "enable_ldm": True, "ldm_min_match": 32, "ldm_hash_rate_log": 4}
+SETTINGS = {
+    "level -1000, long matches (fast)": _level(-1000, **_LONG),
+    "level -100, long matches": _level(-100, **_LONG),
+    "level -5, long matches": _level(-5, **_LONG),
+    "level 3 (small)": _level(3, window_log=21),
+    "level 9": _level(9, window_log=21),
+}
+
+
+def measure(frames: np.ndarray, setting: str, chunk: int, planes: bool = False) -> str:
+    """With `planes`, the first bytes of all values come first, then the second bytes, and so on."""
+    groups = [frames[begin : begin + chunk] for begin in range(0, len(frames), chunk)]
+    if planes:
+        groups = [np.ascontiguousarray(group.view("u1").reshape(-1, frames.itemsize).T) for group in groups]
+    compress = zstandard.ZstdCompressor(compression_params=SETTINGS[setting]).compress
+    began = time.perf_counter()
+    chunks = [compress(group.data) for group in groups]
+    encoding = time.perf_counter() - began
+
+    def decode() -> float:
+        began = time.perf_counter()
+        for data in chunks:
+            decompressor.stream_reader(data).readinto(out.data)
+        return time.perf_counter() - began
+
+    decompressor, out = zstandard.ZstdDecompressor(), np.empty_like(groups[0])
+    decoding = measuring.medians({"": decode}, 5)[""]
+    figures = np.array([sum(map(len, chunks)) / 1e3, encoding * 1e6, decoding * 1e6]) / len(frames)
+    return (
+        f"| {setting}{', byte planes' * planes} | {chunk} | " + " | ".join(f"{x:.1f}" for x in figures) + " |"
+    )
+
+
+@click.command(help=__doc__)
+@measuring.data_option
+@click.option("--loose", is_flag=True, help="DATA is a folder of single frames with no ranges file.")
+def main(data: Path, loose: bool) -> None:
+    if loose:
+        frames = [np.load(path) for path in sorted(data.glob("*.npz"))[:384]]
+    else:
+        split = find_splits(data)[0]
+        found = islice(split.frames.part(split.episodes[:1]).frames(), 384)
+        frames = [frame for _, frame in found if not isinstance(frame, Exception)]
+    for field in (name for name in frames[0] if frames[0][name].ndim > 1):
+        stacked = np.stack([frame[field] for frame in frames])
+        click.echo(f"\n{field}, {stacked[0].nbytes / 1e3:.0f} kB raw\n")
+        click.echo("| Setting | Frames per chunk | kB | Encode, us | Decode, us |\n|---|---|---|---|---|")
+        for setting in SETTINGS:
+            click.echo(measure(stacked, setting, 8))
+        for chunk in (1, 4, 16):
+            click.echo(measure(stacked, next(iter(SETTINGS)), chunk))
+        if stacked.itemsize > 1:
+            click.echo(measure(stacked, "level 3 (small)", 8, planes=True))
+
+
+if __name__ == "__main__":
+    main()

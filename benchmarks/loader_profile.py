@@ -1,0 +1,82 @@
+"""Where the loader's time goes, how much of it holds the GIL, and whether its memory stays flat.
+
+py-spy samples a loader in another process. It needs permission to trace its own child.
+"""
+
+import linecache
+import re
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import click
+import psutil
+
+from benchmarks import measuring
+from benchmarks.measuring import report
+from pipeline import WindowLoader, WindowStream
+
+_LOOP = """
+import sys, time
+from benchmarks.measuring import design_windows
+from pipeline import WindowLoader, WindowStream
+loader = WindowLoader(WindowStream(design_windows(sys.argv[1])), threads=2, batches_per_epoch=10**4)
+for number, _ in enumerate(loader):
+    if number == 100:
+        print(flush=True)
+"""
+_RATE = 250
+
+
+def sample(pid: int, seconds: int, *flags: str) -> Counter[str]:
+    """Samples per innermost source line."""
+    with tempfile.NamedTemporaryFile("r") as output:
+        options = [
+            "--format",
+            "raw",
+            "--full-filenames",
+            "--nonblocking",
+            f"--rate={_RATE}",
+            f"--duration={seconds}",
+        ]
+        spy = [str(Path(sys.executable).with_name("py-spy")), "record", f"--pid={pid}", "-o", output.name]
+        subprocess.run([*spy, *options, *flags], check=True, stdout=subprocess.DEVNULL)
+        lines: Counter[str] = Counter()
+        for file, line, count in re.findall(r"\(([^()]*):(\d+)\) (\d+)$", output.read(), re.M):
+            lines[f"{Path(file).name}: {linecache.getline(file, int(line)).strip()}"[:72]] += int(count)
+        return lines
+
+
+@click.command(help=__doc__)
+@measuring.data_option
+@measuring.work_option
+@click.option("--seconds", type=click.IntRange(1), default=10, show_default=True)
+def main(data: Path, work: Path, seconds: int) -> None:
+    shards = measuring.design_shards(data, work, 9600)
+    with psutil.Popen([sys.executable, "-c", _LOOP, shards], stdout=subprocess.PIPE) as loop:
+        try:
+            loop.stdout.readline()
+            before = sum(loop.cpu_times()[:2])
+            with_gil = sample(loop.pid, seconds, "--gil").total() / _RATE
+            busy = sum(loop.cpu_times()[:2]) - before
+            lines = sample(loop.pid, seconds)
+        finally:
+            loop.kill()
+    report("share of the loader's CPU time that holds the GIL, %", 100 * with_gil / busy, at_most=10)
+    for line, count in lines.most_common(8):
+        report(f"% {line}", 100 * count / lines.total())
+
+    loader = WindowLoader(WindowStream(measuring.design_windows(shards)))
+    resident = [psutil.Process().memory_info().rss / 1e6 for _ in loader]
+    for percent in (10, 50, 100):
+        report(
+            f"resident MB after {percent}% of an epoch",
+            resident[len(resident) * percent // 100 - 1],
+            at_most=1500,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""What the smaller benchmarks share: interleaved medians, peak memory, and a line per result."""
+
+import statistics
+import subprocess
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import click
+import psutil
+
+from benchmarks.datasets import DEMO_DATA, repeated_dataset
+from benchmarks.throughput.workloads import WORKLOADS
+from pipeline import WindowDataset
+from shard_tools import ShardError, convert
+
+DESIGN = WORKLOADS["design"]
+
+data_option = click.option(
+    "--data", type=click.Path(exists=True, path_type=Path), default=DEMO_DATA, show_default=True,
+    help="A CALVIN-layout folder or zip. `make demo` records the default.",
+)  # fmt: skip
+work_option = click.option("--work", type=Path, default="out/benchmarks/work", show_default=True)
+repeats_option = click.option("--repeats", type=click.IntRange(1), default=3, show_default=True)
+
+
+def design_npz(data: Path, work: Path, frames: int = 3200) -> Path:
+    try:
+        return repeated_dataset(data, work / f"npz-{frames}", frames)
+    except ShardError as error:
+        raise click.ClickException(str(error)) from None
+
+
+def design_shards(data: Path, work: Path, frames: int = 3200) -> Path:
+    convert(design_npz(data, work, frames), work / f"shards-{frames}", jobs=2, overwrite=True)
+    return work / f"shards-{frames}"
+
+
+def design_windows(location: Path | str, **keywords: Any) -> WindowDataset:
+    space = {"rgb_obs": DESIGN.rgb, "state_obs": ["robot_obs"], "actions": ["rel_actions"]}
+    return WindowDataset(location, space, **keywords)
+
+
+def medians(runs: Mapping[str, Callable[[], float]], repeats: int) -> dict[str, float]:
+    """Each run in turn, again and again, so that a busy spell of the machine falls on all alike."""
+    results = [{name: run() for name, run in runs.items()} for _ in range(repeats)]
+    return {name: statistics.median(result[name] for result in results) for name in runs}
+
+
+def windows_per_second(batches: Iterable[Mapping[str, Any]]) -> float:
+    """Over a whole pass, from its start."""
+    began = time.perf_counter()
+    return sum(len(batch["actions"]) for batch in batches) / (time.perf_counter() - began)
+
+
+def peak_megabytes(process: psutil.Process | None = None) -> float:
+    """The kernel's high-water mark of resident memory."""
+    status = Path(f"/proc/{(process or psutil.Process()).pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+
+
+class Usage(NamedTuple):
+    seconds: float
+    main_megabytes: float
+    worker_megabytes: float  # of the largest child
+
+
+def run_command(arguments: Sequence[object], sample_memory: bool = False) -> Usage:
+    began, peaks = time.perf_counter(), {}
+    process = psutil.Popen(list(map(str, arguments)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    while sample_memory and process.poll() is None:
+        with suppress(psutil.Error, OSError, IndexError):  # it has just ended
+            for member in (process, *process.children()):
+                peaks[member.pid] = peak_megabytes(member)
+        time.sleep(0.02)
+    if process.wait():
+        raise click.ClickException(f"this command failed: {' '.join(map(str, arguments))}")
+    return Usage(time.perf_counter() - began, peaks.pop(process.pid, 0), max(peaks.values(), default=0))
+
+
+def report(what: str, value: float, at_least: float | None = None, at_most: float | None = None) -> None:
+    verdict = ""
+    if at_least is not None:
+        verdict = f"  target >= {at_least:g}: {'met' if value >= at_least else 'MISSED'}"
+    if at_most is not None:
+        verdict = f"  target <= {at_most:g}: {'met' if value <= at_most else 'MISSED'}"
+    click.echo(f"{what:<76} {value:>10,.{2 if value < 100 else 0}f}{verdict}")
