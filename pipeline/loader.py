@@ -75,7 +75,10 @@ class WindowLoader:
         self._prefetch = at_least(1, "prefetch", prefetch)
         self._device = open_device(device)
         self._threads = self._default_threads() if threads is None else at_least(0, "threads", threads)
-        self._buffers = BufferPool(self.batch_size, 4 * (self._prefetch + 2), pinned=self._device.pinned)
+        spare = (self._prefetch + 2) * sum(
+            not reader.field.low_dimensional for reader in dataset._readers.values()
+        )
+        self._buffers = BufferPool(self.batch_size, spare, pinned=self._device.pinned)
         self._followed = stream._epoch_request
         self._at = _Position(self._followed[0])
         self.wait_seconds = 0.0

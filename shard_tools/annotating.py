@@ -74,7 +74,7 @@ def _attach(
         )
     if earlier and earlier.content == entry.content:
         entry = replace(entry, attached=earlier.attached)
-    elif earlier and not entry.goals:
+    if earlier and not entry.goals:
         entry = replace(
             entry, goals=earlier.goals
         )  # correcting the sentences must not lose the rollout goals

@@ -21,6 +21,7 @@ IMAGE_CHUNK_FRAMES = 8
 LOW_DIMENSIONAL_CHUNK_FRAMES = 32
 SHORT_CHUNK_BYTES = 96 << 10
 _WORTHWHILE_RATIO = {"fast": 0.75, "small": 0.9}
+_GROUPS_PER_TRIAL = 3  # a search for matches that has just failed is not repeated at once
 
 CHUNK = np.dtype([("frames", "u2"), ("offset", "i8"), ("size", "u4"), ("crc32", "u4")])
 
@@ -57,7 +58,7 @@ class MemberEncoder:
         self._compress_short = _compressor(field, profile, long_matches=False)
         group = LOW_DIMENSIONAL_CHUNK_FRAMES if field.low_dimensional else IMAGE_CHUNK_FRAMES
         self._waiting = np.empty((group, *field.shape), field.dtype)
-        self._count = 0
+        self._count = self._groups_until_trial = 0
         self._chunks: list[tuple[int, bytes]] = []
 
     def add(self, frame: np.ndarray) -> None:
@@ -68,15 +69,15 @@ class MemberEncoder:
 
     def _flush(self) -> None:
         frames, self._count = self._waiting[: self._count], 0
-        together = self._compress(frames.reshape(-1).data)
         step = max(1, SHORT_CHUNK_BYTES // max(1, self._field.frame_bytes))
-        if (
-            self._field.low_dimensional
-            or step >= len(frames)
-            or len(together) < self._worthwhile * frames.nbytes
-        ):
-            self._chunks.append((len(frames), together))
-            return
+        always_together = self._field.low_dimensional or step >= len(frames)
+        if always_together or not self._groups_until_trial:
+            together = self._compress(frames.reshape(-1).data)
+            if always_together or len(together) < self._worthwhile * frames.nbytes:
+                self._chunks.append((len(frames), together))
+                return
+            self._groups_until_trial = _GROUPS_PER_TRIAL
+        self._groups_until_trial -= 1
         # Frames of a moving or noisy camera gain little from sharing a chunk, and short chunks spare a
         # window from reading and decoding its neighbours.
         for begin in range(0, len(frames), step):

@@ -218,13 +218,11 @@ class _Finder:
                 found_in[member] = episode_files.inspect(self._tree, member, self._wanted)
             except ShardError as error:
                 faults[member] = error
+        others = [fault for fault in faults.values() if isinstance(fault, episode_files.NotAnEpisodeError)]
+        if len(others) > len(found_in):  # a lone calibration matrix can look like an episode
+            raise ShardError(f"{no_ranges}: {others[0]}")
         if not found_in:
-            fault = next(iter(faults.values()))
-            raise (
-                ShardError(f"{no_ranges}: {fault}")
-                if isinstance(fault, episode_files.NotAnEpisodeError)
-                else fault
-            )
+            raise next(iter(faults.values()))
         usual = list(Counter(tuple(fields) for _, fields in found_in.values()).most_common(1)[0][0])
         for member, (_, fields) in list(found_in.items()):
             if fields != usual:

@@ -143,7 +143,7 @@ def test_buffers_are_reused_without_the_garbage_collector(dataset, monkeypatch):
         assert sum(1 for _ in range(2) for _ in loader) == 172
     finally:
         gc.enable()
-    assert len(allocated) <= 3 * 6  # three image fields
+    assert len(allocated) <= 3 * (3 + 2)  # three image fields
 
 
 class SlowDevice(Device):

@@ -81,6 +81,15 @@ def test_a_fault_is_named(source, tmp_path, command, fault):
         Split(tmp_path / "out")
 
 
+def test_frames_without_ranges_are_not_taken_for_episodes(tmp_path, command):
+    source = datasets.write_split(tmp_path / "npz", [(0, 20)])
+    (source / RANGES).unlink()
+    np.savez(source / "calibration.npz", matrix=np.eye(3))
+    assert f"{RANGES} is missing" in command(
+        "convert", source, tmp_path / "out", "--skip-bad-frames", fails=True
+    )
+
+
 def test_a_workers_fault_reaches_the_command(tmp_path, command):
     source = datasets.write_split(tmp_path / "npz", [(0, 600)])
     (source / FRAME).write_bytes(b"")

@@ -79,6 +79,7 @@ def test_annotations_are_added_and_replaced_without_touching_a_shard(shards, tmp
     arguments = ["annotate", out, folder / "auto_lang_ann.npy", "--name", "lang_annotations"]
     assert "--replace" in command(*arguments, fails=True)
     command(*arguments, "--replace")
+    command(*arguments)
     split = Split(out)
     assert split.annotations("lang_clip").texts == split.annotations().texts == ["new thing 0"]
     assert list(split.goals()) == ["task_0"]
