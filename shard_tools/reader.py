@@ -74,10 +74,22 @@ class FrameRequest:
         spare = scratch[: plan.most_frames * stride].reshape(-1, stride)
         slot_bytes, scratch_bytes, packed = slots.reshape(-1).data, scratch.data, scratch[spare.size :].data
         first_slot = first_window * self.shape[1]
-        for number in range(plan.window_reads[first_window], plan.window_reads[first_window + len(out)]):
+        numbers, announced = (
+            range(plan.window_reads[first_window], plan.window_reads[first_window + len(out)]),
+            False,
+        )
+        for number in numbers:
             address, size, seed, checksum, first_piece, end_piece = plan.reads[number]
             shard, offset = shards[address >> OFFSET_BITS], address & OFFSET_MASK
-            data = memoryview(pending[number]() if pending else store.read_into(shard, offset, packed[:size]))
+            if pending:
+                data = memoryview(pending[number]())
+            elif not store.read_into(shard, offset, data := packed[:size], wait=announced):
+                if not announced:
+                    announced = True
+                    for later, length, *_ in plan.reads[number : numbers.stop]:
+                        store.announce(shards[later >> OFFSET_BITS], later & OFFSET_MASK, length)
+                if not store.read_into(shard, offset, data, wait=True):
+                    data = memoryview(store.read(shard, offset, size))
             if crc32(data, seed) != checksum:
                 data = memoryview(store.read_again(shard, offset, size, seed, checksum))
             for begin, end, frames, skip, count, slot, repeats in plan.pieces[first_piece:end_piece]:

@@ -4,6 +4,7 @@ import os
 import re
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from itertools import groupby
 from pathlib import Path
@@ -25,6 +26,7 @@ T = TypeVar("T")
 
 REQUEST_BYTES = 16 * limits.MIB
 OPEN_FILES = 256
+_NO_WAIT = getattr(os, "RWF_NOWAIT", 0)  # Linux only
 
 
 class MissingFileError(ShardError):
@@ -141,16 +143,25 @@ class Store:
                 blocks.update(fresh)
         return memoryview(b"".join(filter(None, blocks.values())))[offset % BLOCK_BYTES :][:size]
 
-    def read_into(self, file: StoredFile, offset: int, buffer: memoryview) -> Buffer:
-        """As `read`, but a direct read lands in the caller's buffer."""
+    def read_into(self, file: StoredFile, offset: int, buffer: memoryview, wait: bool) -> bool:
+        """Fill the buffer from a local file or, without `wait`, from the page cache alone.
+
+        False if that cannot be done, for whatever reason: `read` then gets the bytes or names the fault.
+        """
+        if not self.direct:
+            return False
         try:
-            if self.direct:
-                opened = self._open(file.name)
-                if os.preadv(opened.descriptor, [buffer], offset) == len(buffer):
-                    return buffer
+            opened = self._open(file.name)
+            return os.preadv(opened.descriptor, [buffer], offset, 0 if wait else _NO_WAIT) == len(buffer)
         except OSError:
-            pass  # `read` meets the same fault and reports it
-        return self.read(file, offset, len(buffer))
+            return False
+
+    def announce(self, file: StoredFile, offset: int, size: int) -> None:
+        """Have the kernel start on a read that is coming, so that the disk sees many at once."""
+        if self.direct and hasattr(os, "posix_fadvise"):
+            with suppress(OSError):  # the read itself reports any fault
+                opened = self._open(file.name)
+                os.posix_fadvise(opened.descriptor, offset, size, os.POSIX_FADV_WILLNEED)
 
     def fault(self, file: StoredFile) -> str | None:
         """Read a whole file, and say what is wrong with it, if anything."""

@@ -199,6 +199,15 @@ def test_a_damaged_shard_is_named(shards, tmp_path, damage, shuffle):
     assert not our_threads()
 
 
+@pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="pages cannot be evicted here")
+def test_a_cold_page_cache_gives_the_same_batches(shards):
+    expected = list(WindowLoader(WindowStream(WindowDataset(shards / "training"))))
+    for path in shards.glob("training/*.tar"):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    assert_same(list(WindowLoader(WindowStream(WindowDataset(shards / "training")))), expected)
+
+
 def test_a_transforms_error_reaches_the_caller(shards):
     dataset = WindowDataset(shards / "training", transforms={"rgb_static": lambda x: 1 / 0})
     with pytest.raises(ZeroDivisionError):

@@ -189,7 +189,12 @@ def test_only_the_chunks_that_are_needed_are_read(shards, monkeypatch):
     dataset[3, 16]  # loads the low-dimensional fields
     store, sizes = dataset.split.store, []
     read_into = store.read_into
-    monkeypatch.setattr(store, "read_into", lambda *args: sizes.append(len(args[2])) or read_into(*args))
+
+    def recording(file, offset, buffer, wait):
+        sizes.append(len(buffer))
+        return read_into(file, offset, buffer, wait=True)
+
+    monkeypatch.setattr(store, "read_into", recording)
     dataset[3, 16]
     assert len(sizes) == 5
     assert sum(sizes) < 1.1 * 8 * (2 * 240 + 2 * 75 + 320)
