@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from pipeline import draws
+from pipeline.buffers import stacked_strides
 from pipeline.devices import Device, open_device
 from pipeline.offsets import Positions, Windows
 from pipeline.outputs import Output
@@ -135,9 +136,8 @@ class _Assembly:
         else:
             actions = self._floats(output)
         if self._dataset.relative_actions:
-            actions[..., :-1][~at.real[:, : actions.shape[1]]] = (
-                0  # the last column is the gripper, which holds
-            )
+            # The last column is the gripper, which holds.
+            actions[..., :-1][~at.real[:, : actions.shape[1]]] = 0
         return self._padded(self._moved(actions), output)
 
     def _language(self) -> torch.Tensor:
@@ -161,7 +161,9 @@ class _Assembly:
         if transform is None:
             return device.move(frames)
         if not runs_on_batches(transform):
-            return device.move(self._each_window(lambda n, chosen: frames[n, chosen], name, at, large))
+            return device.move(
+                self._each_window(lambda n, chosen: _taken(frames[n], chosen), name, at, large)
+            )
         randomness = Randomness(self._windows.keys, at.offsets).branch(draws.label(name))
         if not (large and device.is_cpu):
             return transform.on_batch(device.move(frames), randomness)
@@ -185,7 +187,7 @@ class _Assembly:
                 if self._dataset.offsets:
                     raise ValueError(f"with offsets, the transform of {name} must keep the number of frames")
                 inverse = np.minimum(np.arange(len(result) + len(inverse) - len(first)), len(result) - 1)
-            return result[inverse]
+            return _taken(result, inverse)
 
         return self._stacked(run, self._bench.run) if large else torch.stack(list(map(run, range(len(keys)))))
 
@@ -196,10 +198,12 @@ class _Assembly:
         count, first = len(self._windows.idx), make(0)
         if count == 1:
             return first[None]
-        # The same memory order as the windows, so that each copy is a plain one.
-        strides = (first.numel(), *torch.empty_like(first, device="meta").stride())
         memory = self._bench.allocate((count, first.numel() * first.element_size()), np.uint8)
-        out = torch.from_numpy(memory).view(first.dtype).as_strided((count, *first.shape), strides)
+        out = (
+            torch.from_numpy(memory)
+            .view(first.dtype)
+            .as_strided((count, *first.shape), stacked_strides(first))
+        )
 
         def place(number: int) -> None:
             window = make(number) if number else first
@@ -218,6 +222,16 @@ class _Assembly:
         if self._dataset.pad_with == "zeros" and not at.real.all():
             frames[self._moved(~at.real)] = 0
         return frames if len(at.shape) == 1 else frames.reshape(len(frames), *at.shape, *frames.shape[2:])
+
+
+def _taken(frames: torch.Tensor, index: np.ndarray) -> torch.Tensor:
+    """A copy of `frames[index]`. A classic window takes two block copies; indexing goes by element."""
+    count = int(index[-1]) + 1
+    if not np.array_equal(index, np.minimum(np.arange(len(index)), count - 1)):
+        return frames[index]
+    taken = frames.new_empty_strided((len(index), *frames.shape[1:]), stacked_strides(frames[0]))
+    taken[:count], taken[count:] = frames[:count], frames[count - 1]
+    return taken
 
 
 def separated(batch: Mapping[str, Any]) -> list[dict[str, Any]]:

@@ -22,6 +22,11 @@ def watched(block: memoryview, when_released: Callable[[], object]) -> np.ndarra
     return lease
 
 
+def stacked_strides(item: torch.Tensor) -> tuple[int, ...]:
+    """Strides for a stack of such items in their own memory order, so that copying one in is a plain copy."""
+    return (item.numel(), *torch.empty_like(item, device="meta").stride())
+
+
 class BufferPool:
     def __init__(self, batch_size: int, spare: int, *, pinned: bool = False) -> None:
         self._batch_size, self._pinned = batch_size, pinned

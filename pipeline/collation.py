@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate, get_worker_info
 
-from pipeline.buffers import watched
+from pipeline.buffers import stacked_strides, watched
 
 _SENT, _RELEASED, _HEADER_BYTES = 0, 1, 64
 _SMALLEST_SHARED_BYTES = 1 << 20
@@ -34,12 +34,7 @@ def collate(windows: Sequence[Any]) -> Any:
     block = _free_block(size) if size >= _SMALLEST_SHARED_BYTES else None
     if block is None:
         return default_collate(list(windows))
-    layout = (
-        first.dtype,
-        (len(windows), *first.shape),
-        (first.numel(), *torch.empty_like(first, device="meta").stride()),
-    )
-    batch = block.lease(layout)
+    batch = block.lease((first.dtype, (len(windows), *first.shape), stacked_strides(first)))
     for row, window in zip(batch, windows):
         if (window.dtype, window.shape) != (first.dtype, first.shape):
             raise ValueError(

@@ -1,8 +1,8 @@
 """`WindowLoader`: the fast path from a stream to batches.
 
 The consumer's thread plans each batch. A *leading* thread decodes it, helped by all threads that lead
-none, then moves it to the device and transforms it. All threads belong to one pass,
-and have ended when the pass does, however it ends. Buffers belong to the loader: see buffers.py.
+none, then moves it to the device and transforms it. These threads belong to one pass, and have ended when
+it does, however it ends. Buffers belong to the loader: see buffers.py.
 """
 
 import time
@@ -194,10 +194,8 @@ class WindowLoader:
                 walk.done_before(span.stop)
                 top_up()
                 self._device.hand_over(batch)
-                at.batches, at.legs = (
-                    at.batches + 1,
-                    [*legs[:-1], Leg(legs[-1].world_size, legs[-1].pool_bytes, span.stop)],
-                )
+                at.batches += 1
+                at.legs = [*legs[:-1], Leg(legs[-1].world_size, legs[-1].pool_bytes, span.stop)]
                 now = time.perf_counter()
                 self.wait_seconds += now - asked
                 self.wait_fraction = self.wait_seconds / (now - began)
