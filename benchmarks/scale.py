@@ -116,9 +116,7 @@ def streaming(folder: Path) -> None:
                     np.stack([windows.starts, windows.starts + windows.sizes - 1])
                 )
                 for reader in dataset._readers.values():
-                    first, last = reader.index.holding(rows)
-                    before = np.r_[0, np.cumsum(reader.index.sizes, dtype=np.int64)]
-                    fetched += (before[last + 1] - before[first]).sum()
+                    fetched += reader.index.stored_bytes(rows.T).sum()
             what, mean = f"{shuffle}, {ranks} ranks", np.concatenate(clips_per_batch).mean()
             report(
                 f"{what}: bytes fetched per epoch / stored",

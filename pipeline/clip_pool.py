@@ -38,9 +38,7 @@ def clip_costs(dataset: WindowDataset) -> ClipCosts:
     rows = np.clip(rows, 0, clips.first_rows[-1] - 1)
     costs = np.zeros(len(rows), np.int64)
     for reader in dataset._readers.values():
-        first, last = reader.index.holding(rows).T
-        before = np.r_[0, np.cumsum(reader.index.sizes, dtype=np.int64)]
-        costs += before[last + 1] - before[first]
+        costs += reader.index.stored_bytes(rows)
     return ClipCosts(of_window, costs)
 
 

@@ -73,6 +73,10 @@ class AnnotationSet:
     sentences: Annotations | None
     goals: Goals | None
 
+    def agrees_with(self, stored: AnnotationEntry) -> bool:
+        """Whether a source's set is the stored one. One attached after conversion need not be."""
+        return stored.attached or stored.content == self.entry({}, attached=False).content
+
     def entry(self, files: Files, *, attached: bool) -> AnnotationEntry:
         """Serialise the set into `files`, and return its manifest entry."""
         sentences = goals = None

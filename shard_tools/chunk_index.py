@@ -61,6 +61,12 @@ class ChunkIndex:
         """The chunk of each row."""
         return np.subtract(self.first_rows.searchsorted(rows, side="right"), 1)
 
+    def stored_bytes(self, spans: np.ndarray) -> np.ndarray:
+        """The size of the chunks that hold each (first, last) span of rows."""
+        first, last = self.holding(spans).T
+        before = np.r_[0, np.cumsum(self.sizes, dtype=np.int64)]
+        return before[last + 1] - before[first]
+
     def plan(self, rows: np.ndarray) -> ReadPlan:
         """Plan to fill an array of (windows, positions) frames, touching only the chunks that hold them."""
         windows, width = rows.shape

@@ -38,7 +38,7 @@ def describe(split: Split) -> dict[str, Any]:
         "frames": int(ranges.lengths(split.clips.ranges).sum()),
         "episodes": len(split.episodes),
         "shards": len(manifest.shards),
-        "bytes": sum(file.size for file in (*manifest.shards, *manifest.small_files())),
+        "bytes": manifest.stored_bytes,
         "fields": fields,
         "scenes": manifest.scenes,
         "annotations": annotations,

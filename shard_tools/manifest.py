@@ -111,6 +111,10 @@ class Manifest:
     def bad_frames(self) -> list[dict[str, Any]]:
         return [entry for entry in self.left_out if entry["kind"] == "frames"]
 
+    @property
+    def stored_bytes(self) -> int:
+        return sum(file.size for file in (*self.shards, *self.small_files()))
+
     def small_files(self) -> Iterator[StoredFile]:
         """Every file but the shards and the manifest."""
         yield from (self.clips, self.episodes, self.statistics, *self.indexes, *self.side_files)

@@ -84,9 +84,7 @@ def _metadata_faults(split: Split, source: SourceSplit) -> Iterator[str]:
     }
     for name, found in annotations.items():
         entry = manifest.annotations.get(name)
-        same[name] = entry is not None and (
-            entry.attached or entry.content == found.entry({}, attached=False).content
-        )
+        same[name] = entry is not None and found.agrees_with(entry)
     return (f"{split.store.where('')} and {source.where} differ in {name}" for name in same if not same[name])
 
 

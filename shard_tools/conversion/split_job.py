@@ -105,7 +105,7 @@ class SplitJob:
                 self.destination.remove_drafts()
             self.destination.remove_folder(WORK_FOLDER)
             self.report.finished, self.report.left_out = True, manifest.left_out
-            self.report.stored_bytes = sum(file.size for file in (*manifest.shards, *manifest.small_files()))
+            self.report.stored_bytes = manifest.stored_bytes
 
     def _find_manifest(self) -> Manifest | None:
         if not self.destination.exists(MANIFEST):
@@ -176,7 +176,7 @@ class SplitJob:
             raise self._refuse(f"another {listed(sorted({file.name for file in differing}))}")
         for name, found in annotations.items():
             entry = published.annotations.get(name)
-            if entry and not entry.attached and entry.content != found.entry({}, attached=False).content:
+            if entry and not found.agrees_with(entry):
                 raise self._refuse(
                     f"other annotations in {name} (`playshards annotate --replace` swaps just these)"
                 )
