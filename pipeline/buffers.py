@@ -6,7 +6,6 @@ back exactly when the last of them is gone, and whatever a user still holds is n
 """
 
 import math
-import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable
 from functools import partial
@@ -16,10 +15,20 @@ import torch
 from numpy.typing import DTypeLike
 
 
-def watched(block: memoryview, when_released: Callable[[], object]) -> np.ndarray:
-    lease = np.frombuffer(block, np.uint8)
-    weakref.finalize(lease, when_released).atexit = False
-    return lease
+class _Lease:
+    __slots__ = ("__array_interface__", "__del__", "_block")
+
+    def __init__(self, block: np.ndarray, when_released: Callable[[], object]) -> None:
+        self.__array_interface__, self._block = block.__array_interface__, block
+        self.__del__ = when_released
+
+
+def watched(block: np.ndarray, when_released: Callable[[], object]) -> np.ndarray:
+    """The block as a lease. `when_released` must be a built-in, or a `partial` of one.
+
+    Python delivers Ctrl-C to whatever Python code runs next, and discards it if that is a finalizer.
+    """
+    return np.asarray(_Lease(block, when_released))
 
 
 def stacked_strides(item: torch.Tensor) -> tuple[int, ...]:
@@ -30,7 +39,7 @@ def stacked_strides(item: torch.Tensor) -> tuple[int, ...]:
 class BufferPool:
     def __init__(self, batch_size: int, spare: int, *, pinned: bool = False) -> None:
         self._batch_size, self._pinned = batch_size, pinned
-        self._free: dict[int, deque[memoryview]] = defaultdict(partial(deque, maxlen=spare))
+        self._free: dict[int, deque[np.ndarray]] = defaultdict(partial(deque, maxlen=spare))
 
     def lease(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         """An uninitialised array whose first axis is the batch. A short last batch uses a full block."""
@@ -40,10 +49,9 @@ class BufferPool:
         try:
             block = free.pop()
         except IndexError:
-            block = self._allocate(capacity).data
-        return (
-            watched(block, partial(free.append, block))[: shape[0] * window_bytes].view(dtype).reshape(shape)
-        )
+            block = self._allocate(capacity)
+        lease = watched(block, partial(free.append, block))
+        return lease[: shape[0] * window_bytes].view(dtype).reshape(shape)
 
     def _allocate(self, size: int) -> np.ndarray:
         if self._pinned:

@@ -58,7 +58,7 @@ class _Block:
 
     def lease(self, layout: tuple[Any, ...]) -> "_SharedBatch":
         self.in_use = True
-        memory = watched(self.counts.data, partial(setattr, self, "in_use", False))
+        memory = watched(self.counts, partial(setattr, self, "in_use", False))
         batch = _tensor(memory, *layout).as_subclass(_SharedBatch)
         batch.block = self
         return batch
@@ -71,18 +71,25 @@ class _SharedBatch(torch.Tensor):
     block: _Block
 
 
-_blocks: dict[int, list[_Block]] = {}  # by process, since a fork inherits this
+_blocks: list[_Block] = []
+_release_step = [np.ones(1, np.uint8)]
+
+
+def _disown_inherited() -> None:
+    """A forked worker inherits the batches that its parent holds, and must not count them as released."""
+    _blocks.clear()
+    _release_step[0][:] = 0
+    _release_step[0] = np.ones(1, np.uint8)
 
 
 def _free_block(size: int) -> _Block | None:
-    blocks = _blocks.setdefault(os.getpid(), [])
-    for block in blocks:
+    for block in _blocks:
         if block.size == size and not block.in_use and block.counts[_SENT] == block.counts[_RELEASED]:
             return block
-    if len(blocks) == _MOST_BLOCKS:
+    if len(_blocks) == _MOST_BLOCKS:
         return None
-    blocks.append(_Block(size))
-    return blocks[-1]
+    _blocks.append(_Block(size))
+    return _blocks[-1]
 
 
 def _send(batch: _SharedBatch) -> tuple[Any, ...]:
@@ -91,12 +98,10 @@ def _send(batch: _SharedBatch) -> tuple[Any, ...]:
 
 
 def _receive(memory: torch.Tensor, *layout: Any) -> torch.Tensor:
-    def release() -> None:
-        if os.getpid() == receiver:  # not in a later worker, which inherits the batches held at its fork
-            counts[_RELEASED : _RELEASED + 1] += 1
-
-    counts, receiver = memory.numpy(), os.getpid()
-    return _tensor(watched(counts.data, release), *layout)
+    counts = memory.numpy()
+    released = counts[_RELEASED : _RELEASED + 1]
+    return _tensor(watched(counts, partial(np.add, released, _release_step[0], out=released)), *layout)
 
 
 ForkingPickler.register(_SharedBatch, _send)
+os.register_at_fork(after_in_child=_disown_inherited)

@@ -5,11 +5,14 @@ none, then moves it to the device and transforms it. These threads belong to one
 it does, however it ends. Buffers belong to the loader: see buffers.py.
 """
 
+import atexit
+import os
+import signal
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import astuple, dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -18,6 +21,7 @@ import numpy as np
 import torch
 
 from pipeline.arguments import at_least
+from pipeline.background import Background
 from pipeline.batch import Batch, Workbench
 from pipeline.buffers import BufferPool
 from pipeline.devices import open_device
@@ -41,6 +45,22 @@ class _Position:
     batches: int = 0
     legs: list[Leg] = field(default_factory=list)
     started: bool = False  # a pass has begun here, so the next pass belongs to the next epoch
+
+
+@contextmanager
+def _closing_pass() -> Iterator[ExitStack]:
+    """What must be stopped when a pass ends, when it is abandoned, or at the latest before Python exits."""
+    with ExitStack() as stack:
+        stack.callback(atexit.unregister, atexit.register(stack.close))
+        try:
+            yield stack
+        except GeneratorExit:
+            try:
+                stack.close()
+            except KeyboardInterrupt:
+                # After a `break` this runs in a finalizer, whose errors Python discards.
+                threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+            raise
 
 
 class WindowLoader:
@@ -176,7 +196,7 @@ class WindowLoader:
         spans = (
             range(first, min(first + self.batch_size, end)) for first in range(begin, end, self.batch_size)
         )
-        with ExitStack() as stack:
+        with _closing_pass() as stack:
             start = self._start_threads(stack)
             walk = Pass(self.stream.dataset, order, share, begin, end)
             stack.callback(walk.close)
@@ -212,10 +232,10 @@ class WindowLoader:
         if not self._threads:
             return lambda request: partial(self._make, request, Team(0))
         leaders = min(self._threads, self._prefetch, _LEADERS)
-        assembling, team = ThreadPoolExecutor(leaders, "playshards-assemble"), Team(self._threads - leaders)
-        stack.callback(assembling.shutdown, cancel_futures=True)
-        stack.callback(team.close)
-        return lambda request: assembling.submit(self._make, request, team).result
+        assembling, team = Background("playshards-assemble", leaders), Team(self._threads - leaders)
+        for step in (assembling.join, team.close, assembling.close):
+            stack.callback(step)
+        return lambda request: assembling.start(partial(self._make, request, team))
 
     def _make(self, request: Callable[[Workbench], Batch], team: Team) -> Batch:
         leased: list[np.ndarray] = []  # outlives the copies to the device, so no buffer is reused under one

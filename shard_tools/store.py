@@ -1,5 +1,6 @@
 """Reading the files of a shard folder, on local disk or behind an fsspec URL."""
 
+import io
 import os
 import re
 import threading
@@ -33,16 +34,10 @@ class MissingFileError(ShardError):
     pass
 
 
-class _OpenFile:
-    """A descriptor that stays open until the last thread reading from it lets go."""
+class _OpenFile(io.FileIO):
+    """Stays open until the last thread reading from it lets go."""
 
-    def __init__(self, path: Path) -> None:
-        self.descriptor = -1
-        self.descriptor = os.open(path, os.O_RDONLY)
-
-    def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        if self.descriptor >= 0:
-            close(self.descriptor)
+    __del__ = io.FileIO.close  # a finalizer written in Python could swallow a Ctrl-C
 
 
 def is_url(location: Location) -> bool:
@@ -152,7 +147,7 @@ class Store:
             return False
         try:
             opened = self._open(file.name)
-            return os.preadv(opened.descriptor, [buffer], offset, 0 if wait else _NO_WAIT) == len(buffer)
+            return os.preadv(opened.fileno(), [buffer], offset, 0 if wait else _NO_WAIT) == len(buffer)
         except OSError:
             return False
 
@@ -161,7 +156,7 @@ class Store:
         if self.direct and hasattr(os, "posix_fadvise"):
             with suppress(OSError):  # the read itself reports any fault
                 opened = self._open(file.name)
-                os.posix_fadvise(opened.descriptor, offset, size, os.POSIX_FADV_WILLNEED)
+                os.posix_fadvise(opened.fileno(), offset, size, os.POSIX_FADV_WILLNEED)
 
     def fault(self, file: StoredFile) -> str | None:
         """Read a whole file, and say what is wrong with it, if anything."""
@@ -203,7 +198,7 @@ class Store:
         def read(begin: int, count: int) -> bytes:
             if self.folder:
                 opened = self._open(file.name)
-                data = os.pread(opened.descriptor, count, begin)
+                data = os.pread(opened.fileno(), count, begin)
             else:
                 data = self._cat(file.name, begin, begin + count, whole=count == file.size)
             if len(data) != count:

@@ -7,15 +7,15 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager
-from itertools import islice
+from contextlib import closing, contextmanager
+from itertools import count, islice, takewhile
 
 import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from pipeline import JointLoader, WindowDataset, WindowLoader, WindowStream
+from pipeline import JointLoader, WindowDataset, WindowLoader, WindowStream, collate
 from pipeline.devices import Device
 from shard_tools import ShardError
 from tests import datasets
@@ -242,6 +242,89 @@ next(batches); print(flush=True)
     _, errors = process.communicate(timeout=60)
     assert process.returncode == code
     assert errors.count("Traceback") == bool(ending)
+
+
+def python_calls(action):
+    calls = []
+    sys.setprofile(lambda frame, event, _: calls.append(frame.f_code.co_name) if event == "call" else None)
+    try:
+        action()
+    finally:
+        sys.setprofile(None)
+    return calls
+
+
+@pytest.mark.parametrize("kind", ["loader", "stream", "collate"])
+def test_dropping_a_batch_runs_no_finalizer_that_could_swallow_ctrl_c(dataset, kind, monkeypatch):
+    monkeypatch.setattr("pipeline.collation._SMALLEST_SHARED_BYTES", 0)
+    stream = WindowStream(dataset)
+    source = {
+        "loader": WindowLoader(stream),
+        "stream": stream,
+        "collate": DataLoader(stream, 32, num_workers=1, collate_fn=collate),
+    }
+    held = list(source[kind])
+    gc.collect()
+    assert python_calls(held.clear) == []
+
+
+def test_closing_a_shard_runs_no_finalizer_that_could_swallow_ctrl_c(dataset):
+    dataset[0]
+    descriptor = dataset.split.store._open("shard-000000.tar").fileno()
+    gc.collect()
+    assert python_calls(dataset.split.store._open.cache_clear) == []
+    with pytest.raises(OSError, match="Bad file descriptor"):
+        os.fstat(descriptor)
+
+
+@pytest.mark.parametrize("shuffle", ["global", "streaming"])
+def test_ctrl_c_in_any_call_of_a_step_reaches_the_caller(short_shards, shuffle):
+    stream = WindowStream(WindowDataset(short_shards), shuffle)
+
+    def interrupted(call_number):
+        calls = count()
+
+        def interrupt(frame, event, _):
+            # Closing a generator counts as a call, but is no point at which Python handles a signal.
+            if frame.f_code.co_name != "<genexpr>" and next(calls) == call_number:
+                raise KeyboardInterrupt
+
+        with closing(iter(WindowLoader(stream, 2, threads=2))) as batches:
+            held = [next(batches) for _ in range(8)]
+            gc.disable()  # other tests' garbage has finalizers of its own
+            sys.settrace(interrupt)
+            try:
+                held.clear()
+                next(batches)
+            except KeyboardInterrupt:
+                return True
+            finally:
+                sys.settrace(None)
+                gc.enable()
+        assert next(calls) <= call_number, "the interrupt was lost"
+        return False
+
+    assert len(list(takewhile(interrupted, count()))) > 5
+    assert not our_threads()
+
+
+def test_ctrl_c_while_a_loop_is_being_left_is_not_lost(shards):
+    program = """
+import os, signal, sys, threading, time; from pipeline import *
+signal.signal(signal.SIGINT, signal.default_int_handler)
+calls, busy, leaving = [], threading.Event(), threading.Event()
+def transform(frames):
+    calls.append(None)
+    if len(calls) == 2:
+        busy.set(); leaving.wait(); time.sleep(0.3); os.kill(os.getpid(), signal.SIGINT); time.sleep(0.3)
+    return frames
+for _ in WindowLoader(WindowStream(WindowDataset(sys.argv[1], transforms={"rgb_static": transform})), 1, 1):
+    busy.wait(); leaving.set(); break
+time.sleep(30)"""
+    ended = subprocess.run(
+        [sys.executable, "-c", program, shards / "training"], capture_output=True, text=True
+    )
+    assert (ended.returncode, ended.stderr.count("Traceback")) == (-signal.SIGINT, 1)
 
 
 def test_waiting_is_counted_and_training_is_not(dataset, monkeypatch):

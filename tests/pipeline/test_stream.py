@@ -127,7 +127,7 @@ def test_our_collate_equals_the_default_and_spares_what_is_held(shards, function
 
 
 def count_blocks(windows):
-    return collate(windows), sum(map(len, collation._blocks.values()))
+    return collate(windows), len(collation._blocks)
 
 
 def test_our_collate_reuses_its_shared_memory(shards):
