@@ -74,9 +74,7 @@ def _attach(
         )
     if earlier and earlier.content == entry.content:
         entry = replace(entry, attached=earlier.attached)
-    if earlier and not entry.goals:
-        entry = replace(
-            entry, goals=earlier.goals
-        )  # correcting the sentences must not lose the rollout goals
+    if earlier and not entry.goals:  # correcting the sentences must not lose the rollout goals
+        entry = replace(entry, goals=earlier.goals)
     manifest = replace(split.manifest, annotations={**split.manifest.annotations, name: entry})
     publish(Destination(dest, options), manifest, files, replacing=split.manifest)

@@ -50,20 +50,21 @@ class FieldReader:
 
 class FrameRequest:
     def __init__(self, reader: FieldReader, rows: np.ndarray, fetcher: Fetcher | None) -> None:
-        self._reader = reader
+        # Not the index, so that a request is small enough to send to another process.
+        self._store, self._shards, self._field = reader.store, reader.shards, reader.field
         self.shape = (*rows.shape, *reader.field.shape)
         self._plan = reader.index.plan(rows)
         self._pending = fetcher and [fetcher.fetch(address, size) for address, size, *_ in self._plan.reads]
 
     def result(self, windows: slice | None = None) -> np.ndarray:
         first, end, _ = (windows or slice(None)).indices(self.shape[0])
-        frames = np.empty((end - first, *self.shape[1:]), self._reader.field.dtype)
+        frames = np.empty((end - first, *self.shape[1:]), self._field.dtype)
         self.fill(frames, first)
         return frames
 
     def fill(self, out: np.ndarray, first_window: int) -> None:
         """Fill a contiguous array with as many windows as it holds, from this one on."""
-        store, shards, stride = self._reader.store, self._reader.shards, self._reader.field.frame_bytes
+        store, shards, stride = self._store, self._shards, self._field.frame_bytes
         plan, pending, open_stream = self._plan, self._pending, _workspace.open_stream
         if not stride:
             return

@@ -6,6 +6,7 @@ at 2 s and 200 MB for each conversion process.
 
 import io
 import json
+import re
 import tarfile
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -25,6 +26,7 @@ Frame = Mapping[str, np.ndarray]
 CLIP_FRAMES = 256
 CLIP_BYTES = 192 * limits.MIB
 CLIPS_PER_SHARD = 16
+SHARD_NAME = re.compile(r"shard-\d{6,}\.tar")
 
 
 def shard_name(number: int) -> str:

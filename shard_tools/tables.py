@@ -1,6 +1,7 @@
 """The Parquet tables of a shard folder. A table's name holds its checksum, so updates never clash."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import pyarrow.parquet as pq
 from zlib_ng.zlib_ng import crc32
 
 from shard_tools import limits
+from shard_tools.destination import Destination
 from shard_tools.errors import ShardError
 from shard_tools.manifest import StoredFile
 from shard_tools.store import Store
@@ -29,6 +31,13 @@ def add_table(files: Files, kind: str, columns: Mapping[str, Any]) -> StoredFile
     limits.check_size(file.size, limits.METADATA_BYTES, file.name)
     files[file] = content
     return file
+
+
+def stored_tables(folder: Destination, kind: str) -> Iterator[StoredFile]:
+    """The tables of one kind that lie in a folder, whether or not a manifest lists them."""
+    for entry in folder.names(TABLES):
+        if match := re.fullmatch(rf"{kind}-([0-9a-f]{{8}})\.parquet", entry):
+            yield StoredFile(f"{TABLES}/{entry}", folder.size(f"{TABLES}/{entry}"), int(match[1], 16))
 
 
 def read_table(store: Store, file: StoredFile) -> pa.Table:

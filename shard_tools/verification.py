@@ -1,7 +1,7 @@
 """`verify`: check every stored byte, and optionally every frame against the source."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from shard_tools.conversion.backends import workers
 from shard_tools.conversion.plan import make_plan
 from shard_tools.errors import ShardError, listed
 from shard_tools.manifest import Shard
+from shard_tools.reader import FrameRequest
 from shard_tools.sources.frames import FrameSource
 from shard_tools.sources.layout import SourceSplit, find_splits
 from shard_tools.split import Split, split_locations
@@ -93,27 +94,30 @@ def _check(store: Store, shard: Shard) -> list[str]:
 
 
 def _comparison(split: Split, number: int, source: FrameSource) -> Callable[[], list[str]]:
-    shard, clips = split.manifest.shards[number], split.clips.ranges[split.clips.shards == number]
-    return partial(_compare, split, shard, clips, source.part(clips))
-
-
-def _compare(split: Split, shard: Shard, clips: np.ndarray, source: FrameSource) -> list[str]:
-    if faults := _check(split.store, shard):
-        return faults
+    """One shard's task. Its reads are planned here, so that no worker loads the indexes."""
+    clips = split.clips.ranges[split.clips.shards == number]
     ids = ranges.frame_ids(clips)
-    stored: dict[str, np.ndarray] = {}
-    loaded = -1
+    steps = split.clips.rows(np.pad(ids, (0, -len(ids) % _STEP), "edge")).reshape(-1, _STEP)
+    reads = {name: split.reader(name).request(steps) for name in split.fields} if len(ids) else {}
+    return partial(_compare, split.store, split.manifest.shards[number], ids, reads, source.part(clips))
+
+
+def _compare(
+    store: Store, shard: Shard, ids: np.ndarray, reads: dict[str, FrameRequest], source: FrameSource
+) -> list[str]:
+    @lru_cache(1)
+    def stored(step: int) -> dict[str, np.ndarray]:
+        return {name: read.result(slice(step, step + 1))[0] for name, read in reads.items()}
+
+    if faults := _check(store, shard):
+        return faults
     for frame_id, frame in source.frames():
         if isinstance(frame, ShardError):
             faults.append(str(frame))
             continue
         step, row = divmod(int(np.searchsorted(ids, frame_id)), _STEP)
-        if step != loaded:
-            loaded, stored = (
-                step,
-                {name: split.read(name, ids[step * _STEP :][:_STEP]) for name in split.fields},
+        if names := [name for name in frame if frame[name].tobytes() != stored(step)[name][row].tobytes()]:
+            faults.append(
+                f"{store.where(shard.name)}: frame {frame_id} differs from the source in {listed(names)}"
             )
-        if names := [name for name, array in frame.items() if array.tobytes() != stored[name][row].tobytes()]:
-            where = split.store.where(shard.name)
-            faults.append(f"{where}: frame {frame_id} differs from the source in {listed(names)}")
     return list(dict.fromkeys(faults))

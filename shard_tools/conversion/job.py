@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shard_tools.codec import check_profile
+from shard_tools.conversion.assignment import Assignment
 from shard_tools.conversion.backends import BACKENDS, workers
 from shard_tools.conversion.plan import SKIP_HINT, faults_of, make_plan
 from shard_tools.conversion.split_job import SplitJob, SplitReport
@@ -55,16 +56,14 @@ def convert(
             f"{dest} is one split's shard folder, but the source has splits. Give another destination."
         )
 
-    split_jobs, dealt = [], 0
+    assignments, dealt = [], 0
     for split in splits:
         plan = make_plan(split, profile, language_only)
         destination = Destination(join(dest, split.subfolder), storage_options)
         own = list(range((index - dealt) % parts, len(plan.shards), parts))
-        split_jobs.append(SplitJob(plan, destination, own, parts == 1, skip_bad_frames, overwrite, progress))
+        assignments.append(Assignment(plan, destination, own, parts == 1, skip_bad_frames, progress))
         dealt += len(plan.shards)
-    with workers(backend, min(jobs, sum(len(job.own) for job in split_jobs))) as pool:
-        for job in split_jobs:
-            job.check(pool)
-        for job in split_jobs:
-            job.run(pool)
-    return [job.report for job in split_jobs]
+    with workers(backend, min(jobs, sum(len(assignment.own) for assignment in assignments))) as pool:
+        # Every split is inspected before any is written to.
+        inspected = [SplitJob(assignment, pool, overwrite) for assignment in assignments]
+        return [job.run() for job in inspected]

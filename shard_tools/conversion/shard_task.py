@@ -4,9 +4,11 @@ A finished shard leaves a receipt in the work folder. Receipts are how a later r
 and how parts that never talk to each other find out that the last shard is done.
 """
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -49,11 +51,8 @@ class ShardTask:
             size = self.destination.size(self.name)
         except (ShardError, KeyError):
             return None
-        if (notes["plan"], notes["stamp"], size) != (
-            self.plan_checksum,
-            self.source.stamp(),
-            record.file.size,
-        ):
+        current = self.plan_checksum, self.source.stamp(), size
+        if (notes["plan"], notes["stamp"], record.file.size) != current:
             return None
         return None if notes["bad"] and not self.skip_bad_frames else Receipt(record, notes["bad"])
 
@@ -80,16 +79,25 @@ class ShardTask:
         """Rebuild a damaged shard. False if the bytes would differ, as they can under another zstd."""
         return self._build([], only_as=published)[0].file == published
 
-    def _build(self, bad: BadFrames, only_as: Shard | None = None) -> tuple[ShardRecord, bool]:
+    def rehearse(self) -> tuple[bool, BadFrames]:
+        """Whether the shard in the destination is the one that would be built, and the frames left out."""
+        bad: BadFrames = []
+        with Path(os.devnull).open("wb") as nowhere:
+            return self.destination.fault(self._encode(nowhere, bad).file) is None, bad
+
+    def _encode(self, file: BinaryIO, bad: BadFrames) -> ShardRecord:
         clip_starts, expected = set(self.clips[:, 0].tolist()), -1
+        shard = ShardFile(file, self.name, self.source.fields, self.profile)
+        for frame_id, frame in self._good_frames(bad):
+            if frame_id in clip_starts or frame_id != expected:
+                shard.end_clip()
+            shard.add(frame_id, frame)
+            expected = frame_id + 1
+        return shard.finish()
+
+    def _build(self, bad: BadFrames, only_as: Shard | None = None) -> tuple[ShardRecord, bool]:
         with self.destination.draft(self.name) as (file, commit):
-            shard = ShardFile(file, self.name, self.source.fields, self.profile)
-            for frame_id, frame in self._good_frames(bad):
-                if frame_id in clip_starts or frame_id != expected:
-                    shard.end_clip()
-                shard.add(frame_id, frame)
-                expected = frame_id + 1
-            record = shard.finish()
+            record = self._encode(file, bad)
             needed = only_as in (None, record.file) and self.destination.fault(record.file) is not None
             if needed:
                 commit()

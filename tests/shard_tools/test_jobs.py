@@ -142,6 +142,52 @@ def test_a_finished_destination_is_replaced_only_on_request(source, tmp_path, di
     assert datasets.contents(tmp_path / "out") == datasets.contents(tmp_path / "fresh")
 
 
+def reversed_episodes(source):
+    np.save(source / "ep_start_end_ids.npy", np.load(source / "ep_start_end_ids.npy")[::-1])
+
+
+OTHER_THAN_UNLISTED = {
+    "profile": lambda source: {"profile": "small"},
+    "fields": lambda source: {"fields": ["actions"]},
+    "a frame": OTHER_DATA["other data in frames"],
+    "fewer episodes": lambda source: np.save(source / "ep_start_end_ids.npy", [[100, 147]]),
+    "the order of the episodes": reversed_episodes,
+    "a side file": lambda source: os.truncate(source / "statistics.yaml", 0),
+}
+
+
+@pytest.mark.parametrize("difference", OTHER_THAN_UNLISTED)
+@pytest.mark.parametrize("loss", [os.unlink, datasets.flip_byte])
+def test_losing_the_manifest_does_not_open_a_destination_to_other_data(source, tmp_path, difference, loss):
+    (source / "statistics.yaml").write_text("{}")
+    convert(source, tmp_path / "out")
+    loss(tmp_path / "out/manifest.json")
+    before = datasets.stamps(tmp_path / "out")
+    options = OTHER_THAN_UNLISTED[difference](source) or {}
+    for part in ((0, 1), (1, 2)):
+        with pytest.raises(ShardError, match=r"manifest\.json is missing or damaged.*--overwrite"):
+            convert(source, tmp_path / "out", part=part, skip_bad_frames=True, **options)
+    assert datasets.stamps(tmp_path / "out") == before
+    convert(source, tmp_path / "out", overwrite=True, skip_bad_frames=True, **options)
+    assert verify(tmp_path / "out", source) == []
+
+
+def test_a_rebuilt_manifest_keeps_annotations_added_later(npz, shards, tmp_path):
+    out = shutil.copytree(shards / "training", tmp_path / "out")
+    annotate(out, [(1000, 1040)], ["new"], ["task"], [[1.0, 2.0]], name="lang_new")
+    (out / "manifest.json").unlink()
+    (report,) = convert(npz / "training", out)
+    (name,) = set(Split(out).annotation_sets) - set(Split(shards / "training").annotation_sets)
+    assert any(note.endswith(f"kept as the set {name}") for note in report.notes)
+    kept = Split(out).annotations(name)
+    assert (kept.ranges.tolist(), kept.texts, kept.embeddings.tolist()) == (
+        [[1000, 1040]],
+        ["new"],
+        [[[1, 2]]],
+    )
+    assert verify(out, npz / "training") == []
+
+
 def everything_in(folder):
     split = Split(folder)
     ids = datasets.ids_of(split.episodes)
