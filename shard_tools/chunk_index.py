@@ -42,7 +42,6 @@ class ReadPlan:
     pieces: list[list[int]]
     window_reads: list[int]  # window i has reads window_reads[i] .. window_reads[i + 1]
     largest_read: int
-    most_frames: int  # in any one chunk
 
 
 class ChunkIndex:
@@ -94,10 +93,9 @@ class ChunkIndex:
         opens_read = slot % width == 0
         opens_read[1:] |= ~(adjacent | (chunk[1:] == chunk[:-1]))
 
-        # Runs that decode straight into their slots, one after another, share a piece.
-        in_place = skip == 0
+        # Runs whose frames follow on from one chunk into the next share a piece.
         opens_piece = opens_read.copy()
-        opens_piece[1:] |= ~(adjacent & in_place[1:] & ((count == frames) & (repeats == 0))[:-1])
+        opens_piece[1:] |= ~(adjacent & (skip[1:] == 0) & ((skip + count == frames) & (repeats == 0))[:-1])
 
         first, last = _groups(opens_piece)
         read_first, read_last = _groups(opens_read[first])
@@ -114,7 +112,7 @@ class ChunkIndex:
         ]  # fmt: skip
         window_reads = np.searchsorted(slot[head], np.arange(0, (windows + 1) * width, width))
         rows_of = [np.array(columns).T.tolist() for columns in (reads, pieces)]
-        return ReadPlan(rows_of[0], rows_of[1], window_reads.tolist(), int(reads[1].max()), int(frames.max()))
+        return ReadPlan(rows_of[0], rows_of[1], window_reads.tolist(), int(reads[1].max()))
 
 
 def _groups(opens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

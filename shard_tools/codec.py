@@ -14,6 +14,7 @@ import zstandard
 from zlib_ng.zlib_ng import crc32
 
 from shard_tools.manifest import Field
+from shard_tools.raw_chunks import raw_chunk
 
 PROFILES = ("fast", "small")
 SUFFIX = ".npy.zst"
@@ -21,6 +22,7 @@ IMAGE_CHUNK_FRAMES = 8
 LOW_DIMENSIONAL_CHUNK_FRAMES = 32
 SHORT_CHUNK_BYTES = 96 << 10
 _WORTHWHILE_RATIO = {"fast": 0.75, "small": 0.9}
+_RAW_FROM_RATIO = {"fast": 0.9, "small": 1.0}
 _GROUPS_PER_TRIAL = 3  # a search for matches that has just failed is not repeated at once
 
 CHUNK = np.dtype([("frames", "u2"), ("offset", "i8"), ("size", "u4"), ("crc32", "u4")])
@@ -33,6 +35,10 @@ def check_profile(profile: str) -> None:
 
 def member_name(clip_key: str, field: str) -> str:
     return f"{clip_key}.{quote(field, safe='')}{SUFFIX}"
+
+
+def short_chunk_frames(field: Field) -> int:
+    return max(1, SHORT_CHUNK_BYTES // max(1, field.frame_bytes))
 
 
 def _compressor(field: Field, profile: str, *, long_matches: bool) -> Callable[[memoryview | bytes], bytes]:
@@ -53,7 +59,7 @@ class MemberEncoder:
     """Compresses one field of one clip as its frames arrive, holding at most a chunk of them raw."""
 
     def __init__(self, field: Field, profile: str) -> None:
-        self._field, self._worthwhile = field, _WORTHWHILE_RATIO[profile]
+        self._field, self._profile = field, profile
         self._compress = _compressor(field, profile, long_matches=True)
         self._compress_short = _compressor(field, profile, long_matches=False)
         group = LOW_DIMENSIONAL_CHUNK_FRAMES if field.low_dimensional else IMAGE_CHUNK_FRAMES
@@ -69,11 +75,11 @@ class MemberEncoder:
 
     def _flush(self) -> None:
         frames, self._count = self._waiting[: self._count], 0
-        step = max(1, SHORT_CHUNK_BYTES // max(1, self._field.frame_bytes))
+        step = short_chunk_frames(self._field)
         always_together = self._field.low_dimensional or step >= len(frames)
         if always_together or not self._groups_until_trial:
             together = self._compress(frames.reshape(-1).data)
-            if always_together or len(together) < self._worthwhile * frames.nbytes:
+            if always_together or len(together) < _WORTHWHILE_RATIO[self._profile] * frames.nbytes:
                 self._chunks.append((len(frames), together))
                 return
             self._groups_until_trial = _GROUPS_PER_TRIAL
@@ -82,7 +88,10 @@ class MemberEncoder:
         # window from reading and decoding its neighbours.
         for begin in range(0, len(frames), step):
             part = frames[begin : begin + step]
-            self._chunks.append((len(part), self._compress_short(part.reshape(-1).data)))
+            content = part.reshape(-1).view(np.uint8).data
+            packed = self._compress_short(content)
+            shrunk = len(packed) < _RAW_FROM_RATIO[self._profile] * len(content)
+            self._chunks.append((len(part), packed if shrunk else raw_chunk(content)))
 
     def finish(self) -> tuple[list[bytes], np.ndarray]:
         """The member's bytes in pieces, and its chunks with offsets from its start. Resets the encoder."""

@@ -13,11 +13,17 @@ import zstandard
 from zlib_ng.zlib_ng import crc32
 
 from shard_tools.chunk_index import OFFSET_BITS, OFFSET_MASK, ChunkIndex
+from shard_tools.codec import short_chunk_frames
 from shard_tools.errors import ShardError
 from shard_tools.manifest import Field, Shard
+from shard_tools.raw_chunks import raw_layout
 from shard_tools.store import Buffer, Store
 
 Pending = Callable[[], Buffer]
+
+_CHEAP_SURPLUS = 3
+_MOST_BLOCKS = 512  # with their headers, as many buffers as one read can fill
+_DISCARDED = [memoryview(bytearray(size)) for size in range(16)]  # never read, so threads may share them
 
 
 class Fetcher(Protocol):
@@ -28,12 +34,12 @@ class Fetcher(Protocol):
 class _Workspace(threading.local):
     def __init__(self) -> None:
         self.open_stream = zstandard.ZstdDecompressor().stream_reader
-        self.memory = np.empty(0, np.uint8)
+        self.memory = np.empty(0, np.uint8).data
 
-    def scratch(self, size: int) -> np.ndarray:
+    def scratch(self, size: int) -> memoryview:
         if len(self.memory) < size:
-            self.memory = np.empty(size + size // 2, np.uint8)
-        return self.memory[:size]
+            self.memory = np.empty(size + size // 2, np.uint8).data
+        return self.memory
 
 
 _workspace = _Workspace()
@@ -63,7 +69,11 @@ class FrameRequest:
         return frames
 
     def fill(self, out: np.ndarray, first_window: int) -> None:
-        """Fill a contiguous array with as many windows as it holds, from this one on."""
+        """Fill a contiguous array with as many windows as it holds, from this one on.
+
+        It is filled backwards. So the unwanted frames at a chunk's start can go into the slots before the
+        wanted ones, which are written later, and nothing has to be copied out of a scratch buffer.
+        """
         store, shards, stride = self._store, self._shards, self._field.frame_bytes
         plan, pending, open_stream = self._plan, self._pending, _workspace.open_stream
         if not stride:
@@ -71,44 +81,75 @@ class FrameRequest:
         # Decoding empties the CPU's caches, so each Python call below costs several times the usual.
         # Hence the plain locals and memoryviews, and the slow path only after a checksum has failed.
         slots = out.reshape(-1).view(np.uint8).reshape(-1, stride)
-        scratch = _workspace.scratch(plan.most_frames * stride + (0 if pending else plan.largest_read))
-        spare = scratch[: plan.most_frames * stride].reshape(-1, stride)
-        slot_bytes, scratch_bytes, packed = slots.reshape(-1).data, scratch.data, scratch[spare.size :].data
-        first_slot = first_window * self.shape[1]
-        numbers, announced = (
-            range(plan.window_reads[first_window], plan.window_reads[first_window + len(out)]),
-            False,
-        )
-        for number in numbers:
-            address, size, seed, checksum, first_piece, end_piece = plan.reads[number]
+        slot_bytes, first_slot = slots.reshape(-1).data, first_window * self.shape[1]
+        scratch = _workspace.scratch(0 if pending else plan.largest_read)
+        numbers = range(plan.window_reads[first_window], plan.window_reads[first_window + len(out)])
+        cold = False  # whether the page cache has missed
+        for number in reversed(numbers):
+            address, size, seed, checksum, first_piece, end_piece = read = plan.reads[number]
             shard, offset = shards[address >> OFFSET_BITS], address & OFFSET_MASK
+            data = None
             if pending:
                 data = memoryview(pending[number]())
-            elif not store.read_into(shard, offset, data := packed[:size], wait=announced):
-                if not announced:
-                    announced = True
-                    for later, length, *_ in plan.reads[number : numbers.stop]:
+            elif not self._read_in_place(read, slot_bytes, first_slot, wait=cold):
+                data = scratch[:size]
+                if not (cold or store.read_into(shard, offset, size, [data], wait=False)):
+                    cold = True
+                    for later, length, *_ in reversed(plan.reads[numbers.start : number + 1]):
                         store.announce(shards[later >> OFFSET_BITS], later & OFFSET_MASK, length)
-                if not store.read_into(shard, offset, data, wait=True):
+                if cold and not store.read_into(shard, offset, size, [data], wait=True):
                     data = memoryview(store.read(shard, offset, size))
-            if crc32(data, seed) != checksum:
+            if data and crc32(data, seed) != checksum:
                 data = memoryview(store.read_again(shard, offset, size, seed, checksum))
-            for begin, end, frames, skip, count, slot, repeats in plan.pieces[first_piece:end_piece]:
+            for begin, end, frames, skip, count, slot, repeats in reversed(
+                plan.pieces[first_piece:end_piece]
+            ):
                 slot -= first_slot
-                if skip == 0:
-                    target = slot_bytes[slot * stride : (slot + count) * stride]
-                else:
-                    # Stopping early costs zstd an inner copy, which pays only well before the chunk's end.
-                    target = scratch_bytes[
-                        : (skip + count if 3 * (skip + count) < 2 * frames else frames) * stride
-                    ]
-                try:
-                    # zstandard reports truncated input only through a short count.
-                    if open_stream(data[begin:end], end - begin, True).readinto(target) != len(target):
-                        raise zstandard.ZstdError("a chunk is shorter than the index says")
-                except zstandard.ZstdError as error:
-                    raise ShardError(f"{store.where(shard.name)} cannot be decoded: {error}") from None
-                if skip:
-                    slots[slot : slot + count] = spare[skip : skip + count]
+                if data:
+                    # Stopping inside a chunk costs zstd an inner copy, dearer than a few more frames.
+                    surplus = frames - skip - count
+                    stop = slot + count + (surplus if surplus <= min(repeats, _CHEAP_SURPLUS) else 0)
+                    target = slot_bytes[(slot - skip if skip <= slot else slot) * stride : stop * stride]
+                    try:
+                        stream = open_stream(data[begin:end], end - begin, True)
+                        if skip > slot:
+                            stream.seek(skip * stride)
+                        # zstandard reports truncated input only through a short count.
+                        if stream.readinto(target) != len(target):
+                            raise zstandard.ZstdError("a chunk is shorter than the index says")
+                    except zstandard.ZstdError as error:
+                        raise ShardError(f"{store.where(shard.name)} cannot be decoded: {error}") from None
                 if repeats:
                     slots[slot + count : slot + count + repeats] = slots[slot + count - 1]
+
+    def _read_in_place(self, read: list[int], slot_bytes: memoryview, first_slot: int, wait: bool) -> bool:
+        """Read a run of raw chunks straight into the slots, if it is one and fits there whole.
+
+        Its checksum is taken with the headers that we expect, so a match also proves that it was raw.
+        """
+        address, size, running, checksum, first_piece, end_piece = read
+        _, _, frames, skip, count, slot, repeats = self._plan.pieces[first_piece]
+        stride, begin = self._field.frame_bytes, slot - first_slot - skip
+        if (
+            size <= frames * stride
+            or end_piece - first_piece > 1
+            or begin < 0
+            or frames > skip + count + repeats
+        ):
+            return False
+        chunks, rest = divmod(frames, step := short_chunk_frames(self._field))
+        one = raw_layout(step * stride)
+        if rest or size != chunks * one.stored_bytes or chunks * len(one.spans) > _MOST_BLOCKS:
+            return False
+        headers, spans, _ = raw_layout(step * stride, chunks)
+        target = slot_bytes[begin * stride :]
+        blocks = [target[span] for span in spans]
+        buffers = 2 * blocks
+        buffers[::2], buffers[1::2] = [_DISCARDED[len(header)] for header in headers], blocks
+        if not self._store.read_into(
+            self._shards[address >> OFFSET_BITS], address & OFFSET_MASK, size, buffers, wait
+        ):
+            return False
+        for header, block in zip(headers, blocks):
+            running = crc32(block, crc32(header, running))
+        return running == checksum

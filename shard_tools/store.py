@@ -138,8 +138,10 @@ class Store:
                 blocks.update(fresh)
         return memoryview(b"".join(filter(None, blocks.values())))[offset % BLOCK_BYTES :][:size]
 
-    def read_into(self, file: StoredFile, offset: int, buffer: memoryview, wait: bool) -> bool:
-        """Fill the buffer from a local file or, without `wait`, from the page cache alone.
+    def read_into(
+        self, file: StoredFile, offset: int, size: int, buffers: list[memoryview], wait: bool
+    ) -> bool:
+        """Fill buffers of this total size from a local file or, without `wait`, from the page cache alone.
 
         False if that cannot be done, for whatever reason: `read` then gets the bytes or names the fault.
         """
@@ -147,7 +149,7 @@ class Store:
             return False
         try:
             opened = self._open(file.name)
-            return os.preadv(opened.fileno(), [buffer], offset, 0 if wait else _NO_WAIT) == len(buffer)
+            return os.preadv(opened.fileno(), buffers, offset, 0 if wait else _NO_WAIT) == size
         except OSError:
             return False
 

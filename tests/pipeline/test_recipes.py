@@ -190,9 +190,9 @@ def test_only_the_chunks_that_are_needed_are_read(shards, monkeypatch):
     store, sizes = dataset.split.store, []
     read_into = store.read_into
 
-    def recording(file, offset, buffer, wait):
-        sizes.append(len(buffer))
-        return read_into(file, offset, buffer, wait=True)
+    def recording(file, offset, size, buffers, wait):
+        sizes.append(size)
+        return read_into(file, offset, size, buffers, wait=True)
 
     monkeypatch.setattr(store, "read_into", recording)
     dataset[3, 16]
