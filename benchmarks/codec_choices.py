@@ -13,6 +13,7 @@ from shard_tools.sources.layout import find_splits
 
 _level = zstandard.ZstdCompressionParameters.from_level
 _LONG = {"window_log": 21, "enable_ldm": True, "ldm_min_match": 32, "ldm_hash_rate_log": 4}
+_LONG |= {"ldm_hash_log": 15, "ldm_bucket_size_log": 3}  # as for CALVIN's static camera
 SETTINGS = {
     "level -1000, long matches (fast)": _level(-1000, **_LONG),
     "level -100, long matches": _level(-100, **_LONG),

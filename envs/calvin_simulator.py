@@ -37,7 +37,7 @@ def _read_config(split_dir: Path) -> dict[str, Any]:
             f"{path} is missing, and it describes CALVIN's simulator. "
             f"Copy the .hydra folder of the original dataset into {split_dir}."
         )
-    config = yaml.safe_load(path.read_text(encoding="utf-8"))
+    config = yaml.safe_load(path.read_bytes())
     if not isinstance(config, dict) or not isinstance(config.get("env"), dict):
         raise ValueError(f"{path} has no 'env' section. Copy the original dataset's file over it.")
     if config["env"].get("_target_") == PLAY_TABLE_TARGET:

@@ -135,10 +135,8 @@ class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):
     def _bounds_of(self, spans: np.ndarray) -> Bounds:
         split = self.split
         if split.manifest.language_only:
-            goals = [goal for layout in self._outputs.layouts for goal in layout.goals.values()]
-            if not ranges.covered(spans, split.clips.ranges).all() or any(
-                g.within == "episode" for g in goals
-            ):
+            leaves_range = any(layout.leaves_range for layout in self._outputs.layouts)
+            if leaves_range or not ranges.covered(spans, split.clips.ranges).all():
                 raise ShardError(
                     f"{split.store.where('')} holds only annotated frames: "
                     'use key="lang", and goals with within="range"'
@@ -179,11 +177,8 @@ class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):
         if type(self).__getitem__ is not WindowDataset.__getitem__:
             return [self[index] for index in indices]  # a subclass changes its windows there
         group, bench = self._grouping()
-        return [
-            w
-            for begin in range(0, len(indices), group)
-            for w in self._read(indices[begin : begin + group], bench)
-        ]
+        groups = (indices[begin : begin + group] for begin in range(0, len(indices), group))
+        return [window for chosen in groups for window in self._read(chosen, bench)]
 
     def _read(self, indices: Sequence[int | tuple[int, int]], bench: Workbench) -> list[dict[str, Any]]:
         idx, sizes = np.array([self._checked_index(index) for index in indices]).T
@@ -272,14 +267,14 @@ class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):
         if len(self._scene_ranges):
             starts = windows.starts[:, None]
             inside = (self._scene_ranges[:, 0] <= starts) & (starts <= self._scene_ranges[:, 1])
-            labels["scene"] = self._scene_names[
-                np.where(inside.any(axis=1), inside.argmax(axis=1), -1)
-            ].tolist()
+            scenes = np.where(inside.any(axis=1), inside.argmax(axis=1), -1)
+            labels["scene"] = self._scene_names[scenes].tolist()
         return labels
 
     def _settings(self) -> dict[str, Any]:
         """All that decides which windows there are and which frames they hold, for saved states."""
-        manifest = self.split.manifest
+        manifest, outputs = self.split.manifest, self._outputs
+        layouts = {name: outputs.layouts[o.layout].describe() for name, o in outputs.by_mask_name().items()}
         settings: dict[str, Any] = {
             "data": checksum_of([manifest.episodes_content, [shard.content for shard in manifest.shards]]),
             "key": "lang" if self.with_lang else "vis",
@@ -291,12 +286,7 @@ class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):
             "include_last_frame": self._include_last_frame,
             "pad": bool(self.pad),
             "pad_with": self.pad_with,
-            "offsets": checksum_of(
-                {
-                    name: self._outputs.layouts[o.layout].describe()
-                    for name, o in self._outputs.by_mask_name().items()
-                }
-            ),
+            "offsets": checksum_of(layouts),
             "subset": crc32(np.stack([self._bounds.firsts, self._bounds.lasts]).astype("<i8").tobytes()),
         }
         if self.with_lang:

@@ -43,12 +43,8 @@ class WindowDataModule(LightningDataModule):
         super().__init__()
         if transforms and not set(transforms) <= {"train", "val"}:
             raise ValueError(f"transforms needs the sections 'train' and 'val', not {sorted(transforms)}")
-        self._root, self._key, self._transforms, self._dataset_keywords = (
-            root,
-            key,
-            transforms or {},
-            dataset_keywords,
-        )
+        self._root, self._key = root, key
+        self._transforms, self._dataset_keywords = transforms or {}, dataset_keywords
         self._shuffle, self._seed, self._pool_bytes = shuffle, seed, pool_bytes
         self._threads, self.batch_size = threads, batch_size
         self._train_keywords: dict[str, Any] = {

@@ -149,6 +149,10 @@ class Layout:
     def goals(self) -> dict[int, Goal]:
         return {column: entry for column, entry in enumerate(self.entries) if isinstance(entry, Goal)}
 
+    @property
+    def leaves_range(self) -> bool:
+        return any(goal.within == "episode" for goal in self.goals.values())
+
     @cached_property
     def _fixed(self) -> np.ndarray:
         return np.array([0 if isinstance(entry, Goal) else entry for entry in self.entries])
@@ -185,14 +189,12 @@ class Layout:
 
     def extent(self, max_size: int) -> tuple[int, int]:
         """The lowest and highest offset that any window could ask for."""
-        return int(self._fixed.min()), max(
-            [int(self._fixed.max()), *(g.reach(max_size) for g in self.goals.values())]
-        )
+        reaches = [goal.reach(max_size) for goal in self.goals.values()]
+        return int(self._fixed.min()), max([int(self._fixed.max()), *reaches])
 
     def reach(self, starts: np.ndarray, owners: np.ndarray, bounds: Bounds, max_size: int) -> np.ndarray:
         """The first and last row that each window could read, whatever is drawn for it."""
-        past_range = any(goal.within == "episode" for goal in self.goals.values())
-        limits = (bounds.episode_lasts if past_range else bounds.lasts)[owners]
+        limits = (bounds.episode_lasts if self.leaves_range else bounds.lasts)[owners]
         lowest, highest = self.extent(max_size)
         ids = np.stack(
             [np.minimum(starts + lowest, bounds.lasts[owners] - self.short), starts + highest], axis=1

@@ -34,9 +34,7 @@ class Share:
 
     idx: np.ndarray
     laps: np.ndarray
-    waves: np.ndarray = field(
-        default_factory=lambda: np.empty(0, np.int64)
-    )  # where each begins, if streaming
+    waves: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # where each one begins
 
     def __len__(self) -> int:
         return len(self.idx)

@@ -171,14 +171,11 @@ class Store:
         self._open.cache_clear()
         running = 0
         for offset in range(0, size, REQUEST_BYTES):
-            running = crc32(
-                self._read_through(file, offset, min(REQUEST_BYTES, size - offset), None), running
-            )
-        return (
-            None
-            if running == file.crc32
-            else f"{self.where(file.name)} is damaged: its checksum does not match"
-        )
+            data = self._read_through(file, offset, min(REQUEST_BYTES, size - offset), None)
+            running = crc32(data, running)
+        if running != file.crc32:
+            return f"{self.where(file.name)} is damaged: its checksum does not match"
+        return None
 
     def size(self, name: str) -> int:
         def size() -> int:

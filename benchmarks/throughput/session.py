@@ -145,9 +145,8 @@ def _prepared(job: Job, python: Interpreter) -> int:
             draft.mkdir()
             size = python.run(replace(job, action="prepare", store_folder=str(draft)))
             (draft / "size.json").write_text(json.dumps(size))
-            evict(
-                [path for path in draft.rglob("*") if path.is_file()], flush=True
-            )  # no writing while timing
+            # Flushed now, so that nothing is being written while timing.
+            evict([path for path in draft.rglob("*") if path.is_file()], flush=True)
             draft.rename(job.store)
     return json.loads((job.store / "size.json").read_text())["bytes"]
 

@@ -18,8 +18,8 @@ from envs.play_table.play import Annotation, Play
 from envs.play_table.tasks import TASKS, find_task
 from envs.rollouts.processes import Workers
 from envs.wrappers import checked_count
+from shard_tools.manifest import SPLITS
 
-SPLITS = ("training", "validation")
 SUMMARISED_FIELDS = ("robot_obs", "scene_obs", "actions")
 
 

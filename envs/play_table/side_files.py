@@ -12,6 +12,8 @@ import yaml
 from envs.calvin_simulator import CONFIG, PLAY_TABLE_TARGET
 from envs.play_table.play import Annotation
 from envs.play_table.tasks import TASKS
+from shard_tools.annotations import DEFAULT_SET, GOALS_FILE, SENTENCES_FILE
+from shard_tools.sources.layout import RANGES_FILE, SCENES_FILE, STATISTICS_FILE
 
 # The width of CALVIN's default embeddings, so that its model configurations fit.
 EMBEDDING_SIZE = 384
@@ -32,9 +34,9 @@ def _save_dict(path: Path, value: dict[str, Any]) -> None:
 
 def write_index(folder: Path, episodes: list[tuple[int, int]]) -> None:
     ranges = np.array(episodes, dtype=np.int64)
-    np.save(folder / "ep_start_end_ids.npy", ranges)
+    np.save(folder / RANGES_FILE, ranges)
     np.save(folder / "ep_lens.npy", ranges[:, 1] - ranges[:, 0] + 1)
-    _save_dict(folder / "scene_info.npy", {"play_table": [episodes[0][0], episodes[-1][1]]})
+    _save_dict(folder / SCENES_FILE, {"play_table": [episodes[0][0], episodes[-1][1]]})
 
 
 def write_annotations(folder: Path, annotations: list[Annotation]) -> None:
@@ -45,7 +47,7 @@ def write_annotations(folder: Path, annotations: list[Annotation]) -> None:
         "emb": np.array([embed(each) for each in sentences], np.float32).reshape(-1, 1, EMBEDDING_SIZE),
     }
     info = {"episodes": [], "indx": [(each.first, each.last) for each in annotations]}
-    _save_dict(folder / "lang_annotations" / "auto_lang_ann.npy", {"language": language, "info": info})
+    _save_dict(folder / DEFAULT_SET / SENTENCES_FILE, {"language": language, "info": info})
 
 
 def write_goals(folder: Path) -> None:
@@ -53,7 +55,7 @@ def write_goals(folder: Path) -> None:
         name: {"ann": [task.sentences[0]], "emb": embed(task.sentences[0])[None]}
         for name, task in TASKS.items()
     }
-    _save_dict(folder / "lang_annotations" / "embeddings.npy", goals)
+    _save_dict(folder / DEFAULT_SET / GOALS_FILE, goals)
 
 
 def write_statistics(folder: Path, training: dict[str, np.ndarray]) -> None:
@@ -70,7 +72,7 @@ def write_statistics(folder: Path, training: dict[str, np.ndarray]) -> None:
     statistics["act_min_bound"] = training["actions"].min(axis=0).round(6).tolist()
     statistics["act_max_bound"] = training["actions"].max(axis=0).round(6).tolist()
     text = yaml.safe_dump(statistics, sort_keys=False, default_flow_style=None)
-    (folder / "statistics.yaml").write_text(text, encoding="utf-8")
+    (folder / STATISTICS_FILE).write_text(text, encoding="utf-8")
 
 
 def write_config(folder: Path, cameras: Sequence[str], use_egl: bool) -> None:

@@ -53,7 +53,7 @@ def annotated_starts(
             continue
         text, embedding = annotations.texts[number], annotations.embeddings[number][0]
         if standard_goals:
-            if task not in (goals or {}):
+            if task not in goals:
                 raise ValueError(f"embeddings.npy has no goal for {task!r}. Use standard_goals=False.")
             text, embedding = goals[task]["ann"][0], np.reshape(goals[task]["emb"], -1)
         lang = process_language({"language": np.array(embedding)}, dataset.transforms, True)["lang"]

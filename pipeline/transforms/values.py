@@ -60,10 +60,9 @@ class Normalize(FixedTransform):
     def __call__(self, frames: torch.Tensor) -> torch.Tensor:
         if not frames.is_floating_point():
             raise TypeError(f"Normalize needs floats, not {frames.dtype}: put ScaleImageTensor before it")
-        mean, std = (_constant(values, frames) for values in (self.mean, self.std))
-        return (frames - (mean[:, None, None] if mean.ndim else mean)).div_(
-            std[:, None, None] if std.ndim else std
-        )
+        constants = (_constant(values, frames) for values in (self.mean, self.std))
+        mean, std = (constant[:, None, None] if constant.ndim else constant for constant in constants)
+        return (frames - mean).div_(std)
 
 
 @dataclass
@@ -94,9 +93,8 @@ class AddDepthNoise(Transform):
     def on_batch(self, batch: torch.Tensor, randomness: Randomness) -> torch.Tensor:
         shape, rate = np.asarray(self.shape).item(), np.asarray(self.rate).item()
         factors = [np.random.default_rng(key).gamma(shape, 1 / rate) for key in randomness.keys.tolist()]
-        return batch * torch.tensor(factors, dtype=torch.float32).to(batch.device).view(
-            -1, *[1] * (batch.ndim - 1)
-        )
+        per_window = torch.tensor(factors, dtype=torch.float32).to(batch.device)
+        return batch * per_window.view(-1, *[1] * (batch.ndim - 1))
 
 
 @dataclass

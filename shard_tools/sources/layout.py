@@ -151,13 +151,8 @@ class _Finder:
             if len(stray := ranges.subtract(present, np.concatenate([episodes, others]))):
                 count, shown = ranges.lengths(stray).sum(), listed(ranges.described(stray), 10)
                 notes.append(f"{counted(count, 'frame')} outside every episode, not converted: {shown}")
-            unused = [
-                m
-                for g in self._listing.numbered()
-                if (g.stem, g.suffix) != (files.stem, files.suffix)
-                for m in g
-            ]
-            unused += self._listing.other_npz()
+            series = [g for g in self._listing.numbered() if (g.stem, g.suffix) != (files.stem, files.suffix)]
+            unused = [*(member for group in series for member in group), *self._listing.other_npz()]
         else:
             frames, unused = self._episode_files(bad_files)
             episodes = frames.episodes
@@ -248,9 +243,8 @@ class _Finder:
             if any(members):
                 found = read_annotation_set(self._tree, *members)
                 if sentences := found.sentences:
-                    elsewhere = ranges.covered(sentences.ranges, others) & ~ranges.covered(
-                        sentences.ranges, episodes
-                    )
+                    spans = sentences.ranges
+                    elsewhere = ranges.covered(spans, others) & ~ranges.covered(spans, episodes)
                     found = AnnotationSet(sentences.select(~elsewhere), found.goals)
                 sets[check_name(name, self._where)] = found
         return sets
