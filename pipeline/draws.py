@@ -4,6 +4,7 @@ Stored loader states must give the same order in every release, and NumPy does n
 generators. Any change to the arithmetic here breaks those states.
 """
 
+import math
 import zlib
 from typing import Any
 
@@ -12,6 +13,8 @@ import numpy as np
 _MASK = (1 << 64) - 1
 _GOLDEN, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 _U_GOLDEN, _U_FIRST, _U_SECOND, _U30, _U27, _U31 = map(np.uint64, (_GOLDEN, _FIRST, _SECOND, 30, 27, 31))
+_ROUNDS = 16  # a few would do for large counts, but small ones need these to be uniform
+_BLOCK = 1 << 14  # numbers permuted at once, which then stay in the CPU's cache
 
 
 def mix(keys: np.ndarray | int, counters: np.ndarray | int) -> np.ndarray:
@@ -52,13 +55,27 @@ def below(keys: np.ndarray, count: np.ndarray | int) -> np.ndarray:
     return (keys >> np.uint64(1)).astype(np.int64) % count
 
 
-def permutation(key: int, count: int) -> np.ndarray:
-    # Each number rides in the low bits of its own random value: a plain sort is faster than argsort.
-    bits = np.uint64(max(1, count - 1).bit_length())
-    values = np.empty(count, np.uint64)
-    for begin in range(0, count, 1 << 16):
-        numbers = np.arange(begin, min(count, begin + (1 << 16)))
-        values[begin : begin + len(numbers)] = mix(key, numbers) >> bits << bits | numbers.astype(np.uint64)
-    values.sort()
-    values &= (np.uint64(1) << bits) - np.uint64(1)
-    return values.view(np.int64)
+def permuted(key: int, count: int, places: np.ndarray) -> np.ndarray:
+    """What stands at these places of a random permutation of 0 .. count-1. The rest is never computed.
+
+    The numbers lie on a nearly square grid. Each round rotates every row, or every column, by a random amount
+    of its own: a Feistel network. A number that lands in the grid's spare cells goes through it again.
+    """
+    width = math.isqrt(max(0, count - 1)) + 1
+    sides = -(-count // width), width
+    shifts = [
+        below(mix(turn_key, np.arange(sides[1 - turn % 2])), sides[turn % 2]).astype(np.uint32)
+        for turn, turn_key in enumerate(mix(key, np.arange(_ROUNDS if count else 0)))
+    ]
+    numbers = places.astype(np.int64)
+    for begin in range(0, len(numbers), _BLOCK):
+        astray = np.arange(begin, min(len(numbers), begin + _BLOCK))
+        while len(astray):
+            cells = [axis.astype(np.uint32) for axis in np.divmod(numbers[astray], width)]
+            for turn, shift in enumerate(shifts):
+                moved = cells[turn % 2] + shift.take(cells[1 - turn % 2])
+                # The remainder without a division: below the side, subtracting it wraps round to billions.
+                cells[turn % 2] = np.minimum(moved, moved - np.uint32(sides[turn % 2]))
+            numbers[astray] = landed = cells[0].astype(np.int64) * width + cells[1]
+            astray = astray[landed >= count]
+    return numbers

@@ -91,14 +91,9 @@ class EpochOrder:
 
     def share(self, legs: Sequence[Leg], rank: int, length: int = 0, worker: Worker = ALONE) -> Share:
         """A rank's share of the last leg, followed by further laps until it has `length` windows."""
-        left = self._all(lap=0)
-        for number, leg in enumerate(legs[:-1]):
-            left = self._left_after(left, leg, self._key(0, number))
-        shares = [self._deal(left, legs[-1], rank, worker, self._key(0, len(legs) - 1), lap=0)]
-        del left
+        shares = [self._deal(legs, rank, worker, lap=0)]
         while sum(map(len, shares)) < length:
-            lap = len(shares)
-            shares.append(self._deal(self._all(lap), legs[-1], rank, worker, self._key(lap, 0), lap))
+            shares.append(self._deal(legs[-1:], rank, worker, lap=len(shares)))
         if len(shares) == 1:
             return shares[0]
         begins = np.cumsum([0, *map(len, shares)])
@@ -119,34 +114,44 @@ class EpochOrder:
     def _key(self, lap: int, leg: int) -> int:
         return draws.key_of("order", self.seed, self.epoch, lap, leg)
 
-    def _all(self, lap: int) -> np.ndarray:
+    def _deal(self, legs: Sequence[Leg], rank: int, worker: Worker, lap: int) -> Share:
+        """The last leg's share of what the earlier ones have left."""
+        length = share_length(self.windows, legs)
+        if not length:
+            return Share(np.empty(0, np.int64), _laps(0, 0, lap))
+        if self.clips is not None:
+            return self._deal_clips(self.clips, legs, rank, worker, lap)
+        taken = sum(leg.taken * leg.world_size for leg in legs[:-1])
+        places = np.arange(taken + rank, self.windows, legs[-1].world_size)
+        filler = np.full(length - len(places), taken + rank % (self.windows - taken))
+        mine, laps = worker.positions(length), _laps(len(places), len(filler), lap)
+        idx = np.concatenate([places, filler])[mine]
         if self.shuffle == "global":
-            return draws.permutation(self._key(lap, 0), self.windows)
-        return np.arange(self.windows)
+            idx = draws.permuted(self._key(lap, 0), self.windows, idx)
+        return Share(idx, laps[mine])
 
-    def _left_after(self, left: np.ndarray, leg: Leg, key: int) -> np.ndarray:
-        if self.clips is None or leg.taken * leg.world_size >= len(left):
-            return left[leg.taken * leg.world_size :]
-        remains = np.zeros(self.windows, bool)
-        line = _Line(left, self.clips, key)
-        for rank in range(leg.world_size):
-            idx, _ = _in_waves(line.part(rank, leg.world_size), self.clips, leg.pool_bytes, key)
-            remains[idx[leg.taken :]] = True
-        return np.flatnonzero(remains)
-
-    def _deal(self, left: np.ndarray, leg: Leg, rank: int, worker: Worker, key: int, lap: int) -> Share:
-        length = -(-len(left) // leg.world_size)
-        if self.clips is None or not length:
-            idx = left[rank :: leg.world_size]
-            filler = left[rank % max(1, len(left)) :][: length - len(idx)]
-            mine = worker.positions(length)
-            return Share(np.concatenate([idx, filler])[mine], _laps(len(idx), len(filler), lap)[mine])
+    def _deal_clips(
+        self, clips: ClipCosts, legs: Sequence[Leg], rank: int, worker: Worker, lap: int
+    ) -> Share:
+        left = np.arange(self.windows)
+        for number, earlier in enumerate(legs[:-1]):
+            left = self._left_after(left, clips, earlier, self._key(lap, number))
+        leg, key = legs[-1], self._key(lap, len(legs) - 1)
         # Each worker has clips of its own, or all of them would fetch every clip of the rank.
-        part, mine = _Line(left, self.clips, key).part(rank, leg.world_size), worker.stretch(length)
-        idx, waves = _in_waves(part[mine], self.clips, leg.pool_bytes // worker.count, key)
+        part = _Line(left, clips, key).part(rank, leg.world_size)
+        mine = worker.stretch(share_length(self.windows, legs))
+        idx, waves = _in_waves(part[mine], clips, leg.pool_bytes // worker.count, key)
         # The filler repeats the last window, whose clip is at hand.
         filler = (idx if len(idx) else left)[-1:][: mine.stop - mine.start - len(idx)]
         return Share(np.concatenate([idx, filler]), _laps(len(idx), len(filler), lap), waves)
+
+    def _left_after(self, left: np.ndarray, clips: ClipCosts, leg: Leg, key: int) -> np.ndarray:
+        remains = np.zeros(self.windows, bool)
+        line = _Line(left, clips, key)
+        for rank in range(leg.world_size):
+            idx, _ = _in_waves(line.part(rank, leg.world_size), clips, leg.pool_bytes, key)
+            remains[idx[leg.taken :]] = True
+        return np.flatnonzero(remains)
 
 
 def _laps(real: int, fillers: int, lap: int) -> np.ndarray:

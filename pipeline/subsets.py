@@ -37,8 +37,8 @@ class Subset:
             keep &= ranges.covered(annotations.ranges, region)
         rows = np.flatnonzero(keep)
         # The same order for every fraction, so a smaller one is part of a larger one.
-        order = draws.permutation(draws.key_of("fraction"), len(rows))
-        return np.sort(rows[order[: max(1, round(self.fraction * len(rows)))]])
+        places = np.arange(len(rows))[: max(1, round(self.fraction * len(rows)))]
+        return np.sort(rows[draws.permuted(draws.key_of("fraction"), len(rows), places)])
 
     def episode_ranges(self, split: Split, annotations: Annotations | None, span: int) -> np.ndarray:
         """The stretches of episodes to keep. `span` is the length of a range that has no window yet."""
