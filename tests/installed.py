@@ -2,9 +2,11 @@
 
 python -m tests.installed wheel
 python -m tests.installed git
-python -m tests.installed wheel numpy==1.24.0 torch==2.2.0    # other versions than the pinned ones
+python3.10 -m tests.installed oldest    # the lowest versions that setup.cfg allows; also runs the core tests
 """
 
+import configparser
+import re
 import shutil
 import subprocess
 import sys
@@ -28,7 +30,15 @@ print("converted and streamed with NumPy", numpy.__version__, "and torch", torch
 """
 
 
-def main(kind, *versions):
+def oldest_versions():
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    extras = setup["options.extras_require"]
+    wanted = [setup["options"]["install_requires"], extras["s3"], extras["webdataset"]]
+    return [f"{name}=={version}" for name, version in re.findall(r"(\S+)>=(\S+)", "\n".join(wanted))]
+
+
+def main(kind):
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
 
@@ -40,12 +50,18 @@ def main(kind, *versions):
             run(sys.executable, "-m", "build", "--quiet", "--outdir", folder, ROOT)
             (package,) = folder.glob("*.whl")
         venv.create(folder / "env", with_pip=True)
-        pins = versions or ["--constraint", ROOT / "requirements-dev.txt"]
+        pins = ["--constraint", ROOT / "requirements-dev.txt"]
+        if kind == "oldest":
+            pins = [*oldest_versions(), "pytest", "pytest-timeout", "psutil", "omegaconf"]
         run("env/bin/pip", "install", "--quiet", package, *pins)
         shutil.copy(ROOT / "tests/data/parity_dataset.zip", folder)
         run("env/bin/playshards", "convert", "parity_dataset.zip", "shards")
         run("env/bin/playshards", "verify", "shards", "parity_dataset.zip")
         run("env/bin/python", "-c", STREAM)
+        if kind == "oldest":
+            # The frameworks, and the launcher flags that their tests use, need torch 2.
+            core = [ROOT / "tests" / name for name in ("shard_tools", "pipeline", "test_version1.py")]
+            run("env/bin/pytest", *core, "--ignore", ROOT / "tests/pipeline/test_frameworks.py")
 
 
 if __name__ == "__main__":

@@ -21,6 +21,8 @@ from shard_tools import ShardError
 from tests import datasets
 from tests.datasets import assert_same, seen
 
+STORAGE = "untyped_storage" if hasattr(torch.Tensor, "untyped_storage") else "storage"  # before torch 2
+
 
 @pytest.fixture
 def dataset(shards):
@@ -122,7 +124,7 @@ def test_a_vis_and_a_lang_batch_per_step(shards):
         lambda images: images[3, 5:, 1],
         lambda images: images.numpy()[::2].T,
         lambda images: torch.from_dlpack(images.detach()),
-        lambda images: torch.empty(0, dtype=torch.uint8).set_(images.untyped_storage()),
+        lambda images: torch.empty(0, dtype=torch.uint8).set_(getattr(images, STORAGE)()),
     ],
 )
 def test_what_the_user_holds_is_never_overwritten(dataset, hold):
@@ -157,7 +159,7 @@ class SlowDevice(Device):
         if tensor.ndim < 4:
             return tensor
         moved = torch.empty_like(tensor)
-        self._copies.pending.append((moved.data_ptr(), tensor.data_ptr(), tensor.nbytes))
+        self._copies.pending.append((moved.data_ptr(), tensor.data_ptr(), tensor.numpy().nbytes))
         return moved
 
     @contextmanager

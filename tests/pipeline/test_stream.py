@@ -7,7 +7,6 @@ import pytest
 import torch
 import webdataset
 from torch.utils.data import DataLoader, default_collate
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 from pipeline import WindowDataset, WindowLoader, WindowStream, collate, collation
 from tests.datasets import STATE_ONLY, assert_same, seen
@@ -72,7 +71,9 @@ def test_copies_count_their_own_epochs(dataset):
 @pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}])
 def test_stateful_dataloader_resumes_at_every_step(dataset, shuffle, options):
     def make():
-        return StatefulDataLoader(WindowStream(dataset, shuffle), 16, **options)
+        return pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader(
+            WindowStream(dataset, shuffle), 16, **options
+        )
 
     loader = make()
     list(loader)

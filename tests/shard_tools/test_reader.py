@@ -55,7 +55,7 @@ def test_any_rows_fill_their_slots_and_nothing_else(fields, folder, name):
 @pytest.mark.parametrize("name", ["noisy", "noisy_of_two_blocks"])
 def test_raw_chunks_are_read_without_zstd(fields, folder, name, monkeypatch):
     monkeypatch.setattr("shard_tools.reader._workspace.open_stream", None)
-    (folder / "shard-000000.tar").read_bytes()  # into the page cache
+    monkeypatch.setattr("shard_tools.store._NO_WAIT", 0)  # whatever the page cache holds
     assert np.array_equal(Split(folder).read(name, range(8, 24)), fields[name][8:24])
 
 
