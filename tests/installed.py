@@ -52,7 +52,7 @@ def main(kind):
         venv.create(folder / "env", with_pip=True)
         pins = ["--constraint", ROOT / "requirements-dev.txt"]
         if kind == "oldest":
-            pins = [*oldest_versions(), "pytest", "pytest-timeout", "psutil", "omegaconf"]
+            pins = [*oldest_versions(), "pytest", "pytest-timeout", "psutil", "hydra-core"]
         run("env/bin/pip", "install", "--quiet", package, *pins)
         shutil.copy(ROOT / "tests/data/parity_dataset.zip", folder)
         run("env/bin/playshards", "convert", "parity_dataset.zip", "shards")

@@ -70,10 +70,10 @@ def test_copies_count_their_own_epochs(dataset):
 @pytest.mark.parametrize("shuffle", ["global", "streaming"])
 @pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}])
 def test_stateful_dataloader_resumes_at_every_step(dataset, shuffle, options):
+    torchdata = pytest.importorskip("torchdata.stateful_dataloader")
+
     def make():
-        return pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader(
-            WindowStream(dataset, shuffle), 16, **options
-        )
+        return torchdata.StatefulDataLoader(WindowStream(dataset, shuffle), 16, **options)
 
     loader = make()
     list(loader)
