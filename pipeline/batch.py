@@ -34,7 +34,6 @@ class Workbench:
     run: Callable[[Sequence[Task]], None] = run_alone
     shares: int = 1  # tasks to cut each field's decoding into
     device: Device = field(default_factory=lambda: open_device(None))
-    planar: bool = False  # lay images out channel by channel, as default collation otherwise would, slower
 
 
 PLAIN = Workbench()
@@ -102,19 +101,8 @@ class _Assembly:
 
     def _image(self, output: Output, depth: bool) -> torch.Tensor:
         frames = image_tensor(torch.from_numpy(self._arrays[output]), 2, depth=depth)
-        at = self._positions[output.layout]
-        if self._bench.planar and output.field not in self._dataset.transforms and not frames.is_contiguous():
-            frames = self._planar(frames.numpy(), at)
-        return self._padded(self._transformed(frames, output.field, at, large=True), output)
-
-    def _planar(self, frames: np.ndarray, at: Positions) -> torch.Tensor:
-        """NumPy transposes twice as fast as torch, and the padding needs only a plain copy."""
-        out = self._bench.allocate(frames.shape, frames.dtype)
-        is_new = np.diff(at.offsets, prepend=at.offsets[:, :1] - 1) != 0
-        for window, source, count in zip(out, frames, is_new.shape[1] - is_new[:, ::-1].argmax(axis=1)):
-            window[:count] = source[:count]
-            window[count:] = window[count - 1]
-        return torch.from_numpy(out)
+        transformed = self._transformed(frames, output.field, self._positions[output.layout], large=True)
+        return self._padded(transformed, output)
 
     def _state(self) -> torch.Tensor:
         outputs = self._dataset._outputs.state

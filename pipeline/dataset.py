@@ -16,7 +16,6 @@ from pipeline import draws
 from pipeline.arguments import at_least, check_choice
 from pipeline.batch import PLAIN, BatchRequest, Workbench, separated
 from pipeline.buffers import BufferPool
-from pipeline.data_loaders import asking_data_loader
 from pipeline.fetching import RangeFetcher
 from pipeline.local_files import local_files
 from pipeline.offsets import Bounds, Windows
@@ -235,7 +234,7 @@ class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):
         if not self.pad:  # sizes vary, so buffers would rarely fit again
             return 1, PLAIN
         self._buffers = self._buffers or BufferPool(group, spare=_SPARE_GROUPS)
-        return group, Workbench(self._buffers.lease, planar=asking_data_loader().stacks_on_one_thread)
+        return group, Workbench(self._buffers.lease)
 
     def _source(self, field: str) -> FieldReader | ResidentField:
         if not self._sources:

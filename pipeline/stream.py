@@ -1,5 +1,6 @@
 """`WindowStream`: the order of the windows, and who gets which."""
 
+import inspect
 import operator
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
@@ -13,7 +14,6 @@ from zlib_ng.zlib_ng import crc32
 from pipeline.arguments import at_least, check_choice
 from pipeline.batch import Batch, Workbench, separated
 from pipeline.clip_pool import clip_costs
-from pipeline.data_loaders import asking_data_loader
 from pipeline.dataset import WindowDataset
 from pipeline.epoch_clock import EpochClock
 from pipeline.order import ALONE, EpochOrder, Leg, Worker, share_length
@@ -102,6 +102,19 @@ class WindowStream(IterableDataset[dict[str, Any]]):
             )
 
 
+def _callers_batch_size() -> int:
+    """The batch size of the DataLoader that is asking, which torch does not tell a dataset.
+
+    Workers must take turns in whole batches, or each would end on a short one and `len()` would be wrong.
+    If this finds nothing, windows still come once each, and ranks still take equally many steps.
+    """
+    frame = inspect.currentframe()
+    while frame and "possibly_batched_index" not in frame.f_code.co_varnames:
+        frame = frame.f_back
+    indices = frame.f_locals["possibly_batched_index"] if frame else None
+    return len(indices) if isinstance(indices, list) else 1
+
+
 class _StreamIterator:
     """One worker's pass. torchdata's `StatefulDataLoader` saves and restores it."""
 
@@ -118,8 +131,7 @@ class _StreamIterator:
         if self._windows is None:
             info = get_worker_info()
             if self._worker is None:
-                # In whole batches, or each worker would end on a short one and `len()` would be wrong.
-                batch_size = self._stream._batch_size or asking_data_loader().batch_size
+                batch_size = self._stream._batch_size or _callers_batch_size()
                 self._worker = Worker(info.id, info.num_workers, batch_size) if info else ALONE
             self._windows = _windows(self._stream, self._epoch, self._worker, self._taken)
         window = next(self._windows)

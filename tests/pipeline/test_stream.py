@@ -150,21 +150,6 @@ def test_a_dataloader_over_the_dataset_equals_single_windows_and_respects_subcla
         assert_same(batches[1], default_collate([dataset[idx] for idx in range(50, 100)]))
 
 
-@pytest.mark.parametrize("offsets", [None, {"rgb_obs": [0]}, {"rgb_obs": [-2, 0, 0, 9, 40, 50, 1]}])
-@pytest.mark.parametrize("pad_with", ["repeat", "zeros"])
-def test_default_collation_in_workers_gets_planar_images_with_the_same_values(shards, offsets, pad_with):
-    class Checked(WindowDataset):
-        def __getitems__(self, indices):
-            windows = super().__getitems__(indices)
-            return [{**w, "planar": w["rgb_obs"]["rgb_static"].is_contiguous()} for w in windows]
-
-    dataset = Checked(shards / "validation", key="lang", offsets=offsets, pad_with=pad_with)
-    batches, expected = (list(DataLoader(dataset, 50, num_workers=workers)) for workers in (1, 0))
-    assert all(batch.pop("planar").all() for batch in batches)
-    assert not any(batch.pop("planar").any() for batch in expected)
-    assert_same(batches, expected)
-
-
 def test_the_stream_works_in_a_webdataset_pipeline(dataset):
     stages = WindowStream(dataset, batch_size=8), webdataset.to_tuple("idx", "actions"), webdataset.batched(8)
     batches = list(webdataset.WebLoader(webdataset.DataPipeline(*stages), batch_size=None, num_workers=2))
