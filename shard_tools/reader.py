@@ -88,7 +88,7 @@ class FrameRequest:
         for number in reversed(numbers):
             address, size, seed, checksum, first_piece, end_piece = read = plan.reads[number]
             shard, offset = shards[address >> OFFSET_BITS], address & OFFSET_MASK
-            data = None
+            data = None  # stays so if the frames are read in place
             if pending:
                 data = memoryview(pending[number]())
             elif not self._read_in_place(read, slot_bytes, first_slot, wait=cold):
@@ -99,13 +99,13 @@ class FrameRequest:
                         store.announce(shards[later >> OFFSET_BITS], later & OFFSET_MASK, length)
                 if cold and not store.read_into(shard, offset, size, [data], wait=True):
                     data = memoryview(store.read(shard, offset, size))
-            if data and crc32(data, seed) != checksum:
+            if data is not None and crc32(data, seed) != checksum:
                 data = memoryview(store.read_again(shard, offset, size, seed, checksum))
             for begin, end, frames, skip, count, slot, repeats in reversed(
                 plan.pieces[first_piece:end_piece]
             ):
                 slot -= first_slot
-                if data:
+                if data is not None:
                     # Stopping inside a chunk costs zstd an inner copy, dearer than a few more frames.
                     surplus = frames - skip - count
                     stop = slot + count + (surplus if surplus <= min(repeats, _CHEAP_SURPLUS) else 0)

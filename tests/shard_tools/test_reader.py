@@ -66,3 +66,10 @@ def test_damage_in_any_kind_of_chunk_is_named(folder, tmp_path, name):
     datasets.flip_byte(tmp_path / "copy/shard-000000.tar", int(index.addresses[index.holding(16)]) + 5000)
     with pytest.raises(ShardError, match=r"shard-000000\.tar is damaged"):
         split.read(name, range(8, 24))
+
+
+def test_a_chunk_that_the_index_calls_empty_is_an_error(folder):
+    split = Split(folder)
+    split.reader("still").index.sizes[0] = 0
+    with pytest.raises(ShardError, match=r"shard-000000\.tar is damaged"):
+        split.read("still", [0])
