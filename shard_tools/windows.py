@@ -5,6 +5,8 @@ from collections.abc import Callable
 import mmh3
 import numpy as np
 
+from shard_tools.ranges import counting
+
 
 def fnv1_32(text: str) -> int:
     """FNV-1 as the official CALVIN repository ends up computing it: from 0, over UTF-16LE."""
@@ -26,13 +28,11 @@ class WindowTable:
         self.min_size, self.max_size = min_size, max_size
         counts = np.maximum(0, (ranges[:, 1] - min_size - ranges[:, 0]) // stride + 1)
         self.owners = np.repeat(np.arange(len(ranges), dtype=np.int32), counts)
-        # Each start is summed up in place from its step, since fresh arrays of this size are the main cost.
-        firsts, counts = ranges[counts > 0, 0], counts[counts > 0]
-        steps = np.full(counts.sum(), stride, np.int64)
-        steps[np.cumsum(counts) - counts] = firsts - np.r_[0, firsts + (counts - 1) * stride][:-1]
-        run_ends = np.append(np.flatnonzero(steps[1:] != 1), len(steps) - 1)
-        self.starts = np.cumsum(steps, out=steps)
-        self.caps = np.empty(len(steps), np.int32)
+        self.starts = counting(counts)
+        self.starts *= stride
+        self.starts += np.repeat(ranges[:, 0], counts)
+        self.caps = np.empty(len(self.starts), np.int32)
+        run_ends = np.append(np.flatnonzero(np.diff(self.starts) != 1), len(self) - 1)
         for begin in range(0, len(self), _BLOCK):
             idx = np.arange(begin, min(begin + _BLOCK, len(self)))
             self.caps[idx] = self._caps(idx, run_ends, ranges[self.owners[idx], 1])

@@ -12,7 +12,8 @@ import yaml
 from envs.calvin_simulator import CONFIG, PLAY_TABLE_TARGET
 from envs.play_table.play import Annotation
 from envs.play_table.tasks import TASKS
-from shard_tools.annotations import DEFAULT_SET, GOALS_FILE, SENTENCES_FILE
+from shard_tools.annotations import DEFAULT_SET, GOALS_FILE, SENTENCES_FILE, Annotations
+from shard_tools.ranges import as_ranges, lengths
 from shard_tools.sources.layout import RANGES_FILE, SCENES_FILE, STATISTICS_FILE
 
 # The width of CALVIN's default embeddings, so that its model configurations fit.
@@ -33,21 +34,18 @@ def _save_dict(path: Path, value: dict[str, Any]) -> None:
 
 
 def write_index(folder: Path, episodes: list[tuple[int, int]]) -> None:
-    ranges = np.array(episodes, dtype=np.int64)
+    ranges = as_ranges(episodes)
     np.save(folder / RANGES_FILE, ranges)
-    np.save(folder / "ep_lens.npy", ranges[:, 1] - ranges[:, 0] + 1)
+    np.save(folder / "ep_lens.npy", lengths(ranges))
     _save_dict(folder / SCENES_FILE, {"play_table": [episodes[0][0], episodes[-1][1]]})
 
 
 def write_annotations(folder: Path, annotations: list[Annotation]) -> None:
     sentences = [each.sentence for each in annotations]
-    language = {
-        "ann": sentences,
-        "task": [each.task for each in annotations],
-        "emb": np.array([embed(each) for each in sentences], np.float32).reshape(-1, 1, EMBEDDING_SIZE),
-    }
-    info = {"episodes": [], "indx": [(each.first, each.last) for each in annotations]}
-    _save_dict(folder / DEFAULT_SET / SENTENCES_FILE, {"language": language, "info": info})
+    spans = as_ranges([(each.first, each.last) for each in annotations])
+    embeddings = np.array([embed(each) for each in sentences], np.float32).reshape(-1, 1, EMBEDDING_SIZE)
+    table = Annotations(spans, sentences, [each.task for each in annotations], embeddings)
+    _save_dict(folder / DEFAULT_SET / SENTENCES_FILE, table.to_calvin())
 
 
 def write_goals(folder: Path) -> None:

@@ -54,12 +54,8 @@ class SplitJob:
             self._found, self._replacing = Findings(), True
 
     def run(self) -> SplitReport:
-        job, destination, report, published = (
-            self._job,
-            self._destination,
-            self._report,
-            self._found.published,
-        )
+        job, destination, report = self._job, self._destination, self._report
+        published = self._found.published
         if self._replacing:
             self._clear()
         own_names = {shard_name(number) for number in job.own}
@@ -154,7 +150,7 @@ class SplitJob:
         entries = {
             name: entry for name, entry in earlier.items() if entry.attached or name not in annotations
         }
-        for name in annotations.keys() - entries.keys():
+        for name in sorted(annotations.keys() - entries.keys()):
             entries[name] = annotations[name].entry(files, attached=False)
         if not published:
             entries |= self._recovered_sets(files)
