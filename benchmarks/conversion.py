@@ -13,7 +13,7 @@ import numpy as np
 
 from benchmarks import measuring
 from benchmarks.measuring import DESIGN, Usage, medians, report, run_command
-from shard_tools import Split
+from playshards.shard_tools import Split
 
 ABCD_MEMBERS = 2_400_000
 LONG_EPISODE = 44_000

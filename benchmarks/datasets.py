@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shard_tools import ShardError
-from shard_tools.annotations import SENTENCES_FILE, Annotations
-from shard_tools.manifest import checksum_of
-from shard_tools.sources.layout import RANGES_FILE, SCENES_FILE, SourceSplit, find_splits
-from shard_tools.split import ROOT_SET
+from playshards.shard_tools import ShardError
+from playshards.shard_tools.format.annotations import SENTENCES_FILE, Annotations
+from playshards.shard_tools.format.calvin_names import RANGES_FILE, SCENES_FILE
+from playshards.shard_tools.format.manifest import checksum_of
+from playshards.shard_tools.format.split import ROOT_SET
+from playshards.shard_tools.sources.layout import SourceSplit, find_splits
 
 DEMO_DATA = Path("out/demo/npz")
 RECEIPT = ".repeated.json"  # what the folder was made from, and which files were made

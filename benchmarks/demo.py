@@ -13,11 +13,11 @@ from torch.utils.data import DataLoader, Dataset, RandomSampler
 
 from benchmarks.measuring import windows_per_second
 from benchmarks.throughput.windows import frame_path, load_frames
-from pipeline import WindowDataset, WindowLoader, WindowStream
-from shard_tools import Split
-from shard_tools.field_roles import default_obs_space
-from shard_tools.manifest import checksum_of
-from shard_tools.split import split_locations
+from playshards.pipeline import WindowDataset, WindowLoader, WindowStream
+from playshards.shard_tools import Split
+from playshards.shard_tools.format.field_roles import default_obs_space
+from playshards.shard_tools.format.manifest import checksum_of
+from playshards.shard_tools.format.split import split_locations
 
 _BASELINE_WINDOWS = 128
 

@@ -12,7 +12,7 @@ from aiohttp import web
 
 from benchmarks import measuring
 from benchmarks.measuring import medians, report
-from pipeline import WindowLoader, WindowStream
+from playshards.pipeline import WindowLoader, WindowStream
 
 
 def serve(folder: Path, listener: socket.socket) -> None:

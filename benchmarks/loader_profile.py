@@ -16,12 +16,12 @@ import psutil
 
 from benchmarks import measuring
 from benchmarks.measuring import report
-from pipeline import WindowLoader, WindowStream
+from playshards.pipeline import WindowLoader, WindowStream
 
 _LOOP = """
 import sys, time
 from benchmarks.measuring import design_windows
-from pipeline import WindowLoader, WindowStream
+from playshards.pipeline import WindowLoader, WindowStream
 loader = WindowLoader(WindowStream(design_windows(sys.argv[1])), threads=2, batches_per_epoch=10**4)
 for number, _ in enumerate(loader):
     if number == 100:

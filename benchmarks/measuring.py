@@ -13,8 +13,8 @@ import psutil
 
 from benchmarks.datasets import DEMO_DATA, repeated_dataset
 from benchmarks.throughput.workloads import WORKLOADS
-from pipeline import WindowDataset
-from shard_tools import ShardError, convert
+from playshards.pipeline import WindowDataset
+from playshards.shard_tools import ShardError, convert
 
 DESIGN = WORKLOADS["design"]
 

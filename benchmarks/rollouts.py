@@ -16,7 +16,7 @@ from typing import Any
 import click
 import torch
 
-from envs import (
+from playshards.envs import (
     CalvinEnvWrapper,
     PlayTableEnv,
     RolloutRunner,
@@ -25,9 +25,9 @@ from envs import (
     record,
     task_solved,
 )
-from pipeline import WindowDataset
-from pipeline.transforms import Compose, Normalize, NormalizeVector, ScaleImageTensor
-from shard_tools import Split, convert
+from playshards.pipeline import WindowDataset
+from playshards.pipeline.transforms import Compose, Normalize, NormalizeVector, ScaleImageTensor
+from playshards.shard_tools import Split, convert
 
 MAX_OVERHEAD, MIN_SPEEDUP = 0.05, 1.7
 OBS_SPACE = {

@@ -11,17 +11,18 @@ import click
 import numpy as np
 
 from benchmarks.measuring import design_windows, peak_megabytes, repeats_option, report
-from pipeline import WindowLoader, WindowStream
-from pipeline.clip_pool import wave_reads
-from pipeline.order import Leg
-from shard_tools import ranges
-from shard_tools.codec import CHUNK, IMAGE_CHUNK_FRAMES, LOW_DIMENSIONAL_CHUNK_FRAMES
-from shard_tools.conversion.plan import deal_clips
-from shard_tools.destination import Destination
-from shard_tools.manifest import Field, Shard
-from shard_tools.publishing import Contents, publish
-from shard_tools.shard_file import CLIP_FRAMES, ShardRecord, shard_name
-from shard_tools.tables import Files
+from playshards.pipeline import WindowLoader, WindowStream
+from playshards.pipeline.ordering.epoch_order import Leg
+from playshards.pipeline.reading.compressed_waves import wave_reads
+from playshards.shard_tools import ranges
+from playshards.shard_tools.codecs.lossless import CHUNK, IMAGE_CHUNK_FRAMES, LOW_DIMENSIONAL_CHUNK_FRAMES
+from playshards.shard_tools.conversion.plan import deal_clips
+from playshards.shard_tools.conversion.publishing import Contents, publish
+from playshards.shard_tools.conversion.shard_file import CLIP_FRAMES, ShardRecord
+from playshards.shard_tools.fields import Field
+from playshards.shard_tools.format.manifest import Shard, shard_name
+from playshards.shard_tools.format.tables import Files
+from playshards.shard_tools.storage.destination import Destination
 
 ABCD_FRAMES, ABCD_EPISODES = 2_307_122, 178
 STORED_BYTES = {  # per frame, as the fast profile stores CALVIN's

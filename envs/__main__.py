@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 import envs
-from envs.rollouts.report import merge_reports, read_report, write_report
+from playshards.envs.rollouts.report import merge_reports, read_report, write_report
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from envs import egl
+from playshards.envs import egl
 
 CONFIG = Path(".hydra", "merged_config.yaml")
 PLAY_TABLE_TARGET = "envs.PlayTableEnv"

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from gym import spaces
 
-from envs import egl
-from envs.calvin_simulator import forget_connection, make_calvin_simulator
-from envs.wrappers import FourValueWrapper, Step
-from pipeline import process_depth, process_rgb, process_state
+from playshards.envs import egl
+from playshards.envs.calvin_simulator import forget_connection, make_calvin_simulator
+from playshards.envs.wrappers import FourValueWrapper, Step
+from playshards.pipeline.batching.processing import process_depth, process_rgb, process_state
 
 
 class CalvinEnvWrapper(FourValueWrapper):

@@ -7,7 +7,7 @@ import gym
 import gymnasium
 import numpy as np
 
-from envs.wrappers import Step
+from playshards.envs.wrappers import Step
 
 # How gym before 0.26 told a time limit from the end of the task.
 TRUNCATED = "TimeLimit.truncated"

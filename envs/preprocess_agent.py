@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from envs.summaries import HistogramSummary, ImageSummary, ScalarSummary
+from playshards.envs.summaries import HistogramSummary, ImageSummary, ScalarSummary
 
 NORM_TYPES = ("zero_mean", "imagenet")
 

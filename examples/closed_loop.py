@@ -16,7 +16,7 @@ import click
 import torch
 from torch import nn
 
-from envs import (
+from playshards.envs import (
     CalvinEnvWrapper,
     PlayTableEnv,
     RolloutError,
@@ -25,9 +25,9 @@ from envs import (
     record,
     task_solved,
 )
-from pipeline import WindowDataset, WindowLoader, WindowStream
-from pipeline.transforms import NormalizeVector
-from shard_tools import ShardError, Split, convert
+from playshards.pipeline import WindowDataset, WindowLoader, WindowStream
+from playshards.pipeline.transforms import NormalizeVector
+from playshards.shard_tools import ShardError, Split, convert
 
 OBS_SPACE = {
     "rgb_obs": [],

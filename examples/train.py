@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from examples.policy import SmallPolicy, windows
-from pipeline import WindowLoader, WindowStream
+from playshards.pipeline import WindowLoader, WindowStream
 
 
 @click.command(help=__doc__)

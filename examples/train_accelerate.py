@@ -11,7 +11,7 @@ import torch
 from accelerate import Accelerator
 
 from examples.policy import SmallPolicy, windows
-from pipeline import WindowLoader, WindowStream
+from playshards.pipeline import WindowLoader, WindowStream
 
 
 @click.command(help=__doc__)

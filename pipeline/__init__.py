@@ -1,19 +1,25 @@
 """Shards to windows to batches."""
 
-from pipeline.collation import collate
-from pipeline.dataset import WindowDataset
-from pipeline.joint import JointLoader
-from pipeline.loader import WindowLoader
-from pipeline.offsets import Goal
-from pipeline.processing import (
-    get_state_info_dict,
-    process_actions,
-    process_depth,
-    process_language,
-    process_rgb,
-    process_state,
-)
-from pipeline.stream import WindowStream
+from typing import TYPE_CHECKING
+
+from playshards.bare_names import serve_bare_name
+from playshards.lazy_names import lazy_names
+
+if TYPE_CHECKING:
+    from playshards.pipeline.batching.collation import collate
+    from playshards.pipeline.batching.processing import (
+        get_state_info_dict,
+        process_actions,
+        process_depth,
+        process_language,
+        process_rgb,
+        process_state,
+    )
+    from playshards.pipeline.datasets.window_dataset import WindowDataset
+    from playshards.pipeline.loading.joint_loader import JointLoader
+    from playshards.pipeline.loading.loader import WindowLoader
+    from playshards.pipeline.loading.stream import WindowStream
+    from playshards.pipeline.windows.offsets import Goal
 
 __all__ = [
     "Goal",
@@ -29,3 +35,6 @@ __all__ = [
     "process_rgb",
     "process_state",
 ]
+
+__getattr__, __dir__ = lazy_names(globals())
+serve_bare_name(globals())

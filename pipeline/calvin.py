@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from pipeline.dataset import WindowDataset
-from pipeline.local_files import local_files
-from pipeline.processing import Transforms
-from shard_tools.annotations import DEFAULT_SET
-from shard_tools.store import Location
+from playshards.pipeline.batching.processing import Transforms
+from playshards.pipeline.datasets.local_files import local_files
+from playshards.pipeline.datasets.window_dataset import WindowDataset
+from playshards.shard_tools.format.annotations import DEFAULT_SET
+from playshards.shard_tools.storage.store import Location
 
 __all__ = ["ShardDataset"]
 

@@ -5,13 +5,13 @@ from typing import Any, Literal
 
 from lightning.pytorch import LightningDataModule, Trainer
 
-from pipeline.dataset import WindowDataset
-from pipeline.joint import JointLoader
-from pipeline.loader import WindowLoader
-from pipeline.stream import WindowStream
-from pipeline.transforms import build_transforms
-from shard_tools import Split
-from shard_tools.store import Location, join
+from playshards.pipeline.datasets.window_dataset import WindowDataset
+from playshards.pipeline.loading.joint_loader import JointLoader
+from playshards.pipeline.loading.loader import WindowLoader
+from playshards.pipeline.loading.stream import WindowStream
+from playshards.pipeline.transforms import build_transforms
+from playshards.shard_tools.format.split import Split
+from playshards.shard_tools.storage.store import Location, join
 
 __all__ = ["WindowDataModule"]
 

@@ -1,11 +1,20 @@
 """npz datasets to shards, and the shard format. Nothing here imports torch."""
 
-from shard_tools.annotating import annotate
-from shard_tools.codec import decode_member
-from shard_tools.conversion.job import convert
-from shard_tools.errors import ShardError
-from shard_tools.split import Split
-from shard_tools.verification import verify
-from shard_tools.writer import ShardWriter
+from typing import TYPE_CHECKING
+
+from playshards.bare_names import serve_bare_name
+from playshards.lazy_names import lazy_names
+
+if TYPE_CHECKING:
+    from playshards.shard_tools.codecs.lossless import decode_member
+    from playshards.shard_tools.commands.annotating import annotate
+    from playshards.shard_tools.commands.verification import verify
+    from playshards.shard_tools.conversion.job import convert
+    from playshards.shard_tools.conversion.writer import ShardWriter
+    from playshards.shard_tools.errors import ShardError
+    from playshards.shard_tools.format.split import Split
 
 __all__ = ["ShardError", "ShardWriter", "Split", "annotate", "convert", "decode_member", "verify"]
+
+__getattr__, __dir__ = lazy_names(globals())
+serve_bare_name(globals())

@@ -1,4 +1,4 @@
-from shard_tools.cli import main
+from playshards.shard_tools.commands.cli import main
 
 if __name__ == "__main__":
     main(prog_name="playshards")

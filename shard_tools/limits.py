@@ -1,6 +1,6 @@
 """Limits on what a dataset may hold, far above real use, checked before memory is spent."""
 
-from shard_tools.errors import ShardError
+from playshards.shard_tools.errors import ShardError
 
 MIB = 1 << 20
 

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from shard_tools import limits
-from shard_tools.errors import ShardError
+from playshards.shard_tools import limits
+from playshards.shard_tools.errors import ShardError
 
 
 def as_ranges(rows: ArrayLike) -> np.ndarray:

@@ -34,7 +34,7 @@ def oldest_versions():
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
     extras = setup["options.extras_require"]
-    wanted = [setup["options"]["install_requires"], extras["s3"], extras["webdataset"]]
+    wanted = [setup["options"]["install_requires"], extras["s3"]]
     return [f"{name}=={version}" for name, version in re.findall(r"(\S+)>=(\S+)", "\n".join(wanted))]
 
 

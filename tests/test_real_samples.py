@@ -8,8 +8,8 @@ import pytest
 
 from pipeline import WindowDataset, WindowLoader, WindowStream
 from pipeline.transforms import build_transforms
+from playshards.shard_tools.sources.npy_format import load_npy
 from shard_tools import Split, annotate, convert, verify
-from shard_tools.sources.npy_format import load_npy
 
 
 @pytest.mark.parametrize("profile", ["fast", "small"])

@@ -18,8 +18,8 @@ from benchmarks.throughput.session import Settings, measure
 from benchmarks.throughput.table import markdown
 from benchmarks.throughput.targets import targets
 from benchmarks.throughput.workloads import WORKLOADS
-from shard_tools import ShardError
-from shard_tools.conversion.backends import available_cores
+from playshards.shard_tools import ShardError
+from playshards.shard_tools.machine import available_cores
 
 _FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)
 _COUNT = click.IntRange(min=1)

@@ -21,9 +21,9 @@ from benchmarks.throughput.loaders import LOADERS
 from benchmarks.throughput.matrix import Cell
 from benchmarks.throughput.page_cache import evict
 from benchmarks.throughput.workloads import WORKLOADS, Workload
-from shard_tools.annotations import DEFAULT_SET, SENTENCES_FILE
-from shard_tools.conversion.backends import available_cores
-from shard_tools.manifest import checksum_of
+from playshards.shard_tools.format.annotations import DEFAULT_SET, SENTENCES_FILE
+from playshards.shard_tools.format.manifest import checksum_of
+from playshards.shard_tools.machine import available_cores
 
 CHECK_BATCH_SIZE = 2
 

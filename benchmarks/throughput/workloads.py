@@ -40,7 +40,7 @@ class Workload:
         if not self.hulc_transforms:
             return {}
         # Imported late, since a peer's own interpreter need not have our dependencies.
-        from pipeline import transforms as t
+        from playshards.pipeline import transforms as t
 
         def camera(side: int, pad: int) -> t.Compose:
             shift = t.RandomShiftsAug(pad if random else 0)

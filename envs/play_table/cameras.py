@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pybullet
 
-from envs.play_table.robot import Panda
+from playshards.envs.play_table.robot import Panda
 
 
 class Camera(NamedTuple):

@@ -10,11 +10,11 @@ import numpy as np
 import pybullet
 from gym import spaces
 
-from envs import egl
-from envs.play_table import layout
-from envs.play_table.cameras import CAMERAS, photograph
-from envs.play_table.robot import Panda
-from envs.play_table.scene import Scene, random_scene_obs
+from playshards.envs import egl
+from playshards.envs.play_table import layout
+from playshards.envs.play_table.cameras import CAMERAS, photograph
+from playshards.envs.play_table.robot import Panda
+from playshards.envs.play_table.scene import Scene, random_scene_obs
 
 
 class _Connection:

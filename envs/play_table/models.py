@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import pybullet_data
 
-from envs.play_table.layout import BUTTON, DRAWER, HANDLE_WIDTH, SLIDER, SWITCH, Mechanism, Vector
+from playshards.envs.play_table.layout import BUTTON, DRAWER, HANDLE_WIDTH, SLIDER, SWITCH, Mechanism, Vector
 
 Colour = tuple[float, float, float, float]
 

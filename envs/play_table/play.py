@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from envs.play_table import layout
-from envs.play_table.env import PlayTableEnv
-from envs.play_table.scripted_policy import scripted_action, tidying_action
-from envs.play_table.tasks import OPPOSITES, TASKS
+from playshards.envs.play_table import layout
+from playshards.envs.play_table.env import PlayTableEnv
+from playshards.envs.play_table.scripted_policy import scripted_action, tidying_action
+from playshards.envs.play_table.tasks import OPPOSITES, TASKS
 
 # CALVIN's annotations span at least 33 frames, so every usual window size fits in one.
 MIN_ANNOTATION_STEPS = 33

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pybullet
 
-from envs.play_table.layout import ARM_JOINTS, GRIPPER_ACTION, GRIPPER_WIDTH, ROBOT_BASE
-from envs.play_table.models import BLACK, load_fixed, panda_urdf
+from playshards.envs.play_table.layout import ARM_JOINTS, GRIPPER_ACTION, GRIPPER_WIDTH, ROBOT_BASE
+from playshards.envs.play_table.models import BLACK, load_fixed, panda_urdf
 
 ARM, FINGERS, TOOL_LINK = tuple(range(7)), (9, 10), 11
 FINGER_TRAVEL = 0.04

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pybullet
 
-from envs.play_table.layout import (
+from playshards.envs.play_table.layout import (
     BLOCK_POSES,
     BLOCK_SIZE,
     BULB,
@@ -18,7 +18,7 @@ from envs.play_table.layout import (
     SWITCH,
     Mechanism,
 )
-from envs.play_table.models import LINKS, UNLIT, load_fixed, table_urdf
+from playshards.envs.play_table.models import LINKS, UNLIT, load_fixed, table_urdf
 
 BLOCK_COLOURS = {
     "block_red": (0.85, 0.1, 0.1, 1),

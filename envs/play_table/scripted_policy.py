@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from envs.play_table import layout
-from envs.play_table.layout import BUTTON, SWITCH, Mechanism, wrap_angle
-from envs.play_table.tasks import LiftBlock, MoveDoor, find_task
+from playshards.envs.play_table import layout
+from playshards.envs.play_table.layout import BUTTON, SWITCH, Mechanism, wrap_angle
+from playshards.envs.play_table.tasks import LiftBlock, MoveDoor, find_task
 
 OPEN, CLOSE = 1.0, -1.0
 # Above every handle.

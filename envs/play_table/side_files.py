@@ -9,12 +9,12 @@ import mmh3
 import numpy as np
 import yaml
 
-from envs.calvin_simulator import CONFIG, PLAY_TABLE_TARGET
-from envs.play_table.play import Annotation
-from envs.play_table.tasks import TASKS
-from shard_tools.annotations import DEFAULT_SET, GOALS_FILE, SENTENCES_FILE, Annotations
-from shard_tools.ranges import as_ranges, lengths
-from shard_tools.sources.layout import RANGES_FILE, SCENES_FILE, STATISTICS_FILE
+from playshards.envs.calvin_simulator import CONFIG, PLAY_TABLE_TARGET
+from playshards.envs.play_table.play import Annotation
+from playshards.envs.play_table.tasks import TASKS
+from playshards.shard_tools.format.annotations import DEFAULT_SET, GOALS_FILE, SENTENCES_FILE, Annotations
+from playshards.shard_tools.format.calvin_names import RANGES_FILE, SCENES_FILE, STATISTICS_FILE
+from playshards.shard_tools.ranges import as_ranges, lengths
 
 # The width of CALVIN's default embeddings, so that its model configurations fit.
 EMBEDDING_SIZE = 384

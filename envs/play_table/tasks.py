@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from envs.play_table.layout import DRAWER, SLIDER, Mechanism
+from playshards.envs.play_table.layout import DRAWER, SLIDER, Mechanism
 
 Info = dict[str, Any]
 

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from envs.rollouts.processes import Workers
-from envs.rollouts.seeding import POLICY, seed_globals
-from envs.rollouts.simulators import Job, Outcome, goal_on_device_of
-from envs.rollouts.starts import batched_goal
+from playshards.envs.rollouts.processes import Workers
+from playshards.envs.rollouts.seeding import POLICY, seed_globals
+from playshards.envs.rollouts.simulators import Job, Outcome, goal_on_device_of
+from playshards.envs.rollouts.starts import batched_goal
 
 
 def _join(values: list[Any], batched: bool = True) -> Any:

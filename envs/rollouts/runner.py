@@ -11,15 +11,15 @@ import numpy as np
 import torch.distributed
 from tqdm import tqdm
 
-from envs.calvin_simulator import as_success_check
-from envs.rollouts.lockstep import roll_out_together
-from envs.rollouts.processes import RolloutError, Workers
-from envs.rollouts.report import Report, build_report, merge_reports, write_report
-from envs.rollouts.seeding import keeping_global_generators
-from envs.rollouts.simulators import Job, Outcome, Simulators
-from envs.rollouts.starts import Start
-from envs.wrappers import checked_count
-from pipeline.ranks import resolve_rank
+from playshards.envs.calvin_simulator import as_success_check
+from playshards.envs.rollouts.lockstep import roll_out_together
+from playshards.envs.rollouts.processes import RolloutError, Workers
+from playshards.envs.rollouts.report import Report, build_report, merge_reports, write_report
+from playshards.envs.rollouts.seeding import keeping_global_generators
+from playshards.envs.rollouts.simulators import Job, Outcome, Simulators
+from playshards.envs.rollouts.starts import Start
+from playshards.envs.wrappers import checked_count
+from playshards.pipeline.ordering.ranks import resolve_rank
 
 
 class RolloutRunner:

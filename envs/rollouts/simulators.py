@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from envs.rollouts.seeding import POLICY, SIMULATOR, seed_globals
-from envs.rollouts.starts import Start, goal_of
-from envs.rollouts.video import write_video
+from playshards.envs.rollouts.seeding import POLICY, SIMULATOR, seed_globals
+from playshards.envs.rollouts.starts import Start, goal_of
+from playshards.envs.rollouts.video import write_video
 
 SuccessCheck = Callable[[Any, Any, str], bool]
 Outcome = dict[str, Any]

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from envs.wrappers import checked_count
-from pipeline import process_language
+from playshards.envs.wrappers import checked_count
+from playshards.pipeline.batching.processing import process_language
 
 
 @dataclass(frozen=True, eq=False)

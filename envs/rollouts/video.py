@@ -6,7 +6,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from envs.play_table.layout import CONTROL_HZ
+from playshards.envs.play_table.layout import CONTROL_HZ
 
 
 def write_video(folder: Path, index: int, task: str, success: bool, frames: list[np.ndarray]) -> str:

@@ -1,16 +1,21 @@
 """The transforms that CALVIN configurations name, on plain torch, for one window or a whole batch."""
 
-from pipeline.transforms.base import Compose
-from pipeline.transforms.configuration import build_transforms
-from pipeline.transforms.geometry import RandomCrop, RandomShiftsAug, Resize
-from pipeline.transforms.values import (
-    AddDepthNoise,
-    AddGaussianNoise,
-    Normalize,
-    NormalizeVector,
-    RelativeActions,
-    ScaleImageTensor,
-)
+from typing import TYPE_CHECKING
+
+from playshards.lazy_names import lazy_names
+
+if TYPE_CHECKING:
+    from playshards.pipeline.transforms.base import Compose
+    from playshards.pipeline.transforms.configuration import build_transforms
+    from playshards.pipeline.transforms.geometry import RandomCrop, RandomShiftsAug, Resize
+    from playshards.pipeline.transforms.values import (
+        AddDepthNoise,
+        AddGaussianNoise,
+        Normalize,
+        NormalizeVector,
+        RelativeActions,
+        ScaleImageTensor,
+    )
 
 __all__ = [
     "AddDepthNoise",
@@ -25,3 +30,5 @@ __all__ = [
     "ScaleImageTensor",
     "build_transforms",
 ]
+
+__getattr__, __dir__ = lazy_names(globals())

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pipeline import draws
+from playshards.pipeline import draws
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 import yaml
 
-from pipeline.transforms import geometry, values
-from pipeline.transforms.base import Compose
-from shard_tools import ShardError, Split, limits
-from shard_tools.errors import listed
-from shard_tools.sources.layout import STATISTICS_FILE
-from shard_tools.store import Location
+from playshards.pipeline.transforms import geometry, values
+from playshards.pipeline.transforms.base import Compose
+from playshards.shard_tools import limits
+from playshards.shard_tools.errors import ShardError, listed
+from playshards.shard_tools.format.calvin_names import STATISTICS_FILE
+from playshards.shard_tools.format.split import Split
+from playshards.shard_tools.storage.store import Location
 
 _KNOWN: dict[str, Callable[..., Any]] = {
     transform.__name__: transform

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from pipeline import draws
-from pipeline.transforms.base import FixedTransform, Randomness, Transform
+from playshards.pipeline import draws
+from playshards.pipeline.transforms.base import FixedTransform, Randomness, Transform
 
 Size = int | Sequence[int]
 

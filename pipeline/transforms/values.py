@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 import torch
 
-from pipeline.transforms.base import FixedTransform, Randomness, Transform
+from playshards.pipeline.transforms.base import FixedTransform, Randomness, Transform
 
 Numbers = float | Sequence[float]
 

@@ -6,13 +6,12 @@ from typing import TypeVar
 
 from tqdm import tqdm
 
-from shard_tools import ranges
-from shard_tools.conversion.backends import Workers
-from shard_tools.conversion.plan import Plan
-from shard_tools.conversion.shard_task import ShardTask
-from shard_tools.destination import Destination
-from shard_tools.manifest import checksum_of
-from shard_tools.shard_file import shard_name
+from playshards.shard_tools import ranges
+from playshards.shard_tools.conversion.backends import Workers
+from playshards.shard_tools.conversion.plan import Plan
+from playshards.shard_tools.conversion.shard_task import ShardTask
+from playshards.shard_tools.format.manifest import checksum_of, shard_name
+from playshards.shard_tools.storage.destination import Destination
 
 T = TypeVar("T")
 

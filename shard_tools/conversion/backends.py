@@ -11,16 +11,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
-from shard_tools.errors import ShardError
+from playshards.shard_tools.errors import ShardError
 
 BACKENDS = ("local", "ray")
 
 Submit = Callable[[Callable[[], Any]], Future]
-
-
-def available_cores() -> int:
-    """The cores this process may use, which under Slurm are fewer than the machine's."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Workers:

@@ -6,16 +6,25 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from shard_tools.conversion.assignment import Assignment
-from shard_tools.conversion.backends import Workers
-from shard_tools.conversion.shard_task import BadFrames
-from shard_tools.destination import Destination
-from shard_tools.errors import ShardError, listed
-from shard_tools.manifest import MANIFEST, PLAN_FILE, WORK_FOLDER, Manifest, NewerFormatError, checksum_of
-from shard_tools.publishing import MARKER, add_episodes, add_side_files
-from shard_tools.shard_file import SHARD_NAME, shard_name
-from shard_tools.store import MissingFileError
-from shard_tools.tables import TABLES, stored_tables
+from playshards.shard_tools.conversion.assignment import Assignment
+from playshards.shard_tools.conversion.backends import Workers
+from playshards.shard_tools.conversion.publishing import add_episodes, add_side_files
+from playshards.shard_tools.conversion.shard_task import BadFrames
+from playshards.shard_tools.errors import ShardError, listed
+from playshards.shard_tools.format.calvin_names import MARKER
+from playshards.shard_tools.format.manifest import (
+    MANIFEST,
+    PLAN_FILE,
+    SHARD_NAME,
+    WORK_FOLDER,
+    Manifest,
+    NewerFormatError,
+    checksum_of,
+    shard_name,
+)
+from playshards.shard_tools.format.tables import TABLES, stored_tables
+from playshards.shard_tools.storage.destination import Destination
+from playshards.shard_tools.storage.store import MissingFileError
 
 _FINISHED, _UNFINISHED = "a finished conversion", "an unfinished conversion"
 _UNLISTED = f"a conversion whose {MANIFEST} is missing or damaged,"

@@ -3,16 +3,16 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from shard_tools.codec import check_profile
-from shard_tools.conversion.assignment import Assignment
-from shard_tools.conversion.backends import BACKENDS, workers
-from shard_tools.conversion.plan import SKIP_HINT, faults_of, make_plan
-from shard_tools.conversion.split_job import SplitJob, SplitReport
-from shard_tools.destination import Destination
-from shard_tools.errors import ShardError
-from shard_tools.manifest import MANIFEST
-from shard_tools.sources.layout import find_splits
-from shard_tools.store import Location, join
+from playshards.shard_tools.codecs.lossless import check_profile
+from playshards.shard_tools.conversion.assignment import Assignment
+from playshards.shard_tools.conversion.backends import BACKENDS, workers
+from playshards.shard_tools.conversion.plan import SKIP_HINT, faults_of, make_plan
+from playshards.shard_tools.conversion.split_job import SplitJob, SplitReport
+from playshards.shard_tools.errors import ShardError
+from playshards.shard_tools.format.manifest import MANIFEST
+from playshards.shard_tools.sources.layout import find_splits
+from playshards.shard_tools.storage.destination import Destination
+from playshards.shard_tools.storage.store import Location, join
 
 
 def convert(

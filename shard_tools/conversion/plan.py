@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from shard_tools import ranges
-from shard_tools.annotations import AnnotationSet
-from shard_tools.errors import ShardError, counted, listed
-from shard_tools.manifest import checksum_of
-from shard_tools.shard_file import CLIPS_PER_SHARD, clip_length
-from shard_tools.sources.layout import SourceSplit
+from playshards.shard_tools import ranges
+from playshards.shard_tools.conversion.shard_file import CLIPS_PER_SHARD, clip_length
+from playshards.shard_tools.errors import ShardError, counted, listed
+from playshards.shard_tools.format.annotations import AnnotationSet
+from playshards.shard_tools.format.manifest import checksum_of
+from playshards.shard_tools.sources.layout import SourceSplit
 
 SKIP_HINT = "Fix the source, or pass --skip-bad-frames to convert without them."
 _ENOUGH_SHARDS = 32  # small datasets get smaller shards, so that they too convert in parallel

@@ -12,13 +12,14 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from shard_tools.conversion.plan import SKIP_HINT, left_out_entry
-from shard_tools.destination import Destination
-from shard_tools.errors import ShardError
-from shard_tools.manifest import WORK_FOLDER, Shard
-from shard_tools.shard_file import Frame, ShardFile, ShardRecord, continued_content
-from shard_tools.sources.frames import FrameSource
-from shard_tools.sources.npy_format import load_npz
+from playshards.shard_tools.conversion.plan import SKIP_HINT, left_out_entry
+from playshards.shard_tools.conversion.shard_file import ShardFile, ShardRecord, continued_content
+from playshards.shard_tools.errors import ShardError
+from playshards.shard_tools.fields import Frame
+from playshards.shard_tools.format.manifest import WORK_FOLDER, Shard
+from playshards.shard_tools.sources.frames import FrameSource
+from playshards.shard_tools.sources.npy_format import load_npz
+from playshards.shard_tools.storage.destination import Destination
 
 BadFrames = list[dict[str, Any]]
 

@@ -13,17 +13,24 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from shard_tools.annotations import AnnotationSet, read_goals, read_sentences
-from shard_tools.conversion.assignment import Assignment
-from shard_tools.conversion.backends import Workers
-from shard_tools.conversion.inspection import Findings, OtherDataError, find_manifest, inspect
-from shard_tools.conversion.shard_task import BadFrames
-from shard_tools.errors import ShardError
-from shard_tools.manifest import MANIFEST, PLAN_FILE, WORK_FOLDER, AnnotationEntry, Manifest
-from shard_tools.publishing import Contents, add_episodes, add_side_files, publish
-from shard_tools.shard_file import SHARD_NAME, shard_name
-from shard_tools.sources.layout import HYDRA_FOLDER, STATISTICS_FILE
-from shard_tools.tables import TABLES, Files, stored_tables
+from playshards.shard_tools.conversion.assignment import Assignment
+from playshards.shard_tools.conversion.backends import Workers
+from playshards.shard_tools.conversion.inspection import Findings, OtherDataError, find_manifest, inspect
+from playshards.shard_tools.conversion.publishing import Contents, add_episodes, add_side_files, publish
+from playshards.shard_tools.conversion.shard_task import BadFrames
+from playshards.shard_tools.errors import ShardError
+from playshards.shard_tools.format.annotations import AnnotationSet, read_goals, read_sentences
+from playshards.shard_tools.format.calvin_names import HYDRA_FOLDER, STATISTICS_FILE
+from playshards.shard_tools.format.manifest import (
+    MANIFEST,
+    PLAN_FILE,
+    SHARD_NAME,
+    WORK_FOLDER,
+    AnnotationEntry,
+    Manifest,
+    shard_name,
+)
+from playshards.shard_tools.format.tables import TABLES, Files, stored_tables
 
 
 @dataclass

@@ -11,15 +11,22 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from shard_tools import limits, ranges
-from shard_tools.errors import ShardError, listed
-from shard_tools.manifest import Field, checksum_of
-from shard_tools.shard_file import Frame, check_fields
-from shard_tools.sources import zip_format
-from shard_tools.sources.frames import check_wanted
-from shard_tools.sources.npy_format import Header, array_members, native, parse_array, parse_header, reading
-from shard_tools.sources.tree import Tree
-from shard_tools.sources.zip_format import Member
+from playshards.shard_tools import limits, ranges
+from playshards.shard_tools.errors import ShardError, listed
+from playshards.shard_tools.fields import Field, Frame, check_fields
+from playshards.shard_tools.format.manifest import checksum_of
+from playshards.shard_tools.sources import zip_format
+from playshards.shard_tools.sources.frames import check_wanted
+from playshards.shard_tools.sources.npy_format import (
+    Header,
+    array_members,
+    native,
+    parse_array,
+    parse_header,
+    reading,
+)
+from playshards.shard_tools.sources.tree import Tree
+from playshards.shard_tools.sources.zip_format import Member
 
 
 class NotAnEpisodeError(ShardError):

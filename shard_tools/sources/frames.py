@@ -7,13 +7,13 @@ from typing import Protocol
 
 import numpy as np
 
-from shard_tools import limits, ranges
-from shard_tools.errors import ShardError, listed
-from shard_tools.manifest import Field, checksum_of
-from shard_tools.shard_file import Frame, check_frame, fields_of
-from shard_tools.sources.npy_format import load_npz
-from shard_tools.sources.tree import Listing, NumberedFiles, Tree
-from shard_tools.sources.zip_format import Member
+from playshards.shard_tools import limits, ranges
+from playshards.shard_tools.errors import ShardError, listed
+from playshards.shard_tools.fields import Field, Frame, check_frame, fields_of
+from playshards.shard_tools.format.manifest import checksum_of
+from playshards.shard_tools.sources.npy_format import load_npz
+from playshards.shard_tools.sources.tree import Listing, NumberedFiles, Tree
+from playshards.shard_tools.sources.zip_format import Member
 
 FILE_BYTES = 2 * limits.FRAME_BYTES
 

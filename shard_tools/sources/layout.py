@@ -8,29 +8,27 @@ from pathlib import PurePosixPath
 
 import numpy as np
 
-from shard_tools import ranges
-from shard_tools.annotations import (
+from playshards.shard_tools import ranges
+from playshards.shard_tools.errors import ShardError, counted, listed
+from playshards.shard_tools.fields import Field
+from playshards.shard_tools.format.annotations import (
     GOALS_FILE,
     SENTENCES_FILE,
     Annotations,
     AnnotationSet,
     goals_from_calvin,
 )
-from shard_tools.errors import ShardError, counted, listed
-from shard_tools.manifest import MANIFEST, SPLITS, Field, check_name
-from shard_tools.sources import episodes as episode_files
-from shard_tools.sources.frames import FrameFiles, FrameSource, find_frames
-from shard_tools.sources.npy_format import load_npy, reading
-from shard_tools.sources.tree import Browser, Listing, Tree
-from shard_tools.sources.zip_format import Member
-from shard_tools.split import ROOT_SET
-from shard_tools.store import Location
+from playshards.shard_tools.format.calvin_names import HYDRA_FOLDER, RANGES_FILE, SCENES_FILE, STATISTICS_FILE
+from playshards.shard_tools.format.manifest import MANIFEST, SPLITS, check_name
+from playshards.shard_tools.format.split import ROOT_SET
+from playshards.shard_tools.sources import episodes as episode_files
+from playshards.shard_tools.sources.frames import FrameFiles, FrameSource, find_frames
+from playshards.shard_tools.sources.npy_format import load_npy, reading
+from playshards.shard_tools.sources.tree import Browser, Listing, Tree
+from playshards.shard_tools.sources.zip_format import Member
+from playshards.shard_tools.storage.store import Location
 
-RANGES_FILE = "ep_start_end_ids.npy"
 SPLIT_FILE = "split.json"
-SCENES_FILE = "scene_info.npy"
-STATISTICS_FILE = "statistics.yaml"
-HYDRA_FOLDER = ".hydra"
 _KNOWN_FILES = {
     RANGES_FILE,
     SPLIT_FILE,

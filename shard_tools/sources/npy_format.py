@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shard_tools import limits
-from shard_tools.errors import ShardError
-from shard_tools.sources import safe_pickle, zip_format
+from playshards.shard_tools import limits
+from playshards.shard_tools.errors import ShardError
+from playshards.shard_tools.sources import safe_pickle, zip_format
 
 HEADER_SLACK = 1 << 14
 

@@ -14,13 +14,13 @@ from typing import BinaryIO
 
 import numpy as np
 
-from shard_tools import limits
-from shard_tools.errors import ShardError
-from shard_tools.manifest import check_name
-from shard_tools.sources import zip_format
-from shard_tools.sources.npy_format import reading
-from shard_tools.sources.zip_format import Member
-from shard_tools.store import Location, is_url
+from playshards.shard_tools import limits
+from playshards.shard_tools.errors import ShardError
+from playshards.shard_tools.format.manifest import check_name
+from playshards.shard_tools.sources import zip_format
+from playshards.shard_tools.sources.npy_format import reading
+from playshards.shard_tools.sources.zip_format import Member
+from playshards.shard_tools.storage.store import Location, is_url
 
 _NUMBERED = re.compile(r"(.*\D|)([0-9]{1,15})(\.npz)", re.IGNORECASE | re.DOTALL)
 _DESKTOP_LITTER = re.compile(

@@ -1,7 +1,7 @@
 import pytest
 
 import envs
-from envs import egl
+from playshards.envs import egl
 from shard_tools import convert
 
 

@@ -14,7 +14,7 @@ from envs import (
     TrialStateWrapper,
     WarpFrame,
 )
-from envs.gymnasium_adapters import translate_space
+from playshards.envs.gymnasium_adapters import translate_space
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(infinity|not having a spec)")
 

@@ -3,7 +3,7 @@ import pybullet
 import pytest
 
 from envs import PlayTableEnv, ScriptedPolicy, task_solved
-from envs.play_table.tasks import TASKS
+from playshards.envs.play_table.tasks import TASKS
 
 STAY = np.array([0, 0, 0, 0, 0, 0, 1.0])
 

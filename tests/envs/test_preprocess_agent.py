@@ -108,7 +108,7 @@ def test_bad_input_is_named(inner):
 
 
 @pytest.mark.parametrize(
-    ("module", "owner"), [("agents/agent", "yarr.agents.agent"), ("feeds", "envs.summaries")]
+    ("module", "owner"), [("agents/agent", "yarr.agents.agent"), ("feeds", "playshards.envs.summaries")]
 )
 def test_yarr_classes_are_used_where_they_exist_and_its_namesake_is_ignored(tmp_path, module, owner):
     path = tmp_path / "yarr" / f"{module}.py"

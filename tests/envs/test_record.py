@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from envs import PlayTableEnv, record, task_solved
-from envs.play_table.tasks import TASKS
+from playshards.envs.play_table.tasks import TASKS
 from shard_tools import Split
 
 COMMAND = [sys.executable, "-m", "envs"]

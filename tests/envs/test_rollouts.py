@@ -21,8 +21,8 @@ from envs import (
     annotated_starts,
     task_solved,
 )
-from envs.play_table.tasks import TASKS
 from pipeline import WindowDataset
+from playshards.envs.play_table.tasks import TASKS
 
 STATE = {"rgb_obs": [], "depth_obs": [], "state_obs": ["robot_obs", "scene_obs"], "actions": ["rel_actions"]}
 

@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from pipeline import JointLoader, WindowDataset, WindowLoader, WindowStream, collate
-from pipeline.devices import Device
+from playshards.pipeline.batching.devices import Device
 from shard_tools import ShardError
 from tests import datasets
 from tests.datasets import assert_same, seen
@@ -258,7 +258,7 @@ def python_calls(action):
 
 @pytest.mark.parametrize("kind", ["loader", "stream", "collate"])
 def test_dropping_a_batch_runs_no_finalizer_that_could_swallow_ctrl_c(dataset, kind, monkeypatch):
-    monkeypatch.setattr("pipeline.collation._SMALLEST_SHARED_BYTES", 0)
+    monkeypatch.setattr("playshards.pipeline.batching.collation._SMALLEST_SHARED_BYTES", 0)
     stream = WindowStream(dataset)
     source = {
         "loader": WindowLoader(stream),
@@ -336,7 +336,7 @@ def test_waiting_is_counted_and_training_is_not(dataset, monkeypatch):
         now[0] += 1
         return frames
 
-    monkeypatch.setattr("pipeline.loader.time.perf_counter", lambda: now[0])
+    monkeypatch.setattr("playshards.pipeline.loading.loader.time.perf_counter", lambda: now[0])
     dataset.transforms["rgb_static"] = slow
     loader = WindowLoader(WindowStream(dataset), 2, threads=0, batches_per_epoch=3)
     for _ in loader:

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from pipeline import draws
-from pipeline.order import ClipCosts, EpochOrder, Leg, Worker, share_length
-from pipeline.ranks import resolve_rank
+from playshards.pipeline import draws
+from playshards.pipeline.ordering.epoch_order import ClipCosts, EpochOrder, Leg, Worker, share_length
+from playshards.pipeline.ordering.ranks import resolve_rank
 
 SHUFFLES = ["global", "streaming", None]
 

@@ -9,8 +9,8 @@ import pytest
 from torch.utils.data import DataLoader
 
 from pipeline import WindowDataset, WindowLoader, WindowStream
+from playshards.shard_tools.storage.disk_cache import BLOCK_BYTES, DiskCache
 from shard_tools import ShardError, Split, verify
-from shard_tools.disk_cache import BLOCK_BYTES, DiskCache
 from tests import datasets
 from tests.datasets import assert_same
 from tests.servers import FaultyProxy
@@ -146,7 +146,7 @@ def test_a_garbled_answer_does_not_stay_in_the_cache(nginx, shards, tmp_path):
 
 FILL_CACHE = """
 import itertools, sys
-from shard_tools.disk_cache import BLOCK_BYTES, DiskCache
+from playshards.shard_tools.storage.disk_cache import BLOCK_BYTES, DiskCache
 cache = DiskCache(sys.argv[1], 8 * BLOCK_BYTES)
 for n in itertools.count():
     cache.put({str(n % 50): memoryview(bytes([n % 50]) * BLOCK_BYTES)})

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from shard_tools import ranges
-from shard_tools.chunk_index import ChunkIndex, Clips
-from shard_tools.conversion.plan import deal_clips
-from shard_tools.statistics import Moments
-from shard_tools.windows import WindowTable, fnv1_32
+from playshards.shard_tools import ranges
+from playshards.shard_tools.conversion.plan import deal_clips
+from playshards.shard_tools.format.chunk_index import ChunkIndex, Clips
+from playshards.shard_tools.format.statistics import Moments
+from playshards.shard_tools.format.window_table import WindowTable, fnv1_32
 
 
 def random_ranges(random, most=6, span=90, longest=30):

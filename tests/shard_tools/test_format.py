@@ -10,8 +10,8 @@ import pytest
 import webdataset
 import zstandard
 
+from playshards.shard_tools.format.manifest import checksum_of
 from shard_tools import ShardError, ShardWriter, Split, convert, decode_member
-from shard_tools.manifest import checksum_of
 from tests import datasets
 
 
@@ -135,7 +135,7 @@ def test_frames_that_are_not_stored_are_refused(short_shards):
     ("modules", "absent"),
     [
         (
-            "shard_tools, shard_tools.cli, shard_tools.preview",
+            "shard_tools, playshards.shard_tools.commands.cli, playshards.shard_tools.commands.preview",
             {"torch", "pipeline", "envs", "gym", "pybullet", "cv2"},
         ),
         ("pipeline, pipeline.calvin, pipeline.transforms", {"envs", "gym", "gymnasium", "pybullet", "cv2"}),

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 from omegaconf import OmegaConf
 
+from playshards.shard_tools.sources.npy_format import load_npy
 from shard_tools import Split, convert
-from shard_tools.sources.npy_format import load_npy
 from tests import datasets
 
 

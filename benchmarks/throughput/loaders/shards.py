@@ -9,8 +9,8 @@ import pipeline
 from benchmarks.throughput.job import Job
 from benchmarks.throughput.loaders import folder_bytes
 from benchmarks.throughput.windows import Batch
-from pipeline.calvin import ShardDataset
-from shard_tools import convert
+from playshards.pipeline.calvin import ShardDataset
+from playshards.shard_tools import convert
 
 
 def prepare(job: Job) -> int:

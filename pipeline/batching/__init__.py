@@ -1,0 +1,1 @@
+"""Frames to tensors: buffers, devices, padding and collation."""

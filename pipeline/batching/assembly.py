@@ -1,0 +1,250 @@
+"""Windows to tensors: read, transform, pad. A single window is a batch of one, so there is one path."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from playshards.pipeline import draws
+from playshards.pipeline.batching.buffers import stacked_strides
+from playshards.pipeline.batching.devices import Device, open_device
+from playshards.pipeline.batching.processing import image_tensor, joined_state
+from playshards.pipeline.batching.teamwork import Task, run_alone
+from playshards.pipeline.transforms.base import Randomness, on_window, runs_on_batches
+from playshards.pipeline.windows.offsets import Positions, Windows
+from playshards.pipeline.windows.outputs import Output
+from playshards.shard_tools.format.field_reader import Fetcher, FrameRequest
+
+if TYPE_CHECKING:
+    from playshards.pipeline.datasets.window_dataset import WindowDataset
+
+Batch = dict[str, Any]
+
+_SCALARS = ("idx", "window_size", "is_repeat", "use_for_aux_lang_loss")
+
+
+@dataclass(frozen=True)
+class Workbench:
+    """The memory, threads and device that a batch is made with. The default is plain and serial."""
+
+    allocate: Callable[[tuple[int, ...], Any], np.ndarray] = np.empty
+    run: Callable[[Sequence[Task]], None] = run_alone
+    shares: int = 1  # tasks to cut each field's decoding into
+    device: Device = field(default_factory=lambda: open_device(None))
+
+
+PLAIN = Workbench()
+
+
+class BatchRequest:
+    """The reads for some windows, planned together. Making one starts any fetching."""
+
+    def __init__(self, dataset: "WindowDataset", windows: Windows, fetcher: Fetcher | None = None) -> None:
+        self.dataset, self.windows = dataset, windows
+        outputs = dataset._outputs
+        self.positions = [
+            layout.positions(windows, dataset._bounds, dataset.pad) for layout in outputs.layouts
+        ]
+        self.reads = {
+            output: dataset._source(output.field).request(self.positions[output.layout].rows, fetcher)
+            for output in outputs.reads
+        }
+
+    def result(self, bench: Workbench = PLAIN, part: slice | None = None, **extra: np.ndarray) -> Batch:
+        """What default collation makes of these windows, or a part of them. `extra` has a value for each."""
+        return _Assembly(self, bench, part or slice(0, len(self.windows.idx))).batch(extra)
+
+
+class _Assembly:
+    def __init__(self, request: BatchRequest, bench: Workbench, part: slice) -> None:
+        self._dataset, self._windows, self._bench = request.dataset, request.windows[part], bench
+        self._positions = [positions[part] for positions in request.positions]
+        self._arrays: dict[Output, np.ndarray] = {}
+        tasks: list[Task] = []
+        for output, read in request.reads.items():
+            stored = self._dataset.split.fields[output.field]
+            if stored.low_dimensional or not isinstance(read, FrameRequest):
+                self._arrays[output] = read.result(part)
+                continue
+            out = self._arrays[output] = bench.allocate(
+                (len(self._windows.idx), *read.shape[1:]), stored.dtype
+            )
+            step = -(-len(out) // bench.shares)
+            tasks += [partial(read.fill, out[n : n + step], part.start + n) for n in range(0, len(out), step)]
+        bench.run(tasks)
+
+    def batch(self, extra: dict[str, np.ndarray]) -> Batch:
+        dataset, outputs = self._dataset, self._dataset._outputs
+        batch: Batch = {"robot_obs": self._state()}
+        for group, images in outputs.images.items():
+            batch[group] = {output.field: self._image(output, group == "depth_obs") for output in images}
+        if outputs.actions:
+            batch["actions"] = self._actions()
+        batch["state_info"] = {
+            o.field: self._padded(self._moved(self._arrays[o]), o) for o in outputs.state_info
+        }
+        batch["lang"] = self._language()
+        for name, values in {**dataset._labels(self._windows), **extra}.items():
+            batch[name] = values if isinstance(values, list) else self._moved(values)
+        if dataset.offsets is not None:
+            masks = {name: self._positions[output.layout] for name, output in outputs.by_mask_name().items()}
+            batch["mask"] = {
+                name: self._moved(at.real.reshape(-1, *at.shape).copy()) for name, at in masks.items()
+            }
+        return batch
+
+    def _moved(self, array: np.ndarray) -> torch.Tensor:
+        return self._bench.device.move(torch.from_numpy(array))
+
+    def _image(self, output: Output, depth: bool) -> torch.Tensor:
+        frames = image_tensor(torch.from_numpy(self._arrays[output]), 2, depth=depth)
+        transformed = self._transformed(frames, output.field, self._positions[output.layout], large=True)
+        return self._padded(transformed, output)
+
+    def _state(self) -> torch.Tensor:
+        outputs = self._dataset._outputs.state
+        if not outputs:
+            return self._moved(np.empty((len(self._windows.idx), 0), np.float32))
+        at, transforms = self._positions[outputs[0].layout], self._dataset.transforms
+        vectors = [self._floats(output) for output in outputs]
+        raw = [self._moved(vector) for vector in vectors]
+        transformed = [
+            self._transformed(torch.from_numpy(vector), output.field, at)
+            if output.field in transforms
+            else plain
+            for output, vector, plain in zip(outputs, vectors, raw)
+        ]
+        return self._padded(joined_state(raw, transformed, self._dataset._proprio), outputs[0])
+
+    def _floats(self, output: Output) -> np.ndarray:
+        array = self._arrays[output]
+        return array.reshape(*array.shape[:2], array[0, 0].size).astype(np.float32)
+
+    def _actions(self) -> torch.Tensor:
+        output, *pose = self._dataset._outputs.actions
+        at = self._positions[output.layout]
+        if "actions" in self._dataset.transforms:
+            stored, robot_obs = self._arrays[output], self._arrays[pose[0]] if pose else None
+
+            def pair(window: int, frames: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+                return stored[window, frames], None if robot_obs is None else robot_obs[window, frames]
+
+            actions = self._each_window(pair, "actions", at).float().numpy()
+        else:
+            actions = self._floats(output)
+        if self._dataset.relative_actions:
+            # The last column is the gripper, which holds.
+            actions[..., :-1][~at.real[:, : actions.shape[1]]] = 0
+        return self._padded(self._moved(actions), output)
+
+    def _language(self) -> torch.Tensor:
+        embeddings = self._dataset._embeddings(self._windows)
+        transform = self._dataset.transforms.get("language") if self._dataset.with_lang else None
+        if transform is None:
+            return self._moved(embeddings)
+        elements = np.broadcast_to(np.arange(embeddings.shape[1]), embeddings.shape[:2])
+        randomness = Randomness(self._windows.keys, elements).branch(draws.label("language"))
+        vectors = [
+            on_window(transform, x, randomness.window(n)) for n, x in enumerate(torch.from_numpy(embeddings))
+        ]
+        return self._bench.device.move(torch.stack([torch.as_tensor(vector) for vector in vectors]))
+
+    def _transformed(
+        self, frames: torch.Tensor, name: str, at: Positions, large: bool = False
+    ) -> torch.Tensor:
+        """Host frames to transformed frames on the device. Ours run there, and users' callables before."""
+        transform: Any = self._dataset.transforms.get(name)
+        device = self._bench.device
+        if transform is None:
+            return device.move(frames)
+        if not runs_on_batches(transform):
+            return device.move(
+                self._each_window(lambda n, chosen: _taken(frames[n], chosen), name, at, large)
+            )
+        randomness = Randomness(self._windows.keys, at.offsets).branch(draws.label(name))
+        if not (large and device.is_cpu):
+            return transform.on_batch(device.move(frames), randomness)
+        # A window's temporaries stay in the cache and in the allocator; a batch's would be fresh memory.
+        return self._stacked(
+            lambda n: transform.on_batch(frames[n : n + 1], randomness.window(n))[0], run_alone
+        )
+
+    def _each_window(
+        self, inputs: Callable[[int, np.ndarray], Any], name: str, at: Positions, large: bool = False
+    ) -> torch.Tensor:
+        """Give a callable each window's frames once, in time order, and lay its results out again."""
+        transform = self._dataset.transforms[name]
+        keys = draws.mix(self._windows.keys, draws.label(name))
+
+        def run(window: int) -> torch.Tensor:
+            first, inverse = at.distinct(window)
+            randomness = Randomness(keys[window : window + 1], at.offsets[window, first][None])
+            result = torch.as_tensor(on_window(transform, inputs(window, first), randomness))
+            if len(result) != len(first):  # as in CALVIN, a result of another length gets the same padding
+                if self._dataset.offsets:
+                    raise ValueError(f"with offsets, the transform of {name} must keep the number of frames")
+                inverse = np.minimum(np.arange(len(result) + len(inverse) - len(first)), len(result) - 1)
+            return _taken(result, inverse)
+
+        return self._stacked(run, self._bench.run) if large else torch.stack(list(map(run, range(len(keys)))))
+
+    def _stacked(
+        self, make: Callable[[int], torch.Tensor], run: Callable[[Sequence[Task]], None]
+    ) -> torch.Tensor:
+        """The windows that `make` gives, in a reused buffer."""
+        count, first = len(self._windows.idx), make(0)
+        if count == 1:
+            return first[None]
+        memory = self._bench.allocate((count, first.numel() * first.element_size()), np.uint8)
+        out = (
+            torch.from_numpy(memory)
+            .view(first.dtype)
+            .as_strided((count, *first.shape), stacked_strides(first))
+        )
+
+        def place(number: int) -> None:
+            window = make(number) if number else first
+            if window.shape != first.shape:
+                raise ValueError(
+                    f"a transform gave windows of {tuple(first.shape)} and {tuple(window.shape)}"
+                )
+            out[number] = window
+
+        run([partial(place, number) for number in range(count)])
+        return out
+
+    def _padded(self, frames: torch.Tensor, output: Output) -> torch.Tensor:
+        """Clamping has repeated the last frame. What remains is zeros, if asked for, and the shape."""
+        at = self._positions[output.layout]
+        if self._dataset.pad_with == "zeros" and not at.real.all():
+            frames[self._moved(~at.real)] = 0
+        return frames if len(at.shape) == 1 else frames.reshape(len(frames), *at.shape, *frames.shape[2:])
+
+
+def _taken(frames: torch.Tensor, index: np.ndarray) -> torch.Tensor:
+    """A copy of `frames[index]`. A classic window takes two block copies; indexing goes by element."""
+    count = int(index[-1]) + 1
+    if not np.array_equal(index, np.minimum(np.arange(len(index)), count - 1)):
+        return frames[index]
+    taken = frames.new_empty_strided((len(index), *frames.shape[1:]), stacked_strides(frames[0]))
+    taken[:count], taken[count:] = frames[:count], frames[count - 1]
+    return taken
+
+
+def separated(batch: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """A batch's windows, as views. One value per window becomes a Python scalar, as CALVIN's `idx` is."""
+    count = len(batch["idx"])
+
+    def column(value: Any, scalars: bool) -> Sequence[Any]:
+        if isinstance(value, dict):
+            columns = {name: column(item, False) for name, item in value.items()}
+            return [{name: values[number] for name, values in columns.items()} for number in range(count)]
+        if isinstance(value, list):
+            return value
+        return value.tolist() if scalars else value.unbind()
+
+    columns = [column(value, name in _SCALARS) for name, value in batch.items()]
+    return [dict(zip(batch, values)) for values in zip(*columns)]

@@ -1,0 +1,107 @@
+"""A `collate_fn` for torch's DataLoader that reuses its shared memory.
+
+Default collation takes fresh shared memory for every batch, and the page faults cost several times what
+decoding does. Here each worker keeps its blocks. A block's first bytes count how often it was sent and,
+written only by the receiver, how often it was released. It is reused when the counts agree and nothing in
+the worker refers to it either, so what a user holds is never overwritten.
+"""
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import partial
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate, get_worker_info
+
+from playshards.pipeline.batching.buffers import stacked_strides, watched
+
+_SENT, _RELEASED, _HEADER_BYTES = 0, 1, 64
+_SMALLEST_SHARED_BYTES = 1 << 20
+_MOST_BLOCKS = 32  # a user who keeps more batches than this gets fresh memory for the rest
+
+
+def collate(windows: Sequence[Any]) -> Any:
+    """Equal to default collation, but faster in workers. Images stay channels-last in memory."""
+    first = windows[0]
+    if isinstance(first, Mapping):
+        return {name: collate([window[name] for window in windows]) for name in first}
+    if not isinstance(first, torch.Tensor) or not get_worker_info():
+        return default_collate(list(windows))
+    size = len(windows) * first.numel() * first.element_size()
+    block = _free_block(size) if size >= _SMALLEST_SHARED_BYTES else None
+    if block is None:
+        return default_collate(list(windows))
+    batch = block.lease((first.dtype, (len(windows), *first.shape), stacked_strides(first)))
+    for row, window in zip(batch, windows):
+        if (window.dtype, window.shape) != (first.dtype, first.shape):
+            raise ValueError(
+                f"windows of {tuple(first.shape)} and {tuple(window.shape)} cannot share a batch"
+            )
+        row.copy_(window)
+    return batch
+
+
+def _tensor(
+    memory: np.ndarray, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]
+) -> torch.Tensor:
+    return torch.from_numpy(memory[_HEADER_BYTES:]).view(dtype).as_strided(shape, strides)
+
+
+class _Block:
+    def __init__(self, size: int) -> None:
+        self.size, self.in_use = size, False
+        self.memory = torch.zeros(_HEADER_BYTES + size, dtype=torch.uint8).share_memory_()
+        self.counts = self.memory.numpy()
+
+    def lease(self, layout: tuple[Any, ...]) -> "_SharedBatch":
+        self.in_use = True
+        memory = watched(self.counts, partial(setattr, self, "in_use", False))
+        batch = _tensor(memory, *layout).as_subclass(_SharedBatch)
+        batch.block = self
+        return batch
+
+
+class _SharedBatch(torch.Tensor):
+    """Arrives as a plain tensor. Anything computed from it is plain too, and is sent the usual way."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    block: _Block
+
+
+_blocks: list[_Block] = []
+_release_step = [np.ones(1, np.uint8)]
+
+
+def _disown_inherited() -> None:
+    """A forked worker inherits the batches that its parent holds, and must not count them as released."""
+    _blocks.clear()
+    _release_step[0][:] = 0
+    _release_step[0] = np.ones(1, np.uint8)
+
+
+def _free_block(size: int) -> _Block | None:
+    for block in _blocks:
+        if block.size == size and not block.in_use and block.counts[_SENT] == block.counts[_RELEASED]:
+            return block
+    if len(_blocks) == _MOST_BLOCKS:
+        return None
+    _blocks.append(_Block(size))
+    return _blocks[-1]
+
+
+def _send(batch: _SharedBatch) -> tuple[Any, ...]:
+    batch.block.counts[_SENT : _SENT + 1] += 1
+    return _receive, (batch.block.memory, batch.dtype, tuple(batch.shape), batch.stride())
+
+
+def _receive(memory: torch.Tensor, *layout: Any) -> torch.Tensor:
+    counts = memory.numpy()
+    released = counts[_RELEASED : _RELEASED + 1]
+    return _tensor(watched(counts, partial(np.add, released, _release_step[0], out=released)), *layout)
+
+
+ForkingPickler.register(_SharedBatch, _send)
+os.register_at_fork(after_in_child=_disown_inherited)

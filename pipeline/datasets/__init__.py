@@ -1,0 +1,1 @@
+"""The datasets that users construct: random access to windows."""

@@ -1,0 +1,1 @@
+"""The stream and the loaders, which walk through an order and hand out batches."""

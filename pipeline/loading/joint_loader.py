@@ -1,0 +1,65 @@
+"""`JointLoader`: a batch from each of several loaders per step."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing
+from typing import Any
+
+from playshards.pipeline.batching.assembly import Batch
+from playshards.pipeline.loading.loader import WindowLoader
+
+
+class JointLoader:
+    """Yields `{"vis": batch, "lang": batch}`, as CALVIN trains.
+
+    An epoch lasts as long as the longest loader's. The others go on with fresh shuffles, whose windows
+    have `is_repeat`. Epochs and states work as for `WindowLoader`.
+    """
+
+    def __init__(self, loaders: Mapping[str, WindowLoader]) -> None:
+        self.loaders = dict(loaders)
+        if not loaders or len(set(map(id, loaders.values()))) < len(loaders):
+            raise ValueError("JointLoader needs one or more loaders, each under one name")
+
+    @property
+    def epoch(self) -> int:
+        return max(loader.epoch for loader in self.loaders.values())
+
+    @property
+    def wait_seconds(self) -> float:
+        return sum(loader.wait_seconds for loader in self.loaders.values())
+
+    @property
+    def wait_fraction(self) -> float:
+        return min(1.0, sum(loader.wait_fraction for loader in self.loaders.values()))
+
+    def set_epoch(self, epoch: int) -> None:
+        for loader in self.loaders.values():
+            loader.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        return max(map(len, self.loaders.values()))
+
+    def __iter__(self) -> Iterator[dict[str, Batch]]:
+        total = max(loader._length(loader._next_position()) for loader in self.loaders.values())
+        with ExitStack() as stack:
+            passes = [
+                stack.enter_context(closing(loader._batches(total))) for loader in self.loaders.values()
+            ]
+            # Being strict also runs every pass to its end, which moves each loader on to the next epoch.
+            for batches in zip(*passes, strict=True):
+                yield dict(zip(self.loaders, batches))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: loader.state_dict() for name, loader in self.loaders.items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if set(state) != set(self.loaders):
+            raise ValueError(f"the state is for the loaders {sorted(state)}, not {sorted(self.loaders)}")
+        before = {name: loader._position() for name, loader in self.loaders.items()}
+        try:
+            for name, loader in self.loaders.items():
+                loader.load_state_dict(state[name])
+        except (TypeError, ValueError):
+            for name, loader in self.loaders.items():
+                loader._at = before[name]
+            raise

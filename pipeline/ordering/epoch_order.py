@@ -1,0 +1,212 @@
+"""Who gets which window, in what order. Pure arithmetic on window indices.
+
+An epoch deals the windows that are left among the ranks. Resuming with other ranks starts a new *leg*:
+the earlier legs are dealt again, which says what they took, and the rest is dealt afresh. A fixed-length
+epoch that outlasts the data goes on with further *laps* over all of it.
+
+Saved states are positions in these orders, so the orders must stay the same in every release.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from playshards.pipeline import draws
+from playshards.shard_tools import ranges
+
+FILLER = -1  # the lap of a window that only evens out the ranks
+
+
+@dataclass(frozen=True)
+class Leg:
+    """A stretch of an epoch under one job size. Each rank has taken `taken` windows of its share."""
+
+    world_size: int
+    pool_bytes: int = 0
+    taken: int = 0
+
+
+@dataclass(frozen=True)
+class Share:
+    """One consumer's windows in order. Only lap 0 is a window's first time in the epoch."""
+
+    idx: np.ndarray
+    laps: np.ndarray
+    waves: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # where each one begins
+
+    def __len__(self) -> int:
+        return len(self.idx)
+
+
+@dataclass(frozen=True)
+class Worker:
+    """One of a rank's DataLoader workers. They take turns, a batch at a time."""
+
+    number: int = 0
+    count: int = 1
+    batch_size: int = 1
+
+    def positions(self, length: int) -> np.ndarray | slice:
+        if self.count == 1:
+            return slice(None)
+        return np.flatnonzero(np.arange(length) // self.batch_size % self.count == self.number)
+
+    def stretch(self, length: int) -> slice:
+        """As many windows as `positions`, but side by side."""
+        rounds, rest = divmod(length, self.batch_size * self.count)
+
+        def before(number: int) -> int:
+            return rounds * self.batch_size * number + min(rest, self.batch_size * number)
+
+        return slice(before(self.number), before(self.number + 1))
+
+
+ALONE = Worker()
+
+
+@dataclass(frozen=True)
+class ClipCosts:
+    """For streaming: the clip that each window starts in, and the most bytes that a clip's windows need."""
+
+    of_window: np.ndarray
+    bytes: np.ndarray
+
+
+def share_length(windows: int, legs: Sequence[Leg]) -> int:
+    """Windows per rank in the last leg, before any further lap."""
+    for leg in legs[:-1]:
+        windows = max(0, windows - leg.taken * leg.world_size)
+    return -(-windows // legs[-1].world_size)
+
+
+@dataclass(frozen=True)
+class EpochOrder:
+    windows: int
+    shuffle: str | None
+    seed: int
+    epoch: int
+    clips: ClipCosts | None = None
+
+    def share(self, legs: Sequence[Leg], rank: int, length: int = 0, worker: Worker = ALONE) -> Share:
+        """A rank's share of the last leg, followed by further laps until it has `length` windows."""
+        shares = [self._deal(legs, rank, worker, lap=0)]
+        while sum(map(len, shares)) < length:
+            shares.append(self._deal(legs[-1:], rank, worker, lap=len(shares)))
+        if len(shares) == 1:
+            return shares[0]
+        begins = np.cumsum([0, *map(len, shares)])
+        return Share(
+            np.concatenate([share.idx for share in shares]),
+            np.concatenate([share.laps for share in shares]),
+            np.concatenate([share.waves + begin for share, begin in zip(shares, begins)]),
+        )
+
+    def keys(self, idx: np.ndarray, laps: np.ndarray) -> np.ndarray:
+        """Each window's key for its size and other draws. It does not depend on who gets the window."""
+        return draws.mix(self._draws_key, idx + laps.astype(np.int64) * self.windows)
+
+    @cached_property
+    def _draws_key(self) -> int:
+        return draws.key_of("draws", self.seed, self.epoch)
+
+    def _key(self, lap: int, leg: int) -> int:
+        return draws.key_of("order", self.seed, self.epoch, lap, leg)
+
+    def _deal(self, legs: Sequence[Leg], rank: int, worker: Worker, lap: int) -> Share:
+        """The last leg's share of what the earlier ones have left."""
+        length = share_length(self.windows, legs)
+        if not length:
+            return Share(np.empty(0, np.int64), _laps(0, 0, lap))
+        if self.clips is not None:
+            return self._deal_clips(self.clips, legs, rank, worker, lap)
+        taken = sum(leg.taken * leg.world_size for leg in legs[:-1])
+        places = np.arange(taken + rank, self.windows, legs[-1].world_size)
+        filler = np.full(length - len(places), taken + rank % (self.windows - taken))
+        mine, laps = worker.positions(length), _laps(len(places), len(filler), lap)
+        idx = np.concatenate([places, filler])[mine]
+        if self.shuffle == "global":
+            idx = draws.permuted(self._key(lap, 0), self.windows, idx)
+        return Share(idx, laps[mine])
+
+    def _deal_clips(
+        self, clips: ClipCosts, legs: Sequence[Leg], rank: int, worker: Worker, lap: int
+    ) -> Share:
+        left = np.arange(self.windows)
+        for number, earlier in enumerate(legs[:-1]):
+            left = self._left_after(left, clips, earlier, self._key(lap, number))
+        leg, key = legs[-1], self._key(lap, len(legs) - 1)
+        # Each worker has clips of its own, or all of them would fetch every clip of the rank.
+        part = _Line(left, clips, key).part(rank, leg.world_size)
+        mine = worker.stretch(share_length(self.windows, legs))
+        idx, waves = _in_waves(part[mine], clips, leg.pool_bytes // worker.count, key)
+        # The filler repeats the last window, whose clip is at hand.
+        filler = (idx if len(idx) else left)[-1:][: mine.stop - mine.start - len(idx)]
+        return Share(np.concatenate([idx, filler]), _laps(len(idx), len(filler), lap), waves)
+
+    def _left_after(self, left: np.ndarray, clips: ClipCosts, leg: Leg, key: int) -> np.ndarray:
+        remains = np.zeros(self.windows, bool)
+        line = _Line(left, clips, key)
+        for rank in range(leg.world_size):
+            idx, _ = _in_waves(line.part(rank, leg.world_size), clips, leg.pool_bytes, key)
+            remains[idx[leg.taken :]] = True
+        return np.flatnonzero(remains)
+
+
+def _laps(real: int, fillers: int, lap: int) -> np.ndarray:
+    return np.repeat(np.array([lap, FILLER], np.int32), [real, fillers])
+
+
+def _runs(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where each run of equal values begins, and its length."""
+    begins = np.flatnonzero(np.r_[True, values[1:] != values[:-1]])
+    return begins, np.diff(begins, append=len(values))
+
+
+class _Line:
+    """Windows lined up clip by clip, with the clips shuffled. Cutting it splits few clips between ranks."""
+
+    def __init__(self, windows: np.ndarray, clips: ClipCosts, key: int) -> None:
+        of_window = clips.of_window[windows]
+        begins, counts = _runs(of_window)
+        order = np.argsort(draws.mix(key, of_window[begins]), kind="stable")
+        self._windows, ends = windows, np.cumsum(counts[order])
+        self._places = np.stack([ends - counts[order], ends - 1], axis=1)
+        self._shifts = begins[order] - self._places[:, 0]
+
+    def part(self, number: int, parts: int) -> np.ndarray:
+        begin, end = (len(self._windows) * n // parts for n in (number, number + 1))
+        first, last = np.searchsorted(self._places[:, 1], [begin, end - 1])
+        places = (
+            np.clip(self._places[first : last + 1], begin, end - 1) + self._shifts[first : last + 1, None]
+        )
+        return self._windows[ranges.frame_ids(places)] if end > begin else self._windows[:0]
+
+
+def _in_waves(line: np.ndarray, clips: ClipCosts, pool_bytes: int, key: int) -> tuple[np.ndarray, np.ndarray]:
+    """Shuffle lined-up windows within waves of clips. Two waves fit in the pool: one in use, one arriving."""
+    if not len(line):
+        return line, np.zeros(1, np.int64)
+    of_window = clips.of_window[line]
+    begins, counts = _runs(of_window)
+    costs = clips.bytes[of_window[begins]]
+    # Equal waves, so that none is a small remainder. A wave can exceed the mean by one clip.
+    total, room = int(costs.sum()), pool_bytes // 2 - int(costs.max())
+    mean = total if total <= pool_bytes // 2 else -(-total // -(-total // max(1, room)))
+    wave_clips, _ = _runs((np.cumsum(costs) - costs) // max(1, mean))
+    shuffled = np.empty_like(line)
+    for first, end in zip(wave_clips, [*wave_clips[1:], len(begins)]):
+        place = slice(begins[first], begins[first] + counts[first:end].sum())
+        shuffled[place] = _interleaved(line[place], counts[first:end], key)
+    return shuffled, begins[wave_clips]
+
+
+def _interleaved(line: np.ndarray, counts: np.ndarray, key: int) -> np.ndarray:
+    """Spread each clip's windows, shuffled, evenly over the wave, so that a batch rarely has a clip twice."""
+    random = draws.mix(key, line)
+    clip = np.repeat(np.arange(len(counts), dtype=np.uint64), counts)
+    within_clips = np.argsort(clip << np.uint64(32) | random >> np.uint64(32), kind="stable")
+    jitter = (random[within_clips] & np.uint64(0xFFFFFFFF)).astype(np.int64)
+    moments = ((ranges.counting(counts) << 32) + jitter) // np.repeat(counts, counts)
+    return line[within_clips[np.argsort(moments, kind="stable")]]

@@ -1,0 +1,1 @@
+"""What a window is: its frames, outputs and labels. Pure NumPy."""

@@ -1,0 +1,95 @@
+"""From `obs_space` and `offsets` to the list of tensors that a window has."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from playshards.pipeline.batching.processing import STATE_INFO
+from playshards.pipeline.windows.offsets import WINDOW, Layout
+from playshards.shard_tools.errors import ShardError, listed
+from playshards.shard_tools.format.split import Split
+
+IMAGE_GROUPS = ("rgb_obs", "depth_obs")
+_GROUPS = (*IMAGE_GROUPS, "state_obs", "actions")
+
+
+@dataclass(frozen=True)
+class Output:
+    """One field, read at one layout's offsets. `layout` is a position in `Outputs.layouts`."""
+
+    field: str
+    layout: int
+
+
+class Outputs:
+    """What to read for each part of a window. A field needed twice at the same offsets is read once."""
+
+    def __init__(
+        self,
+        split: Split,
+        obs_space: Mapping[str, Sequence[str]],
+        offsets: Mapping[str, Any],
+        max_size: int,
+        action_transform: bool,
+    ) -> None:
+        names = _checked_names(split, obs_space)
+        given = {name: Layout.parse(value, name, max_size) for name, value in offsets.items()}
+        allowed = [
+            *_GROUPS,
+            "robot_obs",
+            "state_info",
+            *names["rgb_obs"],
+            *names["depth_obs"],
+            *names["actions"],
+        ]
+        if unknown := [repr(name) for name in given if name not in allowed]:
+            raise ValueError(
+                f"offsets has {listed(unknown)}, but can only have {listed(dict.fromkeys(allowed))}"
+            )
+        self.layouts: list[Layout] = []
+        self.reads: list[Output] = []
+
+        def outputs(fields: Sequence[str], *keys: str) -> list[Output]:
+            """Fields that share the first layout given under these keys."""
+            layout = next((given[key] for key in keys if key in given), Layout.parse(WINDOW, "", max_size))
+            layout = replace(layout, short=any(split.field(field).short for field in fields))
+            if fields and layout not in self.layouts:
+                self.layouts.append(layout)
+            found = [Output(field, self.layouts.index(layout)) for field in fields]
+            self.reads += [output for output in dict.fromkeys(found) if output not in self.reads]
+            return found
+
+        self.images = {
+            group: [outputs([name], name, group)[0] for name in names[group]] for group in IMAGE_GROUPS
+        }
+        self.state = outputs(names["state_obs"], "robot_obs", "state_obs")
+        held = [name for name in STATE_INFO if name in split.fields]
+        self.state_info = outputs(held, "state_info", "robot_obs", "state_obs")
+        # The actions, then the robot's pose at the same frames if a transform needs it.
+        pose = ["robot_obs"] if action_transform and names["actions"] and "robot_obs" in held else []
+        self.actions = outputs([*names["actions"], *pose], *names["actions"], "actions")
+
+    @property
+    def fields(self) -> list[str]:
+        return sorted({output.field for output in self.reads})
+
+    def by_mask_name(self) -> dict[str, Output]:
+        groups = {"robot_obs": self.state, "actions": self.actions, "state_info": self.state_info}
+        images = {output.field: output for outputs in self.images.values() for output in outputs}
+        return images | {name: outputs[0] for name, outputs in groups.items() if outputs}
+
+
+def _checked_names(split: Split, obs_space: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
+    if unknown := [repr(group) for group in obs_space if group not in (*_GROUPS, "language")]:
+        raise ValueError(
+            f"obs_space has {listed(unknown)}, but can only have {listed([*_GROUPS, 'language'])}"
+        )
+    names = {}
+    for group in _GROUPS:
+        if isinstance(obs_space.get(group), str):
+            raise ValueError(f"obs_space[{group!r}] must be a list of field names, not {obs_space[group]!r}")
+        names[group] = list(obs_space.get(group) or ())
+        for field in map(split.field, names[group]):
+            if group in IMAGE_GROUPS and len(field.shape) not in (2, 3):
+                raise ShardError(f"{field} is not an image, so it cannot be under {group}")
+    return names

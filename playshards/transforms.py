@@ -1,0 +1,4 @@
+"""The transforms, under a short name."""
+
+from playshards.pipeline.transforms import *  # noqa: F403
+from playshards.pipeline.transforms import __all__ as __all__

@@ -1,0 +1,1 @@
+"""How a field's frames become chunks of bytes, and frames again."""

@@ -1,0 +1,1 @@
+"""The command line, and what its commands do to a finished dataset."""

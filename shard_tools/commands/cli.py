@@ -1,0 +1,176 @@
+"""The `playshards` command."""
+
+import json
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+from playshards.shard_tools.codecs.lossless import PROFILES
+from playshards.shard_tools.commands import info as split_info
+from playshards.shard_tools.commands.annotating import annotate_from_files
+from playshards.shard_tools.commands.verification import verify
+from playshards.shard_tools.conversion.backends import BACKENDS
+from playshards.shard_tools.conversion.job import convert
+from playshards.shard_tools.errors import ShardError, counted
+from playshards.shard_tools.format.annotations import DEFAULT_SET
+from playshards.shard_tools.format.calvin_files import export
+from playshards.shard_tools.format.split import Split, split_locations
+from playshards.shard_tools.machine import available_cores
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except (ShardError, OSError, ValueError) as error:
+            raise click.ClickException(str(error)) from None
+
+
+def _parse_part(_: click.Context, __: click.Parameter, text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"(\d+)/(\d+)", text.strip())):
+        raise click.BadParameter(f"{text!r} is not of the form I/N, such as 0/8")
+    return int(match[1]), int(match[2])
+
+
+def _parse_names(_: click.Context, __: click.Parameter, text: str | None) -> list[str] | None:
+    return None if text is None else [name.strip() for name in text.split(",") if name.strip()]
+
+
+def _parse_numbers(ctx: click.Context, param: click.Parameter, text: str | None) -> list[int]:
+    names = _parse_names(ctx, param, text) or []
+    if not all(name.isdecimal() for name in names):
+        raise click.BadParameter(f"{text!r} is not a list of numbers from 0, such as 0,150")
+    return [int(name) for name in names]
+
+
+_jobs = click.option(
+    "--jobs", type=click.IntRange(1), default=available_cores, help="Processes. [default: all cores]"
+)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.version_option(package_name="playshards")
+def main() -> None:
+    """Convert CALVIN-layout datasets to shards, and look after them. DEST may be an fsspec URL."""
+
+
+@main.command("convert")
+@click.argument("source")
+@click.argument("dest")
+@click.option("--fields", callback=_parse_names, metavar="A,B", help="Keep only these fields.")
+@click.option("--profile", type=click.Choice(PROFILES), default="fast", help="Decode faster, or store less.")
+@_jobs
+@click.option(
+    "--part", default="0/1", callback=_parse_part, metavar="I/N", help="Do one of N shares, from 0."
+)
+@click.option(
+    "--backend", type=click.Choice(BACKENDS), default="local", help="Ray joins the cluster at RAY_ADDRESS."
+)
+@click.option("--language-only", is_flag=True, help="Keep only the annotated frames.")
+@click.option(
+    "--skip-bad-frames", is_flag=True, help="Split episodes at bad frames, and list what is left out."
+)
+@click.option("--overwrite", is_flag=True, help="Replace a conversion of other data or with other options.")
+def convert_command(source: str, dest: str, **options: Any) -> None:
+    """Convert a dataset folder, its zip or one split's folder. Run it again to carry on or to repair."""
+    began = time.monotonic()
+    for report in convert(source, dest, progress=True, **options):
+        state = split_info.size_text(report.stored_bytes) if report.finished else "waiting for other parts"
+        click.echo(
+            f"{report.destination}: {counted(report.frames, 'frame')} in {counted(report.shards, 'shard')} "
+            f"({report.shards_written:,} written now), {state}"
+        )
+        for line in (*report.notes, *map(split_info.left_out_text, report.left_out)):
+            click.echo(f"  {line}")
+    click.echo(f"took {time.monotonic() - began:.1f} s")
+
+
+@main.command("verify")
+@click.argument("dest")
+@click.argument("source", required=False)
+@click.option("--source", "source_option", metavar="SOURCE", help="The same as the second argument.")
+@_jobs
+def verify_command(dest: str, source: str | None, source_option: str | None, jobs: int) -> None:
+    """Check every checksum. Given the SOURCE, also compare every frame with it."""
+    source = source or source_option
+    if faults := verify(dest, source, jobs=jobs, progress=True):
+        raise ShardError("\n".join(faults))
+    click.echo("every file is intact" + (", and every frame equals the source" if source else ""))
+
+
+@main.command("info")
+@click.argument("dest")
+@click.option(
+    "--json", "as_json", is_flag=True, help="One split's object, or for a dataset one per split by name."
+)
+def info_command(dest: str, as_json: bool) -> None:
+    """Show frames, episodes, fields and their sizes, scenes, annotation sets and tasks."""
+    locations = split_locations(dest)
+    found = [split_info.describe(Split(location)) for location in locations]
+    if as_json:
+        click.echo(
+            json.dumps(found[0] if locations == [dest] else {info["split"]: info for info in found}, indent=1)
+        )
+    else:
+        click.echo("\n\n".join(map(split_info.as_text, found)))
+
+
+@main.command("preview")
+@click.argument("dest")
+@click.option(
+    "--out", "-o", type=Path, default="preview.png", help="A picture, or a .gif or .webp animation."
+)
+@click.option("--windows", callback=_parse_numbers, metavar="I,J", help="Window indices. [default: three]")
+@click.option("--key", type=click.Choice(["vis", "lang"]), help="[default: lang if there are annotations]")
+@click.option("--lang-folder", help="The annotation set. [default: lang_annotations, or the first]")
+@click.option("--min-window-size", "min_size", type=click.IntRange(1, 1024), default=16)
+@click.option("--max-window-size", "max_size", type=click.IntRange(1, 1024), default=32)
+def preview_command(
+    dest: str,
+    out: Path,
+    windows: list[int],
+    key: str | None,
+    lang_folder: str | None,
+    min_size: int,
+    max_size: int,
+) -> None:
+    """Draw windows with their cameras, depth, actions, padding and sentence."""
+    from playshards.shard_tools.commands.preview import (
+        preview,  # keeps Pillow out of every conversion process
+    )
+
+    if min_size > max_size:
+        raise click.BadParameter(f"--min-window-size {min_size} is above --max-window-size {max_size}")
+    split = Split(split_locations(dest)[0])
+    sets = [name for name, entry in split.manifest.annotations.items() if entry.sentences]
+    if lang_folder is None and (sets or key == "lang"):
+        lang_folder = sets[0] if sets and DEFAULT_SET not in sets else DEFAULT_SET
+    preview(split, out, windows, None if key == "vis" else lang_folder, min_size, max_size)
+    click.echo(f"wrote {out}")
+
+
+@main.command("annotate")
+@click.argument("dest")
+@click.argument("annotations", type=click.Path(exists=True, path_type=Path))
+@click.option("--name", help="The set's name. [default: that of its lang_* folder]")
+@click.option("--replace", is_flag=True, help="Replace a set of that name.")
+def annotate_command(dest: str, annotations: Path, name: str | None, replace: bool) -> None:
+    """Add a lang_* folder or an auto_lang_ann.npy to one split, without rewriting a shard."""
+    click.echo(f"{dest} now has the annotation set {annotate_from_files(dest, annotations, name, replace)}")
+
+
+@main.command("export")
+@click.argument("dest")
+@click.argument("out", type=Path)
+def export_command(dest: str, out: Path) -> None:
+    """Write annotations, goals, ranges and configuration in CALVIN's layout, without the frames."""
+    for location in split_locations(dest):
+        split = Split(location)
+        folder = out if location == dest else out / Path(location).name
+        export(split, folder)
+        click.echo(f"wrote {folder}")

@@ -1,0 +1,82 @@
+"""`info`: what a split holds."""
+
+import math
+from collections import Counter
+from typing import Any
+
+from playshards.shard_tools import ranges
+from playshards.shard_tools.errors import counted, listed
+from playshards.shard_tools.format.manifest import VERSION
+from playshards.shard_tools.format.split import Split
+
+
+def describe(split: Split) -> dict[str, Any]:
+    manifest = split.manifest
+    fields = {
+        name: {
+            "dtype": field.dtype.name,
+            "shape": list(field.shape),
+            "bytes": int(split.reader(name).index.sizes.sum()),
+        }
+        for name, field in split.fields.items()
+    }
+    annotations = {}
+    for name, entry in manifest.annotations.items():
+        found = split.annotations(name) if entry.sentences else None
+        annotations[name] = {
+            "count": len(found.texts) if found else 0,
+            "embedding_size": found.embeddings.shape[-1] if found else 0,
+            "tasks": dict(sorted(Counter(found.tasks if found else []).items())),
+            "rollout_goals": len(split.goals(name)),
+        }
+    return {
+        "location": split.store.where("")[:-1],
+        "format_version": VERSION,
+        "split": manifest.split,
+        "profile": manifest.profile,
+        "language_only": manifest.language_only,
+        "frames": int(ranges.lengths(split.clips.ranges).sum()),
+        "episodes": len(split.episodes),
+        "shards": len(manifest.shards),
+        "bytes": manifest.stored_bytes,
+        "fields": fields,
+        "scenes": manifest.scenes,
+        "annotations": annotations,
+        "statistics": {
+            name: {kind: [x if math.isfinite(x) else None for x in values] for kind, values in found.items()}
+            for name, found in split.statistics.items()
+        },  # JSON has no NaN
+        "left_out": manifest.left_out,
+    }
+
+
+def size_text(count: float) -> str:
+    unit = min(4, (len(str(int(count))) - 1) // 3)
+    return f"{count / 1000**unit:.{1 if unit else 0}f} {('B', 'kB', 'MB', 'GB', 'TB')[unit]}"
+
+
+def left_out_text(entry: dict[str, Any]) -> str:
+    span = "" if entry["first"] is None else f" {entry['first']}-{entry['last']}"
+    return f"left out: {entry['kind']}{span}: {entry['cause']}"
+
+
+def as_text(info: dict[str, Any]) -> str:
+    kind = f"{info['split']}, {info['profile']} profile" + ", language only" * info["language_only"]
+    counts = [counted(info[f"{thing}s"], thing) for thing in ("frame", "episode", "shard")]
+    lines = [
+        f"{info['location']} ({kind})",
+        f"  {', '.join(counts)}, {size_text(info['bytes'])}",
+    ]
+    width = max(map(len, info["fields"]))
+    for name, field in info["fields"].items():
+        shape = "x".join(map(str, field["shape"])) or "scalar"
+        sizes = f"{size_text(field['bytes']):>9}  {size_text(field['bytes'] / info['frames']):>9} per frame"
+        lines.append(f"  {name:<{width}}  {field['dtype']:<8} {shape:<12} {sizes}")
+    lines += [f"  scene {name}: frames {first}-{last}" for name, (first, last) in info["scenes"].items()]
+    for name, found in info["annotations"].items():
+        lines.append(
+            f"  {name}: {counted(found['count'], 'annotation')}, embeddings of {found['embedding_size']}, "
+            f"{found['rollout_goals']} rollout goals"
+        )
+        lines.append(f"    tasks: {listed(f'{task} ({count})' for task, count in found['tasks'].items())}")
+    return "\n".join([*lines, *(f"  {left_out_text(entry)}" for entry in info["left_out"])])

@@ -1,0 +1,123 @@
+"""Where frames lie, and which reads fetch a set of them. Pure arithmetic.
+
+Stored frames are numbered in order of id, without gaps, as *rows*. An *address* is a shard's number
+and a byte offset in one integer, so bytes that are adjacent in a shard have adjacent addresses.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from playshards.shard_tools.ranges import lengths
+
+OFFSET_BITS = 40
+OFFSET_MASK = (1 << OFFSET_BITS) - 1
+
+
+class Clips:
+    def __init__(self, ranges: np.ndarray, shards: np.ndarray) -> None:
+        self.ranges, self.shards = ranges, shards
+        self._firsts = np.ascontiguousarray(ranges[:, 0])
+        self.first_rows = np.r_[0, np.cumsum(lengths(ranges))]  # ends with the number of rows
+
+    def holding(self, frame_ids: np.ndarray) -> np.ndarray:
+        """The clip of each stored frame."""
+        return np.searchsorted(self._firsts, frame_ids, side="right") - 1
+
+    def rows(self, frame_ids: np.ndarray) -> np.ndarray:
+        clips = self.holding(frame_ids)
+        return self.first_rows[clips] + (frame_ids - self._firsts[clips])
+
+
+@dataclass(frozen=True)
+class ReadPlan:
+    """Plain lists, which the decoding loop walks faster than arrays.
+
+    A read is (address, size, checksum seed, checksum, first piece, end piece).
+    A piece is (begin, end, frames, skip, count, slot, repeats): bytes begin..end of its read decode to
+    `frames` frames, of which `count`, after `skip`, belong at `slot`; the last then repeats.
+    """
+
+    reads: list[list[int]]
+    pieces: list[list[int]]
+    window_reads: list[int]  # window i has reads window_reads[i] .. window_reads[i + 1]
+    largest_read: int
+
+
+class ChunkIndex:
+    """The chunks of one field, in row order."""
+
+    def __init__(self, columns: dict[str, np.ndarray], clips: Clips) -> None:
+        self.first_rows: np.ndarray = np.r_[0, np.cumsum(columns["frames"], dtype=np.int64)]
+        clip_starts = self.holding(clips.first_rows)
+        self.addresses = columns["offset"]
+        self.addresses += np.repeat(clips.shards.astype(np.int64) << OFFSET_BITS, np.diff(clip_starts))
+        self.sizes, self.checksums = columns["size"], columns["crc32"]
+        self.seeds = np.roll(self.checksums, 1)
+        self.seeds[clip_starts[:-1]] = 0
+
+    def holding(self, rows: np.ndarray) -> np.ndarray:
+        """The chunk of each row."""
+        return np.subtract(self.first_rows.searchsorted(rows, side="right"), 1)
+
+    def stored_bytes(self, spans: np.ndarray) -> np.ndarray:
+        """The size of the chunks that hold each (first, last) span of rows."""
+        first, last = self.holding(spans).T
+        before = np.r_[0, np.cumsum(self.sizes, dtype=np.int64)]
+        return before[last + 1] - before[first]
+
+    def plan(self, rows: np.ndarray) -> ReadPlan:
+        """Plan to fill an array of (windows, positions) frames, touching only the chunks that hold them."""
+        windows, width = rows.shape
+        flat = rows.ravel()
+        chunks = self.holding(flat)
+
+        # Split each window into runs of consecutive frames of one chunk, each with the repeats of its last.
+        step = np.empty_like(flat)
+        np.subtract(flat[1:], flat[:-1], out=step[1:])
+        step[::width] = -1
+        repeated = step == 0
+        continues = step == 1
+        continues[1:] &= (chunks[1:] == chunks[:-1]) & ~repeated[:-1]
+        slot = np.flatnonzero(~(repeated | continues))
+        repeats = np.add.reduceat(repeated, slot, dtype=np.int64)
+        count = np.add.reduceat(continues, slot, dtype=np.int64) + 1
+        chunk = chunks[slot]
+        skip = flat[slot] - self.first_rows[chunk]
+        frames = self.first_rows[chunk + 1] - self.first_rows[chunk]
+        begin = self.addresses[chunk]
+        end = begin + self.sizes[chunk]
+
+        # Runs of one window that lie side by side in a shard share a read.
+        adjacent = begin[1:] == end[:-1]
+        opens_read = slot % width == 0
+        opens_read[1:] |= ~(adjacent | (chunk[1:] == chunk[:-1]))
+
+        # Runs whose frames follow on from one chunk into the next share a piece.
+        opens_piece = opens_read.copy()
+        opens_piece[1:] |= ~(adjacent & (skip[1:] == 0) & ((skip + count == frames) & (repeats == 0))[:-1])
+
+        first, last = _groups(opens_piece)
+        read_first, read_last = _groups(opens_read[first])
+        origin = begin[first[read_first]]
+        base = np.repeat(origin, read_last - read_first + 1)
+        pieces = [
+            begin[first] - base, end[last] - base, np.add.reduceat(frames, first), skip[first],
+            np.add.reduceat(count, first), slot[first], repeats[last],
+        ]  # fmt: skip
+        head, tail = first[read_first], last[read_last]
+        reads = [
+            origin, end[tail] - origin, self.seeds[chunk[head]], self.checksums[chunk[tail]],
+            read_first, read_last + 1,
+        ]  # fmt: skip
+        window_reads = np.searchsorted(slot[head], np.arange(0, (windows + 1) * width, width))
+        rows_of = [np.array(columns).T.tolist() for columns in (reads, pieces)]
+        return ReadPlan(rows_of[0], rows_of[1], window_reads.tolist(), int(reads[1].max()))
+
+
+def _groups(opens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The first and last element of each group, given which elements open one."""
+    first = np.flatnonzero(opens)
+    last = np.empty_like(first)
+    last[:-1], last[-1] = first[1:] - 1, len(opens) - 1
+    return first, last

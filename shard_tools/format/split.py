@@ -1,0 +1,151 @@
+"""An open shard folder."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from playshards.shard_tools import limits, ranges
+from playshards.shard_tools.errors import ShardError, listed
+from playshards.shard_tools.fields import Field
+from playshards.shard_tools.format.annotations import (
+    DEFAULT_SET,
+    Annotations,
+    Goals,
+    read_goals,
+    read_sentences,
+)
+from playshards.shard_tools.format.chunk_index import ChunkIndex, Clips
+from playshards.shard_tools.format.field_reader import FieldReader
+from playshards.shard_tools.format.manifest import MANIFEST, PLAN_FILE, SPLITS, Manifest, shard_name
+from playshards.shard_tools.format.statistics import Moments
+from playshards.shard_tools.format.tables import read_columns, read_table
+from playshards.shard_tools.storage.destination import Destination
+from playshards.shard_tools.storage.disk_cache import DiskCache
+from playshards.shard_tools.storage.store import Location, MissingFileError, Store, join
+
+ROOT_SET = "auto_lang_ann"  # the set whose file lay directly in the split's folder
+
+
+def open_manifest(store: Store) -> Manifest:
+    try:
+        return Manifest.from_bytes(
+            store.read_unlisted(MANIFEST, limits.MANIFEST_BYTES), store.where(MANIFEST)
+        )
+    except MissingFileError:
+        raise MissingFileError(
+            f"{store.where(MANIFEST)} is missing. Give one split's shard folder, such as shards/training. "
+            "If a conversion was interrupted, run the same `playshards convert` again."
+        ) from None
+
+
+def split_locations(dest: Location, storage_options: Mapping[str, Any] | None = None) -> list[Location]:
+    """The folder itself if it is a split, or else the splits in it, finished or not."""
+    folder = Destination(dest, storage_options)
+    if folder.exists(MANIFEST):
+        return [dest]
+    # A web server need not list folders, so the usual splits are asked for by name.
+    names = SPLITS if folder.location.startswith("http") else folder.names()
+    signs = (MANIFEST, shard_name(0), PLAN_FILE)
+    return [join(dest, name) for name in names if any(folder.exists(f"{name}/{s}") for s in signs)] or [dest]
+
+
+def read_moments(store: Store, manifest: Manifest) -> dict[str, Moments]:
+    return {row.pop("field"): Moments(**row) for row in read_table(store, manifest.statistics).to_pylist()}
+
+
+class Split:
+    """The frames, episodes and annotations of one split, by path or fsspec URL. Tables load on first use."""
+
+    def __init__(
+        self,
+        location: Location,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+        timeout: float = 60.0,
+        retries: int = 4,
+        cache_dir: Location | None = None,
+        cache_bytes: int = 50 << 30,
+    ) -> None:
+        cache = None if cache_dir is None else DiskCache(cache_dir, cache_bytes)
+        self.store = Store(location, storage_options, timeout=timeout, retries=retries, cache=cache)
+        self.manifest = open_manifest(self.store)
+        self.fields: dict[str, Field] = {field.name: field for field in self.manifest.fields}
+        self._readers: dict[str, FieldReader] = {}
+
+    @cached_property
+    def episodes(self) -> np.ndarray:
+        """Rows of (first, last) frame id, in the source's order."""
+        columns = read_columns(self.store, self.manifest.episodes)
+        return np.stack([columns["first"], columns["last"]], axis=1)
+
+    @cached_property
+    def clips(self) -> Clips:
+        columns = read_columns(self.store, self.manifest.clips)
+        return Clips(np.stack([columns["first"], columns["last"]], axis=1), columns["shard"])
+
+    @property
+    def scenes(self) -> dict[str, list[int]]:
+        """Scene name to its [first, last] frame id."""
+        return self.manifest.scenes
+
+    @cached_property
+    def statistics(self) -> dict[str, dict[str, list[float]]]:
+        """`mean`, `std`, `min` and `max` of each low-dimensional field, over the stored frames."""
+        return {name: moments.summary() for name, moments in read_moments(self.store, self.manifest).items()}
+
+    @property
+    def annotation_sets(self) -> list[str]:
+        return list(self.manifest.annotations)
+
+    def annotation_set(self, name: str) -> str:
+        """The set that answers to a name. As in CALVIN, a file in the split's own folder answers to any."""
+        for candidate in (name, ROOT_SET):
+            if candidate in self.manifest.annotations and self.manifest.annotations[candidate].sentences:
+                return candidate
+        present = [other for other, entry in self.manifest.annotations.items() if entry.sentences]
+        raise ShardError(f"{self.store.where('')} has no annotation set {name!r}. It has: {listed(present)}")
+
+    def annotations(self, name: str = DEFAULT_SET) -> Annotations:
+        file = self.manifest.annotations[self.annotation_set(name)].sentences
+        assert file is not None
+        return read_sentences(self.store, file)
+
+    def goals(self, name: str = DEFAULT_SET) -> Goals:
+        """The set's embeddings.npy: task to {"ann": [sentence], "emb": array}. Empty if it had none."""
+        entry = self.manifest.annotations.get(name) or self.manifest.annotations[self.annotation_set(name)]
+        return read_goals(self.store, entry.goals) if entry.goals else {}
+
+    def side_file(self, name: str) -> bytes | None:
+        """A file carried over from the source, such as statistics.yaml, if there was one."""
+        return next(
+            (self.store.read_file(file) for file in self.manifest.side_files if file.name == name), None
+        )
+
+    def field(self, name: str) -> Field:
+        if name not in self.fields:
+            raise ShardError(f"{self.store.where('')} has no field {name!r}. It has: {listed(self.fields)}")
+        return self.fields[name]
+
+    def reader(self, name: str) -> FieldReader:
+        if name not in self._readers:
+            field = self.field(name)
+            columns = read_columns(self.store, self.manifest.indexes[list(self.fields).index(name)])
+            self._readers[name] = FieldReader(
+                self.store, self.manifest.shards, field, ChunkIndex(columns, self.clips)
+            )
+        return self._readers[name]
+
+    def read(self, field: str, frame_ids: ArrayLike) -> np.ndarray:
+        """One field of the frames with these ids, exactly as the source had it."""
+        reader, ids = self.reader(field), np.asarray(frame_ids, dtype=np.int64)
+        flat = ids.ravel()
+        stored = ranges.covered(np.stack([flat, flat], axis=1), self.clips.ranges)
+        if not stored.all():
+            raise ShardError(f"{self.store.where('')} does not hold frames {listed(flat[~stored])}")
+        shape = (*ids.shape, *reader.field.shape)
+        if not flat.size:
+            return np.empty(shape, reader.field.dtype)
+        return reader.request(self.clips.rows(flat)[None]).result().reshape(shape)

@@ -1,0 +1,61 @@
+"""The Parquet tables of a shard folder. A table's name holds its checksum, so updates never clash."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from zlib_ng.zlib_ng import crc32
+
+from playshards.shard_tools import limits
+from playshards.shard_tools.errors import ShardError
+from playshards.shard_tools.storage.destination import Destination
+from playshards.shard_tools.storage.store import Store
+from playshards.shard_tools.storage.stored_file import StoredFile
+
+TABLES = "tables"
+
+Files = dict[StoredFile, bytes]
+
+
+def add_table(files: Files, kind: str, columns: Mapping[str, Any]) -> StoredFile:
+    """Serialise a table into `files`, and return its manifest entry."""
+    sink = pa.BufferOutputStream()
+    pq.write_table(
+        pa.table(dict(columns)), sink, compression="zstd", use_dictionary=False, write_statistics=False
+    )
+    content = sink.getvalue().to_pybytes()
+    file = StoredFile.of(f"{TABLES}/{kind}-{crc32(content):08x}.parquet", content)
+    limits.check_size(file.size, limits.METADATA_BYTES, file.name)
+    files[file] = content
+    return file
+
+
+def stored_tables(folder: Destination, kind: str) -> Iterator[StoredFile]:
+    """The tables of one kind that lie in a folder, whether or not a manifest lists them."""
+    for entry in folder.names(TABLES):
+        if match := re.fullmatch(rf"{kind}-([0-9a-f]{{8}})\.parquet", entry):
+            yield StoredFile(f"{TABLES}/{entry}", folder.size(f"{TABLES}/{entry}"), int(match[1], 16))
+
+
+def read_table(store: Store, file: StoredFile) -> pa.Table:
+    try:
+        parquet = pq.ParquetFile(pa.BufferReader(store.read_file(file)))
+        groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
+        limits.check_size(
+            sum(g.total_byte_size for g in groups), limits.METADATA_BYTES, store.where(file.name)
+        )
+        return parquet.read(use_threads=False)
+    except pa.ArrowException as error:
+        raise ShardError(f"{store.where(file.name)} is not a readable table: {error}") from None
+
+
+def read_columns(store: Store, file: StoredFile) -> dict[str, np.ndarray]:
+    """A table of numbers, as arrays of NumPy's own so that Arrow can hand its memory back."""
+    table = read_table(store, file)
+    columns = {name: table[name].to_numpy().copy() for name in table.column_names}
+    del table
+    pa.default_memory_pool().release_unused()
+    return columns
