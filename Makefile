@@ -5,13 +5,16 @@ BIN := .venv/bin
 export PLAYSHARDS_DEMO_DATA := $(value DATA)
 unexport DATA
 
-.PHONY: demo test lint wheel-test
+.PHONY: demo test quick lint wheel-test
 
 demo: .venv/installed
 	$(BIN)/python -m benchmarks.demo
 
 test: lint
 	$(BIN)/pytest -n 2
+
+quick: .venv/installed
+	$(BIN)/pytest -n 2 -m "not slow"
 
 lint: .venv/installed
 	$(BIN)/ruff check .
