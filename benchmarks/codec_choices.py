@@ -9,7 +9,7 @@ import numpy as np
 import zstandard
 
 from benchmarks import measuring
-from playshards.shard_tools.sources.layout import find_splits
+from playshards.shard_tools.sources.table import find_splits
 
 _level = zstandard.ZstdCompressionParameters.from_level
 _LONG = {"window_log": 21, "enable_ldm": True, "ldm_min_match": 32, "ldm_hash_rate_log": 4}

@@ -14,7 +14,8 @@ from playshards.shard_tools.format.annotations import SENTENCES_FILE, Annotation
 from playshards.shard_tools.format.calvin_names import RANGES_FILE, SCENES_FILE
 from playshards.shard_tools.format.manifest import checksum_of
 from playshards.shard_tools.format.split import ROOT_SET
-from playshards.shard_tools.sources.layout import SourceSplit, find_splits
+from playshards.shard_tools.sources.source import SourceSplit
+from playshards.shard_tools.sources.table import find_splits
 
 DEMO_DATA = Path("out/demo/npz")
 RECEIPT = ".repeated.json"  # what the folder was made from, and which files were made

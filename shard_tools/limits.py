@@ -9,9 +9,15 @@ METADATA_BYTES = 1024 * MIB  # ABCD's annotations with the widest embeddings hav
 MANIFEST_BYTES = 64 * MIB
 YAML_BYTES = 4 * MIB
 FIELDS = 1024
+FRAMES = 10**9  # in one split; ABCD has 2.3 million
 FRAME_ID = 10**15
 
 
 def check_size(size: int, limit: int, what: str) -> None:
     if size > limit:
         raise ShardError(f"{what} takes {size / MIB:,.0f} MiB, above the limit of {limit // MIB:,} MiB")
+
+
+def check_count(count: int, limit: int, things: str, where: str) -> None:
+    if count > limit:
+        raise ShardError(f"{where} has {count:,} {things}, above the limit of {limit:,}")

@@ -35,6 +35,12 @@ def lengths(ranges: np.ndarray) -> np.ndarray:
     return ranges[:, 1] - ranges[:, 0] + 1
 
 
+def end_to_end(counts: ArrayLike) -> np.ndarray:
+    """Ranges of these lengths, one after another from frame 0."""
+    ends = np.cumsum(counts, dtype=np.int64)
+    return np.stack([ends - np.asarray(counts, np.int64), ends - 1], axis=1)
+
+
 def counting(counts: np.ndarray) -> np.ndarray:
     """0 .. count-1 for each count in turn: [2, 3] gives [0, 1, 0, 1, 2]."""
     numbers = np.arange(counts.sum())

@@ -8,7 +8,7 @@ import pytest
 
 from pipeline import WindowDataset, WindowLoader, WindowStream
 from pipeline.transforms import build_transforms
-from playshards.shard_tools.sources.npy_format import load_npy
+from playshards.shard_tools.sources.npz.npy_format import load_npy
 from shard_tools import Split, annotate, convert, verify
 
 

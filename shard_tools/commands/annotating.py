@@ -20,7 +20,7 @@ from playshards.shard_tools.format.annotations import (
 from playshards.shard_tools.format.manifest import check_name
 from playshards.shard_tools.format.split import Split
 from playshards.shard_tools.format.tables import Files
-from playshards.shard_tools.sources.layout import read_annotation_set
+from playshards.shard_tools.sources.npz.layout import read_annotation_set
 from playshards.shard_tools.sources.tree import Tree
 from playshards.shard_tools.sources.zip_format import Member
 from playshards.shard_tools.storage.destination import Destination

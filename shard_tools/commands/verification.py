@@ -14,8 +14,8 @@ from playshards.shard_tools.errors import ShardError, listed
 from playshards.shard_tools.format.field_reader import FrameRequest
 from playshards.shard_tools.format.manifest import Shard
 from playshards.shard_tools.format.split import Split, split_locations
-from playshards.shard_tools.sources.frames import FrameSource
-from playshards.shard_tools.sources.layout import SourceSplit, find_splits
+from playshards.shard_tools.sources.source import FrameSource, SourceSplit
+from playshards.shard_tools.sources.table import find_splits
 from playshards.shard_tools.storage.store import Location, Store
 
 _STEP = 32  # frames decoded at once

@@ -10,7 +10,7 @@ from playshards.shard_tools.conversion.plan import SKIP_HINT, faults_of, make_pl
 from playshards.shard_tools.conversion.split_job import SplitJob, SplitReport
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.format.manifest import MANIFEST
-from playshards.shard_tools.sources.layout import find_splits
+from playshards.shard_tools.sources.table import find_splits
 from playshards.shard_tools.storage.destination import Destination
 from playshards.shard_tools.storage.store import Location, join
 

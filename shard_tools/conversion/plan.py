@@ -11,7 +11,7 @@ from playshards.shard_tools.conversion.shard_file import CLIPS_PER_SHARD, clip_l
 from playshards.shard_tools.errors import ShardError, counted, listed
 from playshards.shard_tools.format.annotations import AnnotationSet
 from playshards.shard_tools.format.manifest import checksum_of
-from playshards.shard_tools.sources.layout import SourceSplit
+from playshards.shard_tools.sources.source import SourceSplit
 
 SKIP_HINT = "Fix the source, or pass --skip-bad-frames to convert without them."
 _ENOUGH_SHARDS = 32  # small datasets get smaller shards, so that they too convert in parallel

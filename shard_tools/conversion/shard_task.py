@@ -17,8 +17,8 @@ from playshards.shard_tools.conversion.shard_file import ShardFile, ShardRecord,
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.fields import Frame
 from playshards.shard_tools.format.manifest import WORK_FOLDER, Shard
-from playshards.shard_tools.sources.frames import FrameSource
-from playshards.shard_tools.sources.npy_format import load_npz
+from playshards.shard_tools.sources.npz.npy_format import load_npz
+from playshards.shard_tools.sources.source import FrameSource
 from playshards.shard_tools.storage.destination import Destination
 
 BadFrames = list[dict[str, Any]]

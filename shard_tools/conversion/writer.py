@@ -16,7 +16,7 @@ from playshards.shard_tools.fields import Frame, check_frame, fields_of
 from playshards.shard_tools.format.manifest import MANIFEST, shard_name
 from playshards.shard_tools.format.split import Split
 from playshards.shard_tools.format.tables import Files
-from playshards.shard_tools.sources.npy_format import native
+from playshards.shard_tools.sources.npz.npy_format import native
 from playshards.shard_tools.storage.destination import DRAFT, Destination
 from playshards.shard_tools.storage.store import Location
 

@@ -1,1 +1,1 @@
-"""Reading datasets as users have them: folders and zips of npz files."""
+"""Reading datasets as users have them. `source` is the interface, and `table` lists the formats."""

@@ -18,7 +18,6 @@ from playshards.shard_tools import limits
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.format.manifest import check_name
 from playshards.shard_tools.sources import zip_format
-from playshards.shard_tools.sources.npy_format import reading
 from playshards.shard_tools.sources.zip_format import Member
 from playshards.shard_tools.storage.store import Location, is_url
 
@@ -26,6 +25,36 @@ _NUMBERED = re.compile(r"(.*\D|)([0-9]{1,15})(\.npz)", re.IGNORECASE | re.DOTALL
 _DESKTOP_LITTER = re.compile(
     r"\._.*|__MACOSX|\.DS_Store|Thumbs\.db|desktop\.ini|\.ipynb_checkpoints|@eaDir|.*:Zone\.Identifier"
 )
+
+
+@contextmanager
+def reading(where: str) -> Iterator[None]:
+    """Turn a parser's complaint into a message that names the file."""
+    try:
+        yield
+    except (zip_format.BadZipError, ValueError) as error:
+        raise ShardError(f"{where} cannot be read: {error}") from None
+    except OSError as error:
+        raise ShardError(f"{where} cannot be read: {error.strerror or error}") from None
+
+
+def local_path(location: Location) -> Path:
+    return Path(os.path.abspath(Path(location).expanduser()))  # noqa: PTH100
+
+
+def file_head(path: Path) -> bytes:
+    """Enough of a file's first bytes to tell its format."""
+    with reading(str(path)), path.open("rb") as file:
+        return file.read(4096)
+
+
+def file_stamp(path: Path) -> list[int]:
+    """Something cheap to get that changes when the file does."""
+    try:
+        status = path.stat()
+    except OSError:
+        return []  # reading it will say what is wrong
+    return [status.st_size, status.st_mtime_ns]
 
 
 @dataclass(frozen=True)
@@ -115,14 +144,7 @@ class Tree:
                 yield copy
 
     def stamp(self, member: Member) -> list[int]:
-        """Something cheap to get that changes when the file does."""
-        if self.zipped:
-            return [member.size, member.crc32]
-        try:
-            status = (self.path / member.name).stat()
-        except OSError:
-            return []  # reading it will say what is wrong
-        return [status.st_size, status.st_mtime_ns]
+        return [member.size, member.crc32] if self.zipped else file_stamp(self.path / member.name)
 
 
 class Browser:
@@ -131,7 +153,7 @@ class Browser:
     def __init__(self, source: Location) -> None:
         if is_url(source):
             raise ShardError(f"{source}: the source must be a local folder or zip")
-        path = Path(os.path.abspath(Path(source).expanduser()))  # noqa: PTH100
+        path = local_path(source)
         if not path.exists():
             raise ShardError(f"{path} does not exist")
         self.tree = Tree(path, zipped=not path.is_dir())

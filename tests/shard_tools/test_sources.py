@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from omegaconf import OmegaConf
 
-from playshards.shard_tools.sources.npy_format import load_npy
+from playshards.shard_tools.sources.npz.npy_format import load_npy
 from shard_tools import Split, convert
 from tests import datasets
 

@@ -16,16 +16,15 @@ from playshards.shard_tools.errors import ShardError, listed
 from playshards.shard_tools.fields import Field, Frame, check_fields
 from playshards.shard_tools.format.manifest import checksum_of
 from playshards.shard_tools.sources import zip_format
-from playshards.shard_tools.sources.frames import check_wanted
-from playshards.shard_tools.sources.npy_format import (
+from playshards.shard_tools.sources.npz.npy_format import (
     Header,
     array_members,
     native,
     parse_array,
     parse_header,
-    reading,
 )
-from playshards.shard_tools.sources.tree import Tree
+from playshards.shard_tools.sources.source import check_wanted
+from playshards.shard_tools.sources.tree import Tree, reading
 from playshards.shard_tools.sources.zip_format import Member
 
 

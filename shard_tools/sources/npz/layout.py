@@ -3,7 +3,6 @@
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 import numpy as np
@@ -21,12 +20,12 @@ from playshards.shard_tools.format.annotations import (
 from playshards.shard_tools.format.calvin_names import HYDRA_FOLDER, RANGES_FILE, SCENES_FILE, STATISTICS_FILE
 from playshards.shard_tools.format.manifest import MANIFEST, SPLITS, check_name
 from playshards.shard_tools.format.split import ROOT_SET
-from playshards.shard_tools.sources import episodes as episode_files
-from playshards.shard_tools.sources.frames import FrameFiles, FrameSource, find_frames
-from playshards.shard_tools.sources.npy_format import load_npy, reading
-from playshards.shard_tools.sources.tree import Browser, Listing, Tree
+from playshards.shard_tools.sources.npz import episode_files
+from playshards.shard_tools.sources.npz.frame_files import FrameFiles, find_frames
+from playshards.shard_tools.sources.npz.npy_format import load_npy
+from playshards.shard_tools.sources.source import FrameSource, Source, SourceSplit
+from playshards.shard_tools.sources.tree import Browser, Listing, Tree, reading
 from playshards.shard_tools.sources.zip_format import Member
-from playshards.shard_tools.storage.store import Location
 
 SPLIT_FILE = "split.json"
 _KNOWN_FILES = {
@@ -41,29 +40,12 @@ _KNOWN_FILES = {
 _DEEPEST = 32
 
 
-@dataclass(frozen=True)
-class SourceSplit:
-    name: str
-    subfolder: str  # where it goes under the destination; empty for the destination itself
-    where: str
-    episodes: np.ndarray
-    frames: FrameSource
-    missing: np.ndarray  # frames of the episodes that have no file
-    missing_names: list[str]
-    bad_files: list[str]  # episode files that cannot be converted, each with its cause
-    scenes: dict[str, list[int]]
-    annotations: dict[str, AnnotationSet]
-    side_files: dict[str, bytes]
-    notes: list[str]
-
-    def annotation_file(self, name: str) -> str:
-        return (
-            f"{self.where}/{SENTENCES_FILE}" if name == ROOT_SET else f"{self.where}/{name}/{SENTENCES_FILE}"
-        )
+def recognises(source: Source) -> bool:
+    return True
 
 
-def find_splits(source: Location, wanted: Sequence[str] | None = None) -> list[SourceSplit]:
-    browser = Browser(source)
+def find_splits(source: Source) -> list[SourceSplit]:
+    browser, wanted = source.browser, source.wanted
     top = _descend(browser, "")
     if named := _split_folders(browser[top]):
         finders = [
@@ -160,9 +142,12 @@ class _Finder:
         annotations = self._annotations(episodes, others)
         if names := self._not_carried(unused, annotations):
             notes.append(f"not carried over: {listed(names, 10)}")
+        files_of = {
+            s: f"{self._where}/{'' if s == ROOT_SET else s + '/'}{SENTENCES_FILE}" for s in annotations
+        }
         return SourceSplit(
             name, subfolder, self._where, episodes, frames, missing, missing_names, bad_files,
-            self._scenes(), annotations, dict(self._side_files()), notes,
+            self._scenes(), annotations, files_of, dict(self._side_files()), notes=notes,
         )  # fmt: skip
 
     def _ranges(self, name: str, shared: bool) -> tuple[np.ndarray, np.ndarray]:

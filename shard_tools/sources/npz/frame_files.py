@@ -1,9 +1,8 @@
 """Sources with one npz per frame, as CALVIN and TACO have."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 import numpy as np
 
@@ -11,30 +10,12 @@ from playshards.shard_tools import limits, ranges
 from playshards.shard_tools.errors import ShardError, listed
 from playshards.shard_tools.fields import Field, Frame, check_frame, fields_of
 from playshards.shard_tools.format.manifest import checksum_of
-from playshards.shard_tools.sources.npy_format import load_npz
+from playshards.shard_tools.sources.npz.npy_format import load_npz
+from playshards.shard_tools.sources.source import check_wanted
 from playshards.shard_tools.sources.tree import Listing, NumberedFiles, Tree
 from playshards.shard_tools.sources.zip_format import Member
 
 FILE_BYTES = 2 * limits.FRAME_BYTES
-
-
-class FrameSource(Protocol):
-    @property
-    def fields(self) -> list[Field]: ...
-
-    def part(self, clips: np.ndarray) -> "FrameSource":
-        """A source that knows only the frames of these sorted ranges: small enough to send to a worker."""
-
-    def frames(self) -> Iterator[tuple[int, Frame | ShardError]]:
-        """Each frame of a part in order of id, or what is wrong with it."""
-
-    def stamp(self) -> int:
-        """Changes when one of the part's files does."""
-
-
-def check_wanted(wanted: Collection[str] | None, present: Collection[str], where: str) -> None:
-    if unknown := [repr(name) for name in wanted or () if name not in present]:
-        raise ShardError(f"{where} has no field {listed(unknown)}. It has: {listed(sorted(present))}")
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,7 @@
 
 import io
 import math
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from functools import lru_cache
 from tokenize import TokenError
 from typing import Any, NamedTuple
@@ -12,7 +11,9 @@ import numpy as np
 
 from playshards.shard_tools import limits
 from playshards.shard_tools.errors import ShardError
-from playshards.shard_tools.sources import safe_pickle, zip_format
+from playshards.shard_tools.sources import zip_format
+from playshards.shard_tools.sources.npz import safe_pickle
+from playshards.shard_tools.sources.tree import reading
 
 HEADER_SLACK = 1 << 14
 
@@ -22,17 +23,6 @@ class Header(NamedTuple):
     fortran_order: bool
     dtype: np.dtype
     length: int
-
-
-@contextmanager
-def reading(where: str) -> Iterator[None]:
-    """Turn a parser's complaint into a message that names the file."""
-    try:
-        yield
-    except (zip_format.BadZipError, ValueError) as error:
-        raise ShardError(f"{where} cannot be read: {error}") from None
-    except OSError as error:
-        raise ShardError(f"{where} cannot be read: {error.strerror or error}") from None
 
 
 def parse_header(content: bytes | memoryview) -> Header:

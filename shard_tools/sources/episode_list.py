@@ -1,0 +1,210 @@
+"""A split made from a list of episodes. The rules that hold for every format are kept here."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing
+from dataclasses import dataclass, field, replace
+from itertools import groupby, repeat
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+from playshards.shard_tools import limits, ranges
+from playshards.shard_tools.errors import ShardError, listed
+from playshards.shard_tools.fields import Field, Frame, check_fields, check_frame
+from playshards.shard_tools.format.annotations import DEFAULT_SET, Annotations, AnnotationSet
+from playshards.shard_tools.format.manifest import checksum_of
+from playshards.shard_tools.sources.source import SourceSplit, check_wanted
+from playshards.shard_tools.sources.tree import reading
+
+T = TypeVar("T")
+
+
+class OpenFiles:
+    """Keeps a file open for as long as one episode after another asks for it."""
+
+    def __init__(self) -> None:
+        self._open: dict[Hashable, tuple[Any, ExitStack]] = {}
+        self._used: set[Hashable] = set()
+
+    def get(self, opener: Callable[..., AbstractContextManager[T]], *arguments: Hashable) -> T:
+        """What `with opener(*arguments)` gives."""
+        key = (opener, *arguments)
+        if key not in self._open:
+            stack = ExitStack()
+            self._open[key] = stack.enter_context(opener(*arguments)), stack
+        self._used.add(key)
+        return self._open[key][0]
+
+    def close_unused(self) -> None:
+        for key in self._open.keys() - self._used:
+            self._open.pop(key)[1].close()
+        self._used.clear()
+
+    def close(self) -> None:
+        self._used.clear()
+        self.close_unused()
+
+
+class Steps(Protocol):
+    """Reads one episode. It is pickled for workers, so it is small and holds no open file."""
+
+    def read(self, fields: Sequence[Field], start: int, stop: int, files: OpenFiles) -> Iterator[Frame]:
+        """The steps from `start` to before `stop`, one at a time. The last step lacks its short fields."""
+
+    def stamp(self) -> Any:
+        """A JSON value that is cheap to get, and changes when the episode's files do."""
+
+
+@dataclass(frozen=True)
+class Episode:
+    where: str  # names it in messages, and gives its place in the natural order
+    length: int
+    fields: Sequence[Field]
+    steps: Steps
+    sentence: str | Sequence[str] = ""  # one for the episode, or one for each step
+    values: Mapping[str, Any] = field(default_factory=dict)  # numbers, text, or small arrays of these
+
+
+def natural_key(name: str) -> tuple[list[Any], str]:
+    """Sorts demo_2 before demo_10."""
+    parts = re.split(r"([0-9]{1,99})", name)
+    return [int(part) if number % 2 else part for number, part in enumerate(parts)], name
+
+
+def split_of(
+    episodes: Iterable[Episode],
+    *,
+    name: str,
+    subfolder: str,
+    where: str,
+    wanted: Sequence[str] | None,
+    in_order: bool = False,
+    bad_episodes: Iterable[str] = (),
+    not_carried: Iterable[str] = (),
+    metadata: Mapping[str, Any] | None = None,
+    notes: Iterable[str] = (),
+) -> SourceSplit:
+    """Put episodes in natural order, unless they are `in_order`, and number their frames from 0.
+
+    `bad_episodes` has a message for each episode that is missing or unreadable. Empty episodes, and those
+    whose fields are not the usual ones, join them.
+    """
+    found = list(episodes) if in_order else sorted(episodes, key=lambda episode: natural_key(episode.where))
+    bad = [*bad_episodes, *(f"{episode.where} has no steps" for episode in found if episode.length < 1)]
+    if not (found := [episode for episode in found if episode.length > 0]):
+        raise ShardError("\n".join([f"{where} has no episode that can be read", *bad[:20]]))
+    present = {f.name for episode in found for f in episode.fields}
+    check_wanted(wanted, present, where)
+    chosen = [tuple(f for f in episode.fields if not wanted or f.name in wanted) for episode in found]
+    usual = Counter(map(frozenset, chosen)).most_common(1)[0][0]
+    fields = sorted(usual, key=lambda f: f.name)
+    check_fields(fields, where)
+    bad += [unlike(e.where, own, fields) for e, own in zip(found, chosen) if frozenset(own) != usual]
+    found = [episode for episode, own in zip(found, chosen) if frozenset(own) == usual]
+
+    limits.check_count(sum(episode.length for episode in found), limits.FRAMES, "frames", where)
+    spans = ranges.end_to_end([episode.length for episode in found])
+    notes = [*notes]
+    notes += [
+        f"{f.name} is a step shorter than its episodes; windows pad that step" for f in fields if f.short
+    ]
+    if names := sorted(set(not_carried), key=natural_key):
+        notes.append(f"not carried over: {listed(names, 10)}")
+    keys = sorted({key for episode in found for key in episode.values})
+    return SourceSplit(
+        name,
+        subfolder,
+        where,
+        spans,
+        EpisodeFrames(fields, [(episode.where, episode.steps) for episode in found], spans, spans),
+        bad_files=bad,
+        annotations=_annotations(found, spans, where),
+        episode_values={key: [plain(episode.values.get(key)) for episode in found] for key in keys},
+        metadata=plain(metadata or {}),
+        other_fields=sorted(present - {f.name for f in fields}) if wanted else [],
+        notes=notes,
+    )
+
+
+def unlike(where: str, own: Sequence[Field], usual: Sequence[Field]) -> str:
+    odd = listed(f"{f}{' a step short' * f.short}" for f in own if f not in usual)
+    absent = listed(f"{f}{' a step short' * f.short}" for f in usual if f not in own)
+    return f"{where} has {odd} where others have {absent}"
+
+
+def plain(value: Any) -> Any:
+    """NumPy's values and bytes as JSON values."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    return value if value is None or isinstance(value, str | int | float) else str(value)
+
+
+def _annotations(episodes: list[Episode], spans: np.ndarray, where: str) -> dict[str, AnnotationSet]:
+    """An annotation for each run of steps that have the same sentence."""
+    rows, texts = [], []
+    for episode, first in zip(episodes, spans[:, 0].tolist()):
+        if isinstance(episode.sentence, str):
+            runs = [(episode.sentence, episode.length)]
+        else:
+            runs = [(text, len(list(run))) for text, run in groupby(episode.sentence[: episode.length])]
+        for text, count in runs:
+            if text.strip():
+                rows.append((first, first + count - 1))
+                texts.append(text)
+            first += count
+    sentences = Annotations.checked(rows, texts, None, None, where)
+    return {DEFAULT_SET: AnnotationSet(sentences, None)} if rows else {}
+
+
+@dataclass(frozen=True)
+class EpisodeFrames:
+    """The `FrameSource` of a list of episodes."""
+
+    fields: list[Field]
+    readers: list[tuple[str, Steps]]
+    episodes: np.ndarray
+    needed: np.ndarray
+
+    def part(self, clips: np.ndarray) -> "EpisodeFrames":
+        needed = ranges.union(clips)
+        rows = np.unique(ranges.frame_ids(np.searchsorted(self.episodes[:, 0], needed, side="right") - 1))
+        readers = [self.readers[row] for row in rows]
+        return replace(self, readers=readers, episodes=self.episodes[rows], needed=needed)
+
+    def frames(self) -> Iterator[tuple[int, Frame | ShardError]]:
+        with closing(OpenFiles()) as files:
+            for (where, steps), episode in zip(self.readers, self.episodes):
+                for first, last in ranges.intersect(episode[None], self.needed).tolist():
+                    frame_id = first
+                    try:
+                        for frame in self._checked(where, steps, episode, first, last, files):
+                            yield frame_id, frame
+                            frame_id += 1
+                    except ShardError as error:
+                        files.close()
+                        yield from zip(range(frame_id, last + 1), repeat(error))
+                files.close_unused()
+
+    def stamp(self) -> int:
+        return checksum_of([steps.stamp() for _, steps in self.readers])
+
+    def _checked(
+        self, where: str, steps: Steps, episode: np.ndarray, first: int, last: int, files: OpenFiles
+    ) -> Iterator[Frame]:
+        begin, end = episode.tolist()
+        at_the_end = [f for f in self.fields if not f.short]
+        with reading(where):
+            frames = iter(steps.read(self.fields, first - begin, last - begin + 1, files))
+            for frame_id in range(first, last + 1):
+                if (frame := next(frames, None)) is None:
+                    raise ShardError(f"{where} ends after {frame_id - begin} of its {end - begin + 1} steps")
+                check_frame(frame, at_the_end if frame_id == end else self.fields, where)
+                yield frame

@@ -1,0 +1,98 @@
+"""What a format is given, and what it tells a conversion."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+
+from playshards.shard_tools import ranges
+from playshards.shard_tools.errors import ShardError, listed
+from playshards.shard_tools.fields import Field, Frame
+from playshards.shard_tools.format.annotations import AnnotationSet
+from playshards.shard_tools.sources.tree import Browser, file_head, local_path
+from playshards.shard_tools.storage.store import Location, is_url
+
+# How to read npz files of episodes: by what they mark, each as one episode, or as (episodes, time, ...).
+NPZ_LAYOUTS = ("auto", "whole", "stacked")
+
+
+@dataclass(frozen=True)
+class Source:
+    """A dataset of a format not yet known, and what the user asked of it."""
+
+    location: Location
+    wanted: Sequence[str] | None = None  # the fields to read; by default all
+    storage_options: Mapping[str, Any] | None = None
+    npz_layout: str = "auto"
+
+    @cached_property
+    def browser(self) -> Browser:
+        """The files of a local folder or archive. All formats share it, so a folder is listed once."""
+        return Browser(self.location)
+
+    @cached_property
+    def head(self) -> bytes:
+        """The first bytes of a source that is one local file; otherwise empty."""
+        if is_url(self.location) or not local_path(self.location).is_file():
+            return b""
+        return file_head(local_path(self.location))
+
+
+class FrameSource(Protocol):
+    """The frames of a split. It is pickled for workers, so it holds no open file."""
+
+    @property
+    def fields(self) -> list[Field]: ...
+
+    def part(self, clips: np.ndarray) -> "FrameSource":
+        """A source that knows only the frames of these sorted ranges: small enough to send to a worker."""
+
+    def frames(self) -> Iterator[tuple[int, Frame | ShardError]]:
+        """Each frame of a part in order of id, or what is wrong with it.
+
+        A picture that the source holds compressed comes as it is stored, and is decoded by whoever needs it.
+        """
+
+    def stamp(self) -> int:
+        """Changes when one of the part's files does."""
+
+
+@dataclass(frozen=True)
+class SourceSplit:
+    """One split of a source: all that is known without reading its frames."""
+
+    name: str
+    subfolder: str  # where it goes under the destination; empty for the destination itself
+    where: str
+    episodes: np.ndarray  # rows of (first, last) frame ids
+    frames: FrameSource
+    missing: np.ndarray = field(default_factory=lambda: ranges.as_ranges([]))  # frames that have no file
+    missing_names: list[str] = field(default_factory=list)  # the files of each row of `missing`
+    bad_files: list[str] = field(default_factory=list)  # episodes that cannot be converted, with the cause
+    scenes: dict[str, list[int]] = field(default_factory=dict)
+    annotations: dict[str, AnnotationSet] = field(default_factory=dict)
+    annotation_files: Mapping[str, str] = field(default_factory=dict)  # by set, where one file holds it
+    side_files: dict[str, bytes] = field(default_factory=dict)
+    episode_values: dict[str, list[Any]] = field(default_factory=dict)  # JSON values, one for each episode
+    metadata: dict[str, Any] = field(default_factory=dict)  # JSON values: "fps", "names" by field, others
+    other_fields: list[str] = field(default_factory=list)  # the fields that were not asked for
+    notes: list[str] = field(default_factory=list)  # for the summary: above all, what is not carried over
+
+    def annotation_file(self, name: str) -> str:
+        return self.annotation_files.get(name, self.where)
+
+
+class Format(Protocol):
+    """A module of `sources` that reads one format."""
+
+    def recognises(self, source: Source) -> bool:
+        """Whether the content is of this format. It is quick, and imports no extra."""
+
+    def find_splits(self, source: Source) -> list[SourceSplit]: ...
+
+
+def check_wanted(wanted: Collection[str] | None, present: Collection[str], where: str) -> None:
+    if unknown := [repr(name) for name in wanted or () if name not in present]:
+        raise ShardError(f"{where} has no field {listed(unknown)}. It has: {listed(sorted(present))}")
