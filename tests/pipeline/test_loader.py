@@ -272,9 +272,9 @@ def test_dropping_a_batch_runs_no_finalizer_that_could_swallow_ctrl_c(dataset, k
 
 def test_closing_a_shard_runs_no_finalizer_that_could_swallow_ctrl_c(dataset):
     dataset[0]
-    descriptor = dataset.split.store._open("shard-000000.tar").fileno()
+    descriptor = dataset.split.store._files["shard-000000.tar"].fileno()
     gc.collect()
-    assert python_calls(dataset.split.store._open.cache_clear) == []
+    assert python_calls(dataset.split.store._files.clear) == []
     with pytest.raises(OSError, match="Bad file descriptor"):
         os.fstat(descriptor)
 
