@@ -1,48 +1,44 @@
 """The epoch number of a stream, shared between a training process and its DataLoader workers.
 
 Workers hold copies of the stream, and persistent ones never hear of `set_epoch`, so the number lives in
-a small locked file. There is one file per training process, which keeps ranks apart even if they got the
-same stream. The first worker to begin a pass takes the next epoch for it, and the others look it up.
+a small locked file that they inherit. The file has no name, so nothing that clears a folder can remove it.
+It has an entry per training process, which keeps ranks apart even if they got the same stream. The first
+worker to begin a pass takes the next epoch for it, and the others look it up.
 """
 
+import fcntl
 import json
 import multiprocessing
 import os
-import secrets
-import shutil
+import re
 import tempfile
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from multiprocessing.context import get_spawning_popen
+from multiprocessing.reduction import DupFd
 from typing import Any
 
-from filelock import FileLock
 from torch.utils.data import get_worker_info
+
+from playshards.shard_tools.storage.open_files import OpenFile
 
 _REMEMBERED_PASSES = 16
 
 
-def _remove(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:
-        shutil.rmtree(folder, ignore_errors=True)
-
-
 class EpochClock:
-    def __init__(self) -> None:
-        self._next = 0  # what this copy last knew, for a process that has no file yet
-        self._own_passes = 0
-        self._take_new_folder()
+    """Child processes share their parent's clock. A copy or a pickle counts for itself."""
 
-    def _take_new_folder(self) -> None:
-        self._creator = os.getpid()
-        self._folder = Path(tempfile.gettempdir()) / f"playshards-epoch-{secrets.token_hex(8)}"
-        weakref.finalize(self, _remove, self._folder, self._creator)
+    def __init__(self) -> None:
+        self._next = 0  # what this copy last knew, for a process that has no entry yet
+        self._own_passes = 0
+        self._file = _nameless_file()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_file": DupFd(self._file.fileno()) if get_spawning_popen() else None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if self._creator == os.getpid():  # a copy within one process counts for itself
-            self._take_new_folder()
+        self._file = OpenFile(state["_file"].detach(), "r+") if state.get("_file") else _nameless_file()
 
     def set(self, epoch: int) -> None:
         with self._shared() as state:
@@ -51,28 +47,47 @@ class EpochClock:
     def begin_pass(self) -> int:
         worker = get_worker_info()
         self._own_passes += 1
-        # A pass's workers share a base seed. Reseeding can repeat it, so each may join a pass only once.
-        token = [worker.seed - worker.id, worker.num_workers, self._own_passes] if worker else None
         with self._shared() as state:
-            for earlier in state["passes"]:
-                if worker and earlier["token"] == token and worker.id not in earlier["joined"]:
-                    earlier["joined"].append(worker.id)
-                    return earlier["epoch"]
-            epoch = state["next"]
-            state["next"] += 1
             if worker:
-                begun = {"token": token, "epoch": epoch, "joined": [worker.id]}
+                # A pass's workers share a base seed, but reseeding repeats it, and a worker that is slow to
+                # start may never join. They are also started in a row, which tells two such passes apart.
+                token = [worker.seed - worker.id, worker.num_workers, self._own_passes]
+                first = _process_number(default=worker.id) - worker.id
+                for earlier in state["passes"]:
+                    in_a_row = abs(earlier["first"] - first) < worker.num_workers
+                    if earlier["token"] == token and in_a_row and worker.id not in earlier["joined"]:
+                        earlier["joined"].append(worker.id)
+                        return earlier["epoch"]
+                begun = {"token": token, "first": first, "epoch": state["next"], "joined": [worker.id]}
                 state["passes"] = [*state["passes"], begun][-_REMEMBERED_PASSES:]
-            return epoch
+            state["next"] += 1
+            return state["next"] - 1
 
     @contextmanager
     def _shared(self) -> Iterator[dict[str, Any]]:
         parent = multiprocessing.parent_process() if get_worker_info() else None
-        path = self._folder / f"{parent.pid if parent else os.getpid()}.json"
-        self._folder.mkdir(mode=0o700, exist_ok=True)
-        with FileLock(path.with_suffix(".lock")):
-            state: Any = json.loads(path.read_text()) if path.exists() else {"next": self._next, "passes": []}
+        descriptor = self._file.fileno()
+        try:
+            fcntl.lockf(descriptor, fcntl.LOCK_EX)  # held by the process, and freed if it is killed
+            size = os.fstat(descriptor).st_size
+            entries = json.loads(os.pread(descriptor, size, 0) or "{}")
+            trainer = str(parent.pid if parent else os.getpid())
+            state = entries.setdefault(trainer, {"next": self._next, "passes": []})
             yield state
             self._next = state["next"]
-            path.with_suffix(".new").write_text(json.dumps(state))
-            path.with_suffix(".new").replace(path)
+            os.pwrite(descriptor, json.dumps(entries).encode().ljust(size), 0)
+        finally:
+            fcntl.lockf(descriptor, fcntl.LOCK_UN)
+
+
+def _nameless_file() -> OpenFile:
+    if hasattr(os, "memfd_create"):  # Linux; it needs no temporary folder, which may be full or gone
+        return OpenFile(os.memfd_create("playshards-epoch"), "r+")
+    with tempfile.TemporaryFile() as file:
+        return OpenFile(os.dup(file.fileno()), "r+")
+
+
+def _process_number(default: int) -> int:
+    """Which of its parent's children this process is, from the name that multiprocessing gave it."""
+    numbered = re.search(r"Process-(?:\d+:)*(\d+)$", multiprocessing.current_process().name)
+    return int(numbered[1]) if numbered else default

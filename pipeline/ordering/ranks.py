@@ -1,15 +1,15 @@
-"""Which rank this process is."""
+"""Which rank this process is, and how many ranks share its cores."""
 
 import os
+from contextlib import suppress
+from pathlib import Path
 
+import torch
 import torch.distributed
 
-# Slurm's step variables exist only under srun, so a lone process in a larger allocation stays alone.
-_LAUNCHERS = (
-    ("RANK", "WORLD_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-)
+from playshards.shard_tools.machine import available_cores
+
+_LAUNCHERS = (("RANK", "WORLD_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"))
 
 
 def resolve_rank(rank: int | None = None, world_size: int | None = None) -> tuple[int, int]:
@@ -26,7 +26,16 @@ def resolve_rank(rank: int | None = None, world_size: int | None = None) -> tupl
 
 
 def ranks_on_node() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") or 1)
+    """How many ranks run on the cores that this process may use."""
+    if stated := _number("LOCAL_WORLD_SIZE") or _number("OMPI_COMM_WORLD_LOCAL_SIZE"):
+        return stated
+    if (tasks := _slurm_tasks()) > 1:  # srun may have given each task cores of its own
+        here = -(-tasks // (_number("SLURM_STEP_NUM_NODES") or 1))
+        return max(1, min(here, here * available_cores() // (_number("SLURM_CPUS_ON_NODE") or 1)))
+    if "LOCAL_RANK" in os.environ:  # Lightning's launcher starts a rank per device, and states only the total
+        total = _number("WORLD_SIZE") or _found()[1]
+        return max(_number("LOCAL_RANK") + 1, min(total, torch.cuda.device_count() or total))
+    return 1
 
 
 def _found() -> tuple[int, int]:
@@ -35,4 +44,25 @@ def _found() -> tuple[int, int]:
     for rank, size in _LAUNCHERS:
         if rank in os.environ and size in os.environ:
             return int(os.environ[rank]), int(os.environ[size])
-    return 0, 1
+    return (_number("SLURM_PROCID"), tasks) if (tasks := _slurm_tasks()) else (0, 1)
+
+
+def _slurm_tasks() -> int:
+    """The tasks of the `srun` that started this program, or 0. An allocation alone has no step variables."""
+    return 0 if "SLURM_PROCID" not in os.environ or _in_slurm_shell() else _number("SLURM_STEP_NUM_TASKS")
+
+
+def _in_slurm_shell() -> bool:
+    """Under `srun -n 8 --pty bash`, task 0 is the user's shell, and no other task runs what they type."""
+    named_so = os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive")  # Lightning's rule
+    if _number("SLURM_PROCID") or not (named_so or "SLURM_PTY_PORT" in os.environ):
+        return False
+    # `srun bash train.sh`, and an srun typed in that shell, have the same signs. Their task names a program.
+    with suppress(OSError):
+        _, *arguments = Path(f"/proc/{_number('SLURM_TASK_PID')}/cmdline").read_bytes().split(b"\0")
+        return all(argument.startswith(b"-") for argument in arguments if argument)
+    return True
+
+
+def _number(variable: str) -> int:
+    return int(os.environ.get(variable) or 0)
