@@ -1,4 +1,4 @@
-"""The transforms that CALVIN configurations name, on plain torch, for one window or a whole batch."""
+"""Normalisers and augmentations on plain torch, for one window or a whole batch on any device."""
 
 from typing import TYPE_CHECKING
 
@@ -6,13 +6,18 @@ from playshards.lazy_names import lazy_names
 
 if TYPE_CHECKING:
     from playshards.pipeline.transforms.base import Compose
+    from playshards.pipeline.transforms.color import ColorJitter
     from playshards.pipeline.transforms.configuration import build_transforms
     from playshards.pipeline.transforms.geometry import RandomCrop, RandomShiftsAug, Resize
+    from playshards.pipeline.transforms.normalizers import (
+        NormalizeMinMax,
+        NormalizeQuantiles,
+        NormalizeVector,
+    )
     from playshards.pipeline.transforms.values import (
         AddDepthNoise,
         AddGaussianNoise,
         Normalize,
-        NormalizeVector,
         RelativeActions,
         ScaleImageTensor,
     )
@@ -20,8 +25,11 @@ if TYPE_CHECKING:
 __all__ = [
     "AddDepthNoise",
     "AddGaussianNoise",
+    "ColorJitter",
     "Compose",
     "Normalize",
+    "NormalizeMinMax",
+    "NormalizeQuantiles",
     "NormalizeVector",
     "RandomCrop",
     "RandomShiftsAug",

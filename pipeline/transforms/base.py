@@ -1,13 +1,36 @@
 """What makes a transform able to run on a batch: it takes its randomness from the outside."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 
 from playshards.pipeline import draws
+
+Numbers = float | Sequence[float]
+
+
+def constant(values: Numbers, like: torch.Tensor, *, zero_as: float = 0.0) -> torch.Tensor:
+    """A transform's numbers as float32, ready for use with a tensor on any device."""
+    plain = values if isinstance(values, list) else np.ravel(values).tolist()
+    return _cached_constant(tuple(plain), like.device, zero_as)
+
+
+@lru_cache(256)
+def _cached_constant(values: tuple[float, ...], device: torch.device, zero_as: float) -> torch.Tensor:
+    """One number stays a scalar, which torch applies much faster than a broadcast axis."""
+    with torch.inference_mode(False):  # the tensor outlives the caller's mode
+        tensor = torch.tensor(values, dtype=torch.float32)
+        tensor[tensor == 0] = zero_as
+        return tensor.reshape(()) if len(values) == 1 else tensor.to(device)
+
+
+def as_frames(window: Any) -> torch.Tensor:
+    """A window as a tensor. Of CALVIN's pair `(actions, robot_obs)` that is the actions, as float32."""
+    return torch.tensor(window[0]).float() if isinstance(window, tuple) else torch.as_tensor(window)
 
 
 @dataclass(frozen=True)
@@ -39,6 +62,7 @@ class Transform:
         raise NotImplementedError
 
     def __call__(self, window: torch.Tensor) -> torch.Tensor:
+        window = as_frames(window)
         return self.on_batch(window[None], Randomness.fresh(len(window)))[0]
 
 
@@ -53,10 +77,23 @@ class FixedTransform(Transform):
 
 
 class Compose(Transform):
-    """Steps in order. It runs on whole batches if all are ours, and otherwise window by window."""
+    """Several transforms, one after the other.
+
+    In a loader it runs on whole batches, on the loader's device, if every step is one of ours. Otherwise it
+    runs on the CPU, window by window.
+
+    Args:
+        transforms: The steps: our transforms, or any callables.
+
+    Raises:
+        TypeError: A step is not callable.
+    """
 
     def __init__(self, transforms: Iterable[Callable[[Any], Any]]) -> None:
         self.transforms = list(transforms)
+        for step in self.transforms:
+            if not callable(step):
+                raise TypeError(f"{step!r} is not callable. Give configurations to build_transforms")
 
     def on_batch(self, batch: torch.Tensor, randomness: Randomness) -> torch.Tensor:
         for number, step in enumerate(self.transforms):
@@ -68,6 +105,19 @@ class Compose(Transform):
         for step in self.transforms:
             window = step(window)
         return window
+
+    def inverse(self, values: Any) -> Any:
+        """Undo the normalisers, last one first. Our random steps, such as noise, are passed over.
+
+        Raises:
+            TypeError: Some other step has no `inverse`.
+        """
+        for step in reversed(self.transforms):
+            if hasattr(step, "inverse"):
+                values = step.inverse(values)
+            elif isinstance(step, FixedTransform) or not isinstance(step, Transform):
+                raise TypeError(f"{step!r} has no inverse")
+        return values
 
     def __repr__(self) -> str:
         return f"Compose({self.transforms})"
@@ -86,7 +136,7 @@ def on_window(transform: Callable[[Any], Any], window: Any, randomness: Randomne
             window = on_window(step, window, randomness.branch(number))
         return window
     if isinstance(transform, Transform):
-        window = torch.as_tensor(window)
+        window = as_frames(window)
         if len(window) != randomness.frames.shape[1]:  # an earlier step changed the window's length
             randomness = Randomness(randomness.keys, np.arange(len(window))[None])
         return transform.on_batch(window[None], randomness)[0]

@@ -1,13 +1,16 @@
 """Transforms from CALVIN-style lists of `{_target_: ..., arguments}`. Nothing is ever imported by name."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import yaml
 
-from playshards.pipeline.transforms import geometry, values
+from playshards.pipeline.transforms import color, geometry, normalizers, values
 from playshards.pipeline.transforms.base import Compose
+from playshards.pipeline.transforms.keys import GROUPS
+from playshards.pipeline.transforms.normalizers import Normalizer
 from playshards.shard_tools import limits
 from playshards.shard_tools.errors import ShardError, listed
 from playshards.shard_tools.format.calvin_names import STATISTICS_FILE
@@ -18,7 +21,10 @@ _KNOWN: dict[str, Callable[..., Any]] = {
     transform.__name__: transform
     for transform in (
         values.ScaleImageTensor,
-        values.NormalizeVector,
+        normalizers.NormalizeVector,
+        normalizers.NormalizeMinMax,
+        normalizers.NormalizeQuantiles,
+        color.ColorJitter,
         values.Normalize,
         values.AddGaussianNoise,
         values.AddDepthNoise,
@@ -28,16 +34,31 @@ _KNOWN: dict[str, Callable[..., Any]] = {
         geometry.Resize,
     )
 }
+_NUMBERS = ("mean", "std", "min", "max", "q01", "q99", "shape", "rate", "max_pos", "max_orn")
 
 
 def build_transforms(
     config: Mapping[str, Sequence[Any]] | None, datasets_dir: Location | Split | None = None
 ) -> dict[str, Compose]:
-    """One callable per field, from a configuration's `train` or `val` section.
+    """The `transforms` of a dataset, from the `train` or `val` section of a CALVIN-style configuration.
 
-    A list may mix entries and ready callables. Given a split, each entry of its statistics.yaml replaces
-    the field's entry of the same kind, or is appended. A `NormalizeVector` still without arguments then
-    gets the mean and deviation computed at conversion.
+    Args:
+        config: A list of steps for each field or group. A step is a ready callable, or a mapping with
+            `_target_` and arguments. Only the last part of `_target_` counts, and it must name one of ours.
+        datasets_dir: The training split. Each entry of its statistics.yaml replaces the field's entry of
+            the same kind, or is appended, unless the field has a normaliser of another kind. Normalisers
+            that still have no arguments then get the statistics computed at conversion.
+
+    Returns:
+        A `Compose` for each key of `config`.
+
+    Raises:
+        ValueError: A step is unknown or has bad arguments, or `config` is the whole configuration.
+        ShardError: The split's statistics.yaml is malformed or names an unknown transform.
+
+    Example:
+        >>> build_transforms({"rgb_obs": [{"_target_": "ScaleImageTensor"}]})
+        {'rgb_obs': Compose([ScaleImageTensor()])}
     """
     if config and set(config) <= {"train", "val"}:
         raise ValueError("give one section of the configuration: config['train'] or config['val']")
@@ -45,6 +66,8 @@ def build_transforms(
     recorded, origin = (_recorded_entries(split), split.store.where(STATISTICS_FILE)) if split else ({}, "")
     built = {}
     for field, entries in (config or {}).items():
+        if callable(entries) or isinstance(entries, Mapping | str):
+            raise ValueError(f"transforms of {field} must be a list of steps, not {entries!r}")
         steps = [
             entry if callable(entry) else _instance(entry, f"transforms of {field}")
             for entry in entries or ()
@@ -52,14 +75,20 @@ def build_transforms(
         for entry in recorded.get(field, ()):
             step = _instance(entry, origin, ShardError)
             place = next((n for n, other in enumerate(steps) if type(other) is type(step)), len(steps))
-            steps[place : place + 1] = [step]
-        for place, step in enumerate(steps):
-            if split and step == values.NormalizeVector() and field in split.statistics:
-                steps[place] = values.NormalizeVector(
-                    split.statistics[field]["mean"], split.statistics[field]["std"]
-                )
-        built[field] = Compose(steps)
+            normalised = isinstance(step, Normalizer) and any(isinstance(s, Normalizer) for s in steps)
+            if place < len(steps) or not normalised:
+                steps[place : place + 1] = [step]
+        built[field] = Compose(_with_statistics(step, field, split) if split else step for step in steps)
     return built
+
+
+def _with_statistics(step: Any, key: str, split: Split) -> Any:
+    if not (isinstance(step, Normalizer) and step.lacks_statistics):
+        return step
+    step = step.fitted(split.statistics, key) if key in split.statistics else replace(step)
+    if key in GROUPS:
+        step.candidates = split.statistics
+    return step
 
 
 class _NoAliases(yaml.SafeLoader):
@@ -104,6 +133,6 @@ def _instance(entry: Any, where: str, fault: type[Exception] = ValueError) -> An
 
 
 def _argument(name: str, value: Any) -> Any:
-    if name in ("mean", "std", "shape", "rate", "max_pos", "max_orn"):
+    if name in _NUMBERS:
         return np.array(value, dtype=float).tolist()  # PyYAML leaves numbers such as 1e-3 as text
     return list(value) if isinstance(value, Sequence) and not isinstance(value, str) else value

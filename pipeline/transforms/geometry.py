@@ -7,9 +7,16 @@ import numpy as np
 import torch
 
 from playshards.pipeline import draws
+from playshards.pipeline.arguments import at_least
 from playshards.pipeline.transforms.base import FixedTransform, Randomness, Transform
 
 Size = int | Sequence[int]
+
+
+def _check_size(size: Size) -> None:
+    sides = np.ravel(size)
+    if len(sides) not in (1, 2) or sides.dtype.kind not in "iuf" or sides.min() < 1:
+        raise ValueError(f"size={size!r} must be a number of pixels, or (height, width)")
 
 
 def _cut(
@@ -33,10 +40,21 @@ def _cut(
 
 @dataclass
 class RandomShiftsAug(Transform):
-    """Shifts by whole pixels from -pad to pad, repeating the edges, and gives float32 as HULC's does."""
+    """Shifts (T, C, H, W) or (T, H, W) at random, repeating the edges. It gives float32, like HULC's.
+
+    Args:
+        pad: Each axis moves by a whole number of pixels from -pad to pad.
+        per_window: Whether all frames of a window move alike. By default each frame has its own shift.
+
+    Raises:
+        ValueError: `pad` is negative.
+    """
 
     pad: int
     per_window: bool = False
+
+    def __post_init__(self) -> None:
+        at_least(0, "pad", self.pad)
 
     def on_batch(self, batch: torch.Tensor, randomness: Randomness) -> torch.Tensor:
         keys = randomness.keys[:, None] if self.per_window else randomness.frame_keys()
@@ -46,9 +64,19 @@ class RandomShiftsAug(Transform):
 
 @dataclass
 class RandomCrop(Transform):
-    """One crop for all frames of a window, as torchvision's."""
+    """Cuts the same random rectangle from every frame of (T, C, H, W) or (T, H, W), keeping the dtype.
+
+    Args:
+        size: The side of a square, or (height, width).
+
+    Raises:
+        ValueError: The size is not one or two positive numbers, or exceeds the images'.
+    """
 
     size: Size
+
+    def __post_init__(self) -> None:
+        _check_size(self.size)
 
     def on_batch(self, batch: torch.Tensor, randomness: Randomness) -> torch.Tensor:
         height, width = np.broadcast_to(self.size, 2).tolist()
@@ -65,13 +93,23 @@ class RandomCrop(Transform):
 
 @dataclass
 class Resize(FixedTransform):
-    """As torchvision's: one number is the length of the shorter side."""
+    """Resizes images (..., H, W), keeping the dtype, like torchvision's from version 0.17.
+
+    Args:
+        size: (height, width), or one number: the length of the shorter side.
+        interpolation: "bilinear", "bicubic" or "nearest".
+        antialias: Whether to filter when shrinking. Earlier versions of torchvision did not.
+
+    Raises:
+        ValueError: The size or the interpolation is none of these.
+    """
 
     size: Size
     interpolation: str = "bilinear"
     antialias: bool | None = True
 
     def __post_init__(self) -> None:
+        _check_size(self.size)
         if self.interpolation not in ("bilinear", "bicubic", "nearest"):
             raise ValueError(f"interpolation={self.interpolation!r} must be bilinear, bicubic or nearest")
 

@@ -1,57 +1,39 @@
 """Transforms that change values and leave them where they are."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
 import torch
 
-from playshards.pipeline.transforms.base import FixedTransform, Randomness, Transform
-
-Numbers = float | Sequence[float]
-
-
-def _constant(values: Numbers, like: torch.Tensor, *, zero_as: float = 0.0) -> torch.Tensor:
-    plain = values if isinstance(values, list) else np.ravel(values).tolist()
-    return _cached_constant(tuple(plain), like.device, zero_as)
-
-
-@lru_cache(256)
-def _cached_constant(values: tuple[float, ...], device: torch.device, zero_as: float) -> torch.Tensor:
-    """One number stays a scalar, which torch applies much faster than a broadcast axis."""
-    with torch.inference_mode(False):  # the tensor outlives the caller's mode
-        tensor = torch.tensor(values, dtype=torch.float32)
-        tensor[tensor == 0] = zero_as
-        return tensor.reshape(()) if len(values) == 1 else tensor.to(device)
+from playshards.pipeline.transforms.base import FixedTransform, Numbers, Randomness, Transform, constant
+from playshards.pipeline.transforms.normalizers import NormalizeVector as NormalizeVector  # for old pickles
 
 
 @dataclass
 class ScaleImageTensor(FixedTransform):
-    """float32, divided by 255."""
+    """Turns images in 0..255, of any shape and dtype, into float32 in 0..1."""
 
     def __call__(self, frames: torch.Tensor) -> torch.Tensor:
         return frames / 255 if frames.dtype == torch.float32 else frames.float().div_(255)
 
 
 @dataclass
-class NormalizeVector(FixedTransform):
-    """(x - mean) / std along the last axis, with a zero std taken as 1."""
-
-    mean: Numbers = 0.0
-    std: Numbers = 1.0
-
-    def __call__(self, frames: torch.Tensor) -> torch.Tensor:
-        return (frames - _constant(self.mean, frames)).div_(_constant(self.std, frames, zero_as=1.0))
-
-
-@dataclass
 class Normalize(FixedTransform):
-    """(x - mean) / std per channel, as torchvision's."""
+    """(x - mean) / std per channel of float images (..., C, H, W), like torchvision's.
+
+    Args:
+        mean: One number, or one per channel.
+        std: The same.
+        inplace: Accepted for torchvision's sake. The result is the same, and the input is never changed.
+
+    Raises:
+        ValueError: `std` has a zero.
+        TypeError: The images are not floats. Put `ScaleImageTensor` first.
+    """
 
     mean: Numbers
     std: Numbers
-    inplace: bool = False  # accepted for torchvision's sake; the input is never changed
+    inplace: bool = False
 
     def __post_init__(self) -> None:
         if not np.all(self.std):
@@ -60,14 +42,19 @@ class Normalize(FixedTransform):
     def __call__(self, frames: torch.Tensor) -> torch.Tensor:
         if not frames.is_floating_point():
             raise TypeError(f"Normalize needs floats, not {frames.dtype}: put ScaleImageTensor before it")
-        constants = (_constant(values, frames) for values in (self.mean, self.std))
-        mean, std = (constant[:, None, None] if constant.ndim else constant for constant in constants)
+        constants = (constant(values, frames) for values in (self.mean, self.std))
+        mean, std = (values[:, None, None] if values.ndim else values for values in constants)
         return (frames - mean).div_(std)
 
 
 @dataclass
 class AddGaussianNoise(Transform):
-    """Independent noise for each element."""
+    """Adds independent normal noise to each element of a window of any shape, and gives float32.
+
+    Args:
+        mean: One number, or one per column of the last axis.
+        std: The same.
+    """
 
     mean: Numbers = 0.0
     std: Numbers = 1.0
@@ -80,15 +67,27 @@ class AddGaussianNoise(Transform):
             generator.manual_seed(key)
             drawn = torch.randn((len(distinct), *window.shape[1:]), generator=generator, device=batch.device)
             torch.index_select(drawn, 0, torch.from_numpy(inverse).to(batch.device), out=window)
-        return noise.mul_(_constant(self.std, batch)).add_(batch).add_(_constant(self.mean, batch))
+        return noise.mul_(constant(self.std, batch)).add_(batch).add_(constant(self.mean, batch))
 
 
 @dataclass
 class AddDepthNoise(Transform):
-    """Multiplies each window by one factor from Gamma(shape, rate)."""
+    """Multiplies a whole window by one factor from a Gamma distribution, whose mean is shape / rate.
+
+    Args:
+        shape: A number above 0, or a list of one, as in CALVIN's configurations.
+        rate: The same.
+
+    Raises:
+        ValueError: An argument is not one number above 0.
+    """
 
     shape: Numbers = 1000.0
     rate: Numbers = 1000.0
+
+    def __post_init__(self) -> None:
+        if any(np.size(value) != 1 or np.min(np.asarray(value)) <= 0 for value in (self.shape, self.rate)):
+            raise ValueError(f"{self} needs one number above 0 for each argument")
 
     def on_batch(self, batch: torch.Tensor, randomness: Randomness) -> torch.Tensor:
         shape, rate = np.asarray(self.shape).item(), np.asarray(self.rate).item()
@@ -99,12 +98,29 @@ class AddDepthNoise(Transform):
 
 @dataclass
 class RelativeActions:
-    """For the `actions` key: absolute targets to steps from the robot's pose, clipped and scaled to -1..1."""
+    """Turns absolute targets into steps from the robot's pose, clipped and scaled to -1..1.
+
+    It belongs under the key "actions", which gives it the arrays `(actions, robot_obs)`. Both begin with a
+    position and Euler angles. It returns (T, 7), ending with the gripper's action as it was.
+
+    Args:
+        max_pos: The distance that becomes 1.
+        max_orn: The angle that becomes 1.
+
+    Raises:
+        ValueError: An argument is not above 0, or it is not given both arrays.
+    """
 
     max_pos: float
     max_orn: float
 
+    def __post_init__(self) -> None:
+        if min(np.min(self.max_pos), np.min(self.max_orn)) <= 0:
+            raise ValueError(f"{self} needs arguments above 0")
+
     def __call__(self, actions_and_robot_obs: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+        if not isinstance(actions_and_robot_obs, tuple | list) or actions_and_robot_obs[1] is None:
+            raise ValueError('RelativeActions must come first under "actions", and needs the field robot_obs')
         actions, robot_obs = actions_and_robot_obs
         move = actions[..., :3] - robot_obs[..., :3]
         turn = (actions[..., 3:6] - robot_obs[..., 3:6] + np.pi) % (2 * np.pi) - np.pi
