@@ -70,6 +70,11 @@ def repeated_dataset(source: Path, folder: Path, frames: int = 3200, noise: bool
     return result
 
 
+def origin_of(folder: Path) -> int:
+    """A checksum of what a repeated dataset was made from."""
+    return json.loads((folder / RECEIPT).read_text())["origin"]
+
+
 def _files(folder: Path) -> set[str]:
     return {str(path.relative_to(folder)) for path in folder.rglob("*") if not path.is_dir()} - {RECEIPT}
 

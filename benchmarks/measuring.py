@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
+import numpy as np
 import psutil
 
-from benchmarks.datasets import DEMO_DATA, repeated_dataset
-from benchmarks.throughput.workloads import WORKLOADS
-from playshards.pipeline import WindowDataset
-from playshards.shard_tools import ShardError, convert
+from benchmarks.datasets import DEMO_DATA, origin_of, repeated_dataset
+from benchmarks.throughput.workloads import DATA_PER_BUDGET, WORKLOADS
+from playshards import ShardError, WindowDataset, convert
 
 DESIGN = WORKLOADS["design"]
 
@@ -22,7 +22,14 @@ data_option = click.option(
     "--data", type=click.Path(exists=True, path_type=Path), default=DEMO_DATA, show_default=True,
     help="A CALVIN-layout folder or zip. `make demo` records the default.",
 )  # fmt: skip
-work_option = click.option("--work", type=Path, default="out/benchmarks/work", show_default=True)
+work_option = click.option("--work", type=Path, default="out/benchmarks", show_default=True)
+frames_option = click.option(
+    "--frames",
+    type=click.IntRange(1),
+    default=9600,
+    show_default=True,
+    help="The data is cut or repeated to this.",
+)
 repeats_option = click.option("--repeats", type=click.IntRange(1), default=3, show_default=True)
 
 
@@ -34,13 +41,24 @@ def design_npz(data: Path, work: Path, frames: int = 3200) -> Path:
 
 
 def design_shards(data: Path, work: Path, frames: int = 3200) -> Path:
-    convert(design_npz(data, work, frames), work / f"shards-{frames}", jobs=2, overwrite=True)
-    return work / f"shards-{frames}"
+    """Converted once for each origin, and then reused."""
+    npz = design_npz(data, work, frames)
+    shards = work / f"shards-{frames}-{origin_of(npz):08x}"
+    if not (shards / "manifest.json").exists():
+        convert(npz, shards, fields=DESIGN.fields, jobs=2)
+    return shards
 
 
 def design_windows(location: Path | str, **keywords: Any) -> WindowDataset:
     space = {"rgb_obs": DESIGN.rgb, "state_obs": ["robot_obs"], "actions": ["rel_actions"]}
     return WindowDataset(location, space, **keywords)
+
+
+def decoded_budget(windows: WindowDataset) -> int:
+    """A value for `decoded_bytes` that the frames of these windows outgrow several times."""
+    split, observed = windows.split, {name for names in windows.observation_space.values() for name in names}
+    frames = int((np.diff(split.episodes) + 1).sum())
+    return frames * sum(split.fields[name].frame_bytes for name in observed) // DATA_PER_BUDGET
 
 
 def medians(runs: Mapping[str, Callable[[], float]], repeats: int) -> dict[str, float]:

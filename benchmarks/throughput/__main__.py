@@ -2,18 +2,17 @@
 
 import json
 import sys
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import click
 
 from benchmarks.datasets import DEMO_DATA
-from benchmarks.throughput.interpreter import Interpreter
 from benchmarks.throughput.loaders import LOADERS
 from benchmarks.throughput.matrix import Cell, Condition, cells
 from benchmarks.throughput.plot import plot
 from benchmarks.throughput.results import with_ratios
+from benchmarks.throughput.runner import open_runner
 from benchmarks.throughput.session import Settings, measure
 from benchmarks.throughput.table import markdown
 from benchmarks.throughput.targets import targets
@@ -33,7 +32,7 @@ _COUNT = click.IntRange(min=1)
     help="A CALVIN-layout folder or zip. `make demo` records the default.",
 )
 @click.option("--out", type=_FOLDER, default="out/throughput", help="For throughput.md, .json and .png.")
-@click.option("--work", type=_FOLDER, default="out/throughput/work", help="Keeps prepared data: about 12 GB.")
+@click.option("--work", type=_FOLDER, default="out/benchmarks", help="Keeps prepared data: about 30 GB.")
 @click.option("-w", "--workload", "workloads", type=click.Choice(list(WORKLOADS)), multiple=True)
 @click.option("-l", "--loader", "loaders", type=click.Choice(list(LOADERS)), multiple=True)
 @click.option(
@@ -46,13 +45,8 @@ _COUNT = click.IntRange(min=1)
 @click.option("--full", is_flag=True, help="Every loader on every workload under every condition.")
 @click.option("--repeats", type=_COUNT, default=3)
 @click.option("--seconds", type=click.FloatRange(0, 3600), default=1.5, help="The least timed span of a run.")
-@click.option("--frames", type=_COUNT, default=3200, help="The data is cut or repeated to this many.")
+@click.option("--frames", type=_COUNT, default=9600, help="The data is cut or repeated to this many.")
 @click.option("--batch-size", type=_COUNT, default=32)
-@click.option(
-    "--lerobot-python",
-    type=click.Path(exists=True, dir_okay=False, executable=True, path_type=Path),
-    help="The interpreter of an environment with LeRobot.",
-)
 @click.option(
     "--redraw",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
@@ -64,7 +58,6 @@ def main(
     loaders: tuple[str, ...],
     conditions: tuple[str, ...],
     full: bool,
-    lerobot_python: Path | None,
     redraw: Path | None,
     **settings: Any,
 ) -> None:
@@ -82,7 +75,7 @@ def main(
         if redraw:
             results = _saved(redraw)
         else:
-            results = _judged(_measured(chosen, Settings(**settings), lerobot_python))
+            results = _judged(_measured(chosen, Settings(**settings)))
             (out / "throughput.json").write_text(json.dumps(results, indent=1) + "\n")
         table = markdown(results)
         (out / "throughput.md").write_text(table)
@@ -92,17 +85,13 @@ def main(
     click.echo(table)
 
 
-def _measured(chosen: list[Cell], settings: Settings, lerobot_python: Path | None) -> dict[str, Any]:
+def _measured(chosen: list[Cell], settings: Settings) -> dict[str, Any]:
     if sys.platform != "linux":
         raise click.ClickException("measuring needs Linux, for core affinity, PSS and the page cache")
     if not settings.data.exists():
         raise click.ClickException(f"{settings.data} does not exist: run `make demo`, or give --data")
-    ours = Interpreter(sys.executable, ["pipeline"], settings.work)
-    # Not resolved, since a virtual environment's python is a link out of it.
-    python = str(lerobot_python.absolute()) if lerobot_python else sys.executable
-    lerobot = Interpreter(python, ["benchmarks.throughput.loaders.lerobot_videos"], settings.work)
-    with closing(ours), closing(lerobot):
-        return measure(chosen, settings, dict.fromkeys(LOADERS, ours) | {"lerobot": lerobot})
+    with open_runner() as run:
+        return measure(chosen, settings, run)
 
 
 def _judged(results: dict[str, Any]) -> dict[str, Any]:

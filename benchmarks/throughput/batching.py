@@ -1,14 +1,24 @@
-"""The two ways in which baselines and peers work in parallel: DataLoader workers, and threads."""
+"""The two ways in which others make batches: under a stock DataLoader, and straight into reused buffers."""
 
+import mmap
+import multiprocessing
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from itertools import cycle, islice
 
+import numpy as np
+import torch
 from torch.utils.data import DataLoader, Dataset
 
 from benchmarks.throughput.job import Job
 from benchmarks.throughput.windows import Arrays, Batch, Plan, Windows
+from benchmarks.throughput.workloads import STATE_FIELDS
+
+Fill = Callable[[Arrays, Plan], Plan]
+"""Writes padded windows into each camera's buffer, and returns which: the planned ones, if it can seek."""
+
+_fill_slot: Callable[[int, Plan], Plan]  # a global, so that forked workers inherit it and nothing is pickled
 
 
 class _WindowReader(Dataset[Batch]):
@@ -23,16 +33,47 @@ class _WindowReader(Dataset[Batch]):
 def on_workers(job: Job, read: Callable[[int, int], Arrays]) -> Iterator[Batch]:
     """A stock DataLoader over `read(start, size)`."""
     windows = Windows(job)
-    return iter(
-        DataLoader(_WindowReader(windows, read), batch_sampler=windows.plans(), num_workers=job.threads)
+    plans = (list(zip(plan.idx.tolist(), plan.sizes.tolist())) for plan in windows.plans())
+    return iter(DataLoader(_WindowReader(windows, read), batch_sampler=plans, num_workers=job.threads))
+
+
+def into_buffers(job: Job, fill: Fill, *, processes: bool = False, state: bool = True) -> Iterator[Batch]:
+    """Batches made as ours are: images go into reused buffers, and the state is gathered from RAM.
+
+    Each thread fills whole batches. `processes` is for a library that holds a lock while it reads: the
+    buffers are then shared memory, so no batch is copied between processes.
+    """
+    global _fill_slot
+    windows, slots = Windows(job), range(job.threads + 1)
+    in_ram = {name: np.array(job.array(name)) for name in STATE_FIELDS}
+    buffers = [{name: _buffer(job, name, processes) for name in job.workload.images} for _ in slots]
+    _fill_slot = lambda slot, plan: fill(buffers[slot], plan)  # noqa: E731
+    torch.set_num_threads(1)  # as in a DataLoader's workers
+    pool: Executor = (
+        ProcessPoolExecutor(job.threads, multiprocessing.get_context("fork"))
+        if processes
+        else ThreadPoolExecutor(job.threads)
     )
-
-
-def on_threads(job: Job, plans: Iterator[Plan], make: Callable[[int, Plan], Batch]) -> Iterator[Batch]:
-    """Each thread makes whole batches with `make(number, plan)`. At most `threads + 1` are in flight."""
-    with ThreadPoolExecutor(job.threads) as pool:
-        started = (pool.submit(make, number, plan) for number, plan in enumerate(plans))
-        in_flight = deque(islice(started, job.threads + 1))
+    with pool:
+        started = (
+            (slot, pool.submit(_work, slot, plan)) for slot, plan in zip(cycle(slots), windows.plans())
+        )
+        in_flight = deque(islice(started, len(slots)))
         while True:
-            yield in_flight.popleft().result()
+            slot, filled = in_flight.popleft()
+            plan = filled.result()
+            yield windows.images(plan, buffers[slot]) | (windows.state(plan, in_ram) if state else {})
             in_flight.append(next(started))
+
+
+def _work(slot: int, plan: Plan) -> Plan:
+    return _fill_slot(slot, plan)
+
+
+def _buffer(job: Job, field: str, shared: bool) -> np.ndarray:
+    frames = job.array(field)
+    shape = (job.batch_size, job.workload.observed(job.workload.max_size), *frames.shape[1:])
+    private = np.empty(shape, frames.dtype)  # NumPy asks for huge pages
+    buffer = np.ndarray(shape, frames.dtype, mmap.mmap(-1, private.nbytes)) if shared else private
+    buffer.fill(0)  # so that no page is first touched while the clock runs
+    return buffer

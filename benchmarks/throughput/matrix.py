@@ -9,7 +9,7 @@ from benchmarks.throughput.loaders import LOADERS
 from benchmarks.throughput.workloads import WORKLOADS
 
 DESIGN_THREADS = 2
-_DESIGN_ONLY = ("loader-small", "stream", "stream-collate", "shard-dataset", "hdf5-lz4")
+_DESIGN_ONLY = ("loader-small", "stream", "stream-collate", "shard-dataset", "shm", "hdf5-lz4")
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Cell(NamedTuple):
 
 
 def standard_conditions(cores: int) -> list[Condition]:
-    """The first is the one that targets refer to."""
+    """The first is that of the headline figures."""
     usual = min(DESIGN_THREADS, cores)
     conditions = [Condition(False, 1, usual), Condition(True, 1, usual), Condition(False, 1, 1)]
     conditions += [Condition(False, 1, threads) for threads in (4, 8, 16) if threads <= cores]
@@ -70,8 +70,6 @@ def cells(
         headline = condition == standard[0]
         if loader in _DESIGN_ONLY:
             return headline and workload == "design"
-        if loader == "lerobot":
-            return headline and workload in ("design", "one-frame")
         return loader != "copy" or headline or (workload == "design" and not condition.cold)
 
     return [
@@ -88,6 +86,6 @@ def cells(
 def _can_run(workload: str, loader: str) -> bool:
     if loader == "loader-small":
         return workload == "design"
-    if loader == "lerobot" and WORKLOADS[workload].depth:
-        return False  # its videos hold no float images
+    if loader.startswith("decoded") and not WORKLOADS[workload].images:
+        return False
     return WORKLOADS[workload].has_peers or LOADERS[loader].role == "ours" or loader == "npz"

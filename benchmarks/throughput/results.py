@@ -23,9 +23,8 @@ class Comparison:
     def rate(self, loader: str) -> float:
         return self.cells[loader]["median"]["windows_per_second"]
 
-    def fastest_peer(self, lossless: bool = True) -> str | None:
-        peers = [n for n in self.cells if LOADERS[n].role == "peer" and not (lossless and LOADERS[n].lossy)]
-        return max(peers, key=self.rate, default=None)
+    def fastest_peer(self) -> str | None:
+        return max((name for name in self.cells if LOADERS[name].role == "peer"), key=self.rate, default=None)
 
     def ratio(self, loader: str, other: str | None) -> float | None:
         """Of the median rates, if both ran."""

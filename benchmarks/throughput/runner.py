@@ -1,39 +1,55 @@
-"""Runs each job in fresh processes. Jobs come as JSON lines on stdin, and results leave on stdout.
+"""Runs each job in fresh processes, forked from a runner that has done nothing but import.
 
-This process imports the modules named on its command line and then only forks, which spares every run the
-seconds that importing torch takes. While a job runs it samples memory and keeps a cold cache cold.
+That spares every run the seconds that importing torch takes. While a job runs, the runner samples memory and
+keeps a cold cache cold.
 """
 
-import json
 import multiprocessing
 import os
 import signal
-import sys
 import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
-from importlib import import_module
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
+import click
 import psutil
 import torch
 
 from benchmarks.throughput import page_cache
 from benchmarks.throughput.checking import check
 from benchmarks.throughput.job import Job
-from benchmarks.throughput.loaders import LOADERS
+from benchmarks.throughput.loaders import LOADERS, shards  # noqa: F401  (imported before any fork)
 from benchmarks.throughput.timing import process_tree, time_batches
 
 MEMORY_INTERVAL = 0.5  # seconds; reading PSS walks the page tables, so doing it often would slow the run
 _FORK = multiprocessing.get_context("fork")
+Run = Callable[[Job], dict[str, Any]]
 
 
-def run(job: Job) -> dict[str, Any]:
+@contextmanager
+def open_runner() -> Iterator[Run]:
+    """A function that does a job and returns its result."""
+
+    def run(job: Job) -> dict[str, Any]:
+        result = runner.submit(_run, job).result()
+        if "error" in result:
+            raise click.ClickException(
+                f"could not {job.action} {job.loader} on {job.workload_name}: {result['error']}"
+            )
+        return result
+
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as runner:
+        yield run
+
+
+def _run(job: Job) -> dict[str, Any]:
     files = job.files if job.action == "time" else []
     if job.cold:
         page_cache.evict(files, flush=True)
@@ -130,16 +146,3 @@ def _end_with_runner() -> None:
     assert runner
     runner.join()
     os.killpg(os.getpid(), signal.SIGKILL)
-
-
-def main() -> None:
-    replies = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # whatever libraries print goes to the log
-    for name in sys.argv[1:]:
-        import_module(name)
-    for line in sys.stdin:
-        print(json.dumps(run(Job(**json.loads(line)))), file=replies, flush=True)
-
-
-if __name__ == "__main__":
-    main()

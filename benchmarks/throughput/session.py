@@ -5,8 +5,10 @@ import platform
 import random
 import statistics
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +16,19 @@ import click
 import numpy as np
 from tqdm import tqdm
 
-from benchmarks.datasets import RECEIPT, repeated_dataset
-from benchmarks.throughput.interpreter import ROOT, Interpreter
+from benchmarks.datasets import origin_of, repeated_dataset
 from benchmarks.throughput.job import Job
 from benchmarks.throughput.loaders import LOADERS
 from benchmarks.throughput.matrix import Cell
 from benchmarks.throughput.page_cache import evict
+from benchmarks.throughput.runner import Run
 from benchmarks.throughput.workloads import WORKLOADS, Workload
 from playshards.shard_tools.format.annotations import DEFAULT_SET, SENTENCES_FILE
 from playshards.shard_tools.format.manifest import checksum_of
 from playshards.shard_tools.machine import available_cores
 
 CHECK_BATCH_SIZE = 2
+_DISTRIBUTIONS = {"lance": "pylance"}
 
 
 @dataclass(frozen=True)
@@ -38,19 +41,21 @@ class Settings:
     seconds: float
 
 
-def measure(cells: Sequence[Cell], settings: Settings, pythons: Mapping[str, Interpreter]) -> dict[str, Any]:
-    """`pythons` has the interpreter of each loader. The result is what is saved as JSON."""
-    jobs, skipped, versions = _plan(cells, settings, pythons)
+def measure(cells: Sequence[Cell], settings: Settings, run: Run) -> dict[str, Any]:
+    """The result is what is saved as JSON."""
+    jobs, skipped = _plan(cells, settings)
     cells = [cell for cell in cells if (cell.workload, cell.loader) in jobs]
     if not cells:
         raise click.ClickException("\n".join(["nothing to run with these choices", *skipped]))
 
     sizes, checks = {}, []
     for key, job in tqdm(jobs.items(), "prepare"):
-        sizes[key] = _prepared(job, pythons[job.loader])
+        if LOADERS[job.loader].role == "peer":
+            _prepared(replace(job, loader="copy", store_folder=job.arrays_folder), run)
+        sizes[key] = _prepared(job, run)
     for job in tqdm(jobs.values(), "check"):
         threads = min(2, available_cores())
-        result = pythons[job.loader].run(replace(job, batch_size=CHECK_BATCH_SIZE, threads=threads))
+        result = run(replace(job, batch_size=CHECK_BATCH_SIZE, threads=threads))
         if "fault" in result:
             raise click.ClickException(
                 f"{job.loader} returns wrong windows on {job.workload_name}: {result['fault']}. "
@@ -65,13 +70,14 @@ def measure(cells: Sequence[Cell], settings: Settings, pythons: Mapping[str, Int
             jobs[cell.workload, cell.loader], action="time", seconds=settings.seconds, seed=repeat,
             threads=condition.threads, ranks=condition.ranks, cold=condition.cold,
         )  # fmt: skip
-        runs[cell].append(pythons[cell.loader].run(job))
+        runs[cell].append(run(job))
 
+    modules = {"torch", "numpy", *(module for _, loader in jobs for module in LOADERS[loader].needs)}
     return {
         "data": settings.data.name,
         **{name: getattr(settings, name) for name in ("frames", "batch_size", "repeats", "seconds")},
         "machine": {"cpu": _cpu_name(), "cores": available_cores(), "python": platform.python_version()},
-        "versions": versions,
+        "versions": {module: version(_DISTRIBUTIONS.get(module, module)) for module in modules},
         "skipped": skipped,
         "checks": checks,
         "cells": [
@@ -80,7 +86,7 @@ def measure(cells: Sequence[Cell], settings: Settings, pythons: Mapping[str, Int
                 "condition": str(cell.condition),
                 "loader": cell.loader,
                 "bytes_on_disk": sizes[cell.workload, cell.loader],
-                "median": {name: statistics.median(run[name] for run in done) for name in done[0]},
+                "median": {name: statistics.median(one[name] for one in done) for name in done[0]},
                 "runs": done,
             }
             for cell, done in runs.items()
@@ -88,29 +94,30 @@ def measure(cells: Sequence[Cell], settings: Settings, pythons: Mapping[str, Int
     }
 
 
-def _plan(
-    cells: Sequence[Cell], settings: Settings, pythons: Mapping[str, Interpreter]
-) -> tuple[dict[tuple[str, str], Job], list[str], dict[str, Any]]:
-    """A job for each workload and loader that can run here, why the others cannot, and package versions."""
+def _plan(cells: Sequence[Cell], settings: Settings) -> tuple[dict[tuple[str, str], Job], list[str]]:
+    """A job for each workload and loader that can run here, and why the others cannot."""
     datasets = {
         noise: repeated_dataset(
-            settings.data, settings.work / ("noisy" if noise else "plain"), settings.frames, noise
+            settings.data,
+            settings.work / f"{'noisy' if noise else 'npz'}-{settings.frames}",
+            settings.frames,
+            noise,
         )
         for noise in {WORKLOADS[cell.workload].noise for cell in cells}
     }
-    jobs, skipped, versions = {}, [], {}
+    jobs, skipped = {}, []
     for name, loader in dict.fromkeys((cell.workload, cell.loader) for cell in cells):
         npz = datasets[WORKLOADS[name].noise]
-        packages = pythons[loader].versions(["torch", "numpy", *LOADERS[loader].needs])
-        if missing := [package for package, version in packages.items() if version is None]:
+        if missing := [_DISTRIBUTIONS.get(m, m) for m in LOADERS[loader].needs if not find_spec(m)]:
             skipped.append(f"{loader}: needs {' and '.join(missing)}, not installed")
         elif lack := _lack(WORKLOADS[name], npz):
             skipped.append(f"{name}: the data has no {lack}")
         else:
-            versions[loader] = packages
-            store = settings.work / "stores" / _store_name(name, loader, npz)
-            jobs[name, loader] = Job("check", loader, name, str(npz), str(store), settings.batch_size)
-    return jobs, list(dict.fromkeys(skipped)), versions
+            store, arrays = (settings.work / "stores" / _store_name(name, of, npz) for of in (loader, "copy"))
+            jobs[name, loader] = Job(
+                "check", loader, name, str(npz), str(store), settings.batch_size, str(arrays)
+            )
+    return jobs, list(dict.fromkeys(skipped))
 
 
 def _lack(workload: Workload, npz: Path) -> str | None:
@@ -126,24 +133,22 @@ def _lack(workload: Workload, npz: Path) -> str | None:
 
 
 def _store_name(workload: str, loader: str, npz: Path) -> str:
-    """It changes with the data and, for shards, with the code that writes them."""
+    """It changes with the data."""
     store = LOADERS[loader].store
-    made_from = [json.loads((npz / RECEIPT).read_text())["origin"], WORKLOADS[workload].fields]
+    made_from = [origin_of(npz), WORKLOADS[workload].fields]
     if store == "tars":  # whose samples are windows
         made_from.append(workload)
-    if LOADERS[loader].role == "ours":
-        made_from += [path.read_text() for path in sorted((ROOT / "shard_tools").rglob("*.py"))]
     return f"{store}-{checksum_of(made_from):08x}"
 
 
-def _prepared(job: Job, python: Interpreter) -> int:
+def _prepared(job: Job, run: Run) -> int:
     """Make the job's store unless it is there, and return its bytes on disk."""
     if not job.store.exists():
         job.store.parent.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=job.store.parent) as scratch:
             draft = Path(scratch, "store")
             draft.mkdir()
-            size = python.run(replace(job, action="prepare", store_folder=str(draft)))
+            size = run(replace(job, action="prepare", store_folder=str(draft)))
             (draft / "size.json").write_text(json.dumps(size))
             # Flushed now, so that nothing is being written while timing.
             evict([path for path in draft.rglob("*") if path.is_file()], flush=True)

@@ -7,8 +7,8 @@ from benchmarks.throughput.loaders import LOADERS
 from benchmarks.throughput.results import comparisons
 
 _COLUMNS = (
-    "Loader", "windows/s", "range", "x npz", "x copy limit", "x fastest lossless peer", "CPU ms/window",
-    "first batch, s", "peak PSS, MB", "on disk, MB", "read from disk, KB/window",
+    "Loader", "windows/s", "range", "x npz", "x copy limit", "x fastest peer", "CPU ms/window",
+    "first batch, s", "peak PSS, MB", "on disk, MB", "checksums", "read from disk, KB/window",
 )  # fmt: skip
 
 
@@ -54,6 +54,7 @@ def _row(cell: dict[str, Any]) -> list[str]:
         f"{median['first_batch_seconds']:.2f}",
         figure(median["peak_pss_bytes"] / 1e6),
         figure(cell["bytes_on_disk"] / 1e6),
+        "yes" if LOADERS[cell["loader"]].checksums else "no",
         f"{median['disk_bytes_per_window'] / 1e3:,.0f}",
     ]
 
@@ -61,16 +62,13 @@ def _row(cell: dict[str, Any]) -> list[str]:
 def _notes(results: dict[str, Any]) -> list[str]:
     checks = results["checks"]
     notes = [
-        f"{sum(check['windows'] for check in checks):,} windows were compared with the npz files first; "
-        "those of lossless loaders were equal bit for bit.",
+        f"{sum(check['windows'] for check in checks):,} windows equalled the npz files bit for bit.",
         "Memory is the proportional set size of the whole process tree, without the page cache.",
         "Bytes on disk are those of the workload's fields.",
     ]
-    if lossy := [check["mean_image_error"] for check in checks if LOADERS[check["loader"]].lossy]:
-        notes.append(f"Lossy images were off by up to {max(lossy):.1f} grey levels on a window's average.")
-    if "webdataset" in results["versions"]:
+    if any(check["loader"] == "webdataset" for check in checks):
         notes.append("webdataset's bytes on disk are scaled from about 1 GB of samples to all windows.")
-    packages = {f"{name} {v}" for found in results["versions"].values() for name, v in found.items()}
+    packages = [f"{name} {version}" for name, version in results["versions"].items()]
     notes.append(f"Python {results['machine']['python']}, {', '.join(sorted(packages))}.")
     return notes + [f"Skipped {reason}." for reason in results["skipped"]]
 

@@ -2,8 +2,10 @@
 
 The consumer never pauses, so no stock of prefetched batches builds up. Workers deliver in bursts, so the
 clock is read only after whole *rounds* of one batch per worker. The first round and a warm-up are left out.
+Decoded waves do their work unevenly, so for them a round is a whole epoch, with its first wave.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any
@@ -12,9 +14,9 @@ import psutil
 
 from benchmarks.throughput.job import Job
 from benchmarks.throughput.loaders import LOADERS
-from benchmarks.throughput.windows import Batch
+from benchmarks.throughput.windows import Batch, Windows
 
-WARM_UP_SHARE = 0.25  # of the timed seconds
+WARM_UP_SHARE = 0.5  # of the timed seconds
 FEWEST_ROUNDS = 2
 
 
@@ -25,6 +27,9 @@ def process_tree(process: psutil.Process) -> list[psutil.Process]:
 def time_batches(job: Job, all_warm: Callable[[], bool], report: Callable[[dict[str, Any]], None]) -> None:
     """Never returns: after reporting it keeps loading, so that slower ranks still have their competition."""
     module = LOADERS[job.loader].module
+    per_round, fewest = job.threads, FEWEST_ROUNDS
+    if job.loader == "decoded":
+        per_round, fewest = math.ceil(len(Windows(job)) / job.ranks / job.batch_size), 1
     opened = perf_counter()
     batches: Iterator[Batch] = module.batches(job)
     next(batches)
@@ -40,8 +45,8 @@ def time_batches(job: Job, all_warm: Callable[[], bool], report: Callable[[dict[
     began = ended = perf_counter()  # before reading the counters, since workers get ahead meanwhile
     before = _counters()
     windows = rounds = 0
-    while rounds < FEWEST_ROUNDS or ended < began + job.seconds:
-        windows, rounds = windows + take(job.threads), rounds + 1
+    while rounds < fewest or ended < began + job.seconds:
+        windows, rounds = windows + take(per_round), rounds + 1
         ended = perf_counter()
     used = {name: value - before[name] for name, value in _counters().items()}
     report({"windows": windows, "seconds": ended - began, "first_batch_seconds": first - opened, **used})

@@ -1,9 +1,9 @@
 """The one definition of a window for baselines and peers. It shares no code with `pipeline`'s."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import count, islice
+from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,8 +11,15 @@ import torch
 from benchmarks.throughput.job import Job
 
 Batch = dict[str, Any]
-Arrays = Mapping[str, np.ndarray]  # by field, with time first and colour images as (T, C, H, W)
-Plan = list[tuple[int, int]]  # the index and size of each window of a batch
+Arrays = Mapping[str, np.ndarray]  # by field
+
+
+class Plan(NamedTuple):
+    """The windows of a batch."""
+
+    idx: np.ndarray
+    sizes: np.ndarray
+    rows: np.ndarray  # (B, T): the frames that each observes, with the last one repeated as padding
 
 
 def episodes(npz: Path) -> list[list[int]]:
@@ -58,28 +65,53 @@ class Windows:
             for owner, (first, last) in enumerate(spans)
             for start in range(first, last - job.workload.min_size + 1)
         ]
-        self.starts, self.caps, self._owners = ([row[column] for row in rows] for column in range(3))
+        self.starts, self.caps, self._owners = np.array(rows).T
 
     def __len__(self) -> int:
         return len(self.starts)
 
+    def observed_frames(self) -> int:
+        """How many different frames have their images read."""
+        return len(np.unique(self.plan(np.arange(len(self)), self.caps).rows))
+
+    def plan(self, idx: np.ndarray, sizes: np.ndarray) -> Plan:
+        steps = np.arange(self._workload.observed(self._workload.max_size))
+        return Plan(idx, sizes, self.starts[idx, None] + np.minimum(steps, sizes[:, None] - 1))
+
     def plans(self) -> Iterator[Plan]:
         """This rank's batches, in one shuffle after another, so that no peer pays for an epoch's end."""
-        job, caps = self._job, np.array(self.caps)
+        job, waiting = self._job, np.empty(0, np.int64)
+        for epoch in count():
+            generator = np.random.default_rng([job.seed, epoch])
+            waiting = np.r_[waiting, generator.permutation(len(self))[job.rank :: job.ranks]]
+            while len(waiting) >= job.batch_size:
+                idx, waiting = waiting[: job.batch_size], waiting[job.batch_size :]
+                yield self.plan(idx, generator.integers(job.workload.min_size, self.caps[idx] + 1))
 
-        def shuffled() -> Iterator[tuple[int, int]]:
-            for epoch in count():
-                generator = np.random.default_rng([job.seed, epoch])
-                order = generator.permutation(len(self))
-                sizes = generator.integers(job.workload.min_size, caps[order] + 1)
-                yield from zip(order.tolist(), sizes.tolist())
+    def images(self, plan: Plan, buffers: Arrays) -> Batch:
+        """A batch of views. Colour images stay channels last in memory, as ours do."""
+        return {
+            "rgb_obs": {name: torch.from_numpy(buffers[name]).movedim(-1, 2) for name in self._workload.rgb},
+            "depth_obs": {name: torch.from_numpy(buffers[name]) for name in self._workload.depth},
+            "idx": plan.idx,
+            "window_size": plan.sizes,
+        }
 
-        own = islice(shuffled(), job.rank, None, job.ranks)
-        while True:
-            yield list(islice(own, job.batch_size))
+    def state(self, plan: Plan, arrays: Arrays) -> Batch:
+        """The rest of a batch, gathered from whole arrays for all its windows at once."""
+        steps, last = np.arange(self._workload.max_size), plan.sizes[:, None] - 1
+        actions = arrays["rel_actions"][plan.rows[:, :1] + np.minimum(steps, last)].astype(np.float32)
+        actions[steps > last, :-1] = 0
+        info = {name: torch.from_numpy(arrays[name][plan.rows]) for name in ("robot_obs", "scene_obs")}
+        return {
+            "robot_obs": info["robot_obs"].float(),
+            "actions": torch.from_numpy(actions),
+            "state_info": info,
+            "lang": torch.from_numpy(self._embeddings[self._owners[plan.idx]]),
+        }
 
     def tensors(self, idx: int, size: int, arrays: Arrays) -> Batch:
-        """Transform and pad. `arrays` begin at the window's start, and may run past its end."""
+        """One window, transformed and padded. `arrays` are channels first, and begin at its start."""
         workload = self._workload
         observed, length = workload.observed(size), workload.observed(workload.max_size)
 

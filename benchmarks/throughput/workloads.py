@@ -7,6 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from playshards import transforms as t
+
+DATA_PER_BUDGET = 4  # the frames that a workload reads take this many times `decoded_bytes`
 STATE_FIELDS = ("robot_obs", "scene_obs", "rel_actions")
 
 
@@ -39,8 +42,6 @@ class Workload:
         """Without `random`, shifts are by zero pixels, so that loaders can be compared."""
         if not self.hulc_transforms:
             return {}
-        # Imported late, since a peer's own interpreter need not have our dependencies.
-        from playshards.pipeline import transforms as t
 
         def camera(side: int, pad: int) -> t.Compose:
             shift = t.RandomShiftsAug(pad if random else 0)

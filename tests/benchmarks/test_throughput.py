@@ -11,7 +11,7 @@ from benchmarks.throughput import timing
 from benchmarks.throughput.__main__ import main
 from benchmarks.throughput.job import Job
 from benchmarks.throughput.loaders import LOADERS, npz
-from shard_tools import ShardError
+from playshards import ShardError
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +40,7 @@ def run(source, folder, options):
     return CliRunner().invoke(main, [*paths, *f"--frames 80 --batch-size 2 --seconds 0.02 {options}".split()])
 
 
+@pytest.mark.slow
 def test_command_measures_redraws_and_catches_wrong_windows(source, tmp_path):
     result = run(source, tmp_path, "-w design -w one-frame -w depth -c cold-1 --repeats 1 --full")
     assert result.exit_code == 0, result.output

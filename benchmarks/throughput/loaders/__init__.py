@@ -18,27 +18,33 @@ class Loader:
     module_name: str
     store: str  # loaders that name the same store share its files
     needs: tuple[str, ...] = ()  # optional packages, by import name
-    lossy: bool = False
+    checksums: bool = False  # whether it checks what it reads
 
     @property
     def module(self) -> ModuleType:
         return import_module(f"{__name__}.{self.module_name}")
 
 
+def _ours(label: str, store: str = "shards-fast") -> Loader:
+    return Loader(label, "ours", "shards", store, checksums=True)
+
+
+_H5PY = ("h5py", "hdf5plugin")
 LOADERS = {
-    "loader": Loader("WindowLoader", "ours", "shards", "shards-fast"),
-    "loader-small": Loader("WindowLoader, small profile", "ours", "shards", "shards-small"),
-    "stream": Loader("DataLoader over WindowStream", "ours", "shards", "shards-fast"),
-    "stream-collate": Loader("DataLoader over WindowStream, our collate", "ours", "shards", "shards-fast"),
-    "shard-dataset": Loader("DataLoader over ShardDataset", "ours", "shards", "shards-fast"),
-    "npz": Loader("npz baseline", "yardstick", "npz", "npz"),
-    "copy": Loader("Copy limit", "yardstick", "copy_limit", "arrays"),
-    "shm": Loader("Arrays in shared memory", "peer", "shared_memory", "arrays"),
-    "webdataset": Loader("webdataset, a window per sample", "peer", "window_tars", "tars", ("webdataset",)),
-    "hdf5": Loader("HDF5, uncompressed", "peer", "hdf5", "hdf5", ("h5py", "hdf5plugin")),
-    "hdf5-lz4": Loader("HDF5, Blosc LZ4", "peer", "hdf5", "hdf5-lz4", ("h5py", "hdf5plugin")),
+    "loader": _ours("WindowLoader, global"),
+    "loader-small": _ours("WindowLoader, global, small profile", "shards-small"),
+    "stream": _ours("DataLoader over WindowStream"),
+    "stream-collate": _ours("DataLoader over WindowStream, our collate"),
+    "shard-dataset": _ours("DataLoader over ShardDataset"),
+    "npz": Loader("CALVIN's npz loader", "yardstick", "npz", "npz", checksums=True),
+    "shm": Loader("CALVIN's shared-memory loader", "yardstick", "arrays", "arrays"),
+    "copy": Loader("Copy limit", "yardstick", "arrays", "arrays"),
+    "memmap": Loader("np.memmap", "peer", "arrays", "arrays"),
+    "hdf5": Loader("HDF5, read_direct on threads", "peer", "hdf5", "hdf5", _H5PY),
+    "hdf5-processes": Loader("HDF5, on processes", "peer", "hdf5", "hdf5", _H5PY),
+    "hdf5-lz4": Loader("HDF5, Blosc LZ4, on processes", "peer", "hdf5", "hdf5-lz4", _H5PY),
     "lance": Loader("Lance", "peer", "lance_rows", "lance", ("lance",)),
-    "lerobot": Loader("LeRobot (lossy)", "peer", "lerobot_videos", "lerobot", ("lerobot",), lossy=True),
+    "webdataset": Loader("webdataset, a window per sample", "peer", "window_tars", "tars", ("webdataset",)),
 }
 
 

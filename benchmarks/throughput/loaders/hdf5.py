@@ -1,8 +1,9 @@
-"""HDF5 through h5py: one dataset per field, read as one slice per window.
+"""HDF5 through h5py: one dataset per field, and one read per window, straight into the batch.
 
-Uncompressed it is contiguous, which is h5py's default and its fastest. Compressed, a chunk is one frame:
-LZ4 cannot see as far back as the previous frame, so longer chunks would only be read for nothing. Each worker
-opens the file for itself, as h5py advises. Images are stored channels first, and the state is kept in RAM.
+Uncompressed it is contiguous, which is its fastest. Compressed, a chunk is one frame: LZ4 cannot see as far
+back as the previous frame, so longer chunks would only be read for nothing. `read_direct` on threads is the
+usual tuned reader. Since h5py reads under one lock, the others use processes, and skip `read_direct`'s Python
+by making its low-level call themselves.
 """
 
 from collections.abc import Iterator
@@ -11,18 +12,18 @@ from typing import Any
 
 import h5py
 import hdf5plugin
+import numpy as np
 
-from benchmarks.throughput.batching import on_workers
+from benchmarks.throughput.batching import into_buffers
 from benchmarks.throughput.job import Job
 from benchmarks.throughput.loaders import folder_bytes
-from benchmarks.throughput.windows import Arrays, Batch, channels_first, frame_count, load_frames
-from benchmarks.throughput.workloads import STATE_FIELDS
+from benchmarks.throughput.windows import Arrays, Batch, Plan
 
 
 def prepare(job: Job) -> int:
     with h5py.File(job.store / "frames.h5", "w") as file:
         for name in job.workload.fields:
-            array = channels_first(load_frames(job.npz, [name], 0, frame_count(job.npz)))[name]
+            array = job.array(name)
             options: dict[str, Any] = {}
             if job.loader == "hdf5-lz4" and name in job.workload.images:
                 options = {"chunks": (1, *array.shape[1:]), **hdf5plugin.Blosc(cname="lz4")}
@@ -31,17 +32,30 @@ def prepare(job: Job) -> int:
 
 
 def batches(job: Job) -> Iterator[Batch]:
-    with h5py.File(job.store / "frames.h5") as file:
-        state = {name: file[name][:] for name in STATE_FIELDS}
+    processes = job.loader != "hdf5"
+    read = _low_level_read if processes else _read_direct
 
     @cache
-    def images() -> dict[str, Any]:
-        own_file = h5py.File(job.store / "frames.h5", rdcc_nbytes=0)  # whole chunks are read once each
-        return {name: own_file[name] for name in job.workload.images}
+    def datasets() -> dict[str, h5py.Dataset]:
+        """Opened on first use, since a file does not survive a fork."""
+        file = h5py.File(job.store / "frames.h5", rdcc_nbytes=0)  # a chunk cache would add a copy
+        return {name: file[name] for name in job.workload.images}
 
-    def read(start: int, size: int) -> Arrays:
-        stop = start + job.workload.observed(size)
-        frames = {name: dataset[start:stop] for name, dataset in images().items()}
-        return frames | {name: array[start:] for name, array in state.items()}
+    def fill(out: Arrays, plan: Plan) -> Plan:
+        for name, dataset in datasets().items():
+            for window, (first, last) in zip(out[name], plan.rows[:, [0, -1]].tolist()):
+                read(dataset, first, window[: last + 1 - first])
+                window[last + 1 - first :] = window[last - first]
+        return plan
 
-    return on_workers(job, read)
+    return into_buffers(job, fill, processes=processes)
+
+
+def _read_direct(dataset: h5py.Dataset, first: int, frames: np.ndarray) -> None:
+    dataset.read_direct(frames, np.s_[first : first + len(frames)])
+
+
+def _low_level_read(dataset: h5py.Dataset, first: int, frames: np.ndarray) -> None:
+    in_file = dataset.id.get_space()
+    in_file.select_hyperslab((first, *[0] * (frames.ndim - 1)), frames.shape)
+    dataset.id.read(h5py.h5s.create_simple(frames.shape), in_file, frames)

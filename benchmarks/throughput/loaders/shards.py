@@ -5,12 +5,11 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-import pipeline
 from benchmarks.throughput.job import Job
 from benchmarks.throughput.loaders import folder_bytes
-from benchmarks.throughput.windows import Batch
-from playshards.pipeline.calvin import ShardDataset
-from playshards.shard_tools import convert
+from benchmarks.throughput.windows import Batch, Windows
+from benchmarks.throughput.workloads import DATA_PER_BUDGET
+from playshards import ShardDataset, WindowDataset, WindowLoader, WindowStream, collate, convert
 
 
 def prepare(job: Job) -> int:
@@ -29,14 +28,18 @@ def _loader(job: Job) -> Iterable[Batch]:
     workers: dict[str, Any] = {"num_workers": job.threads, "persistent_workers": True}
     if job.loader == "shard-dataset":
         return DataLoader(ShardDataset(job.store, **_keywords(job)), job.batch_size, shuffle=True, **workers)
-    dataset = pipeline.WindowDataset(job.store, **_keywords(job))
-    stream = pipeline.WindowStream(dataset, seed=job.seed, rank=job.rank, world_size=job.ranks)
+    dataset = WindowDataset(job.store, **_keywords(job))
+    order: dict[str, Any] = {"shuffle": "streaming" if job.loader == "decoded" else "global"}
+    if job.loader.startswith("decoded"):
+        frame_bytes = sum(dataset.split.fields[name].frame_bytes for name in job.workload.fields)
+        order["decoded_bytes"] = Windows(job).observed_frames() * frame_bytes // DATA_PER_BUDGET
+    stream = WindowStream(dataset, seed=job.seed, rank=job.rank, world_size=job.ranks, **order)
     if job.loader == "stream":
         return DataLoader(stream, job.batch_size, **workers)
     if job.loader == "stream-collate":
-        return DataLoader(stream, job.batch_size, collate_fn=pipeline.collate, **workers)
+        return DataLoader(stream, job.batch_size, collate_fn=collate, **workers)
     # With no images the loader's own choice is to use no threads at all.
-    return pipeline.WindowLoader(stream, job.batch_size, threads=job.threads if job.workload.images else None)
+    return WindowLoader(stream, job.batch_size, threads=job.threads if job.workload.images else None)
 
 
 def _keywords(job: Job) -> dict[str, Any]:

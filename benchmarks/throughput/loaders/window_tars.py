@@ -1,37 +1,36 @@
-"""Plain webdataset with one window per sample, as raw npy members.
+"""Plain webdataset with one window per sample, as raw bytes that are copied once, into the batch.
 
-Samples are shuffled as they are written and shards are resampled, so a small shuffle buffer will do. Each
-holds its window at the largest size, from which a size is drawn on loading. Since every frame is stored some
-thirty times, only about a gigabyte of samples is written, and the size on disk is scaled to all windows.
+Samples are shuffled as they are written and shards are resampled, so no shuffle buffer is kept. Each holds
+its window at the largest size, from which a size is drawn on loading. Since every frame is stored some thirty
+times, only about a gigabyte of samples is written, and the size on disk is scaled to all windows.
 """
 
 import random
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import numpy as np
 import webdataset
-from torch.utils.data import DataLoader
 
+from benchmarks.throughput.batching import into_buffers
 from benchmarks.throughput.job import Job
 from benchmarks.throughput.loaders import folder_bytes
-from benchmarks.throughput.windows import Batch, Windows, channels_first, load_frames
+from benchmarks.throughput.windows import Arrays, Batch, Plan, Windows
 
 MOST_BYTES = 1 << 30
 SHARD_BYTES = 128 << 20
-SHUFFLE_BUFFER = 32
 
 
 def prepare(job: Job) -> int:
-    windows, workload, samples, written = Windows(job), job.workload, 0, 0
+    windows, samples, written = Windows(job), 0, 0
+    images = {name: job.array(name) for name in job.workload.images}
     with webdataset.ShardWriter(str(job.store / "%04d.tar"), maxsize=SHARD_BYTES, verbose=0) as writer:
         for idx in np.random.default_rng(0).permutation(len(windows)).tolist():
-            start, cap = windows.starts[idx], windows.caps[idx]
-            arrays = channels_first(load_frames(job.npz, workload.fields, start, workload.observed(cap)))
-            arrays |= load_frames(job.npz, ["rel_actions"], start, cap)
-            members = {f"{name}.npy": np.ascontiguousarray(array) for name, array in arrays.items()}
+            start, count = windows.starts[idx], job.workload.observed(windows.caps[idx])
+            members = {name: array[start : start + count].tobytes() for name, array in images.items()}
             writer.write({"__key__": str(idx), **members})
-            samples, written = samples + 1, written + sum(array.nbytes for array in arrays.values())
+            samples, written = samples + 1, written + sum(map(len, members.values()))
             if written >= MOST_BYTES:
                 break
     return folder_bytes(job.store) * len(windows) // samples
@@ -39,13 +38,22 @@ def prepare(job: Job) -> int:
 
 def batches(job: Job) -> Iterator[Batch]:
     windows, workload = Windows(job), job.workload
-
-    def window(sample: dict[str, Any]) -> Batch:
-        idx = int(sample["__key__"])
-        size = random.randint(workload.min_size, windows.caps[idx])
-        return windows.tensors(idx, size, {name: sample[f"{name}.npy"] for name in workload.fields})
-
     shards = [str(path) for path in sorted(job.store.glob("*.tar"))]
-    samples = webdataset.WebDataset(shards, resampled=True, shardshuffle=False)
-    dataset = samples.shuffle(SHUFFLE_BUFFER, initial=SHUFFLE_BUFFER).decode().map(window)
-    return iter(DataLoader(dataset, job.batch_size, num_workers=job.threads))
+
+    @cache
+    def own_samples() -> Iterator[dict[str, Any]]:
+        return iter(webdataset.WebDataset(shards, resampled=True, shardshuffle=False))
+
+    def fill(out: Arrays, _: Plan) -> Plan:
+        idx, sizes = np.empty((2, job.batch_size), np.int64)
+        for row in range(job.batch_size):
+            sample = next(own_samples())
+            idx[row] = int(sample["__key__"])
+            sizes[row] = random.randint(workload.min_size, windows.caps[idx[row]])
+            count = workload.observed(sizes[row])
+            for name, buffer in out.items():
+                frames = np.frombuffer(sample[name], buffer.dtype).reshape(-1, *buffer.shape[2:])
+                buffer[row, :count], buffer[row, count:] = frames[:count], frames[count - 1]
+        return windows.plan(idx, sizes)
+
+    return into_buffers(job, fill, processes=True)  # tarfile is Python, and holds the GIL
