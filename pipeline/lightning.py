@@ -1,34 +1,94 @@
-"""A Lightning data module. It needs the `lightning` extra."""
+"""A data module for `lightning.pytorch` and for `pytorch_lightning`. It needs one of them."""
 
+import importlib
+import inspect
+import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal
+from contextlib import suppress
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
 
-from lightning.pytorch import LightningDataModule, Trainer
+import torch
 
+from playshards.pipeline.arguments import check_choice
 from playshards.pipeline.datasets.window_dataset import WindowDataset
 from playshards.pipeline.loading.joint_loader import JointLoader
 from playshards.pipeline.loading.loader import WindowLoader
 from playshards.pipeline.loading.stream import WindowStream
 from playshards.pipeline.transforms import build_transforms
 from playshards.shard_tools.format.split import Split
-from playshards.shard_tools.storage.store import Location, join
+from playshards.shard_tools.storage.locations import Location, join
 
 __all__ = ["WindowDataModule"]
 
 Key = Literal["vis", "lang"]
 
+_STORAGE_KEYWORDS = ("storage_options", "timeout", "retries", "cache_dir", "cache_bytes")
+_LANGUAGE_KEYWORDS = ("skip_frames", "pretrain", "aux_lang_loss_window")
 
-class WindowDataModule(LightningDataModule):
-    """Loaders over `root/training` and `root/validation` that reshuffle each epoch and resume exactly.
 
-    With several keys, a batch is `{"vis": ..., "lang": ...}`. `transforms` has `train` and `val` sections,
-    as for `build_transforms`; both use the training split's statistics. Other keywords go to `WindowDataset`.
+def _installed_lightnings() -> list[Any]:
+    packages = []
+    for name in ("lightning.pytorch", "pytorch_lightning"):
+        with suppress(ModuleNotFoundError):
+            packages.append(importlib.import_module(name))
+    if not packages:
+        raise ModuleNotFoundError(
+            "WindowDataModule needs Lightning: run pip install '.[lightning]' in the playshards checkout",
+            name="lightning",
+        )
+    return packages
+
+
+_LIGHTNINGS = _installed_lightnings()
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningDataModule as _DataModules
+else:
+    # Each package's Trainer accepts only its own class.
+    _DataModules = type("_DataModules", tuple(package.LightningDataModule for package in _LIGHTNINGS), {})
+
+
+class WindowDataModule(_DataModules):
+    """Lightning loaders that reshuffle each epoch, and resume exactly on any number of ranks.
+
+    Args:
+        root: A folder or URL with the splits `training` and `validation`. Or the training data itself, as a
+            `WindowDataset` or a `Mixture`, which then has its own key, transforms and so on.
+        val_dataset: The validation data, if `root` is a dataset.
+        key: "vis" or "lang". With both, a batch is `{"vis": ..., "lang": ...}`.
+        batch_size: Windows per batch, for each rank and key.
+        shuffle: The order of training, as for `WindowStream`. Validation is in order unless it is
+            "streaming".
+        seed: As for `WindowStream`.
+        pool_bytes: As for `WindowStream`, for each loader.
+        batches_per_epoch: As for `WindowLoader`, for training only.
+        drop_last: As for `WindowLoader`, for training only.
+        threads: As for `WindowLoader`.
+        transforms: The sections "train" and "val", as for `build_transforms`. Both are normalised with the
+            training split's statistics.
+        **dataset_keywords: These go to `WindowDataset`. With `holdout`, validation uses the episodes held
+            out of the training split. Otherwise `starts` and a list of `episodes` apply to training only.
+
+    Attributes:
+        modalities: The keys, as CALVIN's models and callbacks expect them.
+        train_datasets: The training dataset of each key.
+        val_datasets: The validation dataset of each key.
+
+    Raises:
+        TypeError: A keyword is unknown.
+        ValueError: A key or a section is unknown, or a keyword cannot apply to this `root`.
+
+    Example:
+        >>> data = WindowDataModule("shards", key=("vis", "lang"), batch_size=32, min_window_size=20)
+        >>> trainer.fit(model, datamodule=data)
     """
 
     def __init__(
         self,
-        root: Location,
+        root: Location | WindowDataset,
         *,
+        val_dataset: WindowDataset | None = None,
         key: Key | Sequence[Key] = "vis",
         batch_size: int = 32,
         shuffle: Literal["global", "streaming"] | None = "global",
@@ -41,55 +101,107 @@ class WindowDataModule(LightningDataModule):
         **dataset_keywords: Any,
     ) -> None:
         super().__init__()
+        inspect.signature(WindowDataset).bind(root, **dataset_keywords)
         if transforms and not set(transforms) <= {"train", "val"}:
             raise ValueError(f"transforms needs the sections 'train' and 'val', not {sorted(transforms)}")
-        self._root, self._key = root, key
+        self.modalities: list[Key] = [key] if isinstance(key, str) else list(key)  # type: ignore[list-item]
+        for name in self.modalities:
+            check_choice("key", name, ("vis", "lang"))
+        if isinstance(root, str | os.PathLike):
+            if val_dataset is not None:
+                raise ValueError("val_dataset needs a dataset as root. A folder has its own validation split")
+        elif key != "vis" or transforms or dataset_keywords:
+            raise ValueError("root is a dataset already: give key, transforms and its other keywords to it")
+        elif getattr(root, "with_lang", False):
+            self.modalities = ["lang"]
+        self._root, self._val_dataset, self._joint = root, val_dataset, not isinstance(key, str)
         self._transforms, self._dataset_keywords = transforms or {}, dataset_keywords
-        self._shuffle, self._seed, self._pool_bytes = shuffle, seed, pool_bytes
-        self._threads, self.batch_size = threads, batch_size
+        self._shuffle, self._threads, self.batch_size = shuffle, threads, batch_size
+        self._stream_keywords: dict[str, Any] = {"seed": seed, "pool_bytes": pool_bytes}
         self._train_keywords: dict[str, Any] = {
             "batches_per_epoch": batches_per_epoch,
             "drop_last": drop_last,
         }
 
+    @cached_property
+    def train_datasets(self) -> dict[str, Any]:
+        return self._datasets("train")
+
+    @cached_property
+    def val_datasets(self) -> dict[str, Any]:
+        return self._datasets("val")
+
     def train_dataloader(self) -> "_LightningLoader":
-        return self._loader("training", "train", self._shuffle, self._train_keywords)
+        self.train_datasets = self._datasets("train")  # opened anew, so that a reload sees added episodes
+        return self._loader(self.train_datasets, self._shuffle, self._train_keywords)
 
     def val_dataloader(self) -> "_LightningLoader":
-        return self._loader("validation", "val", "streaming" if self._shuffle == "streaming" else None, {})
+        self.val_datasets = self._datasets("val")
+        return self._loader(self.val_datasets, "streaming" if self._shuffle == "streaming" else None, {})
 
-    def _loader(self, split: str, section: str, shuffle: Any, keywords: dict[str, Any]) -> "_LightningLoader":
-        training = Split(
-            join(self._root, "training"), storage_options=self._dataset_keywords.get("storage_options")
-        )
-        transforms = build_transforms(self._transforms.get(section), training)
-        device = self.trainer.strategy.root_device if self.trainer else None
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "trainer" and len(_LIGHTNINGS) > 1 and isinstance(value, _LIGHTNINGS[1].Trainer):
+            # It would take the other package's default hooks for ours, and call them instead of the model's.
+            other, own = (package.LightningDataModule for package in _LIGHTNINGS)
+            for hook in ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"):
+                if getattr(self, hook) == getattr(other, hook).__get__(self):
+                    setattr(self, hook, getattr(own, hook).__get__(self))
 
-        def loader(key: Key) -> WindowLoader:
-            dataset = WindowDataset(
-                join(self._root, split), key=key, transforms=transforms, **self._dataset_keywords
+    def _datasets(self, section: str) -> dict[str, Any]:
+        if not isinstance(self._root, str | os.PathLike):
+            if section == "val" and self._val_dataset is None:
+                raise ValueError("validation needs val_dataset, since root is a dataset")
+            return {self.modalities[0]: self._root if section == "train" else self._val_dataset}
+        keywords, folder = dict(self._dataset_keywords), join(self._root, "training")
+        training = Split(folder, **{name: keywords[name] for name in _STORAGE_KEYWORDS if name in keywords})
+        keywords["transforms"] = build_transforms(self._transforms.get(section), training)
+        if keywords.get("holdout"):
+            keywords["validation"] = section == "val"
+        elif section == "val":
+            folder = join(self._root, "validation")
+            keywords.pop("starts", None)
+            if not callable(keywords.get("episodes")):
+                keywords.pop("episodes", None)
+
+        def dataset(key: Key) -> WindowDataset:
+            unused = _LANGUAGE_KEYWORDS if key == "vis" and "lang" in self.modalities else ()
+            return WindowDataset(folder, key=key, **{k: v for k, v in keywords.items() if k not in unused})
+
+        return {key: dataset(key) for key in self.modalities}
+
+    def _loader(self, datasets: dict[str, Any], shuffle: Any, keywords: dict[str, Any]) -> "_LightningLoader":
+        device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
+        loaders = {
+            key: WindowLoader(
+                WindowStream(dataset, shuffle, **self._stream_keywords),
+                self.batch_size,
+                self._threads,
+                device if device.type == "cuda" else None,
+                **keywords,
             )
-            stream = WindowStream(dataset, shuffle, self._seed, pool_bytes=self._pool_bytes)
-            on_gpu = device if device and device.type == "cuda" else None
-            return WindowLoader(stream, self.batch_size, self._threads, on_gpu, **keywords)
-
-        if self._key == "vis" or self._key == "lang":
-            return _LightningLoader(loader(self._key), self.trainer)
-        keys: Any = self._key
-        return _LightningLoader(JointLoader({key: loader(key) for key in keys}), self.trainer)
+            for key, dataset in datasets.items()
+        }
+        loader = JointLoader(loaders) if self._joint else next(iter(loaders.values()))
+        return _LightningLoader(loader, datasets, self.trainer, narrow=device.type == "mps")
 
 
 class _LightningLoader:
-    def __init__(self, loader: WindowLoader | JointLoader, trainer: Trainer | None) -> None:
+    """A loader as Lightning and the rollout callbacks of CALVIN's descendants expect one."""
+
+    def __init__(
+        self, loader: WindowLoader | JointLoader, datasets: dict[str, Any], trainer: Any, *, narrow: bool
+    ) -> None:
         self.sampler = self.loader = loader  # Lightning calls `set_epoch` on samplers only
         self.batch_sampler = None
-        self._trainer, self._length = trainer, len(loader)
+        self.dataset = datasets.get("lang", next(iter(datasets.values())))
+        self._trainer, self._length, self._narrow = trainer, len(loader), narrow
 
     def __len__(self) -> int:
         return self._length  # Lightning asks once, and applies the answer to every epoch
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.loader)
+        return map(_without_float64, self.loader) if self._narrow else iter(self.loader)
 
     def state_dict(self) -> dict[str, Any]:
         return self.loader.state_dict()
@@ -102,3 +214,10 @@ class _LightningLoader:
             progress = self._trainer.fit_loop.epoch_loop.batch_progress.current
             for counter in ("ready", "started", "processed", "completed"):
                 setattr(progress, counter, getattr(progress, counter) + shift)
+
+
+def _without_float64(value: Any) -> Any:
+    """Lightning moves every tensor to the device, and MPS has no float64. It leaves arrays alone."""
+    if isinstance(value, dict):
+        return {name: _without_float64(item) for name, item in value.items()}
+    return value.numpy() if isinstance(value, torch.Tensor) and value.dtype == torch.float64 else value
