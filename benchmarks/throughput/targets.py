@@ -37,7 +37,7 @@ def targets(results: dict[str, Any]) -> list[dict[str, Any]]:
 def _targets(group: Comparison) -> Iterator[tuple[str, str, float, float | None]]:
     cells, as_designed = group.cells, group.condition == _DESIGN_CONDITION
     for workload, loader, other, bound in _LEAST_RATIOS:
-        if as_designed and workload == group.workload:
+        if as_designed and workload == group.workload and loader in cells:
             yield f"{LOADERS[loader].label} / {LOADERS[other].label}", ">=", bound, group.ratio(loader, other)
     if not (as_designed and group.workload == "design"):
         if peer := group.fastest_peer():
