@@ -11,6 +11,7 @@ _DESIGN_CONDITION = Condition(cold=False, ranks=1, threads=DESIGN_THREADS)
 _LEAST_RATIOS = (  # workload, loader, yardstick, ratio of rates
     ("design", "decoded", "copy", 0.85),
     ("design", "decoded", "hdf5", 1.4),
+    ("design", "decoded", "hdf5-processes", 1.4),
     ("one-frame", "decoded", "loader", 4),
 )
 _LARGEST_SIZES = {"loader": 0.8, "loader-small": 0.4}

@@ -6,6 +6,7 @@ usual tuned reader. Since h5py reads under one lock, the others use processes, a
 by making its low-level call themselves.
 """
 
+import threading
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -32,8 +33,7 @@ def prepare(job: Job) -> int:
 
 
 def batches(job: Job) -> Iterator[Batch]:
-    processes = job.loader != "hdf5"
-    read = _low_level_read if processes else _read_direct
+    turn = threading.Lock()
 
     @cache
     def datasets() -> dict[str, h5py.Dataset]:
@@ -41,18 +41,28 @@ def batches(job: Job) -> Iterator[Batch]:
         file = h5py.File(job.store / "frames.h5", rdcc_nbytes=0)  # a chunk cache would add a copy
         return {name: file[name] for name in job.workload.images}
 
-    def fill(out: Arrays, plan: Plan) -> Plan:
+    def reads(out: Arrays, plan: Plan) -> Iterator[tuple[h5py.Dataset, np.ndarray, int, int]]:
         for name, dataset in datasets().items():
             for window, (first, last) in zip(out[name], plan.rows[:, [0, -1]].tolist()):
-                read(dataset, first, window[: last + 1 - first])
-                window[last + 1 - first :] = window[last - first]
+                yield dataset, window, first, last + 1 - first
+
+    def fill_on_thread(out: Arrays, plan: Plan) -> Plan:
+        with turn:  # a batch at a time, while another thread pads: contending for each read is slower
+            for dataset, window, first, count in reads(out, plan):
+                dataset.read_direct(window[:count], np.s_[first : first + count])
+        for _, window, _, count in reads(out, plan):
+            window[count:] = window[count - 1]
         return plan
 
-    return into_buffers(job, fill, processes=processes)
+    def fill_in_process(out: Arrays, plan: Plan) -> Plan:
+        for dataset, window, first, count in reads(out, plan):
+            _low_level_read(dataset, first, window[:count])
+            window[count:] = window[count - 1]
+        return plan
 
-
-def _read_direct(dataset: h5py.Dataset, first: int, frames: np.ndarray) -> None:
-    dataset.read_direct(frames, np.s_[first : first + len(frames)])
+    if job.loader == "hdf5":
+        return into_buffers(job, fill_on_thread)
+    return into_buffers(job, fill_in_process, processes=True)
 
 
 def _low_level_read(dataset: h5py.Dataset, first: int, frames: np.ndarray) -> None:
