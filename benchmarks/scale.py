@@ -15,7 +15,8 @@ from playshards.pipeline import WindowLoader, WindowStream
 from playshards.pipeline.ordering.epoch_order import Leg
 from playshards.pipeline.reading.compressed_waves import wave_reads
 from playshards.shard_tools import ranges
-from playshards.shard_tools.codecs.lossless import CHUNK, IMAGE_CHUNK_FRAMES, LOW_DIMENSIONAL_CHUNK_FRAMES
+from playshards.shard_tools.codecs.interface import CHUNK
+from playshards.shard_tools.codecs.lossless import IMAGE_CHUNK_FRAMES, LOW_DIMENSIONAL_CHUNK_FRAMES
 from playshards.shard_tools.conversion.plan import deal_clips
 from playshards.shard_tools.conversion.publishing import Contents, publish
 from playshards.shard_tools.conversion.shard_file import CLIP_FRAMES, ShardRecord

@@ -28,7 +28,7 @@ _MOVED = {
     "shard_tools.annotating": "shard_tools.commands.annotating",
     "shard_tools.annotations": "shard_tools.format.annotations",
     "shard_tools.cli": "shard_tools.commands.cli",
-    "shard_tools.codec": "shard_tools.codecs.lossless",
+    "shard_tools.codec": "shard_tools.codecs.table",
     "shard_tools.manifest": "shard_tools.format.manifest",
     "shard_tools.split": "shard_tools.format.split",
     "shard_tools.verification": "shard_tools.commands.verification",

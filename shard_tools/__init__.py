@@ -6,7 +6,7 @@ from playshards.bare_names import serve_bare_name
 from playshards.lazy_names import lazy_names
 
 if TYPE_CHECKING:
-    from playshards.shard_tools.codecs.lossless import decode_member
+    from playshards.shard_tools.codecs.table import decode_member
     from playshards.shard_tools.commands.annotating import annotate
     from playshards.shard_tools.commands.verification import verify
     from playshards.shard_tools.conversion.job import convert

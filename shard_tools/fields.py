@@ -1,6 +1,7 @@
 """A field, which is one array of every frame, and the checks that frames agree on their fields."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,17 +11,53 @@ import numpy as np
 from playshards.shard_tools import limits
 from playshards.shard_tools.errors import ShardError, listed
 
-Frame = Mapping[str, np.ndarray]
+LOSSLESS = "lossless"
+
+
+class StoredFrame(ABC):
+    """One picture as its source stores it, still compressed. `np.asarray` decodes it."""
+
+    codec: str
+    dtype: np.dtype
+    shape: tuple[int, ...]
+
+    @abstractmethod
+    def pixels(self) -> np.ndarray:
+        """The decoded picture."""
+
+    @abstractmethod
+    def fingerprint(self) -> bytes:
+        """Bytes that change when the picture does, and that take no decoding."""
+
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.pixels(), dtype)
+
+
+Value = np.ndarray | StoredFrame
+Frame = Mapping[str, Value]
 
 
 @dataclass(frozen=True)
 class Field:
-    """One array of every frame. `short` marks a field that has no value for an episode's last frame."""
+    """One array of every frame.
+
+    Attributes:
+        name: The source's name for it.
+        dtype: The type of its values.
+        shape: Its shape in one frame, as it is read.
+        short: Whether it has no value for an episode's last frame.
+        codec: How it is stored: "lossless", "jpeg", "png" or "video". "_bgr" marks OpenCV's order.
+        quality: The JPEG quality, if the conversion encoded it. None if the source's bytes were kept.
+        resized_from: The source's shape, if the conversion resized it.
+    """
 
     name: str
     dtype: np.dtype
     shape: tuple[int, ...]
     short: bool = False
+    codec: str = LOSSLESS
+    quality: int | None = None
+    resized_from: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
         if self.dtype.kind not in "biufc":
@@ -35,8 +72,43 @@ class Field:
     def low_dimensional(self) -> bool:
         return len(self.shape) <= 1 and math.prod(self.shape) <= 1024
 
+    @property
+    def lossy(self) -> bool:
+        """Whether the conversion changed the source's values, which it does only when asked."""
+        return self.quality is not None or self.resized_from is not None
+
+    @property
+    def as_given(self) -> "Field":
+        """The field that frames must fit before they are resized and encoded."""
+        return Field(self.name, self.dtype, self.resized_from or self.shape, self.short)
+
+    def describe_codec(self) -> str:
+        """How the field is stored, in words, such as "jpeg:90 (lossy), resized from 480x640x3"."""
+        if self.quality is not None:
+            text = f"{self.codec}:{self.quality} (lossy)"
+        else:
+            text = self.codec if self.codec == LOSSLESS else f"source ({self.codec})"
+        return f"{text}, resized from {'x'.join(map(str, self.resized_from))}" if self.resized_from else text
+
     def to_json(self) -> dict[str, Any]:
-        return {"name": self.name, "dtype": self.dtype.name, "shape": list(self.shape), "short": self.short}
+        """The manifest's entry. A field that version 1 can hold has only the keys that version 1 knows."""
+        entry = {"name": self.name, "dtype": self.dtype.name, "shape": list(self.shape), "short": self.short}
+        if self.codec == LOSSLESS and not self.lossy:
+            return entry
+        resized_from = self.resized_from and list(self.resized_from)
+        return {**entry, "codec": self.codec, "quality": self.quality, "resized_from": resized_from}
+
+    @classmethod
+    def from_json(cls, entry: Mapping[str, Any]) -> "Field":
+        return cls(
+            entry["name"],
+            np.dtype(entry["dtype"]),
+            tuple(entry["shape"]),
+            entry["short"],
+            entry.get("codec", LOSSLESS),
+            entry.get("quality"),
+            tuple(entry.get("resized_from") or ()) or None,
+        )
 
     def __str__(self) -> str:
         return f"{self.name} {self.dtype} {self.shape}"
@@ -54,7 +126,10 @@ def check_fields(fields: Sequence[Field], where: str) -> None:
 
 def fields_of(frame: Frame, where: str) -> list[Field]:
     try:
-        fields = [Field(name, array.dtype, array.shape) for name, array in sorted(frame.items())]
+        fields = [
+            Field(name, value.dtype, value.shape, codec=getattr(value, "codec", LOSSLESS))
+            for name, value in sorted(frame.items())
+        ]
     except ShardError as error:
         raise ShardError(f"{where}: {error}") from None
     check_fields(fields, where)

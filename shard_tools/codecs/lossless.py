@@ -1,40 +1,44 @@
-"""Frames of one field to a tar member, `<clip>.<field>.npy.zst`, and a whole member back to an array.
+"""The lossless codec: arrays of any dtype and shape, under zstd.
 
-A member is the npy header as one zstd frame, then one zstd frame per chunk. docs/benchmarks.md has
-the measurements behind the settings.
+A member is the npy header as one zstd frame, then one zstd frame per chunk. benchmarks/codec_choices.py
+measures the settings.
 """
 
 import io
+import threading
 from collections.abc import Callable
 from functools import partial
-from urllib.parse import quote
 
 import numpy as np
 import zstandard
-from zlib_ng.zlib_ng import crc32
 
-from playshards.shard_tools.codecs.raw_chunks import raw_chunk
-from playshards.shard_tools.fields import Field
+from playshards.shard_tools.codecs.interface import (
+    Codec,
+    Decoder,
+    Encoder,
+    InPlace,
+    Member,
+    Piece,
+    Slots,
+    UndecodableError,
+    chunk_rows,
+)
+from playshards.shard_tools.codecs.raw_chunks import raw_chunk, raw_targets
+from playshards.shard_tools.fields import Field, Value
 
 PROFILES = ("fast", "small")
-SUFFIX = ".npy.zst"
 IMAGE_CHUNK_FRAMES = 8
 LOW_DIMENSIONAL_CHUNK_FRAMES = 32
 SHORT_CHUNK_BYTES = 96 << 10
 _WORTHWHILE_RATIO = {"fast": 0.75, "small": 0.9}
 _RAW_FROM_RATIO = {"fast": 0.9, "small": 1.0}
 _GROUPS_PER_TRIAL = 3  # a search for matches that has just failed is not repeated at once
-
-CHUNK = np.dtype([("frames", "u2"), ("offset", "i8"), ("size", "u4"), ("crc32", "u4")])
+_CHEAP_SURPLUS = 3
 
 
 def check_profile(profile: str) -> None:
     if profile not in PROFILES:
         raise ValueError(f"profile={profile!r} must be one of {PROFILES}")
-
-
-def member_name(clip_key: str, field: str) -> str:
-    return f"{clip_key}.{quote(field, safe='')}{SUFFIX}"
 
 
 def short_chunk_frames(field: Field) -> int:
@@ -59,7 +63,7 @@ def _compressor(field: Field, profile: str, *, long_matches: bool) -> Callable[[
     return zstandard.ZstdCompressor(compression_params=parameters).compress
 
 
-class MemberEncoder:
+class LosslessEncoder(Encoder):
     """Compresses one field of one clip as its frames arrive, holding at most a chunk of them raw."""
 
     def __init__(self, field: Field, profile: str) -> None:
@@ -71,8 +75,12 @@ class MemberEncoder:
         self._count = self._groups_until_trial = 0
         self._chunks: list[tuple[int, bytes]] = []
 
-    def add(self, frame: np.ndarray) -> None:
-        self._waiting[self._count] = frame
+    @property
+    def held_bytes(self) -> int:
+        return sum(len(data) for _, data in self._chunks)
+
+    def add(self, value: Value) -> None:
+        self._waiting[self._count] = value
         self._count += 1
         if self._count == len(self._waiting):
             self._flush()
@@ -97,8 +105,7 @@ class MemberEncoder:
             shrunk = len(packed) < _RAW_FROM_RATIO[self._profile] * len(content)
             self._chunks.append((len(part), packed if shrunk else raw_chunk(content)))
 
-    def finish(self) -> tuple[list[bytes], np.ndarray]:
-        """The member's bytes in pieces, and its chunks with offsets from its start. Resets the encoder."""
+    def finish(self) -> Member:
         if self._count:
             self._flush()
         chunks, self._chunks = self._chunks, []
@@ -107,20 +114,61 @@ class MemberEncoder:
         np.lib.format.write_array_header_1_0(
             header, {"descr": self._field.dtype.str, "fortran_order": False, "shape": shape}
         )
-        pieces = [self._compress(header.getvalue())]
-        rows, offset, running = [], len(pieces[0]), 0
-        for frames, data in chunks:
-            # Each checksum continues the previous one, so one pass checks any run of chunks.
-            running = crc32(data, running)
-            rows.append((frames, offset, len(data), running))
-            pieces.append(data)
-            offset += len(data)
-        return pieces, np.array(rows, dtype=CHUNK)
+        opening = self._compress(header.getvalue())
+        return Member([opening, *(data for _, data in chunks)], chunk_rows(chunks, len(opening)))
 
 
-def decode_member(key: str, data: bytes) -> np.ndarray | None:
-    """A handler for `webdataset.WebDataset(...).decode(...)` that turns each member into an array."""
-    if not key.endswith(SUFFIX):
-        return None
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.open_stream = zstandard.ZstdDecompressor().stream_reader
+
+
+_per_thread = _PerThread()
+
+
+class LosslessDecoder(Decoder):
+    """Relies on being given pieces from last to first. The unwanted frames at a chunk's start can then go
+    into the slots before the wanted ones, which are written later, and nothing has to be copied twice.
+    """
+
+    joins_chunks = True
+
+    def in_place(self, size: int, pieces: list[Piece], slots: Slots) -> InPlace | None:
+        _, _, frames, skip, count, slot, repeats = pieces[0]
+        begin = slot - slots.first - skip
+        if size <= frames * slots.stride or len(pieces) > 1 or begin < 0 or frames > skip + count + repeats:
+            return None
+        chunks, rest = divmod(frames, step := short_chunk_frames(self.field))
+        target = slots.memory[begin * slots.stride :]
+        return None if rest else raw_targets(step * slots.stride, chunks, size, target)
+
+    def decode(self, data: memoryview | None, pieces: list[Piece], slots: Slots) -> None:
+        # Decoding empties the CPU's caches, so each Python call here costs several times the usual.
+        # Hence the plain locals and memoryviews.
+        frame_array, memory, stride, first_slot = slots
+        for begin, end, frames, skip, count, slot, repeats in reversed(pieces):
+            slot -= first_slot
+            if data is not None:
+                # Stopping inside a chunk costs zstd an inner copy, dearer than a few more frames.
+                surplus = frames - skip - count
+                stop = slot + count + (surplus if surplus <= min(repeats, _CHEAP_SURPLUS) else 0)
+                target = memory[(slot - skip if skip <= slot else slot) * stride : stop * stride]
+                try:
+                    stream = _per_thread.open_stream(data[begin:end], end - begin, True)
+                    if skip > slot:
+                        stream.seek(skip * stride)
+                    # zstandard reports truncated input only through a short count.
+                    if stream.readinto(target) != len(target):
+                        raise UndecodableError("a chunk is shorter than the index says")
+                except zstandard.ZstdError as error:
+                    raise UndecodableError(error) from None
+            if repeats:
+                frame_array[slot + count : slot + count + repeats] = frame_array[slot + count - 1]
+
+
+def _decode_member(data: bytes) -> np.ndarray:
     with zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True) as member:
         return np.lib.format.read_array(member, allow_pickle=False)
+
+
+CODEC = Codec(".npy.zst", LosslessEncoder, LosslessDecoder, _decode_member)

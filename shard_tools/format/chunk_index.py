@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from playshards.shard_tools.codecs.interface import Piece
 from playshards.shard_tools.ranges import lengths
 
 OFFSET_BITS = 40
@@ -15,6 +16,8 @@ OFFSET_MASK = (1 << OFFSET_BITS) - 1
 
 
 class Clips:
+    """The runs of consecutive frames that are stored together: (first, last) frame ids, and shard numbers."""
+
     def __init__(self, ranges: np.ndarray, shards: np.ndarray) -> None:
         self.ranges, self.shards = ranges, shards
         self._firsts = np.ascontiguousarray(ranges[:, 0])
@@ -34,20 +37,19 @@ class ReadPlan:
     """Plain lists, which the decoding loop walks faster than arrays.
 
     A read is (address, size, checksum seed, checksum, first piece, end piece).
-    A piece is (begin, end, frames, skip, count, slot, repeats): bytes begin..end of its read decode to
-    `frames` frames, of which `count`, after `skip`, belong at `slot`; the last then repeats.
     """
 
     reads: list[list[int]]
-    pieces: list[list[int]]
+    pieces: list[Piece]
     window_reads: list[int]  # window i has reads window_reads[i] .. window_reads[i + 1]
     largest_read: int
 
 
 class ChunkIndex:
-    """The chunks of one field, in row order."""
+    """The chunks of one field, in row order. `clips.shards` are positions in `manifest.shards`."""
 
-    def __init__(self, columns: dict[str, np.ndarray], clips: Clips) -> None:
+    def __init__(self, columns: dict[str, np.ndarray], clips: Clips, *, join_chunks: bool = True) -> None:
+        self._join_chunks = join_chunks
         self.first_rows: np.ndarray = np.r_[0, np.cumsum(columns["frames"], dtype=np.int64)]
         clip_starts = self.holding(clips.first_rows)
         self.addresses = columns["offset"]
@@ -66,8 +68,11 @@ class ChunkIndex:
         before = np.r_[0, np.cumsum(self.sizes, dtype=np.int64)]
         return before[last + 1] - before[first]
 
-    def plan(self, rows: np.ndarray) -> ReadPlan:
-        """Plan to fill an array of (windows, positions) frames, touching only the chunks that hold them."""
+    def plan(self, rows: np.ndarray, read_bytes: int | None = None) -> ReadPlan:
+        """Plan to fill an array of (windows, positions) frames, touching only the chunks that hold them.
+
+        With `read_bytes`, long runs are cut into reads of about that size.
+        """
         windows, width = rows.shape
         flat = rows.ravel()
         chunks = self.holding(flat)
@@ -92,9 +97,11 @@ class ChunkIndex:
         adjacent = begin[1:] == end[:-1]
         opens_read = slot % width == 0
         opens_read[1:] |= ~(adjacent | (chunk[1:] == chunk[:-1]))
+        if read_bytes:
+            opens_read[1:] |= begin[1:] // read_bytes != begin[:-1] // read_bytes
 
         # Runs whose frames follow on from one chunk into the next share a piece.
-        opens_piece = opens_read.copy()
+        opens_piece = opens_read | (not self._join_chunks)
         opens_piece[1:] |= ~(adjacent & (skip[1:] == 0) & ((skip + count == frames) & (repeats == 0))[:-1])
 
         first, last = _groups(opens_piece)

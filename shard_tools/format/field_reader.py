@@ -1,54 +1,60 @@
-"""Chunks to frames: read, check and decode straight into the caller's array.
+"""Putting rows of a field into the caller's array: the index plans, bytes are checked, the codec decodes.
 
-This is the hot loop. Reading, checksums, decoding and copying all release the GIL. Each thread owns a
-decompressor and a scratch buffer; a `FrameRequest` is immutable, so threads share its windows out.
+Reading, checksums, decoding and copying all release the GIL. A `FrameRequest` is immutable, so threads
+share its windows out.
 """
 
-import threading
-from collections.abc import Callable, Sequence
-from typing import Protocol
-
 import numpy as np
-import zstandard
-from zlib_ng.zlib_ng import crc32
 
-from playshards.shard_tools.codecs.lossless import short_chunk_frames
-from playshards.shard_tools.codecs.raw_chunks import raw_layout
+from playshards.shard_tools import limits
+from playshards.shard_tools.codecs.interface import Slots, UndecodableError
+from playshards.shard_tools.codecs.table import CODECS
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.fields import Field
-from playshards.shard_tools.format.chunk_index import OFFSET_BITS, OFFSET_MASK, ChunkIndex
-from playshards.shard_tools.format.manifest import Shard
-from playshards.shard_tools.storage.store import Buffer, Store
+from playshards.shard_tools.format.checked_reads import CheckedReads, Fetcher, Pending
+from playshards.shard_tools.format.chunk_index import OFFSET_BITS, ChunkIndex, Clips
+from playshards.shard_tools.format.manifest import Manifest
+from playshards.shard_tools.format.packet_index import PacketIndex
+from playshards.shard_tools.storage.store import Store
 
-Pending = Callable[[], Buffer]
+__all__ = ["Fetcher", "FieldReader", "FrameRequest", "Pending"]
 
-_CHEAP_SURPLUS = 3
-_MOST_BLOCKS = 512  # with their headers, as many buffers as one read can fill
-_DISCARDED = [memoryview(bytearray(size)) for size in range(16)]  # never read, so threads may share them
-
-
-class Fetcher(Protocol):
-    def fetch(self, address: int, size: int) -> Pending:
-        """Start getting these bytes, and return a function that waits for them."""
-
-
-class _Workspace(threading.local):
-    def __init__(self) -> None:
-        self.open_stream = zstandard.ZstdDecompressor().stream_reader
-        self.memory = np.empty(0, np.uint8).data
-
-    def scratch(self, size: int) -> memoryview:
-        if len(self.memory) < size:
-            self.memory = np.empty(size + size // 2, np.uint8).data
-        return self.memory
-
-
-_workspace = _Workspace()
+_LOCAL_READ_BYTES = limits.MIB  # still in the CPU's cache when it is checked and decoded
 
 
 class FieldReader:
-    def __init__(self, store: Store, shards: Sequence[Shard], field: Field, index: ChunkIndex) -> None:
-        self.store, self.shards, self.field, self.index = store, shards, field, index
+    """One field of a split. *Rows* number the stored frames in order of id, without gaps."""
+
+    def __init__(
+        self, store: Store, manifest: Manifest, field: Field, columns: dict[str, np.ndarray], clips: Clips
+    ) -> None:
+        self.store, self.shards, self.field = store, manifest.shards, field
+        self.decoder = CODECS[field.codec].decoder(field)
+        self.index = (
+            PacketIndex(columns, clips, manifest.streams)
+            if field.codec == "video"
+            else ChunkIndex(columns, clips, join_chunks=self.decoder.joins_chunks)
+        )
+
+    @property
+    def starts(self) -> np.ndarray:
+        """The rows at which chunks start, or a video's key frames, and then the number of rows.
+
+        Reading from one of these up to another decodes nothing in vain. In an open GOP the GOP before is
+        decoded too.
+        """
+        return self.index.first_rows
+
+    def read_into(self, rows: np.ndarray, out: np.ndarray, fetcher: Fetcher | None = None) -> None:
+        """Put these rows, in any order, into a contiguous array of shape (len(rows), *field shape)."""
+        if (out.dtype, out.shape) != (
+            self.field.dtype,
+            (len(rows), *self.field.shape),
+        ) or not out.flags.carray:
+            raise ValueError(f"{len(rows)} rows of {self.field} need a contiguous array of just that kind")
+        if len(rows):
+            read_bytes = _LOCAL_READ_BYTES if self.store.direct and not fetcher else None
+            FrameRequest(self, np.asarray(rows)[None], fetcher, read_bytes).fill(out[None], 0)
 
     def request(self, rows: np.ndarray, fetcher: Fetcher | None = None) -> "FrameRequest":
         """Prepare to read (windows, positions) rows. With a fetcher, their bytes start to arrive now."""
@@ -56,101 +62,40 @@ class FieldReader:
 
 
 class FrameRequest:
-    def __init__(self, reader: FieldReader, rows: np.ndarray, fetcher: Fetcher | None) -> None:
+    def __init__(
+        self, reader: FieldReader, rows: np.ndarray, fetcher: Fetcher | None, read_bytes: int | None = None
+    ) -> None:
         # Not the index, so that a request is small enough to send to another process.
-        self._store, self._shards, self._field = reader.store, reader.shards, reader.field
+        self._store, self._shards, self._decoder = reader.store, reader.shards, reader.decoder
         self.shape = (*rows.shape, *reader.field.shape)
-        self._plan = reader.index.plan(rows)
-        self._pending = fetcher and [fetcher.fetch(address, size) for address, size, *_ in self._plan.reads]
+        self._plan = plan = reader.index.plan(rows, read_bytes)
+        self._pending = (
+            [fetcher.fetch(address, size) for address, size, *_ in plan.reads] if fetcher else None
+        )
 
     def result(self, windows: slice | None = None) -> np.ndarray:
+        """All windows, or a slice of them, in a new array."""
         first, end, _ = (windows or slice(None)).indices(self.shape[0])
-        frames = np.empty((end - first, *self.shape[1:]), self._field.dtype)
+        frames = np.empty((end - first, *self.shape[1:]), self._decoder.field.dtype)
         self.fill(frames, first)
         return frames
 
     def fill(self, out: np.ndarray, first_window: int) -> None:
-        """Fill a contiguous array with as many windows as it holds, from this one on.
-
-        It is filled backwards. So the unwanted frames at a chunk's start can go into the slots before the
-        wanted ones, which are written later, and nothing has to be copied out of a scratch buffer.
-        """
-        store, shards, stride = self._store, self._shards, self._field.frame_bytes
-        plan, pending, open_stream = self._plan, self._pending, _workspace.open_stream
-        if not stride:
+        """Fill a contiguous array with as many windows as it holds, from this one on. It fills backwards."""
+        if not out.size:
             return
-        # Decoding empties the CPU's caches, so each Python call below costs several times the usual.
-        # Hence the plain locals and memoryviews, and the slow path only after a checksum has failed.
-        slots = out.reshape(-1).view(np.uint8).reshape(-1, stride)
-        slot_bytes, first_slot = slots.reshape(-1).data, first_window * self.shape[1]
-        scratch = _workspace.scratch(0 if pending else plan.largest_read)
+        plan, decoder, field = self._plan, self._decoder, self._decoder.field
+        memory = out.reshape(-1).view(np.uint8).data
+        frames = np.frombuffer(memory, field.dtype).reshape(-1, *field.shape)
+        slots = Slots(frames, memory, field.frame_bytes, first_window * self.shape[1])
         numbers = range(plan.window_reads[first_window], plan.window_reads[first_window + len(out)])
-        cold = False  # whether the page cache has missed
+        reads = CheckedReads(self._store, self._shards, plan, self._pending, numbers.start)
         for number in reversed(numbers):
-            address, size, seed, checksum, first_piece, end_piece = read = plan.reads[number]
-            shard, offset = shards[address >> OFFSET_BITS], address & OFFSET_MASK
-            data = None  # stays so if the frames are read in place
-            if pending:
-                data = memoryview(pending[number]())
-            elif not self._read_in_place(read, slot_bytes, first_slot, wait=cold):
-                data = scratch[:size]
-                if not (cold or store.read_into(shard, offset, size, [data], wait=False)):
-                    cold = True
-                    for later, length, *_ in reversed(plan.reads[numbers.start : number + 1]):
-                        store.announce(shards[later >> OFFSET_BITS], later & OFFSET_MASK, length)
-                if cold and not store.read_into(shard, offset, size, [data], wait=True):
-                    data = memoryview(store.read(shard, offset, size))
-            if data is not None and crc32(data, seed) != checksum:
-                data = memoryview(store.read_again(shard, offset, size, seed, checksum))
-            for begin, end, frames, skip, count, slot, repeats in reversed(
-                plan.pieces[first_piece:end_piece]
-            ):
-                slot -= first_slot
-                if data is not None:
-                    # Stopping inside a chunk costs zstd an inner copy, dearer than a few more frames.
-                    surplus = frames - skip - count
-                    stop = slot + count + (surplus if surplus <= min(repeats, _CHEAP_SURPLUS) else 0)
-                    target = slot_bytes[(slot - skip if skip <= slot else slot) * stride : stop * stride]
-                    try:
-                        stream = open_stream(data[begin:end], end - begin, True)
-                        if skip > slot:
-                            stream.seek(skip * stride)
-                        # zstandard reports truncated input only through a short count.
-                        if stream.readinto(target) != len(target):
-                            raise zstandard.ZstdError("a chunk is shorter than the index says")
-                    except zstandard.ZstdError as error:
-                        raise ShardError(f"{store.where(shard.name)} cannot be decoded: {error}") from None
-                if repeats:
-                    slots[slot + count : slot + count + repeats] = slots[slot + count - 1]
-
-    def _read_in_place(self, read: list[int], slot_bytes: memoryview, first_slot: int, wait: bool) -> bool:
-        """Read a run of raw chunks straight into the slots, if it is one and fits there whole.
-
-        Its checksum is taken with the headers that we expect, so a match also proves that it was raw.
-        """
-        address, size, running, checksum, first_piece, end_piece = read
-        _, _, frames, skip, count, slot, repeats = self._plan.pieces[first_piece]
-        stride, begin = self._field.frame_bytes, slot - first_slot - skip
-        if (
-            size <= frames * stride
-            or end_piece - first_piece > 1
-            or begin < 0
-            or frames > skip + count + repeats
-        ):
-            return False
-        chunks, rest = divmod(frames, step := short_chunk_frames(self._field))
-        one = raw_layout(step * stride)
-        if rest or size != chunks * one.stored_bytes or chunks * len(one.spans) > _MOST_BLOCKS:
-            return False
-        headers, spans, _ = raw_layout(step * stride, chunks)
-        target = slot_bytes[begin * stride :]
-        blocks = [target[span] for span in spans]
-        buffers = 2 * blocks
-        buffers[::2], buffers[1::2] = [_DISCARDED[len(header)] for header in headers], blocks
-        if not self._store.read_into(
-            self._shards[address >> OFFSET_BITS], address & OFFSET_MASK, size, buffers, wait
-        ):
-            return False
-        for header, block in zip(headers, blocks):
-            running = crc32(block, crc32(header, running))
-        return running == checksum
+            address, size, _, _, first_piece, end_piece = plan.reads[number]
+            pieces = plan.pieces[first_piece:end_piece]
+            data = reads.get(number, None if self._pending else decoder.in_place(size, pieces, slots))
+            try:
+                decoder.decode(data, pieces, slots)
+            except UndecodableError as error:
+                where = self._store.where(self._shards[address >> OFFSET_BITS].name)
+                raise ShardError(f"{where} cannot be decoded: field {field.name!r}: {error}") from None

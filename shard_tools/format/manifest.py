@@ -3,27 +3,33 @@
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 from zlib_ng.zlib_ng import crc32
 
+from playshards.shard_tools.codecs.table import CODECS
 from playshards.shard_tools.errors import ShardError
-from playshards.shard_tools.fields import Field
+from playshards.shard_tools.fields import LOSSLESS, Field
 from playshards.shard_tools.storage.stored_file import StoredFile
 
 MANIFEST = "manifest.json"
 WORK_FOLDER = "unfinished"
 PLAN_FILE = f"{WORK_FOLDER}/plan.json"
 FORMAT = "playshards"
-VERSION = 1
+VERSION = 2  # the newest that is read; a dataset gets the oldest that can hold it
 SPLITS = ("training", "validation")
+_OPTIONAL = ("streams", "episode_values", "metadata", "extras", "retired", "journal")
 SHARD_NAME = re.compile(r"shard-\d{6,}\.tar")
 
 
 def shard_name(number: int) -> str:
     return f"shard-{number:06d}.tar"
+
+
+def added_shard_name(field_number: int, number: int) -> str:
+    """The tar that holds a field added later, for the clips of one shard."""
+    return f"field-{field_number:03d}-{number:06d}.tar"
 
 
 class NewerFormatError(ShardError):
@@ -39,7 +45,7 @@ def check_name(name: str, where: str) -> str:
 
 def checksum_of(value: Any) -> int:
     """A checksum of JSON-like content that does not depend on its layout."""
-    return crc32(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())
+    return crc32(json.dumps(value, sort_keys=True, separators=(",", ":"), default=vars).encode())
 
 
 @dataclass(frozen=True)
@@ -57,11 +63,13 @@ class AnnotationEntry:
 
 @dataclass(frozen=True)
 class Manifest:
+    """The keys of manifest.json, which docs/format.md describes."""
+
     split: str
     profile: str
     language_only: bool
     fields: list[Field]
-    shards: list[Shard]
+    shards: list[Shard]  # every tar, also those of fields that were added later
     indexes: list[StoredFile]  # one per field
     clips: StoredFile
     episodes: StoredFile
@@ -71,6 +79,28 @@ class Manifest:
     annotations: dict[str, AnnotationEntry]
     side_files: list[StoredFile]
     left_out: list[dict[str, Any]]  # kind, first, last, cause
+    # The rest is stored only where it is set.
+    field_shards: dict[str, list[int]] = field(default_factory=dict)  # see shards_of
+    streams: dict[str, dict[str, Any]] = field(default_factory=dict)  # what video decoders are set up with
+    episode_values: StoredFile | None = None
+    metadata: dict[str, Any] = field(default_factory=dict)
+    extras: dict[str, Any] = field(default_factory=dict)  # a writer's notes, which readers ignore
+    retired: list[StoredFile] = field(default_factory=list)  # superseded tables, kept for open readers
+    journal: StoredFile | None = None  # rows that were appended after the tables were written
+
+    @property
+    def version(self) -> int:
+        plain = all(each.codec == LOSSLESS and not each.lossy for each in self.fields)
+        return 1 if plain and not (self.field_shards or self.journal) else 2
+
+    def shards_of(self, name: str) -> list[int]:
+        """For each shard number of the clips table, the position in `shards` of the tar with this field."""
+        return self.field_shards.get(name) or list(range(len(self.shards)))
+
+    @property
+    def frame_shards(self) -> list[Shard]:
+        """The tars that the frames were first written to, by shard number."""
+        return [self.shards[position] for position in self.shards_of(self.fields[0].name)]
 
     @property
     def bad_frames(self) -> list[dict[str, Any]]:
@@ -83,14 +113,20 @@ class Manifest:
     def small_files(self) -> Iterator[StoredFile]:
         """Every file but the shards and the manifest."""
         yield from (self.clips, self.episodes, self.statistics, *self.indexes, *self.side_files)
+        yield from filter(None, (self.episode_values, self.journal, *self.retired))
         for entry in self.annotations.values():
             yield from filter(None, (entry.sentences, entry.goals))
 
     def to_bytes(self) -> bytes:
-        body = {"format": FORMAT, "version": VERSION, **asdict(self)}
-        body["fields"] = [field.to_json() for field in self.fields]
-        body["annotations"] = {name: asdict(entry) for name, entry in sorted(self.annotations.items())}
-        return json.dumps({**body, "crc32": checksum_of(body)}, indent=1).encode() + b"\n"
+        body = {"format": FORMAT, "version": self.version}
+        body |= {key: value for key, value in vars(self).items() if value or key not in _OPTIONAL}
+        body.pop("field_shards", None)
+        body["fields"] = [
+            each.to_json() | ({"shards": self.shards_of(each.name)} if self.version > 1 else {})
+            for each in self.fields
+        ]
+        body["annotations"] = dict(sorted(self.annotations.items()))
+        return json.dumps({**body, "crc32": checksum_of(body)}, indent=1, default=vars).encode() + b"\n"
 
     @classmethod
     def from_bytes(cls, content: bytes, where: str) -> "Manifest":
@@ -112,6 +148,10 @@ class Manifest:
                 check_name(name, where)
             if recorded != checksum_of(body):
                 raise ValueError("its checksum does not match")
+            if unknown := {each.codec for each in manifest.fields} - CODECS.keys():
+                raise NewerFormatError(
+                    f"{where} uses the codec {min(unknown)!r}. Upgrade playshards to open it."
+                )
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise ShardError(f"{where} is damaged or is not a playshards manifest ({error!r})") from None
         return manifest
@@ -121,13 +161,12 @@ class Manifest:
         def optional(file: dict[str, Any] | None) -> StoredFile | None:
             return StoredFile(**file) if file else None
 
+        everywhere = list(range(len(body["shards"])))
         return cls(
             split=body["split"],
             profile=body["profile"],
             language_only=body["language_only"],
-            fields=[
-                Field(f["name"], np.dtype(f["dtype"]), tuple(f["shape"]), f["short"]) for f in body["fields"]
-            ],
+            fields=[Field.from_json(entry) for entry in body["fields"]],
             shards=[Shard(**shard) for shard in body["shards"]],
             indexes=[StoredFile(**file) for file in body["indexes"]],
             clips=StoredFile(**body["clips"]),
@@ -143,4 +182,13 @@ class Manifest:
             },
             side_files=[StoredFile(**file) for file in body["side_files"]],
             left_out=body["left_out"],
+            field_shards={
+                f["name"]: f["shards"] for f in body["fields"] if f.get("shards", everywhere) != everywhere
+            },
+            streams=body.get("streams", {}),
+            episode_values=optional(body.get("episode_values")),
+            metadata=body.get("metadata", {}),
+            extras=body.get("extras", {}),
+            retired=[StoredFile(**file) for file in body.get("retired", ())],
+            journal=optional(body.get("journal")),
         )

@@ -1,7 +1,7 @@
 """An open shard folder."""
 
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -17,14 +17,17 @@ from playshards.shard_tools.format.annotations import (
     read_goals,
     read_sentences,
 )
-from playshards.shard_tools.format.chunk_index import ChunkIndex, Clips
+from playshards.shard_tools.format.chunk_index import Clips
+from playshards.shard_tools.format.episode_values import values_of
 from playshards.shard_tools.format.field_reader import FieldReader
 from playshards.shard_tools.format.manifest import MANIFEST, PLAN_FILE, SPLITS, Manifest, shard_name
+from playshards.shard_tools.format.quantiles import WithQuantiles, measure_quantiles
 from playshards.shard_tools.format.statistics import Moments
 from playshards.shard_tools.format.tables import read_columns, read_table
 from playshards.shard_tools.storage.destination import Destination
 from playshards.shard_tools.storage.disk_cache import DiskCache
 from playshards.shard_tools.storage.store import Location, MissingFileError, Store, join
+from playshards.shard_tools.storage.stored_file import StoredFile
 
 ROOT_SET = "auto_lang_ann"  # the set whose file lay directly in the split's folder
 
@@ -52,10 +55,6 @@ def split_locations(dest: Location, storage_options: Mapping[str, Any] | None = 
     return [join(dest, name) for name in names if any(folder.exists(f"{name}/{s}") for s in signs)] or [dest]
 
 
-def read_moments(store: Store, manifest: Manifest) -> dict[str, Moments]:
-    return {row.pop("field"): Moments(**row) for row in read_table(store, manifest.statistics).to_pylist()}
-
-
 class Split:
     """The frames, episodes and annotations of one split, by path or fsspec URL. Tables load on first use."""
 
@@ -74,16 +73,17 @@ class Split:
         self.manifest = open_manifest(self.store)
         self.fields: dict[str, Field] = {field.name: field for field in self.manifest.fields}
         self._readers: dict[str, FieldReader] = {}
+        self._quantiles: dict[str, dict[str, list[float]]] = {}
 
     @cached_property
     def episodes(self) -> np.ndarray:
         """Rows of (first, last) frame id, in the source's order."""
-        columns = read_columns(self.store, self.manifest.episodes)
+        columns = self.columns(self.manifest.episodes)
         return np.stack([columns["first"], columns["last"]], axis=1)
 
     @cached_property
     def clips(self) -> Clips:
-        columns = read_columns(self.store, self.manifest.clips)
+        columns = self.columns(self.manifest.clips)
         return Clips(np.stack([columns["first"], columns["last"]], axis=1), columns["shard"])
 
     @property
@@ -92,9 +92,35 @@ class Split:
         return self.manifest.scenes
 
     @cached_property
+    def moments(self) -> dict[str, Moments]:
+        """The statistics in the form in which they are stored and merged."""
+        rows = read_table(self.store, self.manifest.statistics).to_pylist()
+        return {row.pop("field"): Moments(**row) for row in rows}
+
+    @cached_property
     def statistics(self) -> dict[str, dict[str, list[float]]]:
-        """`mean`, `std`, `min` and `max` of each low-dimensional field, over the stored frames."""
-        return {name: moments.summary() for name, moments in read_moments(self.store, self.manifest).items()}
+        """`mean`, `std`, `min` and `max` of each low-dimensional field, over the stored frames.
+
+        `statistics[name]["q01"]` and `["q99"]` give the 1% and 99% quantiles: see `quantiles`.
+        """
+        return {
+            name: WithQuantiles(moments.summary(), partial(self.quantiles, name))
+            for name, moments in self.moments.items()
+        }
+
+    @cached_property
+    def episode_values(self) -> dict[str, np.ndarray]:
+        """What the source says of each episode, such as its success, in the order of `episodes`.
+
+        Text, values of differing shapes and values that some episodes lack (None) are arrays of objects.
+        """
+        file = self.manifest.episode_values
+        return values_of(read_table(self.store, file)) if file else {}
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """What the source says of the whole split, such as its frame rate and the names of its joints."""
+        return self.manifest.metadata
 
     @property
     def annotation_sets(self) -> list[str]:
@@ -129,14 +155,23 @@ class Split:
             raise ShardError(f"{self.store.where('')} has no field {name!r}. It has: {listed(self.fields)}")
         return self.fields[name]
 
+    def columns(self, file: StoredFile) -> dict[str, np.ndarray]:
+        """The clips table, the episodes table or an index, as new arrays."""
+        return read_columns(self.store, file)
+
     def reader(self, name: str) -> FieldReader:
         if name not in self._readers:
             field = self.field(name)
-            columns = read_columns(self.store, self.manifest.indexes[list(self.fields).index(name)])
-            self._readers[name] = FieldReader(
-                self.store, self.manifest.shards, field, ChunkIndex(columns, self.clips)
-            )
+            columns = self.columns(self.manifest.indexes[list(self.fields).index(name)])
+            clips = Clips(self.clips.ranges, np.array(self.manifest.shards_of(name))[self.clips.shards])
+            self._readers[name] = FieldReader(self.store, self.manifest, field, columns, clips)
         return self._readers[name]
+
+    def quantiles(self, name: str) -> dict[str, list[float]]:
+        """`q01` and `q99` of a low-dimensional field, computed from its stored frames on the first call."""
+        if name not in self._quantiles:
+            self._quantiles[name] = measure_quantiles(self.reader(name), self.clips, self.episodes)
+        return self._quantiles[name]
 
     def read(self, field: str, frame_ids: ArrayLike) -> np.ndarray:
         """One field of the frames with these ids, exactly as the source had it."""
@@ -145,7 +180,6 @@ class Split:
         stored = ranges.covered(np.stack([flat, flat], axis=1), self.clips.ranges)
         if not stored.all():
             raise ShardError(f"{self.store.where('')} does not hold frames {listed(flat[~stored])}")
-        shape = (*ids.shape, *reader.field.shape)
-        if not flat.size:
-            return np.empty(shape, reader.field.dtype)
-        return reader.request(self.clips.rows(flat)[None]).result().reshape(shape)
+        frames = np.empty((flat.size, *reader.field.shape), reader.field.dtype)
+        reader.read_into(self.clips.rows(flat), frames)
+        return frames.reshape((*ids.shape, *reader.field.shape))

@@ -1,0 +1,182 @@
+"""The codecs for JPEG and PNG: a picture is a chunk. Pillow's decoder defines their values.
+
+A member is an uncompressed npz. `data` holds the pictures' files end to end, `ends` says where each one
+ends, and `shape` is the field's.
+"""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+from PIL import Image
+
+from playshards.shard_tools import limits
+from playshards.shard_tools.codecs.interface import (
+    Codec,
+    Decoder,
+    Encoder,
+    Member,
+    Piece,
+    Slots,
+    UndecodableError,
+    chunk_rows,
+)
+from playshards.shard_tools.codecs.resizing import height_axis
+from playshards.shard_tools.errors import ShardError
+from playshards.shard_tools.fields import Field, StoredFrame, Value
+
+_JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
+_PNG_DEPTH_AND_COLOUR = slice(24, 26)
+_PNG_GREY_16 = b"\x10\x00"
+_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
+_LONGEST_JPEG_SIDE = 65_500
+
+
+def is_image(data: bytes) -> bool:
+    """Whether these bytes start as a JPEG or PNG file does."""
+    return bytes(data[:8]).startswith((_JPEG, _PNG))
+
+
+def fits_jpeg(field: Field) -> bool:
+    return (
+        field.dtype == np.uint8
+        and len(field.shape) in (2, 3)
+        and _channels(field.shape) in (1, 3)
+        and 0 < min(field.shape) <= max(field.shape) <= _LONGEST_JPEG_SIDE
+    )
+
+
+class StoredImage(StoredFrame):
+    """A JPEG or PNG file, checked to be whole.
+
+    Colour is (H, W, 3), or (H, W, 4) with transparency, and grey is (H, W), unless `channels` says otherwise.
+    `bgr` gives the channels in OpenCV's order, for a file that OpenCV wrote from an array.
+    """
+
+    def __init__(self, data: bytes, where: str, channels: int | None = None, bgr: bool = False) -> None:
+        self.data = data = bytes(data).rstrip(b"\0")  # recorders pad pictures to one length
+        is_png = data.startswith(_PNG)
+        try:
+            with _opened(data) as image:
+                width, height = image.size
+                limits.check_size(width * height, limits.FRAME_BYTES, f"{where}: a picture")
+                own = len(image.getbands())
+                if image.mode in ("P", "CMYK"):
+                    own = 4 if "transparency" in image.info else 3
+                image.draft(None, (1, 1))  # a JPEG is then checked at an eighth of its size
+                image.load()
+        except UndecodableError as error:
+            raise ShardError(f"{where} is not a whole JPEG or PNG picture: {error}") from None
+        deep = is_png and data[_PNG_DEPTH_AND_COLOUR][0] == 16
+        if deep and (data[_PNG_DEPTH_AND_COLOUR] != _PNG_GREY_16 or channels not in (None, 1)):
+            raise ShardError(
+                f"{where} is a 16-bit PNG with several channels, of which Pillow would lose bits"
+            )
+        self.dtype = np.dtype(np.uint16 if deep else np.uint8)
+        self.shape = (height, width) if own == 1 and not channels else (height, width, channels or own)
+        self.bgr = bgr and (channels or own) >= 3
+        self.codec = ("png" if is_png else "jpeg") + ("_bgr" if self.bgr else "")
+
+    def pixels(self) -> np.ndarray:
+        return _decoded(self.data, self.shape, self.bgr).astype(self.dtype, copy=False)
+
+    def fingerprint(self) -> bytes:
+        return self.data
+
+
+def after_jpeg(field: Field, array: np.ndarray) -> np.ndarray:
+    return _decoded(_encoded(array, field.quality, bgr=False), field.shape, bgr=False)
+
+
+def _channels(shape: tuple[int, ...]) -> int:
+    return 1 if len(shape) == 2 else shape[0 if height_axis(shape) else 2]
+
+
+def _swapped(array: np.ndarray) -> np.ndarray:
+    return array[..., [2, 1, 0, 3][: array.shape[2]]]
+
+
+@contextmanager
+def _opened(data: bytes | memoryview) -> Iterator[Image.Image]:
+    try:
+        yield Image.open(io.BytesIO(data), formats=("JPEG", "PNG"))
+    except Image.UnidentifiedImageError:
+        raise UndecodableError("its header is that of neither") from None
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise UndecodableError(error) from None
+
+
+def _decoded(data: bytes | memoryview, shape: tuple[int, ...], bgr: bool) -> np.ndarray:
+    axis, mode = height_axis(shape), _MODES[_channels(shape)]
+    with _opened(data) as image:
+        if image.size[::-1] != shape[axis : axis + 2]:
+            raise ValueError(f"a picture of {image.height}x{image.width} is in a field of shape {shape}")
+        array = np.asarray(image if image.mode in (mode, "I", "I;16") else image.convert(mode))
+    if bgr:
+        array = _swapped(array)
+    return np.moveaxis(np.atleast_3d(array), 2, 0) if axis else array.reshape(shape)
+
+
+def _encoded(array: np.ndarray, quality: int | None, bgr: bool) -> bytes:
+    """A JPEG of this quality, or without one a PNG, which loses nothing."""
+    array = np.moveaxis(array, 0, 2) if height_axis(array.shape) else np.atleast_3d(array)
+    image = Image.fromarray(array[..., 0] if array.shape[2] == 1 else _swapped(array) if bgr else array)
+    file = io.BytesIO()
+    if quality is None:
+        image.save(file, "PNG")
+    else:
+        image.save(file, "JPEG", quality=quality, optimize=True)
+    return file.getvalue()
+
+
+class ImageEncoder(Encoder):
+    def __init__(self, field: Field, profile: str, bgr: bool) -> None:
+        self._field, self._bgr = field, bgr
+        self._pictures: list[bytes] = []
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(map(len, self._pictures))
+
+    def add(self, value: Value) -> None:
+        quality = self._field.quality
+        if isinstance(value, StoredImage) and quality is None and value.bgr == self._bgr:
+            self._pictures.append(value.data)
+        else:
+            self._pictures.append(_encoded(np.asarray(value), quality, self._bgr))
+
+    def finish(self) -> Member:
+        pictures, self._pictures = self._pictures, []
+        file, data = io.BytesIO(), np.frombuffer(b"".join(pictures), np.uint8)
+        ends = np.cumsum([len(picture) for picture in pictures], dtype="<u4")
+        np.savez(file, data=data, ends=ends, shape=np.array(self._field.shape, "<u4"))
+        content = file.getvalue()
+        return Member(
+            [content], chunk_rows([(1, picture) for picture in pictures], content.index(pictures[0]))
+        )
+
+
+class ImageDecoder(Decoder):
+    def __init__(self, field: Field, bgr: bool) -> None:
+        super().__init__(field)
+        self._bgr = bgr
+
+    def decode(self, data: memoryview | None, pieces: list[Piece], slots: Slots) -> None:
+        assert data is not None
+        for begin, end, _, _, _, slot, repeats in pieces:
+            slot -= slots.first
+            slots.frames[slot : slot + 1 + repeats] = _decoded(data[begin:end], self.field.shape, self._bgr)
+
+
+def _decode_member(content: bytes, bgr: bool) -> np.ndarray:
+    with np.load(io.BytesIO(content)) as member:
+        pictures, shape = np.split(member["data"], member["ends"][:-1]), tuple(member["shape"].tolist())
+    frames = np.stack([_decoded(picture.data, shape, bgr) for picture in pictures])
+    return frames if frames.dtype == np.uint8 else frames.astype(np.uint16)  # older Pillows widen to int32
+
+
+def codec(suffix: str, bgr: bool = False) -> Codec:
+    encoder, decoder = partial(ImageEncoder, bgr=bgr), partial(ImageDecoder, bgr=bgr)
+    return Codec(suffix, encoder, decoder, partial(_decode_member, bgr=bgr))

@@ -1,0 +1,186 @@
+"""The video codec: a source's packets, copied into one mp4 per clip.
+
+A member holds every packet that its frames need, so it can have a few frames more than its clip. Its
+comment lists the times of the clip's own frames. The field's index has a row per packet.
+"""
+
+import io
+import json
+import threading
+from collections import Counter
+from fractions import Fraction
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from zlib_ng.zlib_ng import crc32
+
+from playshards.shard_tools import ranges
+from playshards.shard_tools.codecs.interface import (
+    CHUNK,
+    Codec,
+    Decoder,
+    Encoder,
+    Member,
+    Piece,
+    Slots,
+    UndecodableError,
+    chunk_rows,
+)
+from playshards.shard_tools.codecs.video_decoding import PacketDecoder, pyav, settings_of
+from playshards.shard_tools.codecs.video_file import VideoFile, VideoFrame
+from playshards.shard_tools.errors import ShardError
+from playshards.shard_tools.fields import Field, Value
+
+# Beside CHUNK's columns: the packet's first frame within the clip, how many packets earlier decoding must
+# start, and the key of its settings in the manifest.
+PACKET = np.dtype([*CHUNK.descr, ("first", "u4"), ("lead", "u4"), ("stream", "u4")])
+
+_LONGEST_SKIP = 32  # packets that are copied though no frame needs them, rather than starting a new clip
+_DECODERS_PER_THREAD = 4
+
+
+def stream_key(number: int) -> str:
+    return f"{number:08x}"
+
+
+class VideoEncoder(Encoder):
+    """Reads packets as frames are added, so that their file may be closed before the member is finished."""
+
+    def __init__(self, field: Field, profile: str) -> None:
+        self._field = field
+        self._frames: list[int] = []  # the source's packet for each
+        self._copied: list[bytes] = []  # its packets from `_first` on
+        self._first = 0
+
+    @property
+    def held_bytes(self) -> int:
+        return int(self._video.packets.table["size"][self._first : self._end].sum())
+
+    @property
+    def _end(self) -> int:
+        return self._first + len(self._copied)
+
+    def can_follow(self, value: Value) -> bool:
+        if not isinstance(value, VideoFrame) or value.video is not self._video:
+            return False
+        packets = self._video.packets
+        onward = packets.ranks[value.packet] >= packets.ranks[self._frames[-1]]
+        return bool(onward and self._first <= packets.entries[value.packet] <= self._end + _LONGEST_SKIP)
+
+    def cost_of_cut(self, value: Value) -> int:
+        assert isinstance(value, VideoFrame)
+        packets = self._video.packets
+        return int(packets.table["size"][packets.entries[value.packet] : self._end].sum())
+
+    def add(self, value: Value) -> None:
+        if not isinstance(value, VideoFrame):
+            raise ShardError(f"{self._field.name!r} is stored as video, so its frames must come from a video")
+        if not self._frames:
+            self._start(value.video)
+            self._first = int(value.video.packets.entries[value.packet])
+        self._copied += [value.video.read_packet(number) for number in range(self._end, value.packet + 1)]
+        self._frames.append(value.packet)
+
+    def _start(self, video: VideoFile) -> None:
+        self._video, self._file = video, io.BytesIO()
+        self._tick = 1 / Fraction(video.stream.average_rate or 30).limit_denominator(1001)
+        self._mp4 = pyav().open(self._file, "w", "mp4", container_options={"fflags": "+bitexact"})
+        try:
+            self._stream = self._mp4.add_stream_from_template(video.stream, opaque=True)
+        except ValueError as error:
+            raise ShardError(
+                f"{video.where} cannot be kept as it is: {error}. "
+                f"Choose the codec jpeg or lossless for {self._field.name!r}."
+            ) from None
+        self._stream.time_base = self._tick
+
+    def finish(self) -> Member:
+        av, packets = pyav(), self._video.packets
+        content = self._muxed()
+        # The muxer may rewrite packets and settings, so the index describes what it wrote.
+        options = {"ignore_editlist": "1", "skip_frame": "all"}
+        with av.open(io.BytesIO(content), "r", "mp4", options=options) as mp4:
+            settings = {**settings_of(mp4.streams.video[0]), "reorder_depth": packets.reorder_depth}
+            written = [(packet.pos, bytes(packet)) for packet in mp4.demux(video=0) if packet.size]
+        numbers = np.arange(self._first, self._end)
+        if len(written) != len(numbers):
+            raise ShardError(f"{self._video.where} is damaged: its frames cannot be copied")
+        uses = Counter(self._frames)
+        chunks = chunk_rows(
+            [(uses[n], data) for n, (_, data) in zip(numbers.tolist(), written)], written[0][0]
+        )
+        rows = np.zeros(len(chunks), PACKET)
+        rows[list(CHUNK.names or ())] = chunks
+        used, firsts = np.unique(self._frames, return_index=True)
+        rows["first"][used - self._first] = firsts
+        rows["lead"] = numbers - np.maximum(packets.entries[numbers], self._first)
+        rows["stream"] = key = crc32(json.dumps(settings, sort_keys=True).encode())
+        self._frames, self._copied = [], []
+        return Member([content], rows, {stream_key(key): settings})
+
+    def _muxed(self) -> bytes:
+        av, packets = pyav(), self._video.packets
+        # Frames before the clip's first get negative times, which players skip.
+        origin = packets.ranks[self._frames[0]]
+        times = packets.ranks[self._first : self._end] - origin
+        delay = int(np.max(np.arange(len(times)) - times))
+        own = packets.ranks[self._frames] - origin
+        breaks = np.flatnonzero(np.diff(own) != 1)
+        runs = np.stack([own[np.r_[0, breaks + 1]], own[np.r_[breaks, -1]]], axis=1)
+        self._mp4.metadata["comment"] = json.dumps({"tick": str(self._tick), "frames": runs.tolist()})
+        keys = (packets.entries[self._first : self._end] == np.arange(self._first, self._end)).tolist()
+        try:
+            with self._mp4:
+                for number, (data, time, key) in enumerate(zip(self._copied, times.tolist(), keys)):
+                    packet = av.Packet(len(data))
+                    packet.update(data)
+                    packet.stream, packet.time_base, packet.is_keyframe = self._stream, self._tick, key
+                    packet.pts, packet.dts, packet.duration = time, number - delay, 1
+                    self._mp4.mux_one(packet)
+        except av.FFmpegError as error:
+            raise ShardError(
+                f"{self._video.where} is damaged: its frames cannot be copied: {error}"
+            ) from None
+        return self._file.getvalue()
+
+
+class _PerThread(threading.local):
+    """Setting a decoder up costs as much as several frames, so each thread keeps its last few."""
+
+    def __init__(self) -> None:
+        self.decoder = lru_cache(_DECODERS_PER_THREAD)(lambda items: PacketDecoder(dict(items)))
+
+
+_per_thread = _PerThread()
+
+
+class VideoDecoder(Decoder):
+    """A piece is (settings, sizes, wanted): the read's packets, and the slots for some of them by number."""
+
+    def decode(self, data: memoryview | None, pieces: list[Piece], slots: Slots) -> None:
+        assert data is not None
+        [(settings, sizes, wanted)] = pieces
+        decoder, waiting, begin = _per_thread.decoder(tuple(settings.items())), dict(wanted), 0
+        decoder.restart()
+        for number, size in enumerate([*sizes, 0]):
+            for frame in decoder.decode(data[begin : begin + size] if size else None, number):
+                if targets := waiting.pop(frame.pts, None):
+                    pixels = decoder.rgb(frame)
+                    for slot in targets:
+                        slots.frames[slot - slots.first] = pixels
+            begin += size
+        if waiting:
+            raise UndecodableError("a packet gives no frame, so the source's video was damaged")
+
+
+def _decode_member(content: bytes) -> np.ndarray:
+    with pyav().open(io.BytesIO(content), "r", "mp4") as mp4:
+        notes = json.loads(mp4.metadata["comment"])
+        tick, frames = Fraction(notes["tick"]), dict[int, Any]()
+        for frame in mp4.decode(video=0):
+            frames[round(frame.pts * frame.time_base / tick)] = frame.to_ndarray(format="rgb24")
+    return np.stack([frames[time] for time in ranges.frame_ids(np.array(notes["frames"])).tolist()])
+
+
+CODEC = Codec(".mp4", VideoEncoder, VideoDecoder, _decode_member)
