@@ -123,10 +123,10 @@ def _write_frames(split: SourceSplit, episodes: list[_Episode], folder: Path, no
         for step, (source_id, frame) in enumerate(split.frames.part(_span(episode)).frames()):
             if isinstance(frame, ShardError):
                 raise frame
-            arrays: dict = dict(frame)
+            arrays: dict = {name: np.asarray(value) for name, value in frame.items()}
             if noise:
                 generator = np.random.default_rng(episode.first + step)
-                arrays |= {n: _noisy(image, generator) for n, image in frame.items() if n.startswith("rgb_")}
+                arrays |= {n: _noisy(image, generator) for n, image in arrays.items() if n.startswith("rgb_")}
             np.savez_compressed(paths[step], **arrays)
             written[source_id] = paths[step]
 
