@@ -52,6 +52,6 @@ class ShardDataset(WindowDataset):
     @property
     def lang_ann(self) -> np.ndarray:
         """The embeddings, indexed by `lang_lookup`."""
-        if not (self.with_lang and self._annotations):
+        if not self._labels.annotations:
             raise AttributeError('only a dataset with key="lang" has lang_ann')
-        return self._annotations.embeddings
+        return self._labels.annotations.embeddings

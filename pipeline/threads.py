@@ -1,37 +1,59 @@
-"""Threads that a training loop can hand work to, and wait for, with Ctrl-C arriving at any moment.
+"""The one thread pool. A training loop can hand it work, and wait, with Ctrl-C arriving at any moment.
 
 An executor's futures and semaphore are written in Python. Interrupted midway, they raise another error or
-keep a lock for good. Here the caller touches only a queue and a lock that are written in C.
+keep a lock for good. Here the caller touches only a queue and locks that are written in C.
+
+Jobs begin in the order they were given, so a job may wait for any earlier one without a deadlock.
 """
 
+import os
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
+Task = Callable[[], object]
+
+_LEADERS = 2  # threads that are expected to be busy with jobs of their own, and so cannot help
 
 
-class _Job:
-    def __init__(self, work: Callable[[], Any], closed: threading.Event) -> None:
-        self._work, self._closed = work, closed
+def run_alone(tasks: Sequence[Task]) -> None:
+    for task in tasks:
+        task()
+
+
+class Job(Generic[T]):
+    """Work that is done once, by the first thread to try. Calling it waits for the result."""
+
+    def __init__(self, work: Callable[[], T], pool: "ThreadPool") -> None:
+        self._work, self._pool = [work], pool
         self._outcome: tuple[Any, BaseException | None] | None = None
         self._unfinished = threading.Lock()
         self._unfinished.acquire()
 
     def run(self) -> None:
         try:
-            self._outcome = self._work(), None
+            work = self._work.pop()
+        except IndexError:
+            return
+        try:
+            self._outcome = work(), None
         except BaseException as error:
             self._outcome = None, error
-        del self._work
-        self._unfinished.release()
+            if not self._pool.size:  # this is the caller's own thread, so it may be a Ctrl-C
+                raise
+        finally:
+            del work
+            self._unfinished.release()
 
-    def result(self) -> Any:
+    def __call__(self) -> T:
+        if not self._pool.size:
+            self.run()
         while self._outcome is None:
-            if self._closed.is_set():
-                raise CancelledError
+            self._pool.check_open()
             if self._unfinished.acquire(timeout=0.1):
                 self._unfinished.release()
         value, error = self._outcome
@@ -40,23 +62,60 @@ class _Job:
         return value
 
 
-class Background:
-    """Takes work from one thread, and begins it in order. Its threads are daemons, started as needed."""
+class ThreadPool:
+    """Its threads are daemons, started as needed. With none, a job runs when its result is asked for."""
 
-    def __init__(self, name: str, most_threads: int) -> None:
-        self._name, self._most_threads = name, most_threads
-        self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
+    def __init__(self, name: str, size: int) -> None:
+        self._name, self.size, self._process = name, size, os.getpid()
+        self._jobs: SimpleQueue[Job[Any] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
+        self._unstarted = [None] * size  # popping is atomic, so any thread may start jobs
+        self._helpers = max(0, size - _LEADERS)
+        self.shares = 1 + 4 * self._helpers  # enough tasks to even out, and none more where nobody helps
         self.closed = threading.Event()
 
-    def start(self, work: Callable[[], T]) -> Callable[[], T]:
-        """Returns a function that waits for the result. Any thread may call that, any number of times."""
-        job = _Job(work, self.closed)
-        self._jobs.put(job)
-        if len(self._threads) < self._most_threads:
-            self._threads.append(threading.Thread(target=self._serve, name=self._name, daemon=True))
-            self._threads[-1].start()
-        return job.result
+    def start(self, work: Callable[[], T]) -> Job[T]:
+        job = Job(work, self)
+        if self.size:
+            self.check_open()
+            self._jobs.put(job)
+            self._add_thread()
+        return job
+
+    def run(self, tasks: Sequence[Task]) -> None:
+        """Work through the tasks, while idle threads take from the same queue.
+
+        An executor's `map` would wake the caller after every task. With all cores busy, that preempts a
+        thread which may hold the GIL.
+        """
+        queue = deque(tasks)
+
+        def work() -> None:
+            while not self.closed.is_set():
+                try:
+                    task = queue.popleft()
+                except IndexError:
+                    return
+                task()
+            raise CancelledError
+
+        helping = [self.start(work) for _ in range(min(self._helpers, len(queue) - 1))]
+        try:
+            work()
+        finally:
+            queue.clear()
+        for job in helping:
+            job.run()  # at once over, unless a thread has begun it
+            job()
+
+    def check_open(self) -> None:
+        if os.getpid() != self._process:
+            raise RuntimeError(
+                "this iterator was begun before a fork, and its threads stayed in the parent process: "
+                "begin a new one here, with iter(...)"
+            )
+        if self.closed.is_set():
+            raise CancelledError
 
     def close(self) -> None:
         """Abandon the work not yet begun, and release everyone who waits."""
@@ -67,6 +126,15 @@ class Background:
         """After `close`, wait for the work under way."""
         for thread in filter(threading.Thread.is_alive, self._threads):
             thread.join()
+
+    def _add_thread(self) -> None:
+        try:
+            self._unstarted.pop()
+        except IndexError:
+            return
+        thread = threading.Thread(target=self._serve, name=self._name, daemon=True)
+        self._threads.append(thread)
+        thread.start()
 
     def _serve(self) -> None:
         while (job := self._jobs.get()) and not self.closed.is_set():

@@ -1,95 +1,61 @@
-"""Windows to tensors: read, transform, pad. A single window is a batch of one, so there is one path."""
+"""Frames to tensors: transform and pad. A single window is a batch of one, so there is one path."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
 from playshards.pipeline import draws
+from playshards.pipeline.batching.blueprint import Blueprint
 from playshards.pipeline.batching.buffers import stacked_strides
-from playshards.pipeline.batching.devices import Device, open_device
 from playshards.pipeline.batching.processing import image_tensor, joined_state
-from playshards.pipeline.batching.teamwork import Task, run_alone
+from playshards.pipeline.batching.workbench import Workbench
+from playshards.pipeline.threads import Task, run_alone
 from playshards.pipeline.transforms.base import Randomness, on_window, runs_on_batches
 from playshards.pipeline.windows.offsets import Positions, Windows
 from playshards.pipeline.windows.outputs import Output
-from playshards.shard_tools.format.field_reader import Fetcher, FrameRequest
-
-if TYPE_CHECKING:
-    from playshards.pipeline.datasets.window_dataset import WindowDataset
 
 Batch = dict[str, Any]
 
 _SCALARS = ("idx", "window_size", "is_repeat", "use_for_aux_lang_loss")
 
 
-@dataclass(frozen=True)
-class Workbench:
-    """The memory, threads and device that a batch is made with. The default is plain and serial."""
+class Assembly:
+    """`frames` are NumPy arrays, but those of the blueprint's `device_fields` may be on the device already.
 
-    allocate: Callable[[tuple[int, ...], Any], np.ndarray] = np.empty
-    run: Callable[[Sequence[Task]], None] = run_alone
-    shares: int = 1  # tasks to cut each field's decoding into
-    device: Device = field(default_factory=lambda: open_device(None))
+    A camera that has no frames here is left out of the batch: a mixture puts those together itself.
+    """
 
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        windows: Windows,
+        positions: Sequence[Positions],
+        frames: Mapping[Output, Any],
+        bench: Workbench,
+    ) -> None:
+        self._blueprint, self._outputs, self._bench = blueprint, blueprint.spec.outputs, bench
+        self._windows, self._positions, self._arrays = windows, positions, frames
 
-PLAIN = Workbench()
-
-
-class BatchRequest:
-    """The reads for some windows, planned together. Making one starts any fetching."""
-
-    def __init__(self, dataset: "WindowDataset", windows: Windows, fetcher: Fetcher | None = None) -> None:
-        self.dataset, self.windows = dataset, windows
-        outputs = dataset._outputs
-        self.positions = [
-            layout.positions(windows, dataset._bounds, dataset.pad) for layout in outputs.layouts
-        ]
-        self.reads = {
-            output: dataset._source(output.field).request(self.positions[output.layout].rows, fetcher)
-            for output in outputs.reads
-        }
-
-    def result(self, bench: Workbench = PLAIN, part: slice | None = None, **extra: np.ndarray) -> Batch:
-        """What default collation makes of these windows, or a part of them. `extra` has a value for each."""
-        return _Assembly(self, bench, part or slice(0, len(self.windows.idx))).batch(extra)
-
-
-class _Assembly:
-    def __init__(self, request: BatchRequest, bench: Workbench, part: slice) -> None:
-        self._dataset, self._windows, self._bench = request.dataset, request.windows[part], bench
-        self._positions = [positions[part] for positions in request.positions]
-        self._arrays: dict[Output, np.ndarray] = {}
-        tasks: list[Task] = []
-        for output, read in request.reads.items():
-            stored = self._dataset.split.fields[output.field]
-            if stored.low_dimensional or not isinstance(read, FrameRequest):
-                self._arrays[output] = read.result(part)
-                continue
-            out = self._arrays[output] = bench.allocate(
-                (len(self._windows.idx), *read.shape[1:]), stored.dtype
-            )
-            step = -(-len(out) // bench.shares)
-            tasks += [partial(read.fill, out[n : n + step], part.start + n) for n in range(0, len(out), step)]
-        bench.run(tasks)
-
-    def batch(self, extra: dict[str, np.ndarray]) -> Batch:
-        dataset, outputs = self._dataset, self._dataset._outputs
+    def batch(self, labels: Mapping[str, np.ndarray]) -> Batch:
+        """`labels` has a further value for each window."""
+        blueprint, outputs = self._blueprint, self._outputs
         batch: Batch = {"robot_obs": self._state()}
         for group, images in outputs.images.items():
-            batch[group] = {output.field: self._image(output, group == "depth_obs") for output in images}
+            batch[group] = {
+                o.field: self._image(o, group == "depth_obs") for o in images if o in self._arrays
+            }
         if outputs.actions:
             batch["actions"] = self._actions()
         batch["state_info"] = {
             o.field: self._padded(self._moved(self._arrays[o]), o) for o in outputs.state_info
         }
         batch["lang"] = self._language()
-        for name, values in {**dataset._labels(self._windows), **extra}.items():
+        for name, values in {**blueprint.labels.of(self._windows), **labels}.items():
             batch[name] = values if isinstance(values, list) else self._moved(values)
-        if dataset.offsets is not None:
+        if blueprint.offsets is not None:
             masks = {name: self._positions[output.layout] for name, output in outputs.by_mask_name().items()}
             batch["mask"] = {
                 name: self._moved(at.real.reshape(-1, *at.shape).copy()) for name, at in masks.items()
@@ -100,15 +66,16 @@ class _Assembly:
         return self._bench.device.move(torch.from_numpy(array))
 
     def _image(self, output: Output, depth: bool) -> torch.Tensor:
-        frames = image_tensor(torch.from_numpy(self._arrays[output]), 2, depth=depth)
+        stored = self._arrays[output]
+        frames = image_tensor(stored if torch.is_tensor(stored) else torch.from_numpy(stored), 2, depth=depth)
         transformed = self._transformed(frames, output.field, self._positions[output.layout], large=True)
         return self._padded(transformed, output)
 
     def _state(self) -> torch.Tensor:
-        outputs = self._dataset._outputs.state
+        outputs = self._outputs.state
         if not outputs:
             return self._moved(np.empty((len(self._windows.idx), 0), np.float32))
-        at, transforms = self._positions[outputs[0].layout], self._dataset.transforms
+        at, transforms = self._positions[outputs[0].layout], self._blueprint.transforms
         vectors = [self._floats(output) for output in outputs]
         raw = [self._moved(vector) for vector in vectors]
         transformed = [
@@ -117,16 +84,16 @@ class _Assembly:
             else plain
             for output, vector, plain in zip(outputs, vectors, raw)
         ]
-        return self._padded(joined_state(raw, transformed, self._dataset._proprio), outputs[0])
+        return self._padded(joined_state(raw, transformed, self._blueprint.proprio_state), outputs[0])
 
     def _floats(self, output: Output) -> np.ndarray:
         array = self._arrays[output]
         return array.reshape(*array.shape[:2], array[0, 0].size).astype(np.float32)
 
     def _actions(self) -> torch.Tensor:
-        output, *pose = self._dataset._outputs.actions
+        output, *pose = self._outputs.actions
         at = self._positions[output.layout]
-        if "actions" in self._dataset.transforms:
+        if "actions" in self._blueprint.transforms:
             stored, robot_obs = self._arrays[output], self._arrays[pose[0]] if pose else None
 
             def pair(window: int, frames: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
@@ -135,14 +102,14 @@ class _Assembly:
             actions = self._each_window(pair, "actions", at).float().numpy()
         else:
             actions = self._floats(output)
-        if self._dataset.relative_actions:
+        if self._blueprint.relative_actions:
             # The last column is the gripper, which holds.
             actions[..., :-1][~at.real[:, : actions.shape[1]]] = 0
         return self._padded(self._moved(actions), output)
 
     def _language(self) -> torch.Tensor:
-        embeddings = self._dataset._embeddings(self._windows)
-        transform = self._dataset.transforms.get("language") if self._dataset.with_lang else None
+        embeddings = self._blueprint.labels.embeddings(self._windows)
+        transform = self._blueprint.transforms.get("language") if self._blueprint.labels.annotations else None
         if transform is None:
             return self._moved(embeddings)
         elements = np.broadcast_to(np.arange(embeddings.shape[1]), embeddings.shape[:2])
@@ -156,7 +123,7 @@ class _Assembly:
         self, frames: torch.Tensor, name: str, at: Positions, large: bool = False
     ) -> torch.Tensor:
         """Host frames to transformed frames on the device. Ours run there, and users' callables before."""
-        transform: Any = self._dataset.transforms.get(name)
+        transform: Any = self._blueprint.transforms.get(name)
         device = self._bench.device
         if transform is None:
             return device.move(frames)
@@ -176,7 +143,7 @@ class _Assembly:
         self, inputs: Callable[[int, np.ndarray], Any], name: str, at: Positions, large: bool = False
     ) -> torch.Tensor:
         """Give a callable each window's frames once, in time order, and lay its results out again."""
-        transform = self._dataset.transforms[name]
+        transform = self._blueprint.transforms[name]
         keys = draws.mix(self._windows.keys, draws.label(name))
 
         def run(window: int) -> torch.Tensor:
@@ -184,7 +151,7 @@ class _Assembly:
             randomness = Randomness(keys[window : window + 1], at.offsets[window, first][None])
             result = torch.as_tensor(on_window(transform, inputs(window, first), randomness))
             if len(result) != len(first):  # as in CALVIN, a result of another length gets the same padding
-                if self._dataset.offsets:
+                if self._blueprint.offsets:
                     raise ValueError(f"with offsets, the transform of {name} must keep the number of frames")
                 inverse = np.minimum(np.arange(len(result) + len(inverse) - len(first)), len(result) - 1)
             return _taken(result, inverse)
@@ -219,7 +186,7 @@ class _Assembly:
     def _padded(self, frames: torch.Tensor, output: Output) -> torch.Tensor:
         """Clamping has repeated the last frame. What remains is zeros, if asked for, and the shape."""
         at = self._positions[output.layout]
-        if self._dataset.pad_with == "zeros" and not at.real.all():
+        if self._blueprint.pad_with == "zeros" and not at.real.all():
             frames[self._moved(~at.real)] = 0
         return frames if len(at.shape) == 1 else frames.reshape(len(frames), *at.shape, *frames.shape[2:])
 

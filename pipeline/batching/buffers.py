@@ -14,6 +14,8 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike
 
+SPARE_GROUPS = 32  # blocks kept for single windows, which a DataLoader holds until it has a batch of them
+
 
 class _Lease:
     __slots__ = ("__array_interface__", "__del__", "_block")
@@ -37,14 +39,16 @@ def stacked_strides(item: torch.Tensor) -> tuple[int, ...]:
 
 
 class BufferPool:
-    def __init__(self, batch_size: int, spare: int, *, pinned: bool = False) -> None:
+    """Without a `batch_size`, blocks come in sizes that double."""
+
+    def __init__(self, batch_size: int | None, spare: int, *, pinned: bool = False) -> None:
         self._batch_size, self._pinned = batch_size, pinned
         self._free: dict[int, deque[np.ndarray]] = defaultdict(partial(deque, maxlen=spare))
 
     def lease(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         """An uninitialised array whose first axis is the batch. A short last batch uses a full block."""
         window_bytes = math.prod(shape[1:]) * np.dtype(dtype).itemsize
-        capacity = self._batch_size * window_bytes
+        capacity = (self._batch_size or 1 << int(shape[0] - 1).bit_length()) * window_bytes
         free = self._free[capacity]
         try:
             block = free.pop()

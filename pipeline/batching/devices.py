@@ -1,10 +1,26 @@
 """Moving a batch to the device it is wanted on, beside the training step."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
+
+from playshards.pipeline.batching.buffers import BufferPool
+
+_SPARE_STAGING = 8
+
+
+def with_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
+    """The value with each tensor in its dicts, lists and tuples changed. Dicts are changed in place."""
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, MutableMapping):
+        value.update({name: with_tensors(item, change) for name, item in value.items()})
+    elif type(value) in (list, tuple):
+        return type(value)(with_tensors(item, change) for item in value)
+    return value
 
 
 class Device:
@@ -15,16 +31,34 @@ class Device:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.is_cpu = device.type == "cpu"
+        self.staging = BufferPool(None, _SPARE_STAGING, pinned=self.pinned)
 
     def move(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor if self.is_cpu else tensor.to(self.device, non_blocking=self.pinned)
+        if self.is_cpu or (self.device.type == "mps" and tensor.dtype in (torch.float64, torch.complex128)):
+            return tensor  # MPS has no such types, and rounding would alter the values
+        return tensor.to(self.device, non_blocking=self.pinned)
+
+    def empty(self, size: int) -> torch.Tensor:
+        """Uninitialised bytes on the device."""
+        if self.is_cpu:
+            return torch.from_numpy(np.empty(size, np.uint8))  # NumPy asks for huge pages; torch does not
+        with self.preparing():
+            return torch.empty(size, dtype=torch.uint8, device=self.device)
+
+    def copy(self, staged: np.ndarray, target: torch.Tensor) -> None:
+        """Copy into memory from `empty`, and wait until it is there."""
+        if self.is_cpu:
+            target.numpy()[:] = staged
+            return
+        with self.preparing():
+            target.copy_(torch.from_numpy(staged), non_blocking=self.pinned)
 
     @contextmanager
     def preparing(self) -> Iterator[None]:
         """Surrounds the making of one batch. When it ends, no copy from host memory is in flight."""
         yield
 
-    def hand_over(self, batch: Mapping[str, Any]) -> None:
+    def hand_over(self, batch: Any) -> None:
         """Called by the consumer's thread before it uses a batch."""
 
 
@@ -52,13 +86,16 @@ class CudaDevice(Device):
                 done.record(self._stream)
                 done.synchronize()
 
-    def hand_over(self, batch: Mapping[str, Any]) -> None:
-        for value in batch.values():
-            if isinstance(value, Mapping):
-                self.hand_over(value)
-            elif isinstance(value, torch.Tensor):
-                # Otherwise our stream could reuse the memory while the consumer's kernels still read it.
-                value.record_stream(torch.cuda.current_stream(self.device))
+    def hand_over(self, batch: Any) -> None:
+        def record(tensor: torch.Tensor) -> torch.Tensor:
+            # Otherwise our stream could reuse the memory while the consumer's kernels still read it.
+            tensor.record_stream(torch.cuda.current_stream(self.device))
+            return tensor
+
+        with_tensors(batch, record)
+
+
+HOST = Device(torch.device("cpu"))
 
 
 def open_device(device: str | int | torch.device | None) -> Device:

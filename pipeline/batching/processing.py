@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from playshards.pipeline.windows.outputs import STATE_INFO
 from playshards.shard_tools.format.field_roles import has_channels_first
 
 Episode = Mapping[str, np.ndarray]
 Transforms = Mapping[str, Callable[[Any], Any]]
-
-STATE_INFO = ("robot_obs", "scene_obs")
 
 
 def image_tensor(frames: torch.Tensor, leading: int, *, depth: bool) -> torch.Tensor:

@@ -1,50 +1,67 @@
 """One consumer's pass through its share of an epoch: the step between the order and the batches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
-from playshards.pipeline.batching.assembly import Batch, BatchRequest, Workbench
-from playshards.pipeline.datasets.window_dataset import WindowDataset
-from playshards.pipeline.ordering.epoch_order import EpochOrder, Share
-from playshards.pipeline.reading.compressed_waves import ClipPool
-from playshards.pipeline.reading.fetching import RangeFetcher
+from playshards.pipeline.batching.assembly import Batch
+from playshards.pipeline.batching.blueprint import Blueprint
+from playshards.pipeline.batching.workbench import Workbench
+from playshards.pipeline.ordering.epoch_order import Leg, Worker
+from playshards.pipeline.ordering.itinerary import Itinerary
+from playshards.pipeline.reading.batch_request import BatchRequest
+from playshards.pipeline.reading.frames import Supply
 
 _PLANNED_WINDOWS = 256
 
+Maker = Callable[[Workbench], Batch]
 
-class Pass:
-    """Covers positions `begin` to `end`. It owns the fetching threads until it is closed."""
 
-    def __init__(self, dataset: WindowDataset, order: EpochOrder, share: Share, begin: int, end: int) -> None:
-        self._dataset, self._order, self._share, self._end = dataset, order, share, end
-        self._planned: tuple[slice, BatchRequest] | None = None
-        split, streaming = dataset.split, order.shuffle == "streaming"
-        self._fetcher = (
-            RangeFetcher(split.store, split.manifest.shards) if streaming or not split.store.direct else None
-        )
-        self._pool = (
-            ClipPool(dataset, share, begin, end, self._fetcher) if streaming and self._fetcher else None
-        )
+@dataclass(frozen=True)
+class Route:
+    """Which windows a pass covers: positions `begin` to `end` of a consumer's share, or to its end."""
 
-    def request(self, begin: int, end: int) -> Callable[[Workbench], Batch]:
+    seed: int
+    epoch: int
+    legs: Sequence[Leg]
+    rank: int
+    worker: Worker
+    begin: int
+    end: int | None
+    decoded_bytes: int
+
+
+class Pass(Protocol):
+    end: int
+
+    def request(self, begin: int, end: int) -> Maker:
         """Start on the next positions. The result makes their batch, on any thread."""
-        if self._planned is None or end > self._planned[0].stop:
-            # Planning costs the same few array operations for one batch or for many, all under the GIL.
-            # It also starts the fetching, though, so it looks ahead only where there is none.
-            batches = -(-_PLANNED_WINDOWS // (end - begin)) if self._dataset.pad and not self._fetcher else 1
-            span = slice(begin, min(self._end, begin + batches * (end - begin)))
-            idx = self._share.idx[span]
-            windows = self._dataset._windows(idx, self._order.keys(idx, self._share.laps[span]))
-            fetcher = self._pool.fetcher_for(begin, end) if self._pool else self._fetcher
-            self._planned = span, BatchRequest(self._dataset, windows, fetcher)
-        span, request = self._planned
-        part, is_repeat = slice(begin - span.start, end - span.start), self._share.laps[begin:end] != 0
-        return lambda bench: request.result(bench, part, is_repeat=is_repeat)
 
     def done_before(self, position: int) -> None:
-        if self._pool:
-            self._pool.done_before(position)
+        """All batches before this position have been made."""
 
-    def close(self) -> None:
-        if self._fetcher:
-            self._fetcher.close()
-        self._pool = self._planned = None
+
+class DatasetPass:
+    def __init__(self, blueprint: Blueprint, itinerary: Itinerary, end: int, supply: Supply) -> None:
+        self._blueprint, self._itinerary, self.end, self._supply = blueprint, itinerary, end, supply
+        self._planned: tuple[slice, BatchRequest] | None = None
+
+    def request(self, begin: int, end: int) -> Maker:
+        (request, part), is_repeat = self.plan(begin, end), self._itinerary.share.laps[begin:end] != 0
+        return lambda bench: request.result(bench, part, is_repeat=is_repeat)
+
+    def plan(self, begin: int, end: int) -> tuple[BatchRequest, slice]:
+        """A request that covers these positions, and their place in it."""
+        if self._planned is None or end > self._planned[0].stop:
+            # Planning costs the same few array operations for one batch or for many, all under the GIL.
+            spec, count = self._blueprint.spec, end - begin
+            wanted = begin + count * (-(-_PLANNED_WINDOWS // count) if spec.pad else 1)
+            span = slice(begin, max(end, self._supply.horizon(begin, min(self.end, wanted))))
+            windows = self._itinerary.windows(span)
+            frames = self._supply.frames_for(span.start, span.stop)
+            self._planned = span, BatchRequest(self._blueprint, windows, frames)
+        span, request = self._planned
+        return request, slice(begin - span.start, end - span.start)
+
+    def done_before(self, position: int) -> None:
+        self._supply.done_before(position)

@@ -13,12 +13,33 @@ class JointLoader:
 
     An epoch lasts as long as the longest loader's. The others go on with fresh shuffles, whose windows
     have `is_repeat`. Epochs and states work as for `WindowLoader`.
+
+    Args:
+        loaders: One or more `WindowLoader`s by name.
+
+    Attributes:
+        epoch: The epoch under way, or else the one that comes next.
+        dataset: Each loader's dataset, by name.
+        wait_seconds: How long the training loop has waited for batches in the current or latest pass.
+        wait_fraction: The same, as a share of the pass's time so far.
+
+    Raises:
+        ValueError: If there is no loader, or one appears under two names.
+
+    Example:
+        >>> parts = {key: WindowDataset("shards/training", key=key) for key in ("vis", "lang")}
+        >>> joint = JointLoader({key: WindowLoader(WindowStream(part)) for key, part in parts.items()})
+        >>> sentences = next(iter(joint))["lang"]["lang_text"]
     """
 
     def __init__(self, loaders: Mapping[str, WindowLoader]) -> None:
         self.loaders = dict(loaders)
         if not loaders or len(set(map(id, loaders.values()))) < len(loaders):
             raise ValueError("JointLoader needs one or more loaders, each under one name")
+
+    @property
+    def dataset(self) -> dict[str, Any]:
+        return {name: loader.dataset for name, loader in self.loaders.items()}
 
     @property
     def epoch(self) -> int:
@@ -33,6 +54,7 @@ class JointLoader:
         return min(1.0, sum(loader.wait_fraction for loader in self.loaders.values()))
 
     def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next pass, for all loaders."""
         for loader in self.loaders.values():
             loader.set_epoch(epoch)
 
@@ -40,26 +62,23 @@ class JointLoader:
         return max(map(len, self.loaders.values()))
 
     def __iter__(self) -> Iterator[dict[str, Batch]]:
-        total = max(loader._length(loader._next_position()) for loader in self.loaders.values())
+        for loader in self.loaders.values():
+            loader.cursor.next_position()
+        total = len(self)
         with ExitStack() as stack:
-            passes = [
-                stack.enter_context(closing(loader._batches(total))) for loader in self.loaders.values()
-            ]
+            passes = [stack.enter_context(closing(loader.batches(total))) for loader in self.loaders.values()]
             # Being strict also runs every pass to its end, which moves each loader on to the next epoch.
             for batches in zip(*passes, strict=True):
                 yield dict(zip(self.loaders, batches))
 
     def state_dict(self) -> dict[str, Any]:
+        """Each loader's state, by name."""
         return {name: loader.state_dict() for name, loader in self.loaders.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore all loaders, or raise `ValueError` and restore none."""
         if set(state) != set(self.loaders):
             raise ValueError(f"the state is for the loaders {sorted(state)}, not {sorted(self.loaders)}")
-        before = {name: loader._position() for name, loader in self.loaders.items()}
-        try:
-            for name, loader in self.loaders.items():
-                loader.load_state_dict(state[name])
-        except (TypeError, ValueError):
-            for name, loader in self.loaders.items():
-                loader._at = before[name]
-            raise
+        positions = {name: loader.cursor.saved_position(state[name]) for name, loader in self.loaders.items()}
+        for name, loader in self.loaders.items():
+            loader.cursor.move_to(positions[name])

@@ -1,8 +1,8 @@
 """`WindowLoader`: the fast path from a stream to batches.
 
-The consumer's thread plans each batch. A *leading* thread decodes it, helped by all threads that lead
-none, then moves it to the device and transforms it. These threads belong to one pass, and have ended when
-it does, however it ends. Buffers belong to the loader: see buffers.py.
+The consumer's thread plans each batch. A thread of the pool reads it, helped by those that are idle, then
+moves it to the device and transforms it. The threads belong to one pass, and have ended when it does,
+however it ends. Buffers belong to the loader: see buffers.py.
 """
 
 import atexit
@@ -10,10 +10,11 @@ import os
 import signal
 import threading
 import time
+import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -21,30 +22,20 @@ import numpy as np
 import torch
 
 from playshards.pipeline.arguments import at_least
-from playshards.pipeline.batching.assembly import Batch, Workbench
+from playshards.pipeline.batching.assembly import Batch
 from playshards.pipeline.batching.buffers import BufferPool
 from playshards.pipeline.batching.devices import open_device
-from playshards.pipeline.batching.teamwork import Team
-from playshards.pipeline.loading.epoch_pass import Pass
+from playshards.pipeline.batching.finishing import Finishing, Hook
+from playshards.pipeline.batching.workbench import Workbench
+from playshards.pipeline.loading.cursor import Cursor, Position
+from playshards.pipeline.loading.epoch_pass import Maker
+from playshards.pipeline.loading.resources import Kept, open_resources
 from playshards.pipeline.loading.stream import WindowStream
-from playshards.pipeline.ordering.epoch_order import Leg, share_length
 from playshards.pipeline.ordering.ranks import ranks_on_node
-from playshards.pipeline.ordering.saved_state import STATE_VERSION, check_state
-from playshards.pipeline.threads import Background
+from playshards.pipeline.threads import ThreadPool
 from playshards.shard_tools.machine import available_cores
 
-_LEADERS = 2  # batches worked on at once, so that one decodes while the other is finished
 _MOST_THREADS = 16  # by default; memory bandwidth runs out before that
-
-
-@dataclass
-class _Position:
-    """How far an epoch has been handed out."""
-
-    epoch: int
-    batches: int = 0
-    legs: list[Leg] = field(default_factory=list)
-    started: bool = False  # a pass has begun here, so the next pass belongs to the next epoch
 
 
 @contextmanager
@@ -64,11 +55,40 @@ def _closing_pass() -> Iterator[ExitStack]:
 
 
 class WindowLoader:
-    """Batches that equal the default collation of the stream's windows, decoded on threads.
+    """Batches that equal the default collation of the stream's windows, made on threads.
 
     A batch, or any view of one, is never overwritten while it is held. Each pass is the next epoch, unless
-    `set_epoch` or `load_state_dict` says otherwise. `batches_per_epoch` cuts an epoch short, or lengthens
-    it with further shuffles, whose windows have `is_repeat`. `threads=0` does all work in the caller.
+    `set_epoch` or `load_state_dict` says otherwise.
+
+    Args:
+        stream: A `WindowStream`.
+        batch_size: Windows per batch and rank.
+        threads: By default, this rank's share of the cores, up to 16. With 0, the caller does all the work.
+        device: Where the batches are wanted. They are moved and transformed there beside the training step.
+        drop_last: Whether to leave out a short last batch.
+        batches_per_epoch: Cuts an epoch short, or lengthens it with further shuffles, whose windows have
+            `is_repeat`.
+        prefetch: How many batches are made ahead.
+        on_batch: A function that gets each batch and returns what the loop should get, such as the batch
+            with tokens added. It runs on a loader thread, for one batch at a time but not always in their
+            order. Tensors that it returns are moved to `device`.
+        numpy: Whether batches hold NumPy arrays in place of tensors, for JAX. `on_batch` then gets arrays.
+
+    Attributes:
+        wait_seconds: How long the training loop has waited for batches in the current or latest pass.
+        wait_fraction: The same, as a share of the pass's time so far.
+
+    Raises:
+        TypeError: If `stream` is not a `WindowStream`, or a number is not an integer.
+        ValueError: If windows of different sizes would share a batch, the device is missing, or the
+            stream's `decoded_bytes` exceed the device's memory.
+        ShardError: During a pass, if a shard is missing or damaged.
+        RuntimeError: If an iterator is continued in a forked process.
+
+    Example:
+        >>> loader = WindowLoader(WindowStream(WindowDataset("shards/training")), batch_size=32)
+        >>> for batch in loader:
+        ...     images = batch["rgb_obs"]["rgb_static"]  # uint8 (32, 32, 3, 200, 200)
     """
 
     def __init__(
@@ -81,130 +101,88 @@ class WindowLoader:
         *,
         batches_per_epoch: int | None = None,
         prefetch: int = 3,
+        on_batch: Hook | None = None,
+        numpy: bool = False,
     ) -> None:
         if not isinstance(stream, WindowStream):
             raise TypeError(f"WindowLoader takes a WindowStream, not a {type(stream).__name__}")
-        dataset = stream.dataset
-        if not dataset.pad and dataset.min_window_size < dataset.max_window_size and batch_size != 1:
-            raise ValueError("windows of different sizes cannot share a batch: use pad=True or batch_size=1")
-        self.stream, self.drop_last = stream, drop_last
+        if not (on_batch is None or callable(on_batch)):
+            raise TypeError(f"on_batch={on_batch!r} must be a function of the batch")
+        self.stream, self.dataset, self.drop_last = stream, stream.dataset, drop_last
         self.batch_size = at_least(1, "batch_size", batch_size)
+        self.cursor = Cursor(stream.schedule)
+        self.wait_seconds = self.wait_fraction = 0.0
         self._fixed = (
             None if batches_per_epoch is None else at_least(1, "batches_per_epoch", batches_per_epoch)
         )
         self._prefetch = at_least(1, "prefetch", prefetch)
-        self._device = open_device(device)
-        self._threads = self._default_threads() if threads is None else at_least(0, "threads", threads)
-        spare = (self._prefetch + 2) * sum(
-            not reader.field.low_dimensional for reader in dataset._readers.values()
-        )
-        self._buffers = BufferPool(self.batch_size, spare, pinned=self._device.pinned)
-        self._followed = stream._epoch_request
-        self._at = _Position(self._followed[0])
-        self.wait_seconds = 0.0
-        """How long the training loop has waited for batches in the current or latest pass."""
-        self.wait_fraction = 0.0
-        """The same, as a share of the pass's time so far."""
+        self._on_batch, self._numpy, self._device = on_batch, numpy, open_device(device)
+        self._check_stream()
+        parts = stream.schedule.feed.parts
+        self._splits = [part.stored.split for part in parts]
+        large = max(sum(not r.field.low_dimensional for r in part.stored.readers.values()) for part in parts)
+        self._threads = self._default_threads(large) if threads is None else at_least(0, "threads", threads)
+        self._buffers = BufferPool(self.batch_size, (self._prefetch + 2) * large, pinned=self._device.pinned)
+        self._shelf: list[Kept] = []
 
     @property
     def epoch(self) -> int:
         """The epoch under way, or else the one that comes next."""
-        return self._position().epoch
+        return self.cursor.position().epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next pass. A position just restored in that epoch is kept."""
-        self._followed, epoch = self.stream._epoch_request, at_least(0, "epoch", epoch)
-        if self._at.started or self._at.epoch != epoch:
-            self._at = _Position(epoch)
+        """Choose the epoch of the next pass, from 0. A position just restored in that epoch is kept."""
+        self.cursor.set_epoch(epoch)
 
     def __len__(self) -> int:
         """Batches in the current epoch, counting those before a restored position. The same on all ranks."""
-        return self._length(self._position())
+        return self._length(self.cursor.position())
 
     def __iter__(self) -> Iterator[Batch]:
-        return self._batches()
+        return self.batches()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_shelf": []}
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches handed out so far: plain JSON, the same on every rank."""
-        at = self._position()
-        state = {
-            "epoch": at.epoch,
-            "batches": at.batches,
-            "legs": [list(astuple(leg)) for leg in at.legs if leg.taken],
-        }
-        return {"version": STATE_VERSION, **state, "settings": self.stream._settings()}
+        return self.cursor.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass carry on from a saved position, with any number of ranks and any batch size."""
-        check_state(state, self.stream._settings(), "epoch", "batches", "legs")
-        legs = [
-            Leg(
-                at_least(1, "world size", world),
-                at_least(0, "pool", pool),
-                at_least(0, "windows taken", taken),
-            )
-            for world, pool, taken in state["legs"]
-        ]
-        self._at = _Position(
-            at_least(0, "epoch", state["epoch"]), at_least(0, "batches", state["batches"]), legs
-        )
-        self._followed = self.stream._epoch_request
+        """Make the next pass carry on from a saved position, with any ranks, batch size and budget.
 
-    def _default_threads(self) -> int:
-        dataset = self.stream.dataset
-        small = all(reader.field.low_dimensional for reader in dataset._readers.values())
-        if small and dataset.split.store.direct and self._device.is_cpu and not self.stream._clips:
-            return 0  # such a batch takes less time than handing it between threads
-        return max(1, min(_MOST_THREADS, available_cores() // ranks_on_node()))
+        Raises:
+            ValueError: If the state is damaged, or was saved with other data or settings, which it names.
+        """
+        self.cursor.move_to(self.cursor.saved_position(state))
 
-    def _position(self) -> _Position:
-        if self._followed is not self.stream._epoch_request:
-            self.set_epoch(self.stream._epoch_request[0])
-        return self._at
-
-    def _next_position(self) -> _Position:
-        if self._position().started:
-            self._at = _Position(self._at.epoch + 1)
-        return self._at
-
-    def _legs(self, at: _Position) -> list[Leg]:
-        """The legs so far, ending with one for this job's size."""
-        fresh = self.stream._leg()
-        return at.legs if at.legs and replace(at.legs[-1], taken=0) == fresh else [*at.legs, fresh]
-
-    def _length(self, at: _Position) -> int:
-        if self._fixed is not None:
-            return self._fixed
-        legs = self._legs(at)
-        left = max(0, share_length(len(self.stream.dataset), legs) - legs[-1].taken)
-        return at.batches + (left // self.batch_size if self.drop_last else -(-left // self.batch_size))
-
-    def _batches(self, total: int | None = None) -> Generator[Batch, None, None]:
-        """One pass, perhaps lengthened to `total` batches. Nothing happens until the first is asked for."""
+    def batches(self, total: int | None = None) -> Generator[Batch, None, None]:
+        """One pass, as `iter` gives it, or one that is lengthened to `total` batches by further shuffles."""
         began = asked = time.perf_counter()
-        at = self._next_position()
-        legs, natural = self._legs(at), self._length(at)
+        at, schedule = self.cursor.next_position(), self.stream.schedule
+        legs, natural = self.cursor.legs(at), self._length(at)
         total = natural if total is None else total
         begin = legs[-1].taken
         end = begin + max(0, total - at.batches) * self.batch_size
         if self._fixed is None and total == natural:
-            end = min(end, max(begin, share_length(len(self.stream.dataset), legs)))
+            end = min(end, max(begin, self.cursor.share_length(at)))
         at.started, self.wait_seconds = True, 0.0
 
-        order = self.stream._order(at.epoch)
-        share = order.share(legs, self.stream._rank()[0], end)
         spans = (
             range(first, min(first + self.batch_size, end)) for first in range(begin, end, self.batch_size)
         )
         with _closing_pass() as stack:
-            start = self._start_threads(stack)
-            walk = Pass(self.stream.dataset, order, share, begin, end)
-            stack.callback(walk.close)
+            resources = open_resources(stack, self._splits, self._threads, self._device, self._shelf)
+            walk = schedule.feed.open_pass(schedule.route(at.epoch, legs, begin, end), resources)
+            make = partial(
+                self._make, resources.threads, Finishing(self._on_batch, self._numpy, self._device)
+            )
             in_flight: deque[tuple[range, Callable[[], Batch]]] = deque()
 
             def top_up() -> None:
                 while len(in_flight) < self._prefetch and (span := next(spans, None)):
-                    in_flight.append((span, start(walk.request(span.start, span.stop))))
+                    maker = walk.request(span.start, span.stop)
+                    in_flight.append((span, resources.threads.start(partial(make, maker))))
 
             top_up()
             while in_flight:
@@ -215,29 +193,42 @@ class WindowLoader:
                 top_up()
                 self._device.hand_over(batch)
                 at.batches += 1
-                at.legs = [*legs[:-1], Leg(legs[-1].world_size, legs[-1].pool_bytes, span.stop)]
+                at.legs = [*legs[:-1], replace(legs[-1], taken=span.stop)]
                 now = time.perf_counter()
                 self.wait_seconds += now - asked
                 self.wait_fraction = self.wait_seconds / (now - began)
                 yield batch
                 del batch
                 asked = time.perf_counter()
-        if self._at is at:
-            self._at = _Position(at.epoch + 1)
+        self.cursor.finish(at)
 
-    def _start_threads(
-        self, stack: ExitStack
-    ) -> Callable[[Callable[[Workbench], Batch]], Callable[[], Batch]]:
-        """A function that starts making a batch, and returns one that waits for it."""
-        if not self._threads:
-            return lambda request: partial(self._make, request, Team(0))
-        leaders = min(self._threads, self._prefetch, _LEADERS)
-        assembling, team = Background("playshards-assemble", leaders), Team(self._threads - leaders)
-        for step in (assembling.join, team.close, assembling.close):
-            stack.callback(step)
-        return lambda request: assembling.start(partial(self._make, request, team))
+    def _check_stream(self) -> None:
+        specs = [part.dataset.blueprint().spec for part in self.stream.schedule.feed.parts]
+        if self.batch_size != 1 and any(not s.pad and s.table.min_size < s.table.max_size for s in specs):
+            raise ValueError("windows of different sizes cannot share a batch: use pad=True or batch_size=1")
+        if self._numpy and not self._device.is_cpu:
+            raise ValueError(f"NumPy batches cannot be on {self._device.device}: leave out device or numpy")
+        if self.stream.batch_size not in (None, self.batch_size):
+            warnings.warn(
+                f"the stream's batch_size={self.stream.batch_size} is for DataLoader workers, and these "
+                f"batches have {self.batch_size} windows: give batch_size to the WindowLoader alone",
+                stacklevel=3,
+            )
+        self.stream.schedule.check_budget(1, self._device.device)
 
-    def _make(self, request: Callable[[Workbench], Batch], team: Team) -> Batch:
+    def _default_threads(self, large_fields: int) -> int:
+        local = all(split.store.direct for split in self._splits) and self.stream.shuffle != "streaming"
+        if local and self._device.is_cpu and not large_fields and not self._on_batch:
+            return 0  # such a batch takes less time than handing it between threads
+        return max(1, min(_MOST_THREADS, available_cores() // ranks_on_node()))
+
+    def _length(self, at: Position) -> int:
+        if self._fixed is not None:
+            return self._fixed
+        left = max(0, self.cursor.share_length(at) - self.cursor.legs(at)[-1].taken)
+        return at.batches + (left // self.batch_size if self.drop_last else -(-left // self.batch_size))
+
+    def _make(self, threads: ThreadPool, finish: Finishing, maker: Maker) -> Batch:
         leased: list[np.ndarray] = []  # outlives the copies to the device, so no buffer is reused under one
 
         def allocate(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -245,4 +236,4 @@ class WindowLoader:
             return leased[-1]
 
         with self._device.preparing():
-            return request(Workbench(allocate, team.run, team.shares, self._device))
+            return finish(maker(Workbench(allocate, threads.run, threads.shares, self._device)))

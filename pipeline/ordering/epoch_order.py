@@ -14,7 +14,8 @@ from functools import cached_property
 import numpy as np
 
 from playshards.pipeline import draws
-from playshards.shard_tools import ranges
+from playshards.pipeline.ordering.stretches import Stretches
+from playshards.pipeline.ordering.waves import ClipCosts, Line, shuffled_in_waves
 
 FILLER = -1  # the lap of a window that only evens out the ranks
 
@@ -26,6 +27,10 @@ class Leg:
     world_size: int
     pool_bytes: int = 0
     taken: int = 0
+    decoded_bytes: int = 0  # in place of pool_bytes, for waves of decoded frames
+
+    def per_worker(self, workers: int) -> "Leg":
+        return Leg(self.world_size, self.pool_bytes // workers, self.taken, self.decoded_bytes // workers)
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,10 @@ class Share:
 
     def __len__(self) -> int:
         return len(self.idx)
+
+    def wave_begins(self, begin: int, end: int) -> list[int]:
+        """Where the waves begin for someone who takes only the positions from `begin` to `end`."""
+        return [begin, *(place for place in np.unique(self.waves).tolist() if begin < place < end)]
 
 
 @dataclass(frozen=True)
@@ -66,14 +75,6 @@ class Worker:
 ALONE = Worker()
 
 
-@dataclass(frozen=True)
-class ClipCosts:
-    """For streaming: the clip that each window starts in, and the most bytes that a clip's windows need."""
-
-    of_window: np.ndarray
-    bytes: np.ndarray
-
-
 def share_length(windows: int, legs: Sequence[Leg]) -> int:
     """Windows per rank in the last leg, before any further lap."""
     for leg in legs[:-1]:
@@ -88,6 +89,7 @@ class EpochOrder:
     seed: int
     epoch: int
     clips: ClipCosts | None = None
+    stretches: Stretches | None = None
 
     def share(self, legs: Sequence[Leg], rank: int, length: int = 0, worker: Worker = ALONE) -> Share:
         """A rank's share of the last leg, followed by further laps until it has `length` windows."""
@@ -106,6 +108,19 @@ class EpochOrder:
     def keys(self, idx: np.ndarray, laps: np.ndarray) -> np.ndarray:
         """Each window's key for its size and other draws. It does not depend on who gets the window."""
         return draws.mix(self._draws_key, idx + laps.astype(np.int64) * self.windows)
+
+    def in_waves(
+        self, idx: np.ndarray, laps: np.ndarray | int, leg: Leg, key: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The order in which to serve windows that are lined up clip by clip, and where its waves begin."""
+        if not len(idx):
+            return np.empty(0, np.int64), np.zeros(1, np.int64)
+        assert self.clips is not None
+        if leg.decoded_bytes and self.stretches:
+            groups = self.stretches.groups(idx, laps, leg.decoded_bytes, draws.key_of("stretches", key))
+        else:
+            groups = self.clips.groups(idx, laps)
+        return shuffled_in_waves(groups, idx + laps * self.windows, leg.decoded_bytes or leg.pool_bytes, key)
 
     @cached_property
     def _draws_key(self) -> int:
@@ -138,75 +153,22 @@ class EpochOrder:
             left = self._left_after(left, clips, earlier, self._key(lap, number))
         leg, key = legs[-1], self._key(lap, len(legs) - 1)
         # Each worker has clips of its own, or all of them would fetch every clip of the rank.
-        part = _Line(left, clips, key).part(rank, leg.world_size)
+        part = Line(left, clips.of_window[left], key).part(rank, leg.world_size)
         mine = worker.stretch(share_length(self.windows, legs))
-        idx, waves = _in_waves(part[mine], clips, leg.pool_bytes // worker.count, key)
+        order, waves = self.in_waves(part[mine], 0, leg.per_worker(worker.count), key)
+        idx = part[mine][order]
         # The filler repeats the last window, whose clip is at hand.
         filler = (idx if len(idx) else left)[-1:][: mine.stop - mine.start - len(idx)]
         return Share(np.concatenate([idx, filler]), _laps(len(idx), len(filler), lap), waves)
 
     def _left_after(self, left: np.ndarray, clips: ClipCosts, leg: Leg, key: int) -> np.ndarray:
         remains = np.zeros(self.windows, bool)
-        line = _Line(left, clips, key)
+        line = Line(left, clips.of_window[left], key)
         for rank in range(leg.world_size):
-            idx, _ = _in_waves(line.part(rank, leg.world_size), clips, leg.pool_bytes, key)
-            remains[idx[leg.taken :]] = True
+            part = line.part(rank, leg.world_size)
+            remains[part[self.in_waves(part, 0, leg, key)[0][leg.taken :]]] = True
         return np.flatnonzero(remains)
 
 
 def _laps(real: int, fillers: int, lap: int) -> np.ndarray:
     return np.repeat(np.array([lap, FILLER], np.int32), [real, fillers])
-
-
-def _runs(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Where each run of equal values begins, and its length."""
-    begins = np.flatnonzero(np.r_[True, values[1:] != values[:-1]])
-    return begins, np.diff(begins, append=len(values))
-
-
-class _Line:
-    """Windows lined up clip by clip, with the clips shuffled. Cutting it splits few clips between ranks."""
-
-    def __init__(self, windows: np.ndarray, clips: ClipCosts, key: int) -> None:
-        of_window = clips.of_window[windows]
-        begins, counts = _runs(of_window)
-        order = np.argsort(draws.mix(key, of_window[begins]), kind="stable")
-        self._windows, ends = windows, np.cumsum(counts[order])
-        self._places = np.stack([ends - counts[order], ends - 1], axis=1)
-        self._shifts = begins[order] - self._places[:, 0]
-
-    def part(self, number: int, parts: int) -> np.ndarray:
-        begin, end = (len(self._windows) * n // parts for n in (number, number + 1))
-        first, last = np.searchsorted(self._places[:, 1], [begin, end - 1])
-        places = (
-            np.clip(self._places[first : last + 1], begin, end - 1) + self._shifts[first : last + 1, None]
-        )
-        return self._windows[ranges.frame_ids(places)] if end > begin else self._windows[:0]
-
-
-def _in_waves(line: np.ndarray, clips: ClipCosts, pool_bytes: int, key: int) -> tuple[np.ndarray, np.ndarray]:
-    """Shuffle lined-up windows within waves of clips. Two waves fit in the pool: one in use, one arriving."""
-    if not len(line):
-        return line, np.zeros(1, np.int64)
-    of_window = clips.of_window[line]
-    begins, counts = _runs(of_window)
-    costs = clips.bytes[of_window[begins]]
-    # Equal waves, so that none is a small remainder. A wave can exceed the mean by one clip.
-    total, room = int(costs.sum()), pool_bytes // 2 - int(costs.max())
-    mean = total if total <= pool_bytes // 2 else -(-total // -(-total // max(1, room)))
-    wave_clips, _ = _runs((np.cumsum(costs) - costs) // max(1, mean))
-    shuffled = np.empty_like(line)
-    for first, end in zip(wave_clips, [*wave_clips[1:], len(begins)]):
-        place = slice(begins[first], begins[first] + counts[first:end].sum())
-        shuffled[place] = _interleaved(line[place], counts[first:end], key)
-    return shuffled, begins[wave_clips]
-
-
-def _interleaved(line: np.ndarray, counts: np.ndarray, key: int) -> np.ndarray:
-    """Spread each clip's windows, shuffled, evenly over the wave, so that a batch rarely has a clip twice."""
-    random = draws.mix(key, line)
-    clip = np.repeat(np.arange(len(counts), dtype=np.uint64), counts)
-    within_clips = np.argsort(clip << np.uint64(32) | random >> np.uint64(32), kind="stable")
-    jitter = (random[within_clips] & np.uint64(0xFFFFFFFF)).astype(np.int64)
-    moments = ((ranges.counting(counts) << 32) + jitter) // np.repeat(counts, counts)
-    return line[within_clips[np.argsort(moments, kind="stable")]]

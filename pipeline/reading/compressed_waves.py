@@ -6,48 +6,41 @@ they read from, so dropping one here never takes bytes from under them.
 
 from bisect import bisect_right
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from playshards.pipeline.datasets.window_dataset import WindowDataset
-from playshards.pipeline.ordering.epoch_order import ClipCosts, Share
+from playshards.pipeline.ordering.epoch_order import Share
+from playshards.pipeline.ordering.waves import ClipCosts
+from playshards.pipeline.reading.frames import Frames
+from playshards.pipeline.reading.stored_frames import StoredFrames
+from playshards.pipeline.windows.spec import WindowSpec
 from playshards.shard_tools import ranges
 from playshards.shard_tools.format.field_reader import Fetcher, Pending
 
 _BLOCK = 1 << 16
 
 
-def _reaches(dataset: WindowDataset, idx: np.ndarray) -> list[np.ndarray]:
-    """Per layout, the rows that each window could read."""
-    starts, owners, longest = dataset._table.starts[idx], dataset._table.owners[idx], dataset.max_window_size
-    return [layout.reach(starts, owners, dataset._bounds, longest) for layout in dataset._outputs.layouts]
-
-
-def _field_reach(dataset: WindowDataset, reaches: list[np.ndarray], field: str) -> np.ndarray:
-    own = np.stack([reaches[output.layout] for output in dataset._outputs.reads if output.field == field])
-    return np.stack([own[..., 0].min(axis=0), own[..., 1].max(axis=0)], axis=1)
-
-
-def clip_costs(dataset: WindowDataset) -> ClipCosts:
-    clips, starts = dataset.split.clips, dataset._table.starts
+def clip_costs(spec: WindowSpec, stored: StoredFrames) -> ClipCosts:
+    clips, starts = stored.split.clips, spec.table.starts
     of_window = np.empty(len(starts), np.int32)
     for begin in range(0, len(starts), _BLOCK):
         of_window[begin : begin + _BLOCK] = clips.holding(starts[begin : begin + _BLOCK])
-    lowest, highest = zip(*(layout.extent(dataset.max_window_size) for layout in dataset._outputs.layouts))
+    lowest, highest = zip(*(layout.extent(spec.table.max_size) for layout in spec.outputs.layouts))
     rows = np.stack([clips.first_rows[:-1] + min(lowest), clips.first_rows[1:] - 1 + max(highest)], axis=1)
     rows = np.clip(rows, 0, clips.first_rows[-1] - 1)
     costs = np.zeros(len(rows), np.int64)
-    for reader in dataset._readers.values():
+    for reader in stored.readers.values():
         costs += reader.index.stored_bytes(rows)
     return ClipCosts(of_window, costs)
 
 
-def wave_reads(dataset: WindowDataset, idx: np.ndarray) -> np.ndarray:
+def wave_reads(spec: WindowSpec, stored: StoredFrames, idx: np.ndarray) -> np.ndarray:
     """(address, size) of the reads that cover these windows, the ones needed first at the top."""
-    clip_rows, reaches = dataset.split.clips.first_rows, _reaches(dataset, idx)
+    clip_rows, reaches = stored.split.clips.first_rows, spec.reaches(idx)
     reads = []
-    for field, reader in dataset._readers.items():
-        index, rows = reader.index, _field_reach(dataset, reaches, field)
+    for field, reader in stored.readers.items():
+        index, rows = reader.index, reaches[field]
         chunks = ranges.frame_ids(ranges.union(index.holding(ranges.union(rows))))
         begins, ends = index.addresses[chunks], index.addresses[chunks] + index.sizes[chunks]
         opens = np.r_[True, begins[1:] != ends[:-1]]
@@ -83,18 +76,24 @@ class _FromWaves:
         return next(filter(None, found), None) or self.direct.fetch(address, size)
 
 
-class ClipPool:
+class CompressedWaves:
     """Serves positions `begin` to `end` of a share, which must be asked for in order."""
 
-    def __init__(self, dataset: WindowDataset, share: Share, begin: int, end: int, fetcher: Fetcher) -> None:
-        self._dataset, self._idx, self._fetcher = dataset, share.idx, fetcher
-        self._begins = [begin, *(place for place in np.unique(share.waves).tolist() if begin < place < end)]
+    def __init__(
+        self, spec: WindowSpec, stored: StoredFrames, share: Share, begin: int, end: int, fetcher: Fetcher
+    ) -> None:
+        self._spec, self._stored, self._idx, self._fetcher = spec, stored, share.idx, fetcher
+        self._begins = share.wave_begins(begin, end)
         self._ends = [*self._begins[1:], end]
         self._waves: dict[int, _Wave] = {}
 
-    def fetcher_for(self, begin: int, end: int) -> Fetcher:
+    def horizon(self, begin: int, wanted: int) -> int:
+        return begin
+
+    def frames_for(self, begin: int, end: int) -> Frames:
         numbers = range(self._wave_at(begin), self._wave_at(end - 1) + 1)
-        return _FromWaves([self._wave(number) for number in numbers], self._fetcher)
+        fetcher = _FromWaves([self._wave(number) for number in numbers], self._fetcher)
+        return partial(self._stored.request, fetcher=fetcher)
 
     def done_before(self, position: int) -> None:
         """Drop the waves that are over, and start the one after the current."""
@@ -108,6 +107,6 @@ class ClipPool:
 
     def _wave(self, number: int) -> _Wave:
         if number not in self._waves:
-            reads = wave_reads(self._dataset, self._idx[self._begins[number] : self._ends[number]])
+            reads = wave_reads(self._spec, self._stored, self._idx[self._begins[number] : self._ends[number]])
             self._waves[number] = _Wave(reads, self._fetcher)
         return self._waves[number]

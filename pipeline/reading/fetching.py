@@ -3,27 +3,25 @@
 from collections.abc import Sequence
 from functools import partial
 
-from playshards.pipeline.threads import Background
+from playshards.pipeline.threads import ThreadPool
 from playshards.shard_tools.format.chunk_index import OFFSET_BITS, OFFSET_MASK
 from playshards.shard_tools.format.field_reader import Pending
-from playshards.shard_tools.format.manifest import Shard
-from playshards.shard_tools.storage.store import Store
+from playshards.shard_tools.format.split import Split
 
 _REMOTE_REQUESTS = 32
 _LOCAL_REQUESTS = 4  # more would only make a disk seek
 
 
-class RangeFetcher:
-    """Belongs to one pass over the data, and is given requests by one thread."""
+def fetching_threads(splits: Sequence[Split]) -> ThreadPool:
+    """Close them without `join`, so that a stalled server holds up nothing."""
+    local = all(split.store.folder for split in splits)
+    return ThreadPool("playshards-fetch", _LOCAL_REQUESTS if local else _REMOTE_REQUESTS)
 
-    def __init__(self, store: Store, shards: Sequence[Shard]) -> None:
-        self._store, self._shards = store, shards
-        self._threads = Background("playshards-fetch", _LOCAL_REQUESTS if store.folder else _REMOTE_REQUESTS)
+
+class RangeFetcher:
+    def __init__(self, split: Split, threads: ThreadPool) -> None:
+        self._store, self._shards, self._threads = split.store, split.manifest.shards, threads
 
     def fetch(self, address: int, size: int) -> Pending:
         shard, offset = self._shards[address >> OFFSET_BITS], address & OFFSET_MASK
         return self._threads.start(partial(self._store.read, shard, offset, size, self._threads.closed))
-
-    def close(self) -> None:
-        """Requests under way are not waited for, so that a stalled server holds up nothing."""
-        self._threads.close()

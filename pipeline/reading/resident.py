@@ -52,3 +52,6 @@ class ResidentRequest:
         if self.absent:
             self.field.keep(*self.absent)
         return self.field.gather(self.rows[windows])
+
+    def fill(self, out: np.ndarray, first_window: int) -> None:
+        out[:] = self.result(slice(first_window, first_window + len(out)))

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from playshards.pipeline.batching.processing import STATE_INFO
 from playshards.pipeline.windows.offsets import WINDOW, Layout
 from playshards.shard_tools.errors import ShardError, listed
 from playshards.shard_tools.format.split import Split
 
+STATE_INFO = ("robot_obs", "scene_obs")
 IMAGE_GROUPS = ("rgb_obs", "depth_obs")
 _GROUPS = (*IMAGE_GROUPS, "state_obs", "actions")
 
@@ -72,6 +72,11 @@ class Outputs:
     @property
     def fields(self) -> list[str]:
         return sorted({output.field for output in self.reads})
+
+    @property
+    def vectors(self) -> list[Output]:
+        """All that is not an image."""
+        return [*self.state, *self.state_info, *self.actions]
 
     def by_mask_name(self) -> dict[str, Output]:
         groups = {"robot_obs": self.state, "actions": self.actions, "state_info": self.state_info}

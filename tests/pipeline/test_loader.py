@@ -40,9 +40,8 @@ def our_threads():
 @pytest.mark.parametrize("shuffle", ["global", "streaming", None])
 @pytest.mark.parametrize("key", ["vis", "lang"])
 def test_batches_equal_default_collation_with_any_threads(shards, key, shuffle):
-    stream = WindowStream(
-        WindowDataset(shards / "training", key=key), shuffle, rank=2, world_size=3, pool_bytes=600_000
-    )
+    pool = {"pool_bytes": 600_000} if shuffle == "streaming" else {}
+    stream = WindowStream(WindowDataset(shards / "training", key=key), shuffle, rank=2, world_size=3, **pool)
     expected = list(DataLoader(stream, batch_size=32))
     for threads in (0, 1, 5):
         loader = WindowLoader(stream, threads=threads, device="cpu")

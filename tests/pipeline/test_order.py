@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from playshards.pipeline import draws
-from playshards.pipeline.ordering.epoch_order import ClipCosts, EpochOrder, Leg, Worker, share_length
+from playshards.pipeline.ordering.epoch_order import EpochOrder, Leg, Worker, share_length
 from playshards.pipeline.ordering.ranks import resolve_rank
+from playshards.pipeline.ordering.waves import ClipCosts
 
 SHUFFLES = ["global", "streaming", None]
 

@@ -119,7 +119,7 @@ def test_streaming_fetches_the_wanted_fields_about_once(nginx, shards):
         for rank in range(2):
             list(WindowLoader(WindowStream(dataset, "streaming", 0, rank, 2, pool_bytes=300_000)))
     spans = [span.removeprefix("bytes=").split("-") for _, span in proxy.shard_requests]
-    stored = sum(reader.index.sizes.sum() for reader in dataset._readers.values())
+    stored = sum(reader.index.sizes.sum() for reader in dataset.stored_frames.readers.values())
     assert sum(int(last) + 1 - int(first) for first, last in spans) <= 1.3 * stored
     assert len(spans) <= 4 * 10
 

@@ -1,0 +1,65 @@
+"""`Blueprint`: all that a dataset hands to the code that makes its batches, apart from the frames."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from playshards.pipeline.batching.processing import Transforms
+from playshards.pipeline.transforms.base import runs_on_batches
+from playshards.pipeline.windows.labels import Labels
+from playshards.pipeline.windows.outputs import Output
+from playshards.pipeline.windows.spec import WindowSpec
+from playshards.shard_tools.fields import Field
+
+_GROUP_BYTES = 20 << 20
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    spec: WindowSpec
+    fields: Mapping[str, Field]
+    labels: Labels
+    transforms: Transforms
+    proprio_state: Mapping[str, Any]
+    relative_actions: bool
+    pad_with: str
+    offsets: Mapping[str, Any] | None
+    settings: Mapping[str, Any]  # what a saved state must agree on, besides the spec's own
+
+    def windows_at_once(self) -> int:
+        """How many single windows to make together, as views of one small batch."""
+        outputs = self.spec.outputs
+        size = sum(
+            len(outputs.layouts[o.layout].entries) * self.fields[o.field].frame_bytes for o in outputs.reads
+        )
+        return max(1, min(32, _GROUP_BYTES // max(1, size))) if self.spec.pad else 1
+
+    def cameras(self) -> dict[Output, str]:
+        """The group of each image whose field serves nothing else."""
+        outputs = self.spec.outputs
+        images = [(output, group) for group, found in outputs.images.items() for output in found]
+        uses = [output.field for output, _ in images] + [output.field for output in outputs.vectors]
+        return {
+            output: group
+            for output, group in images
+            if uses.count(output.field) == 1 and not self.fields[output.field].low_dimensional
+        }
+
+    def device_fields(self) -> set[str]:
+        """The fields whose frames may arrive on the device. A user's own callable gets them on the host."""
+        transforms = {output.field: self.transforms.get(output.field) for output in self.cameras()}
+        return {name for name, step in transforms.items() if step is None or runs_on_batches(step)}
+
+    def untouched_cameras(self) -> list[Output]:
+        """The colour images whose stored bytes are the batch's, with only their axes reordered."""
+        return [
+            output
+            for output, group in self.cameras().items()
+            if group == "rgb_obs"
+            and self.fields[output.field].dtype == np.uint8
+            and self.transforms.get(output.field) is None
+            and self.pad_with == "repeat"
+            and len(self.spec.outputs.layouts[output.layout].shape) == 1
+        ]

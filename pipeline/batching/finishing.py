@@ -1,0 +1,36 @@
+"""The last steps of a batch: the user's hook, and NumPy arrays in place of tensors."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from playshards.pipeline.batching.assembly import Batch
+from playshards.pipeline.batching.devices import Device, with_tensors
+
+Hook = Callable[[Batch], Any]
+
+
+class Finishing:
+    """For one pass."""
+
+    def __init__(self, on_batch: Hook | None, numpy: bool, device: Device) -> None:
+        self._on_batch, self._numpy = on_batch, numpy
+        self._convert = _array if numpy else device.move
+        self._one_at_a_time = threading.Lock()  # tokenizers, for one, fail when two threads call them
+
+    def __call__(self, batch: Batch) -> Any:
+        if self._numpy:
+            batch = with_tensors(batch, _array)
+        if self._on_batch is None:
+            return batch
+        with self._one_at_a_time:
+            result = self._on_batch(batch)
+        if result is None:
+            raise TypeError("on_batch returned None: it must return the batch")
+        return with_tensors(result, self._convert)
+
+
+def _array(tensor: torch.Tensor) -> Any:
+    return tensor.detach().numpy()

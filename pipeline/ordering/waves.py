@@ -1,0 +1,90 @@
+"""Shuffling within bounded memory: groups of neighbouring windows, served in waves. Pure arithmetic.
+
+Saved states are positions in these orders, so the arithmetic must stay the same in every release.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from playshards.pipeline import draws
+from playshards.shard_tools import ranges
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Windows lined up group by group: their places in the list they came from, and each group's needs."""
+
+    places: np.ndarray
+    counts: np.ndarray
+    bytes: np.ndarray
+
+
+@dataclass(frozen=True)
+class ClipCosts:
+    """The clip that each window starts in, and the most stored bytes that a clip's windows need."""
+
+    of_window: np.ndarray
+    bytes: np.ndarray
+
+    def groups(self, idx: np.ndarray, laps: np.ndarray | int = 0) -> Groups:
+        """For windows that are lined up clip by clip."""
+        clips = self.of_window[idx]
+        begins, counts = runs(clips + laps * len(self.bytes))
+        return Groups(np.arange(len(idx)), counts, self.bytes[clips[begins]])
+
+
+def runs(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where each run of equal values begins, and its length."""
+    begins = np.flatnonzero(np.r_[True, values[1:] != values[:-1]])
+    return begins, np.diff(begins, append=len(values))
+
+
+class Line:
+    """Windows lined up group by group, with the groups shuffled. Cutting it splits few groups."""
+
+    def __init__(self, windows: np.ndarray, groups: np.ndarray, key: int) -> None:
+        begins, counts = runs(groups)
+        order = np.argsort(draws.mix(key, groups[begins]), kind="stable")
+        self._windows, ends = windows, np.cumsum(counts[order])
+        self._places = np.stack([ends - counts[order], ends - 1], axis=1)
+        self._shifts = begins[order] - self._places[:, 0]
+
+    def part(self, number: int = 0, parts: int = 1) -> np.ndarray:
+        begin, end = (len(self._windows) * n // parts for n in (number, number + 1))
+        first, last = np.searchsorted(self._places[:, 1], [begin, end - 1])
+        places = (
+            np.clip(self._places[first : last + 1], begin, end - 1) + self._shifts[first : last + 1, None]
+        )
+        return self._windows[ranges.frame_ids(places)] if end > begin else self._windows[:0]
+
+
+def first_groups(costs: np.ndarray, budget: int) -> np.ndarray:
+    """The group that opens each wave. Two waves fit in the budget: one in use, and one arriving."""
+    # Equal waves, so that none is a small remainder. A wave can exceed the mean by one group.
+    total, room = int(costs.sum()), budget // 2 - int(costs.max())
+    mean = total if total <= budget // 2 else -(-total // -(-total // max(1, room)))
+    return runs((np.cumsum(costs) - costs) // max(1, mean))[0]
+
+
+def shuffled_in_waves(
+    groups: Groups, ids: np.ndarray, budget: int, key: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The order in which to serve the windows with these distinct ids, and where each wave begins."""
+    firsts, begins = first_groups(groups.bytes, budget), np.r_[0, np.cumsum(groups.counts)]
+    order = np.empty_like(groups.places)
+    for first, end in zip(firsts, [*firsts[1:], len(groups.counts)]):
+        wave = groups.places[begins[first] : begins[end]]
+        order[begins[first] : begins[end]] = wave[
+            _interleaved(draws.mix(key, ids[wave]), groups.counts[first:end])
+        ]
+    return order, begins[firsts]
+
+
+def _interleaved(random: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Spread each group's windows, shuffled, evenly over the wave, so that a batch rarely has one twice."""
+    group = np.repeat(np.arange(len(counts), dtype=np.uint64), counts)
+    within_groups = np.argsort(group << np.uint64(32) | random >> np.uint64(32), kind="stable")
+    jitter = (random[within_groups] & np.uint64(0xFFFFFFFF)).astype(np.int64)
+    moments = ((ranges.counting(counts) << 32) + jitter) // np.repeat(counts, counts)
+    return within_groups[np.argsort(moments, kind="stable")]

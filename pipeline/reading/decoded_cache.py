@@ -1,0 +1,119 @@
+"""A cache of decoded frames, for windows that come in any order.
+
+Under a full shuffle every frame is equally likely to come next, so evicting one for another would gain
+nothing. The cache therefore holds a fixed part of the rows, and fills piece by piece as windows touch it.
+
+Its host memory is shared with the DataLoader workers that are forked later, and so outlives them. Nobody
+locks it: a piece is marked only after it is written, and whoever writes it again writes the same bytes.
+"""
+
+import mmap
+from collections.abc import Collection
+from functools import partial
+
+import numpy as np
+import torch
+
+from playshards.pipeline.batching.devices import HOST, Device
+from playshards.pipeline.reading.decoded_field import DecodedField, Gather, Slots
+from playshards.pipeline.reading.divided_read import divided
+from playshards.pipeline.reading.frames import Frames, Read
+from playshards.pipeline.reading.stored_frames import StoredFrames
+from playshards.pipeline.threads import Job, ThreadPool, run_alone
+from playshards.pipeline.windows.spec import WindowSpec
+from playshards.shard_tools import ranges
+from playshards.shard_tools.format.field_reader import Fetcher
+
+_BLOCK = 1 << 16  # windows handled at once, which bounds temporary memory
+
+
+def _shared_zeros(size: int) -> np.ndarray:
+    return np.frombuffer(mmap.mmap(-1, size), np.uint8)
+
+
+def _reached_rows(spec: WindowSpec) -> dict[str, np.ndarray]:
+    blocks = (spec.reaches(np.arange(n, min(n + _BLOCK, len(spec)))) for n in range(0, len(spec), _BLOCK))
+    unions = [{name: ranges.union(rows) for name, rows in block.items()} for block in blocks]
+    return {name: ranges.union(np.concatenate([union[name] for union in unions])) for name in unions[0]}
+
+
+def _first_rows(spans: np.ndarray, count: int) -> np.ndarray:
+    before = np.cumsum(ranges.lengths(spans)) - ranges.lengths(spans)
+    lasts = np.minimum(spans[:, 1], spans[:, 0] + count - before - 1)
+    return np.stack([spans[:, 0], lasts], axis=1)[before < count]
+
+
+class DecodedCache:
+    """At most `budget` bytes of the fields that are not resident anyway. It cannot be pickled."""
+
+    def __init__(
+        self,
+        spec: WindowSpec,
+        stored: StoredFrames,
+        budget: int,
+        device: Device = HOST,
+        device_fields: Collection[str] = (),
+    ) -> None:
+        self.tables: dict[str, DecodedField] = {}
+        self.filled: dict[str, np.ndarray] = {}
+        reached = _reached_rows(spec) if len(spec) else {}
+        sizes = {
+            name: stored.readers[name].field.frame_bytes for name in reached if name not in stored.resident
+        }
+        counts = {name: int(ranges.lengths(reached[name]).sum()) for name in sizes if sizes[name]}
+        total = sum(sizes[name] * count for name, count in counts.items())
+        for name, count in counts.items():
+            if kept := min(count, count * budget // total):
+                slots = Slots(_first_rows(reached[name], kept), stored.readers[name])
+                place = device if name in device_fields else HOST
+                memory = (
+                    torch.from_numpy(_shared_zeros(slots.bytes)) if place.is_cpu else place.empty(slots.bytes)
+                )
+                self.tables[name] = DecodedField(stored.readers[name], slots, memory, place)
+                self.filled[name] = _shared_zeros(len(slots.cuts) - 1)
+
+
+class CacheSupply:
+    """A cache in front of the shards, for one pass."""
+
+    def __init__(
+        self, cache: DecodedCache, stored: StoredFrames, threads: ThreadPool, fetcher: Fetcher | None
+    ) -> None:
+        self._cache, self._stored, self._threads, self._fetcher = cache, stored, threads, fetcher
+        self._filling: dict[tuple[str, int], Job[None]] = {}
+
+    def horizon(self, begin: int, wanted: int) -> int:
+        return begin if self._fetcher else wanted  # planning starts the fetching
+
+    def frames_for(self, begin: int, end: int) -> Frames:
+        return self.request
+
+    def done_before(self, position: int) -> None:
+        """The cache keeps all that it has."""
+
+    def request(self, field: str, rows: np.ndarray) -> Read:
+        direct = partial(self._stored.request, field, fetcher=self._fetcher)
+        if field not in self._cache.tables:
+            return direct(rows)
+        table = self._cache.tables[field]
+        held = table.slots.holds(rows).all(axis=1)
+        return divided(table.field, rows, held.astype(np.int64), [direct, partial(self._gather, table)])
+
+    def _gather(self, table: DecodedField, rows: np.ndarray) -> Read:
+        slots = table.slots.of(rows)
+        pieces = table.slots.cuts.searchsorted(slots.ravel(), "right") - 1
+        absent = np.unique(pieces[self._cache.filled[table.field.name][pieces] == 0])
+        jobs = [self._job(table, piece) for piece in absent.tolist()]
+        return Gather(table, slots, partial(run_alone, jobs))
+
+    def _job(self, table: DecodedField, piece: int) -> Job[None]:
+        key, filled = (table.field.name, piece), self._cache.filled[table.field.name]
+        if key not in self._filling:
+            read = table.request(piece, self._fetcher) if self._fetcher else None
+
+            def fill() -> None:
+                table.decode(piece, read, in_place=False)
+                filled[piece] = 1
+
+            self._filling[key] = self._threads.start(fill)
+        return self._filling[key]

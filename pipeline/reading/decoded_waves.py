@@ -1,0 +1,176 @@
+"""Waves of decoded frames: one is served while the next is decoded into the memory of the one before.
+
+The consumer's thread starts and drops waves. It hands the next wave to the threads piece by piece, in step
+with the batches, so that no step bears much of it. A wave's memory is reused only when all its batches have
+been made. A batch that is asked for before its wave has memory reads the shards instead.
+"""
+
+import threading
+from bisect import bisect_right
+from collections.abc import Collection
+from functools import partial
+
+import numpy as np
+import torch
+
+from playshards.pipeline.batching.devices import HOST, Device
+from playshards.pipeline.ordering.itinerary import Itinerary
+from playshards.pipeline.reading.decoded_field import DecodedField, Gather, Slots
+from playshards.pipeline.reading.divided_read import divided
+from playshards.pipeline.reading.frames import Frames, Read
+from playshards.pipeline.reading.stored_frames import StoredFrames
+from playshards.pipeline.threads import Job, ThreadPool
+from playshards.shard_tools.format.field_reader import Fetcher
+
+_ALIGNMENT = 64
+_DECODED_BY = 0.75  # the share of a wave that is served by the time the next has been handed out
+_MOST_PIECES_AHEAD = 64  # remote pieces fetched before their turn; a tenth of the budget at most
+
+
+class WaveMemory:
+    """Room for two waves. It is kept from epoch to epoch, since fresh memory costs more than decoding."""
+
+    def __init__(self, budget: int, device: Device, device_fields: Collection[str]) -> None:
+        self.budget, self.device, self.device_fields = budget, device, device_fields
+        self._blocks: dict[tuple[int, Device], torch.Tensor] = {}
+
+    def tables(self, wave: int, slots: dict[str, Slots], stored: StoredFrames) -> dict[str, DecodedField]:
+        tables = {}
+        places = {name: self.device if name in self.device_fields else HOST for name in slots}
+        for place in set(places.values()):
+            names = [name for name in slots if places[name] is place]
+            begins = np.cumsum([0, *(-(-slots[name].bytes // _ALIGNMENT) * _ALIGNMENT for name in names)])
+            block = self._block((wave % 2, place), int(begins[-1]))
+            for name, begin in zip(names, begins.tolist()):
+                tables[name] = DecodedField(stored.readers[name], slots[name], block[begin:], place)
+        return tables
+
+    def _block(self, key: tuple[int, Device], size: int) -> torch.Tensor:
+        if key not in self._blocks or len(self._blocks[key]) < size:
+            self._blocks.pop(key, None)
+            self._blocks[key] = key[1].empty(max(size, min(size + size // 4, self.budget // 2)))
+        return self._blocks[key]
+
+
+class _Wave:
+    def __init__(
+        self, tables: dict[str, DecodedField], threads: ThreadPool, fetcher: Fetcher | None, budget: int
+    ) -> None:
+        self._tables, self._threads, self._fetcher = tables, threads, fetcher
+        pieces = [(table, piece) for table in tables.values() for piece in range(len(table.slots.cuts) - 1)]
+        sizes = np.concatenate([np.diff(t.slots.cuts) * t.field.frame_bytes for t in tables.values()])
+        self._pieces, self._shares = pieces, (np.cumsum(sizes) / sizes.sum()).tolist()
+        self._jobs: list[Job[None]] = []
+        self._decoded = False
+        self._ahead = int(np.clip(budget // 10 // sizes.max(), 2, _MOST_PIECES_AHEAD))
+        self._fetched: list[Read | None] = []
+        self._fetching = threading.Lock()
+
+    def hand_out(self, share: float = 1.0) -> None:
+        """Start decoding up to this share of the wave's bytes."""
+        for number in range(len(self._jobs), bisect_right(self._shares, share)):
+            self._jobs.append(self._threads.start(partial(self._decode, number)))
+            if not self._threads.size:
+                self._jobs[-1]()
+
+    def request(self, field: str, rows: np.ndarray) -> Read:
+        return Gather(self._tables[field], self._tables[field].slots.of(rows), self._wait)
+
+    def _decode(self, number: int) -> None:
+        (table, piece), read = self._pieces[number], None
+        if self._fetcher:
+            with self._fetching:
+                for later, its_piece in self._pieces[len(self._fetched) : number + self._ahead]:
+                    self._fetched.append(later.request(its_piece, self._fetcher))
+                read, self._fetched[number] = self._fetched[number], None
+        table.decode(piece, read)
+
+    def _wait(self) -> None:
+        if not self._decoded:
+            for job in self._jobs:
+                job()
+            self._decoded = True
+
+
+class DecodedWaves:
+    """Serves positions `begin` to `end` of an itinerary."""
+
+    def __init__(
+        self,
+        itinerary: Itinerary,
+        stored: StoredFrames,
+        begin: int,
+        end: int,
+        memory: WaveMemory,
+        threads: ThreadPool,
+        fetcher: Fetcher | None,
+    ) -> None:
+        self._itinerary, self._stored, self._memory = itinerary, stored, memory
+        self._threads, self._fetcher = threads, fetcher
+        self._begins = itinerary.share.wave_begins(begin, end)
+        self._ends = [*self._begins[1:], end]
+        self._fields = {name for name, reader in stored.readers.items() if reader.field.frame_bytes}
+        self._plans: dict[int, Job[dict[str, Slots]]] = {}
+        self._waves: dict[int, _Wave] = {}
+        self._requested = begin
+        self.done_before(begin)
+
+    def horizon(self, begin: int, wanted: int) -> int:
+        number = self._wave_at(begin)
+        return min(wanted, self._ends[number]) if number in self._waves else begin
+
+    def frames_for(self, begin: int, end: int) -> Frames:
+        self._requested = max(self._requested, end)
+        numbers = range(self._wave_at(begin), self._wave_at(end - 1) + 1)
+        direct = partial(self._stored.request, fetcher=self._fetcher)
+        sources: list[Frames] = []
+        for wave in map(self._waves.get, numbers):
+            if wave:
+                wave.hand_out()
+            sources.append(wave.request if wave else direct)
+
+        def request(field: str, rows: np.ndarray) -> Read:
+            if field not in self._fields:
+                return direct(field, rows)
+            if len(sources) == 1:
+                return sources[0](field, rows)
+            places = np.searchsorted(
+                self._begins[numbers.start + 1 : numbers.stop], range(begin, end), "right"
+            )
+            asks = [partial(source, field) for source in sources]
+            return divided(self._stored.split.fields[field], rows, places, asks)
+
+        return request
+
+    def done_before(self, position: int) -> None:
+        current = self._wave_at(position)
+        self._waves = {number: wave for number, wave in self._waves.items() if number >= current}
+        self._plans = {number: plan for number, plan in self._plans.items() if number >= current}
+        served = (position - self._begins[current]) / max(1, self._ends[current] - self._begins[current])
+        for number, share in ((current, 1.0), (current + 1, served / _DECODED_BY)):
+            # A wave that no batch will wait for must not begin: it could still be writing when dropped.
+            if (
+                number not in self._waves
+                and number < len(self._ends)
+                and self._ends[number] > self._requested
+            ):
+                self._begin_wave(number)
+            if number in self._waves:
+                self._waves[number].hand_out(share)
+
+    def _wave_at(self, position: int) -> int:
+        return bisect_right(self._begins, position) - 1
+
+    def _begin_wave(self, number: int) -> None:
+        for planned in range(number, min(number + 2, len(self._begins))):
+            if planned not in self._plans:
+                self._plans[planned] = self._threads.start(partial(self._plan, planned))
+        if slots := self._plans.pop(number)():
+            tables = self._memory.tables(number, slots, self._stored)
+            self._waves[number] = _Wave(tables, self._threads, self._fetcher, self._memory.budget)
+
+    def _plan(self, number: int) -> dict[str, Slots]:
+        spans = self._itinerary.rows_read(self._begins[number], self._ends[number])
+        return {
+            name: Slots(spans[name], self._stored.readers[name]) for name in spans if name in self._fields
+        }
