@@ -67,13 +67,13 @@ class VideoFile:
                     (path, status.st_size, status.st_mtime_ns, status.st_ctime_ns),
                     str(path),
                 )
-            # A playlist that is named as a video must not make FFmpeg open anything else.
-            formats = {"format_whitelist": "mov,matroska,avi,ivf,mpegts"}
+            # These record when each frame is shown. A playlist would also make FFmpeg open other files.
+            formats = {"format_whitelist": "mov,matroska"}
             self._container = pyav().open(file, "r", container_options=formats, metadata_errors="ignore")
         self.stream: Any = next(iter(self._container.streams.video), None)
         if self.stream is None or not self.stream.codec_context or not self.stream.codec_context.width:
             self._container.close()
-            raise ShardError(f"{where} holds no video that PyAV can decode")
+            raise ShardError(f"{where} is truncated, or holds no video that PyAV can decode")
         self._settings = settings_of(self.stream)
         self.shape = (self._settings["height"], self._settings["width"], 3)
         self._demuxed: Iterator[Any] = iter(())
@@ -113,7 +113,7 @@ class VideoFile:
                 self._seek(int(self.packets.table["pts"][self.packets.entries[number]]))
             for _ in range(2):
                 for packet in self._demuxed:
-                    if (_time(packet), packet.pos or 0) == (wanted["pts"], wanted["position"]):
+                    if (packet.pts, packet.pos) == (wanted["pts"], wanted["position"]):
                         self._next_packet = number + 1
                         return bytes(packet)
                 self._seek(int(self.packets.table["pts"].min()) - 1)  # some containers seek too far
@@ -147,13 +147,17 @@ class VideoFile:
         second_key = None
         with self._reading():
             for packet in self._container.demux(self.stream):
-                if packet.is_corrupt:
+                if packet.is_corrupt or (packet.size and packet.pts is None):
                     raise ShardError(f"{self.where} is truncated or damaged after {len(rows):,} frames")
+                if rows and packet.has_sidedata("new_extradata"):
+                    raise ShardError(
+                        f"{self.where} changes its encoder's settings after {len(rows):,} frames"
+                    )
                 if packet.size:
                     flags = packet.is_keyframe, packet.is_discard
                     if rows and packet.is_keyframe and second_key is None:
                         second_key = bytes(packet)
-                    rows.append((_time(packet), packet.pos or 0, packet.size, crc32(packet), *flags))
+                    rows.append((packet.pts, packet.pos, packet.size, crc32(packet), *flags))
             table = np.array(rows, _PACKET)
             if table["hidden"].all() or len(table) < len(self.stream.index_entries):
                 raise ShardError(f"{self.where} is truncated: it ends after {len(table):,} frames")
@@ -176,11 +180,9 @@ class VideoFile:
             yield
         except (pyav().FFmpegError, OSError, UndecodableError) as error:
             cause = getattr(error, "strerror", None) or error
-            raise ShardError(f"{self.where} is truncated, damaged or not a video: {cause}") from None
-
-
-def _time(packet: Any) -> int:
-    return (packet.dts or 0) if packet.pts is None else packet.pts
+            raise ShardError(
+                f"{self.where} is truncated, damaged, or not an MP4 or Matroska video: {cause}"
+            ) from None
 
 
 class VideoFrame(StoredFrame):
