@@ -1,0 +1,64 @@
+"""Finding the folder of a dataset that describes itself, and the files that its description names."""
+
+from collections.abc import Callable, Iterator
+
+from playshards.shard_tools.errors import ShardError, listed
+from playshards.shard_tools.sources.source import Source
+from playshards.shard_tools.sources.tree import Browser
+from playshards.shard_tools.sources.zip_format import Member
+from playshards.shard_tools.storage.store import is_url
+
+_DEPTH = 3  # enough for an archive's top folder, and owner/name or name/version below it
+
+
+def dataset_folders(source: Source, is_dataset: Callable[[Browser, str], bool]) -> list[str]:
+    """The source's top folder if it is a dataset, or the datasets below it if it holds nothing else."""
+
+    def search(folder: str, depth: int) -> list[str]:
+        listing = source.browser[folder]
+        if listing.numbered() or listing.other_npz():
+            return []
+        if is_dataset(source.browser, folder):
+            return [folder]
+        found: list[str] = []
+        for name in sorted(listing.folders) if depth else ():
+            if not name.startswith(".") and name != "downloads":  # TFDS leaves that beside its datasets
+                if not (inner := search(f"{folder}{name}/", depth - 1)):
+                    return []
+                found += inner
+        return found
+
+    return [] if is_url(source.location) else search("", _DEPTH)
+
+
+def only_folder(source: Source, folders: list[str]) -> str:
+    if len(folders) > 1:
+        where = source.browser.tree.where("")
+        raise ShardError(f"{where} holds several datasets. Convert one at a time: {listed(folders)}")
+    return folders[0]
+
+
+def find_file(browser: Browser, name: str) -> Member | None:
+    """A listed file. A name taken from a dataset's description thus never leads outside the source."""
+    *parents, last = name.split("/")
+    folder = ""
+    for parent in parents:
+        if parent not in browser[folder].folders:
+            return None
+        folder += f"{parent}/"
+    return browser[folder].files.get(last)
+
+
+def needed_file(browser: Browser, name: str) -> Member:
+    if (member := find_file(browser, name)) is None:
+        raise ShardError(f"{browser.tree.where(name)} is missing")
+    return member
+
+
+def files_below(browser: Browser, folder: str, name: str) -> Iterator[Member]:
+    """Every file in a folder's subfolder `name`, if there is one, and further down."""
+    if name in browser[folder].folders:
+        inner = f"{folder}{name}/"
+        yield from (member for _, member in sorted(browser[inner].files.items()))
+        for subfolder in sorted(browser[inner].folders):
+            yield from files_below(browser, inner, subfolder)

@@ -1,0 +1,102 @@
+"""The features that features.json declares, and turning a record's flat lists back into their values."""
+
+import math
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from playshards.shard_tools import limits
+from playshards.shard_tools.codecs.images import StoredImage
+from playshards.shard_tools.sources.rlds.records import Example
+
+STEPS = "steps/"
+
+
+@dataclass(frozen=True)
+class Feature:
+    path: str  # from the episode down
+    kind: str  # "numbers", "bytes", "zlib", "image", "text", or "other" for one that cannot be read
+    dtype: str = ""
+    shape: tuple[int, ...] = ()  # of one step; -1 where it is not declared
+
+    @property
+    def in_steps(self) -> bool:
+        return self.path.startswith(STEPS)
+
+    @property
+    def name(self) -> str:
+        return self.path.removeprefix(STEPS)
+
+    def values(self, example: Example, where: str) -> tuple[int, Callable[[int], Any]]:
+        """How many values a record has, and a function that reads one of them."""
+        if self.kind == "numbers":
+            flat = example.numbers(self.path).astype(self.dtype)
+            array = flat.reshape(-1, *self.shape) if self.in_steps else flat.reshape(1, *self.shape)
+            return len(array), lambda row: array[row, ...]
+        spans = list(example.strings(self.path))
+        return len(spans), lambda row: self._decoded(example.read(spans[row]), f"{where}: {self.name}")
+
+    def sample(self, example: Example, where: str) -> Any:
+        """A value like those of a record's steps. Only a picture itself shows its size and its codec."""
+        if self.kind == "numbers":
+            return np.broadcast_to(np.zeros((), self.dtype), self.shape)
+        if (span := next(example.strings(self.path), None)) is None:
+            raise ValueError(f"it has no value of {self.name}")
+        return self._decoded(example.read(span), f"{where}: {self.name}")
+
+    def _decoded(self, data: bytes, where: str) -> Any:
+        if self.kind == "text":
+            return data.decode(errors="backslashreplace")
+        if self.kind == "image" and self.dtype == "float32":  # a PNG whose four channels are a float's bytes
+            return np.ascontiguousarray(StoredImage(data, where, channels=4)).view("<f4")
+        if self.kind == "image":
+            return StoredImage(data, where, channels=self.shape[-1] if self.shape[-1] > 0 else None)
+        if self.kind == "zlib":
+            try:
+                data = zlib.decompressobj().decompress(data, limits.FRAME_BYTES)
+            except zlib.error as error:
+                raise ValueError(f"{self.name} is damaged: {error}") from None
+        return np.frombuffer(data, self.dtype).reshape(self.shape)
+
+
+def features_of(description: dict[str, Any]) -> list[Feature]:
+    if "content" in description:  # before TFDS 4.5, the top level had a wrapper
+        description = {"featuresDict": description["content"]}
+    return sorted(_leaves(description, "", ()), key=lambda feature: feature.path)
+
+
+def _leaves(node: dict[str, Any], path: str, lengths: tuple[int, ...]) -> Iterator[Feature]:
+    """`lengths` are those of the sequences around a node, other than the steps."""
+    if "featuresDict" in node:
+        for name, child in node["featuresDict"].get("features", {}).items():
+            yield from _leaves(child, f"{path}/{name}" if path else name, lengths)
+    elif "sequence" in node:
+        inner = lengths if f"{path}/" == STEPS else (*lengths, int(node["sequence"].get("length", -1)))
+        yield from _leaves(node["sequence"]["feature"], path, inner)
+    else:
+        yield _leaf(node, path, lengths)
+
+
+def _leaf(node: dict[str, Any], path: str, lengths: tuple[int, ...]) -> Feature:
+    if "classLabel" in node:
+        node = {"tensor": {"dtype": "int64"}}
+    elif "text" in node:
+        node = {"tensor": {"dtype": "string"}}
+    in_steps = path.startswith(STEPS)
+    if not (declared := node.get("tensor") or node.get("image")) or len(lengths) > (0 if in_steps else 1):
+        return Feature(path, "other")
+    shape = (*lengths, *map(int, declared.get("shape", {}).get("dimensions", ())))
+    dtype = declared["dtype"]
+    kind = "image" if "image" in node else declared.get("encoding", "none").lower().replace("none", "numbers")
+    if dtype == "string":
+        return Feature(path, "other" if shape and in_steps and shape != (1,) else "text", shape=shape)
+    if kind == "numbers":
+        readable = math.prod(shape) != 0 and shape.count(-1) <= (0 if in_steps else 1)
+    else:
+        readable = not lengths and (kind == "image" or (kind in ("bytes", "zlib") and shape.count(-1) <= 1))
+    if not readable or dtype not in np.sctypeDict:
+        return Feature(path, "other")
+    return Feature(path, kind, dtype, shape)

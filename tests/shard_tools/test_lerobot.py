@@ -1,0 +1,267 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from playshards import ShardError, Split, WindowDataset, convert
+from playshards.shard_tools.sources.lerobot import parquet_rows
+from playshards.shard_tools.sources.lerobot.steps import frame_numbers
+from playshards.shard_tools.sources.table import find_splits
+
+av = pytest.importorskip("av")
+from benchmarks.generated_lerobot import CAMERA, FPS, video_bytes, write_lerobot  # noqa: E402
+
+WRITTEN = Path(__file__).parents[1] / "data/other_formats"
+DATA = "data/chunk-000/episode_000001.parquet"
+VIDEO = f"videos/chunk-000/{CAMERA}/episode_000001.mp4"
+LENGTHS = [7, 13, 9]
+
+
+@pytest.fixture
+def v2(tmp_path):
+    return write_lerobot(tmp_path / "source", LENGTHS)
+
+
+@pytest.fixture
+def v3(tmp_path):
+    return write_lerobot(tmp_path / "source", LENGTHS, "v3.0", episodes_per_file=2)
+
+
+def converted(source, **options):
+    convert(source, source.parent / "shards", jobs=1, **options)
+    return Split(source.parent / "shards/train")
+
+
+def whole(split, name):
+    return split.read(name, np.arange(split.episodes.max() + 1))
+
+
+def decoded(path):
+    with av.open(str(path)) as video:
+        return np.stack([frame.to_ndarray(format="rgb24") for frame in video.decode(video=0)])
+
+
+def set_columns(path, **columns):
+    table = pq.read_table(path)
+    pq.write_table(pa.table({name: table[name] for name in table.column_names} | columns), path)
+
+
+def set_info(source, **entries):
+    path = source / "meta/info.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | entries))
+
+
+def cut(path, share=0.6):
+    path.write_bytes(path.read_bytes()[: int(path.stat().st_size * share)])
+
+
+@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
+@pytest.mark.parametrize("zipped", [False, True])
+def test_what_lerobot_wrote_reads_as_lerobot_reads_it(version, zipped, tmp_path):
+    source = WRITTEN / f"lerobot-{version}"
+    if zipped:
+        source = shutil.make_archive(tmp_path / "source", "zip", WRITTEN, source.name)
+    convert(source, tmp_path / "shards", jobs=1)
+    split, expected = Split(tmp_path / "shards/train"), dict(np.load(WRITTEN / f"lerobot-{version}.npz"))
+
+    sentences = split.annotations()
+    assert (
+        np.repeat(sentences.texts, np.diff(sentences.ranges).ravel() + 1).tolist()
+        == expected.pop("task").tolist()
+    )
+    assert split.episodes.tolist() == [[0, 6], [7, 17], [18, 25]]
+    assert split.fields.keys() == expected.keys()
+    for name, values in expected.items():
+        np.testing.assert_array_equal(whole(split, name), values, name, strict=True)
+    assert [split.fields[f"observation.images.{name}"].codec for name in ("top", "wrist")] == ["video", "png"]
+
+
+def test_values_names_and_what_is_left_out_are_reported():
+    (split,) = find_splits(WRITTEN / "lerobot-v3.0")
+    assert split.metadata["fps"] == 10
+    assert split.metadata["names"] == {"observation.state": ["hip", "knee", "toe"], "action": ["x", "y"]}
+    assert split.episode_values["episode_index"] == [0, 1, 2]
+    assert split.episode_values["seat"] == ["seat 0", "seat 1", "seat 2"]
+    assert split.notes == ["not carried over: meta/stats.json"]
+
+
+@pytest.mark.slow
+def test_the_real_sample_is_refused_as_partial_and_then_gives_its_own_windows(samples, tmp_path, command):
+    source = samples / "real/lerobot"
+    refusal = command("convert", source, tmp_path / "shards", fails=True)
+    assert "episode_000000.parquet is missing" in refusal
+    assert "--skip-bad-frames" in refusal
+    command("convert", source, tmp_path / "shards", "--skip-bad-frames", "--jobs", 1)
+
+    video = next(source.rglob("*.mp4"))
+    table, frames = pq.read_table(next(source.rglob("*.parquet"))), decoded(video)
+    windows = WindowDataset(tmp_path / "shards/train", key="lang", min_window_size=8, max_window_size=8)
+    for start in (0, 101, len(windows) - 1):
+        window = windows[start]
+        pictures = window["rgb_obs"]["observation.images.cam_high"].numpy()
+        assert np.array_equal(np.moveaxis(pictures, 1, 3), frames[start : start + 8])
+        assert window["actions"].tolist() == table["action"][start : start + 8].to_pylist()
+    assert sum(file.stat().st_size for file in tmp_path.rglob("*.*")) < 1.1 * (video.stat().st_size + 72_046)
+
+
+@pytest.mark.parametrize("version", ["v2.0", "v3.0"])
+def test_episodes_need_not_start_on_a_key_frame(version, tmp_path):
+    source = write_lerobot(tmp_path / "source", LENGTHS, version, episodes_per_file=2)
+    split = converted(source)
+    assert np.array_equal(
+        whole(split, CAMERA), np.concatenate([*map(decoded, sorted(source.rglob("*.mp4")))])
+    )
+    assert whole(split, "observation.state").tolist() == [
+        [e, t] for e, n in enumerate(LENGTHS) for t in range(n)
+    ]
+
+
+def test_any_rows_can_be_read_in_any_order(tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet_rows, "_BATCH_BYTES", 100)
+    pq.write_table(pa.table({"row": np.arange(100)}), tmp_path / "rows.parquet", row_group_size=17)
+    rows = parquet_rows.Rows(pq.ParquetFile(tmp_path / "rows.parquet"), ["row"], "rows")
+    for start, stop in np.sort(np.random.default_rng(0).integers(0, 101, (200, 2))).tolist():
+        assert [int(frame["row"]) for frame in rows.read(start, stop)] == list(range(start, stop))
+
+
+def test_the_files_are_trusted_over_the_declared_types(v2):
+    features = {CAMERA: {"dtype": "video", "shape": [3, 480, 640]}, "action": {"dtype": "int8", "shape": [9]}}
+    set_info(v2, features=features | {"absent": {"dtype": "float32"}}, splits={"train": "0:1"})
+    for path, length in zip(sorted(v2.rglob("*.parquet")), LENGTHS):
+        columns = {
+            "action": [[0.1, 0.2]] * length,
+            "task_index": [[0]] * length,
+            "episode_index": [0] * length,
+        }
+        set_columns(path, **columns, remark=list(map(str, range(length))))
+    assert find_splits(v2)[0].notes == ["not carried over: absent, remark"]
+    split = converted(v2)
+    assert split.fields[CAMERA].shape == (32, 48, 3)
+    assert whole(split, "action").tolist() == [[0.1, 0.2]] * sum(LENGTHS)
+
+
+def test_timestamps_choose_the_frames(v2):
+    (v2 / VIDEO).write_bytes(video_bytes(40, (32, 48), 10))
+    chosen = np.array([1, 2, 2, 4, 9, 10, 11, 20, 21, 22, 30, 38, 39])
+    set_columns(v2 / DATA, timestamp=(chosen / FPS).astype(np.float32))
+    assert np.array_equal(converted(v2).read(CAMERA, np.arange(7, 20)), decoded(v2 / VIDEO)[chosen])
+
+
+def test_timestamps_from_a_clock_need_a_frame_for_each_step():
+    times, clock = np.arange(12) / 10, 1.7e9 + np.array([0, 0.13, 0.19, 0.33])
+    assert frame_numbers(times, 0.3, 0.7, clock, 10, "video").tolist() == [3, 4, 5, 6]
+    with pytest.raises(ShardError, match="video has 5 video frames for 4 steps"):
+        frame_numbers(times, 0.3, 0.8, clock, 10, "video")
+    with pytest.raises(ShardError, match=r"none at 0\.600 s for step 3"):  # that frame is the next episode's
+        frame_numbers(times, 0.3, 0.6, np.arange(4) / 10, 10, "video")
+
+
+@pytest.mark.parametrize(
+    ("splits", "expected"),
+    [
+        ({}, {"": [0, 1, 2]}),
+        ({"train": "0:2", "val": "2:3"}, {"train": [0, 1], "val": [2]}),
+        ({"train": "0:1", "test": "2:3"}, {"train": [0], "unassigned": [1], "test": [2]}),
+    ],
+)
+def test_the_sources_splits_become_splits(v3, splits, expected):
+    set_info(v3, splits=splits)
+    found = find_splits(v3)
+    assert {split.subfolder: split.episode_values["episode_index"] for split in found} == expected
+    assert all(split.episodes[0, 0] == 0 for split in found)
+
+
+def test_a_merged_dataset_may_name_the_wrong_data_file(v3):
+    set_columns(v3 / "meta/episodes/chunk-000/file-000.parquet", **{"data/file_index": [0, 0, 0]})
+    pq.write_table(pa.table({"task_index": [0], "__index_level_0__": ["Fold."]}), v3 / "meta/tasks.parquet")
+    split = converted(v3)
+    assert split.read("observation.state", [20, 28]).tolist() == [[2, 0], [2, 8]]
+    assert split.annotations().texts == ["Fold."] * 3
+
+
+def test_a_camera_that_was_not_downloaded_is_named(v3, command):
+    shutil.rmtree(v3 / "videos")
+    assert f"{CAMERA} is not carried over" in command("convert", v3, v3.parent / "shards", "--jobs", 1)
+    with pytest.raises(ShardError, match="none of its videos"):
+        find_splits(v3, [CAMERA])
+
+
+def test_fields_can_be_chosen(v2):
+    (v2 / VIDEO).unlink()
+    (split,) = find_splits(v2, ["action"])
+    assert (split.bad_files, [field.name for field in split.frames.fields]) == ([], ["action"])
+    assert CAMERA in split.other_fields
+    with pytest.raises(ShardError, match=f"no field 'actions'. It has: action, .*{CAMERA}"):
+        find_splits(v2, ["actions"])
+
+
+def test_a_camera_can_be_the_only_field(v2):
+    assert np.array_equal(converted(v2, fields=[CAMERA]).read(CAMERA, np.arange(7, 20)), decoded(v2 / VIDEO))
+
+
+LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
+SPOILED_EPISODES = {
+    "no table": (DATA, Path.unlink, "is missing"),
+    "no video": (VIDEO, Path.unlink, "is missing"),
+    "cut table": (DATA, cut, "truncated"),
+    "cut video": (VIDEO, cut, "truncated"),
+    "pointer for a table": (DATA, lambda path: path.write_text(LFS), "git lfs pull"),
+    "pointer for a video": (VIDEO, lambda path: path.write_text(LFS), "git lfs pull"),
+    "short video": (
+        VIDEO,
+        lambda path: path.write_bytes(video_bytes(9, (32, 48), 10)),
+        "9 video frames for 13",
+    ),
+    "other size": (VIDEO, lambda path: path.write_bytes(video_bytes(13, (16, 16), 10)), r"\(16, 16, 3\)"),
+    "few rows": (DATA, lambda path: pq.write_table(pq.read_table(path)[:5], path), "5 rows .* lists 13"),
+    "unknown task": (DATA, lambda path: set_columns(path, task_index=[4] * 13), "task_index 4"),
+    "other type": (DATA, lambda path: set_columns(path, action=[[1.0]] * 13), "float64"),
+    "empty cell": (DATA, lambda path: set_columns(path, task_index=[0] * 12 + [None]), "empty cells"),
+    "ragged": (
+        DATA,
+        lambda path: set_columns(path, action=pa.array([[1]] * 12 + [[1, 2]], pa.list_(pa.float32()))),
+        "rows of 1 and of 2",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", SPOILED_EPISODES)
+def test_a_spoiled_episode_is_named_and_can_be_skipped(v2, case):
+    name, spoil, cause = SPOILED_EPISODES[case]
+    spoil(v2 / name)
+    with pytest.raises(ShardError, match=f"(?s){Path(name).name}.*{cause}.*--skip-bad-frames"):
+        converted(v2)
+    split = converted(v2, skip_bad_frames=True)
+    assert split.read("observation.state", split.episodes).tolist() == [[[0, 0], [0, 6]], [[2, 0], [2, 8]]]
+
+
+SPOILED_DESCRIPTIONS = {
+    "no info": (lambda source: (source / "meta/info.json").unlink(), "info.json is missing"),
+    "cut info": (lambda source: cut(source / "meta/info.json"), "info.json cannot be read"),
+    "cut list": (lambda source: cut(source / "meta/episodes.jsonl"), "line 2 of .*episodes.jsonl"),
+    "no tasks": (lambda source: (source / "meta/tasks.jsonl").unlink(), "tasks.jsonl is missing"),
+    "old version": (lambda source: set_info(source, codebase_version="v1.6"), "version v1.6"),
+    "no rate": (lambda source: set_info(source, fps=None), "info.json is not as LeRobot writes it"),
+    "unlisted": (lambda source: set_info(source, total_episodes=10**12), "does not list 3-999999999999"),
+    "path outside": (lambda source: set_info(source, data_path="../a.parquet"), "a.parquet is missing"),
+    "split outside": (lambda source: set_info(source, splits={"..": "0:3"}), "outside its folder"),
+}
+
+
+@pytest.mark.parametrize("case", SPOILED_DESCRIPTIONS)
+def test_a_spoiled_description_is_named(v2, case):
+    spoil, cause = SPOILED_DESCRIPTIONS[case]
+    spoil(v2)
+    with pytest.raises(ShardError, match=cause):
+        converted(v2)
+
+
+def test_a_folder_of_datasets_is_not_taken_for_one(tmp_path):
+    for name in ("lab/pour", "lab/wipe"):
+        write_lerobot(tmp_path / name, [7])
+    with pytest.raises(ShardError, match=r"several datasets.*lab/pour/, lab/wipe/"):
+        find_splits(tmp_path)
