@@ -11,11 +11,21 @@ YAML_BYTES = 4 * MIB
 FIELDS = 1024
 FRAMES = 10**9  # in one split; ABCD has 2.3 million
 FRAME_ID = 10**15
+EPISODES = 2_000_000  # in one split; the largest in Open X-Embodiment has under a million
+FOLDER_DEPTH = 64
+SIDE_FILES, SIDE_BYTES = 10_000, 128 * MIB  # CALVIN has five, of a few kB
+UNPACKED_BYTES, UNPACKED_RATIO = 128 * MIB, 500  # beyond the first, only constant data shrinks that much
 
 
 def check_size(size: int, limit: int, what: str) -> None:
     if size > limit:
         raise ShardError(f"{what} takes {size / MIB:,.0f} MiB, above the limit of {limit // MIB:,} MiB")
+
+
+def check_unpacked(size: int, packed_size: int, what: str) -> None:
+    """Refuse a small input that stands for a huge one."""
+    limit = UNPACKED_BYTES + UNPACKED_RATIO * packed_size
+    check_size(size, limit, f"{what}, unpacked from {packed_size:,} bytes,")
 
 
 def check_count(count: int, limit: int, things: str, where: str) -> None:

@@ -104,6 +104,7 @@ def split_of(
     bad += [unlike(e.where, own, fields) for e, own in zip(found, chosen) if frozenset(own) != usual]
     found = [episode for episode, own in zip(found, chosen) if frozenset(own) == usual]
 
+    limits.check_count(len(found), limits.EPISODES, "episodes", where)
     limits.check_count(sum(episode.length for episode in found), limits.FRAMES, "frames", where)
     spans = ranges.end_to_end([episode.length for episode in found])
     notes = [*notes]

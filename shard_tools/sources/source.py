@@ -11,7 +11,8 @@ from playshards.shard_tools import ranges
 from playshards.shard_tools.errors import ShardError, listed
 from playshards.shard_tools.fields import Field, Frame
 from playshards.shard_tools.format.annotations import AnnotationSet
-from playshards.shard_tools.sources.tree import Browser, file_head, local_path
+from playshards.shard_tools.sources.browser import Browser
+from playshards.shard_tools.sources.tree import file_head, local_path
 from playshards.shard_tools.storage.store import Location, is_url
 
 # How to read npz files of episodes: by what they mark, each as one episode, or as (episodes, time, ...).
@@ -78,7 +79,8 @@ class SourceSplit:
     episode_values: dict[str, list[Any]] = field(default_factory=dict)  # JSON values, one for each episode
     metadata: dict[str, Any] = field(default_factory=dict)  # JSON values: "fps", "names" by field, others
     other_fields: list[str] = field(default_factory=list)  # the fields that were not asked for
-    notes: list[str] = field(default_factory=list)  # for the summary: above all, what is not carried over
+    notes: list[str] = field(default_factory=list)  # for the summary: remarks, and side files left behind
+    gaps: list[str] = field(default_factory=list)  # as notes, about data that is not converted
 
     def annotation_file(self, name: str) -> str:
         return self.annotation_files.get(name, self.where)

@@ -1,30 +1,21 @@
-"""A source's files, the same way whether they lie in a folder or in a zip."""
+"""Reading a source's files, the same way whether they lie in a folder, a zip or a tar."""
 
+import io
 import os
-import re
+import stat
 import tempfile
-from array import array
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
-
-import numpy as np
+from typing import Any, BinaryIO
 
 from playshards.shard_tools import limits
 from playshards.shard_tools.errors import ShardError
-from playshards.shard_tools.format.manifest import check_name
-from playshards.shard_tools.sources import zip_format
+from playshards.shard_tools.sources import tar_format, zip_format
 from playshards.shard_tools.sources.zip_format import Member
-from playshards.shard_tools.storage.store import Location, is_url
-
-_NUMBERED = re.compile(r"(.*\D|)([0-9]{1,15})(\.npz)", re.IGNORECASE | re.DOTALL)
-_DESKTOP_LITTER = re.compile(
-    r"\._.*|__MACOSX|\.DS_Store|Thumbs\.db|desktop\.ini|\.ipynb_checkpoints|@eaDir|.*:Zone\.Identifier"
-)
+from playshards.shard_tools.storage.store import Location
 
 
 @contextmanager
@@ -32,10 +23,12 @@ def reading(where: str) -> Iterator[None]:
     """Turn a parser's complaint into a message that names the file."""
     try:
         yield
-    except (zip_format.BadZipError, ValueError) as error:
+    except (ValueError, OverflowError) as error:
         raise ShardError(f"{where} cannot be read: {error}") from None
     except OSError as error:
         raise ShardError(f"{where} cannot be read: {error.strerror or error}") from None
+    except (RecursionError, MemoryError):
+        raise ShardError(f"{where} cannot be read: it nests too deeply or claims too much memory") from None
 
 
 def local_path(location: Location) -> Path:
@@ -44,7 +37,7 @@ def local_path(location: Location) -> Path:
 
 def file_head(path: Path) -> bytes:
     """Enough of a file's first bytes to tell its format."""
-    with reading(str(path)), path.open("rb") as file:
+    with reading(str(path)), _open_regular(path) as file:
         return file.read(4096)
 
 
@@ -57,52 +50,33 @@ def file_stamp(path: Path) -> list[int]:
     return [status.st_size, status.st_mtime_ns]
 
 
-@dataclass(frozen=True)
-class NumberedFiles:
-    """The files `<stem><number><suffix>` as one array, since there can be millions.
-
-    A row is the number, its count of digits, and the rest of its `Member`.
-    """
-
-    stem: str
-    suffix: str
-    rows: np.ndarray
-
-    @property
-    def numbers(self) -> np.ndarray:
-        return self.rows[:, 0]
-
-    def take(self, rows: np.ndarray) -> "NumberedFiles":
-        return NumberedFiles(self.stem, self.suffix, self.rows[rows])
-
-    def name(self, number: int, digits: int) -> str:
-        return f"{self.stem}{number:0{digits}d}{self.suffix}"
-
-    def __iter__(self) -> Iterator[Member]:
-        return (Member(self.name(number, digits), *rest) for number, digits, *rest in self.rows.tolist())
+def _open_regular(path: Path, buffering: int = -1) -> BinaryIO:
+    if not stat.S_ISREG(path.stat().st_mode):  # reading a pipe or /dev/zero would never end
+        raise ValueError("it is not a regular file")
+    return path.open("rb", buffering)
 
 
-@dataclass
-class Listing:
-    """One folder's entries, without what desktops leave behind."""
+class _Slice(io.RawIOBase):
+    """A member of a tar as a file of its own."""
 
-    files: dict[str, Member] = field(default_factory=dict)
-    folders: set[str] = field(default_factory=set)
-    _numbered: dict[tuple[str, str], array] = field(default_factory=lambda: defaultdict(partial(array, "q")))
+    def __init__(self, archive: BinaryIO, member: Member) -> None:
+        self._descriptor, self._member, self._position = archive.fileno(), member, 0
 
-    def add(self, folder: str, name: str, member: Member) -> None:
-        if match := _NUMBERED.fullmatch(name):
-            prefix, digits, suffix = match.groups()
-            self._numbered[folder + prefix, suffix].extend((int(digits), len(digits), *member[1:]))
-        else:
-            self.files[name] = member
+    def readable(self) -> bool:
+        return True
 
-    def numbered(self) -> list[NumberedFiles]:
-        groups = sorted(self._numbered.items())
-        return [NumberedFiles(*key, np.frombuffer(rows, np.int64).reshape(-1, 7)) for key, rows in groups]
+    def seekable(self) -> bool:
+        return True
 
-    def other_npz(self) -> list[Member]:
-        return [member for name, member in sorted(self.files.items()) if name.lower().endswith(".npz")]
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._member.size)[whence])
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")[: max(0, self._member.size - self._position)]
+        count = os.preadv(self._descriptor, [view], self._member.offset + self._position)
+        self._position += count
+        return count
 
 
 @dataclass(frozen=True)
@@ -110,21 +84,28 @@ class Tree:
     """Reads members. It holds no listing, so it is cheap to send to a worker."""
 
     path: Path
-    zipped: bool
+    zipped: bool  # the path is a zip or a tar, not a folder
+    copy: tar_format.TemporaryTar | None = None  # what is read in place of a compressed tar
 
     def where(self, name: str) -> str:
         return str(self.path / name)
 
+    def size(self, member: Member) -> int:
+        return next(iter(self.stamp(member)), 0)
+
+    def stamp(self, member: Member) -> list[int]:
+        return [member.size, member.crc32] if self.zipped else file_stamp(self.path / member.name)
+
     def read(self, member: Member, limit: int) -> bytes | memoryview:
         where = self.where(member.name)
-        with (
-            reading(where),
-            (self.path if self.zipped else self.path / member.name).open("rb", buffering=0) as file,
-        ):
+        with reading(where), _open_regular(self._file_of(member), buffering=0) as file:
             if not self.zipped:
                 limits.check_size(os.fstat(file.fileno()).st_size, limit, where)
-                return file.readall()
+                return file.read()
             limits.check_size(max(member.size, member.packed_size), limit, where)
+            if member.method == tar_format.METHOD:
+                return os.pread(file.fileno(), member.size, member.offset)
+            limits.check_unpacked(member.size, member.packed_size, where)
             return zip_format.extract(partial(os.pread, file.fileno()), member)
 
     def read_metadata(self, member: Member) -> bytes:
@@ -133,67 +114,19 @@ class Tree:
     @contextmanager
     def open(self, member: Member) -> Iterator[BinaryIO]:
         """A member of any size, as a file that can seek."""
-        with reading(self.where(member.name)):
+        with reading(self.where(member.name)), _open_regular(self._file_of(member)) as file:
             if not self.zipped:
-                with (self.path / member.name).open("rb") as file:
-                    yield file
-                return
-            with self.path.open("rb") as archive, tempfile.TemporaryFile() as copy:
-                copy.writelines(zip_format.extract_in_pieces(archive, member))
-                copy.flush()
-                yield copy
+                yield file
+            elif member.method == tar_format.METHOD:
+                yield io.BufferedReader(_Slice(file, member))
+            else:
+                limits.check_unpacked(member.size, member.packed_size, self.where(member.name))
+                with tempfile.TemporaryFile() as copy:
+                    copy.writelines(zip_format.extract_in_pieces(file, member))
+                    copy.seek(0)
+                    yield copy
 
-    def stamp(self, member: Member) -> list[int]:
-        return [member.size, member.crc32] if self.zipped else file_stamp(self.path / member.name)
-
-
-class Browser:
-    """Lists the folders of a source. Folder names end with a slash, and the top is the empty name."""
-
-    def __init__(self, source: Location) -> None:
-        if is_url(source):
-            raise ShardError(f"{source}: the source must be a local folder or zip")
-        path = local_path(source)
-        if not path.exists():
-            raise ShardError(f"{path} does not exist")
-        self.tree = Tree(path, zipped=not path.is_dir())
-        self._listings: dict[str, Listing] = {}
-        if self.tree.zipped:
-            self._list_zip()
-
-    def __getitem__(self, folder: str) -> Listing:
-        if folder not in self._listings:
-            listing = self._listings[folder] = Listing()
-            if not self.tree.zipped:
-                with reading(self.tree.where(folder)), os.scandir(self.tree.path / folder) as entries:
-                    for entry in entries:
-                        if _DESKTOP_LITTER.fullmatch(entry.name):
-                            continue
-                        if entry.is_dir():
-                            listing.folders.add(entry.name)
-                        else:
-                            listing.add(folder, entry.name, Member(folder + entry.name))
-        return self._listings[folder]
-
-    def _list_zip(self) -> None:
-        homes: dict[str, str | None] = {}
-        with reading(str(self.tree.path)), self.tree.path.open("rb") as archive:
-            for member in zip_format.members(archive):
-                spelled, _, name = member.name.replace("\\", "/").rpartition("/")
-                if spelled not in homes:
-                    homes[spelled] = self._register(spelled)
-                folder = homes[spelled]
-                if folder is not None and name and not _DESKTOP_LITTER.fullmatch(name):
-                    self[folder].add(folder, name, Member(folder + name, *member[1:]))
-
-    def _register(self, spelled: str) -> str | None:
-        """Enter a zip's folder and its parents, and return its name unless it is litter."""
-        folder = ""
-        for part in spelled.split("/"):
-            if _DESKTOP_LITTER.fullmatch(part):
-                return None
-            if part not in ("", "."):
-                check_name(folder + part, str(self.tree.path))
-                self[folder].folders.add(part)
-                folder += f"{part}/"
-        return folder
+    def _file_of(self, member: Member) -> Path:
+        if self.copy and not self.copy.path.exists():
+            raise ValueError(f"its unpacked copy {self.copy.path} is not on this machine; unpack it yourself")
+        return self.copy.path if self.copy else self.path if self.zipped else self.path / member.name

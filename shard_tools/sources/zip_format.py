@@ -1,18 +1,22 @@
 """Just enough of the zip format for datasets and the npz files inside them.
 
-`zipfile` builds an object per member, a gigabyte for ABCD, and inflates with zlib. This reads the
-directory as a stream and inflates with libdeflate, which is about four times as fast.
+`zipfile` cannot do the job: it builds an object per member, over a gigabyte for ABCD, and lacks Deflate64.
 """
 
+import bz2
 import io
 import struct
 import zipfile
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import BinaryIO, NamedTuple
 
 import deflate
 import inflate64
 from zlib_ng.zlib_ng import crc32
+
+from playshards.shard_tools import limits
+from playshards.shard_tools.sources.unsupported import unsupported_kind
 
 _END = struct.Struct("<4s4H2LH")
 _END64 = struct.Struct("<4sQ2H2L4Q")
@@ -21,9 +25,11 @@ _ENTRY = struct.Struct("<4s4xHH4x3L3H8xL")
 _LOCAL = struct.Struct("<4s22xHH")
 _DEFLATE64 = 9  # Windows Explorer uses it for large archives
 _ENCRYPTED = -1
+_UTF8_FLAG = 0x800
+_MOST_DEFLATION = 1032  # the ratio that no deflate stream exceeds
 
 
-class BadZipError(Exception):
+class BadZipError(ValueError):
     pass
 
 
@@ -51,7 +57,7 @@ def members(file: BinaryIO) -> Iterator[Member]:
                 size, packed, offset = _widened(
                     rest[lengths[0] : lengths[0] + lengths[1]], size, packed, offset
                 )
-            name = rest[: lengths[0]].decode("utf-8", "replace")
+            name = rest[: lengths[0]].decode("utf-8" if flags & _UTF8_FLAG else "cp437")
             yield Member(name, offset + shift, packed, size, crc, _ENCRYPTED if flags & 1 else method)
     except struct.error:
         raise BadZipError("its directory is damaged") from None
@@ -64,6 +70,9 @@ def _seek_directory(file: BinaryIO) -> tuple[int, int]:
     tail = file.read()
     end = tail.rfind(b"PK\5\6")
     if end < 0:
+        file.seek(0)
+        if kind := unsupported_kind(file.read(64)):
+            raise BadZipError(f"it is {kind}")
         raise BadZipError(
             "it is empty" if not length else "it is truncated or is not a zip: it has no directory"
         )
@@ -88,6 +97,21 @@ def _widened(extra: bytes, *values: int) -> list[int]:
     if max(wide) >> 62:
         raise BadZipError("its directory is damaged")
     return [wide.pop(0) if value == 0xFFFFFFFF else value for value in values]
+
+
+def check_claims(member: Member, archive_bytes: int) -> None:
+    """Refuse, without unpacking it, a member whose size the archive cannot hold."""
+    if member.method in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        most = member.packed_size * (_MOST_DEFLATION if member.method else 1)
+        if member.size > most or member.offset + member.packed_size > archive_bytes:
+            raise BadZipError(f"it is too small to hold the {member.size:,} bytes of {member.name}")
+    else:
+        limits.check_unpacked(member.size, min(member.packed_size, archive_bytes), member.name)
+
+
+def seek_data(archive: BinaryIO, member: Member) -> int:
+    archive.seek(member.offset)
+    return archive.seek(_data_offset(archive.read(_LOCAL.size), member))
 
 
 def _data_offset(header: bytes | memoryview, member: Member) -> int:
@@ -117,30 +141,35 @@ def extract(read: Callable[[int, int], bytes | memoryview], member: Member) -> b
 
 def extract_in_pieces(archive: BinaryIO, member: Member) -> Iterator[bytes]:
     """As `extract`, for members too large to hold in memory."""
-    archive.seek(member.offset)
-    archive.seek(_data_offset(archive.read(_LOCAL.size), member))
+    seek_data(archive, member)
     return _pieces(archive, member)
 
 
 def _pieces(packed: BinaryIO, member: Member) -> Iterator[bytes]:
+    running = size = 0
     try:
-        if member.method == _DEFLATE64:
-            inflater, running, size = inflate64.Inflater(), 0, 0
-            for done in range(0, member.packed_size, 4096):
-                piece = inflater.inflate(packed.read(min(4096, member.packed_size - done)))
-                running, size = crc32(piece, running), size + len(piece)
-                if size > member.size:
-                    break
-                yield piece
-            if (size, running) != (member.size, member.crc32):
-                raise ValueError("the checksum does not match")
-            return
-        info = zipfile.ZipInfo()
-        info.compress_type, info.compress_size = member.method, member.packed_size
-        info.file_size, info.CRC = member.size, member.crc32
-        stream = zipfile.ZipExtFile(packed, "r", info)
-        yield from iter(lambda: stream.read(1 << 20), b"")
+        for piece in _unpacked(packed, member):
+            running, size = crc32(piece, running), size + len(piece)
+            if size > member.size:
+                break
+            yield piece
     except NotImplementedError:
         raise BadZipError(f"it uses zip compression method {member.method}, which is not supported") from None
     except Exception as error:  # each decompressor has its own exception class
         raise BadZipError(f"its compressed data is damaged ({error})") from None
+    if (size, running) != (member.size, member.crc32):
+        raise BadZipError("its checksum does not match")
+
+
+def _unpacked(packed: BinaryIO, member: Member) -> Iterator[bytes]:
+    """Pieces that stay small however well the member is compressed."""
+    if member.method == _DEFLATE64:
+        inflater, steps = inflate64.Inflater(), range(0, member.packed_size, 4096)
+        return (inflater.inflate(packed.read(min(4096, member.packed_size - done))) for done in steps)
+    if member.method == zipfile.ZIP_BZIP2:  # zipfile would unpack gigabytes in one read
+        return iter(partial(bz2.BZ2File(packed).read, limits.MIB), b"")
+    info = zipfile.ZipInfo()
+    info.compress_type, info.compress_size = member.method, member.packed_size
+    info.file_size, info.CRC = member.size, member.crc32
+    step = 4096 if member.method == zipfile.ZIP_LZMA else limits.MIB
+    return iter(partial(zipfile.ZipExtFile(packed, "r", info).read, step), b"")

@@ -1,5 +1,6 @@
 """Sources with one npz per frame, as CALVIN and TACO have."""
 
+import io
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,9 +11,10 @@ from playshards.shard_tools import limits, ranges
 from playshards.shard_tools.errors import ShardError, listed
 from playshards.shard_tools.fields import Field, Frame, check_frame, fields_of
 from playshards.shard_tools.format.manifest import checksum_of
-from playshards.shard_tools.sources.npz.npy_format import load_npz
+from playshards.shard_tools.sources.browser import Listing, NumberedFiles
+from playshards.shard_tools.sources.npz.npy_format import array_members, load_npz
 from playshards.shard_tools.sources.source import check_wanted
-from playshards.shard_tools.sources.tree import Listing, NumberedFiles, Tree
+from playshards.shard_tools.sources.tree import Tree
 from playshards.shard_tools.sources.zip_format import Member
 
 FILE_BYTES = 2 * limits.FRAME_BYTES
@@ -28,25 +30,31 @@ class FrameFiles:
     @classmethod
     def sampled(
         cls, tree: Tree, files: NumberedFiles, needed: np.ndarray, wanted: Sequence[str] | None
-    ) -> "FrameFiles":
-        """Learn the fields from several frames, so that one odd frame takes the blame and not all others."""
+    ) -> tuple["FrameFiles", list[str]]:
+        """The frames, and the fields that were not wanted.
+
+        The fields are learnt from several frames, so that one odd frame takes the blame and not all others.
+        """
         candidates = cls(tree, files, [], wanted).part(needed).files
         rows = np.unique(np.linspace(0, len(candidates.rows) - 1, 7).astype(np.int64))
         votes: Counter[tuple[Field, ...]] = Counter()
-        faults = []
+        faults, present = [], set[str]()
         for member in candidates.take(rows):
             where = tree.where(member.name)
             try:
                 content = tree.read(member, FILE_BYTES)
                 frame = load_npz(content, where, wanted)
-                if wanted and len(frame) < len(set(wanted)):
-                    check_wanted(wanted, load_npz(content, where), where)
+                names = array_members(io.BytesIO(content)).keys()
+                check_wanted(wanted, names, where)
+                present |= names
                 votes[tuple(fields_of(frame, where))] += 1
             except ShardError as error:
                 faults.append(error)
         if not votes:
             raise faults[0]
-        return cls(tree, files, list(votes.most_common(1)[0][0]), wanted)
+        return cls(tree, files, list(votes.most_common(1)[0][0]), wanted), sorted(
+            present - set(wanted or present)
+        )
 
     def part(self, clips: np.ndarray) -> "FrameFiles":
         numbers = self.files.numbers

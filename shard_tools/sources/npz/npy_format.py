@@ -1,4 +1,7 @@
-"""npy and npz bytes to arrays, in native byte order, without executing pickles."""
+"""npy and npz bytes to arrays, in native byte order, without executing pickles.
+
+NumPy parses the headers. `np.load` cannot do the rest: it allocates whatever size a header claims.
+"""
 
 import io
 import math
@@ -24,6 +27,10 @@ class Header(NamedTuple):
     dtype: np.dtype
     length: int
 
+    @property
+    def data_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
 
 def parse_header(content: bytes | memoryview) -> Header:
     if len(content) < 12 or content[:6] != b"\x93NUMPY":
@@ -38,9 +45,14 @@ def _parse_header(header: bytes) -> Header:
     major, _ = np.lib.format.read_magic(stream)
     read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
     try:
-        return Header(*read(stream), len(header))
+        parsed = Header(*read(stream), len(header))
     except (TokenError, SyntaxError, TypeError):
         raise ValueError("its npy header is damaged") from None
+    # An array of no bytes could claim any number of rows.
+    hollow = not parsed.data_bytes and math.prod(filter(None, parsed.shape)) > limits.FRAME_BYTES
+    if hollow or min(parsed.shape, default=0) < 0:
+        raise ValueError(f"its npy header claims the impossible shape {parsed.shape}")
+    return parsed
 
 
 def native(array: np.ndarray) -> np.ndarray:
@@ -82,6 +94,7 @@ def load_npz(
     with reading(where):
         members = array_members(io.BytesIO(view))
     chosen = {name: member for name, member in members.items() if wanted is None or name in wanted}
+    limits.check_count(len(chosen), limits.FIELDS, "fields", where)
     size = sum(max(0, member.size - HEADER_SLACK) for member in chosen.values())
     limits.check_size(size, limits.FRAME_BYTES, f"{where}: one frame")
     arrays = {}

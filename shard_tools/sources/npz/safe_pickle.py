@@ -3,9 +3,14 @@
 import io
 import math
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+
+from playshards.shard_tools import limits
+
+_CONTAINER_BYTES = 64  # about what Python needs for an empty list
 
 
 class _Inert:
@@ -66,8 +71,22 @@ _OTHERS: dict[tuple[str, str], Any] = {
 }
 
 
+def _as_list(load_tuple: Callable[[Any], None]) -> Callable[[Any], None]:
+    def load(unpickler: Any) -> None:
+        load_tuple(unpickler)
+        unpickler.stack[-1] = list(unpickler.stack[-1])
+
+    return load
+
+
 # The pure-Python unpickler keeps its memo in a dict; the C one allocates as far as the largest index named.
 class _Unpickler(pickle._Unpickler):
+    dispatch = dict(pickle._Unpickler.dispatch)  # noqa: RUF012
+    dispatch[pickle.BYTEARRAY8[0]] = dispatch[pickle.BINBYTES8[0]]  # which allocates only what it has read
+    # Tuples become lists at once, since hashing nested, shared tuples as a key would never end.
+    for code in pickle.TUPLE + pickle.EMPTY_TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3:
+        dispatch[code] = _as_list(dispatch[code])
+
     def find_class(self, module: str, name: str) -> Any:
         package = module.partition(".")[0].replace("__builtin__", "builtins")
         if package == "numpy" and name in _NUMPY:
@@ -83,37 +102,50 @@ class _Unpickler(pickle._Unpickler):
 
 def loads(data: bytes) -> Any:
     """Object arrays come back as nested lists, or as their one element if they have no axes."""
-    return _plain(_Unpickler(io.BytesIO(data), encoding="latin1").load(), {})
+    return _Resolver(len(data)).plain(_Unpickler(io.BytesIO(data), encoding="latin1").load())
 
 
-def _plain(value: Any, seen: dict[int, Any]) -> Any:
-    if not isinstance(value, _Inert | dict | list | tuple):
-        return value
-    if id(value) not in seen:  # shared parts are converted once
-        seen[id(value)] = _converted(value, seen)
-    return seen[id(value)]
+class _Resolver:
+    """Turns stand-ins into plain data. A shared part is converted once, but counts each time it is used."""
 
+    def __init__(self, pickle_bytes: int) -> None:
+        self._pickle_bytes, self._unfolded = pickle_bytes, 0
+        self._seen: dict[int, tuple[Any, int]] = {}
 
-def _converted(value: Any, seen: dict[int, Any]) -> Any:
-    if isinstance(value, dict):
-        return {_plain(key, seen): _plain(item, seen) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item, seen) for item in value]
-    if isinstance(value, _Config):
-        return _plain(value.state["_content" if "_content" in value.state else "_val"], seen)
-    if isinstance(value, _Scalar):
-        return _array(value.args[1], value.args[0], (), "C").item() if value.args[1] else ""
-    if isinstance(value, _BufferArray):
-        return _array(*value.args[:4])
-    if not isinstance(value, _Array):
-        raise pickle.UnpicklingError("it holds something other than arrays and plain containers")
-    shape, dtype, fortran, data = value.state[-4:]
-    if not isinstance(data, list):
-        return _array(data, dtype, shape, "F" if fortran else "C")
-    if math.prod(shape) != len(data):
-        raise pickle.UnpicklingError("an array's shape does not match its content")
-    items = np.fromiter(_plain(data, seen), dtype=object, count=len(data))
-    return items.reshape(shape).tolist() if data else []
+    def plain(self, value: Any) -> Any:
+        if not isinstance(value, _Inert | dict | list):
+            self._unfolded += len(value) if isinstance(value, str | bytes) else 8
+            return value
+        before = self._unfolded
+        if id(value) not in self._seen:
+            result = self._converted(value)
+            own = result.itemsize * math.prod(filter(None, result.shape)) if type(result) is np.ndarray else 0
+            self._seen[id(value)] = result, self._unfolded - before + own + _CONTAINER_BYTES
+        result, size = self._seen[id(value)]
+        self._unfolded = before + size
+        limits.check_unpacked(self._unfolded, self._pickle_bytes, "its content")
+        return result
+
+    def _converted(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self.plain(key): self.plain(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.plain(item) for item in value]
+        if isinstance(value, _Config):
+            return self.plain(value.state["_content" if "_content" in value.state else "_val"])
+        if isinstance(value, _Scalar):
+            return self.plain(_array(value.args[1], value.args[0], (), "C").item() if value.args[1] else "")
+        if isinstance(value, _BufferArray):
+            return _array(*value.args[:4])
+        if not isinstance(value, _Array):
+            raise pickle.UnpicklingError("it holds something other than arrays and plain containers")
+        shape, dtype, fortran, data = value.state[-4:]
+        if not isinstance(data, list):
+            return _array(data, dtype, shape, "F" if fortran else "C")
+        if math.prod(map(int, shape)) != len(data):
+            raise pickle.UnpicklingError("an array's shape does not match its content")
+        items = np.fromiter(self.plain(data), dtype=object, count=len(data))
+        return items.reshape(shape).tolist() if data else []
 
 
 def _array(data: Any, dtype: _Dtype, shape: tuple[int, ...], order: Any) -> np.ndarray:

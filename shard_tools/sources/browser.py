@@ -1,0 +1,187 @@
+"""Listing a source's folders, the same way whether it is a folder, an archive or a lone file."""
+
+import os
+import re
+import zipfile
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from playshards.shard_tools import limits
+from playshards.shard_tools.errors import ShardError
+from playshards.shard_tools.format.manifest import check_name
+from playshards.shard_tools.sources import tar_format, zip_format
+from playshards.shard_tools.sources.tree import Tree, file_head, local_path, reading
+from playshards.shard_tools.sources.zip_format import Member
+from playshards.shard_tools.storage.store import Location, is_url
+
+_NUMBERED = re.compile(r"(.*\D|)([0-9]{1,15})(\.npz)", re.IGNORECASE | re.DOTALL)
+_DESKTOP_LITTER = re.compile(
+    r"\._.*|__MACOSX|\.DS_Store|Thumbs\.db|desktop\.ini|\.ipynb_checkpoints|@eaDir|.*:Zone\.Identifier"
+)
+
+
+@dataclass(frozen=True)
+class NumberedFiles:
+    """The files `<stem><number><suffix>` as one array, since there can be millions.
+
+    A row is the number, its count of digits, and the rest of its `Member`.
+    """
+
+    stem: str
+    suffix: str
+    rows: np.ndarray
+
+    @property
+    def numbers(self) -> np.ndarray:
+        return self.rows[:, 0]
+
+    def take(self, rows: np.ndarray) -> "NumberedFiles":
+        return NumberedFiles(self.stem, self.suffix, self.rows[rows])
+
+    def name(self, number: int, digits: int) -> str:
+        return f"{self.stem}{number:0{digits}d}{self.suffix}"
+
+    def __iter__(self) -> Iterator[Member]:
+        return (Member(self.name(number, digits), *rest) for number, digits, *rest in self.rows.tolist())
+
+
+@dataclass
+class Listing:
+    """One folder's entries, without what desktops leave behind."""
+
+    files: dict[str, Member] = field(default_factory=dict)
+    folders: set[str] = field(default_factory=set)
+    _numbered: dict[tuple[str, str], array] = field(default_factory=lambda: defaultdict(partial(array, "q")))
+
+    def add(self, folder: str, name: str, member: Member) -> None:
+        if match := _NUMBERED.fullmatch(name):
+            prefix, digits, suffix = match.groups()
+            self._numbered[folder + prefix, suffix].extend((int(digits), len(digits), *member[1:]))
+        else:
+            self.files[name] = member
+
+    def numbered(self) -> list[NumberedFiles]:
+        groups = sorted(self._numbered.items())
+        return [NumberedFiles(*key, np.frombuffer(rows, np.int64).reshape(-1, 7)) for key, rows in groups]
+
+    def has_npz(self) -> bool:
+        return bool(self._numbered or self.other_npz())
+
+    def npz_count(self) -> int:
+        return sum(len(group.rows) for group in self.numbered()) + len(self.other_npz())
+
+    def npz(self) -> list[Member]:
+        return [*(member for group in self.numbered() for member in group), *self.other_npz()]
+
+    def other_npz(self) -> list[Member]:
+        return [member for name, member in sorted(self.files.items()) if name.lower().endswith(".npz")]
+
+
+class Browser:
+    """Lists the folders of a source. Folder names end with a slash, and the top is the empty name.
+
+    A file that is no archive, or is an npz, appears as a folder that holds that file alone.
+    """
+
+    def __init__(self, source: Location) -> None:
+        if is_url(source):
+            raise ShardError("the source must be a local folder or file, not a URL: download it first")
+        self.path = path = local_path(source)
+        if not path.exists():
+            raise ShardError(f"{path} does not exist")
+        self.tree = Tree(path, zipped=not path.is_dir())
+        self.lone = False
+        self._listings: dict[str, Listing] = {}
+        if self.tree.zipped:
+            with reading(str(path)):
+                self._list_file(path)
+
+    def __getitem__(self, folder: str) -> Listing:
+        if folder not in self._listings:
+            self._listings[folder] = Listing() if self.tree.zipped else self._list_folder(folder)
+        return self._listings[folder]
+
+    def walk(self, top: str) -> Iterator[str]:
+        """A folder and those below it. One that links lead to a second time is visited once."""
+        folders, seen = [top], {self._identity(top): top}
+        for folder in folders:
+            yield folder
+            self._check_depth(folder)
+            inner = [f"{folder}{name}/" for name in sorted(self[folder].folders)]
+            for name in sorted(inner, key=lambda name: os.path.islink(self.tree.where(name))):  # noqa: PTH114
+                first = seen.setdefault(self._identity(name), name)
+                if first == name:
+                    folders.append(name)
+                elif name.startswith(first):
+                    raise ShardError(
+                        f"{self.tree.where(name)} is a link to a folder that holds it, so its folders "
+                        f"nest deeper than the limit of {limits.FOLDER_DEPTH}. Remove the link."
+                    )
+
+    def _identity(self, folder: str) -> str:
+        return folder if self.tree.zipped else os.path.realpath(self.tree.path / folder)
+
+    def _check_depth(self, folder: str) -> None:
+        where = f"{self.tree.where(folder[:100])}..."
+        limits.check_count(folder.count("/"), limits.FOLDER_DEPTH, "nested folders", where)
+
+    def _list_folder(self, folder: str) -> Listing:
+        listing = Listing()
+        with reading(self.tree.where(folder)), os.scandir(self.tree.path / folder) as entries:
+            for entry in entries:
+                if _DESKTOP_LITTER.fullmatch(entry.name):
+                    continue
+                # Unlike the entry's own test, isdir does not raise for a link that leads to itself.
+                if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # noqa: PTH112
+                    listing.folders.add(entry.name)
+                else:
+                    listing.add(folder, entry.name, Member(folder + entry.name))
+        return listing
+
+    def _list_file(self, path: Path) -> None:
+        head = file_head(path)
+        if tar_format.is_tar(head):
+            self._enter(tar_format.members(path))
+        elif copy := tar_format.unpacked(path, head):
+            self.tree = Tree(path, zipped=True, copy=copy)
+            self._enter(tar_format.members(copy.path))
+        elif (head.startswith(b"PK") or not head or zipfile.is_zipfile(path)) and not _is_npz(path):
+            with path.open("rb") as archive:
+                self._enter(zip_format.members(archive))
+        else:
+            self.tree, self.lone = Tree(path.parent, zipped=False), True
+            self._listings[""] = Listing({path.name: Member(path.name)})
+
+    def _enter(self, members: Iterator[Member]) -> None:
+        homes: dict[str, str | None] = {}
+        for member in members:
+            spelled, _, name = member.name.replace("\\", "/").rpartition("/")
+            if spelled not in homes:
+                homes[spelled] = self._register(spelled)
+            folder = homes[spelled]
+            if folder is not None and name and not _DESKTOP_LITTER.fullmatch(name):
+                self[folder].add(folder, name, Member(folder + name, *member[1:]))
+
+    def _register(self, spelled: str) -> str | None:
+        """Enter an archive's folder and its parents, and return its name unless it is litter."""
+        self._check_depth(f"{spelled}/")
+        folder = ""
+        for part in spelled.split("/"):
+            if _DESKTOP_LITTER.fullmatch(part):
+                return None
+            if part not in ("", "."):
+                check_name(folder + part, str(self.tree.path))
+                self[folder].folders.add(part)
+                folder += f"{part}/"
+        return folder
+
+
+def _is_npz(path: Path) -> bool:
+    with path.open("rb") as archive:
+        return all(member.name.endswith(".npy") for member in zip_format.members(archive))

@@ -1,0 +1,133 @@
+"""The episodes of one npz: a single one, several end to end, or a stack of them."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+from playshards.shard_tools import limits
+from playshards.shard_tools.errors import ShardError, listed
+from playshards.shard_tools.sources.episode_list import Episode, plain
+from playshards.shard_tools.sources.npz import resets
+from playshards.shard_tools.sources.npz.arrays import Arrays, ArraySteps, open_arrays
+from playshards.shard_tools.sources.npz.timeline import VALUE_SIZE, NotAnEpisodeError, timeline
+from playshards.shard_tools.sources.source import Source, check_wanted
+from playshards.shard_tools.sources.zip_format import Member
+
+SENTENCE_NAME = re.compile(
+    r"(.*/)?((natural_)?(lang|language|task)(_instruction|_description|_goal)?|instruction|sentence|text|prompt)s?"
+)
+
+
+@dataclass
+class Findings:
+    episodes: list[Episode] = field(default_factory=list)
+    arrays: set[str] = field(default_factory=set)  # all that could be fields
+    not_carried: set[str] = field(default_factory=set)
+    notes: list[str] = field(default_factory=list)
+
+
+def inspect(source: Source, members: Sequence[Member], values: Mapping[str, Any]) -> Findings:
+    """The episodes of a file, or of several that each hold some of the arrays. Each gets the `values`."""
+    found = Findings()
+    with open_arrays(source.browser.tree, members) as arrays:
+        _check_time_axis(arrays)
+        check_wanted(source.wanted, arrays.headers, arrays.where)
+        parts: Iterator[Arrays] = iter([arrays])
+        if source.npz_layout == "stacked" or (source.npz_layout == "auto" and _is_stack(arrays, found.notes)):
+            count = max(filter(None, arrays.shapes.values()), key=math.prod)[0]
+            limits.check_count(count, limits.EPISODES, "episodes", arrays.where)
+            parts = (arrays.row(number, count) for number in range(count))
+        for part in parts:
+            _add_episodes(found, source, part, values)
+    return found
+
+
+def _check_time_axis(arrays: Arrays) -> None:
+    shapes = arrays.shapes
+    one_frame = any(name.startswith("rgb_") and len(shape) == 3 for name, shape in shapes.items())
+    flagged = any(resets.is_marker(name) and math.prod(shape) > 1 for name, shape in shapes.items())
+    if one_frame or not (flagged or any(len(shape) > 1 for shape in shapes.values())):
+        pickled = [name for name, header in arrays.headers.items() if header.dtype.hasobject]
+        hint = f" (pickled objects cannot be stored: {listed(pickled, 5)})" if pickled else ""
+        raise NotAnEpisodeError(f"{arrays.where} has no arrays with a time axis{hint}")
+
+
+def _is_stack(arrays: Arrays, notes: list[str]) -> bool:
+    """(20, 100, 11) may be 20 episodes or 20 steps. Only lengths or flags can settle it."""
+    deep = {name: shape for name, shape in arrays.shapes.items() if len(shape) > 1}
+    seconds = [shape[1] for shape in deep.values()]
+    if not deep or min(seconds) < max(2, max(seconds) - 1):
+        return False
+    name, shape = max(deep.items(), key=lambda item: len(item[1]))
+    flags = {name: arrays.whole(name) for name in deep if resets.is_marker(name)}
+    marks_each_row = any(
+        (f[:, -1].all() and not f[:, 0].any()) or (f[:, 0].all() and not f[:, 1].any())
+        for f in flags.values()
+    )
+    has_lengths = any(resets.is_lengths(other) and s == shape[:1] for other, s in arrays.shapes.items())
+    if marks_each_row or (has_lengths and len(shape) > 2):
+        notes.append("the arrays were read as (episodes, time, ...); --npz-layout whole reads time first")
+        return True
+    doubt = (
+        f"{name} {shape} is ambiguous: its first axis may be the steps of one episode (--npz-layout whole), "
+        "or episodes (--npz-layout stacked)"
+    )
+    if marking := [name for name, f in flags.items() if f[:-1].any()]:
+        raise ShardError(f"{arrays.where}: {listed(marking)} marks resets, but {doubt}. Pass one of these.")
+    if len(shape) in (3, 5):  # with four axes it is a camera
+        notes.append(f"{doubt}. It was read as steps")
+    return False
+
+
+def _add_episodes(found: Findings, source: Source, arrays: Arrays, values: Mapping[str, Any]) -> None:
+    line = timeline(arrays, source.wanted or (), follow_marks=source.npz_layout != "whole")
+    count, steps = len(line.bounds) - 1, line.bounds[-1]
+    held = {name: _value(arrays, name, count) for name in line.others}
+    found.not_carried |= {name for name in held if held[name] is None}
+    found.arrays |= arrays.shapes.keys() - held.keys()
+    found.notes += [note for note in line.notes if note not in found.notes]
+    for number, (start, stop) in enumerate(pairwise(line.bounds)):
+        own, length, sentence = dict(values), stop - start + line.extra, ""
+        for name, value in held.items():
+            if value is not None and count > 1 and arrays.headers[name].shape[:1] == (count,):
+                value = value[number]
+            if not sentence and SENTENCE_NAME.fullmatch(name):
+                first = start + number if isinstance(value, list) and len(value) == steps + count else start
+                if sentence := _sentence(value, first, length, steps):
+                    continue
+            if value is not None:
+                own[name] = value
+        reader = ArraySteps(
+            source.browser.tree, arrays.homes, length, start, number * line.extra, arrays.stack_row
+        )
+        where = f"{arrays.where}, episode {number}" if count > 1 else arrays.where
+        found.episodes.append(Episode(where, length, line.fields, reader, sentence, own))
+
+
+def _value(arrays: Arrays, name: str, episodes: int) -> Any:
+    """Text or a few numbers as JSON values, or None for what cannot be kept."""
+    header = arrays.headers[name]
+    size = math.prod(header.shape[1:] if header.shape[:1] == (episodes,) else header.shape)
+    is_text = header.dtype.kind in "OSU" and SENTENCE_NAME.fullmatch(name)
+    if not is_text and (size > VALUE_SIZE or header.dtype.kind not in "biufSU"):
+        return None
+    try:
+        return plain(arrays.whole(name))
+    except ShardError:
+        if not header.dtype.hasobject:
+            raise
+        return None  # a pickle of something other than plain data
+
+
+def _sentence(value: Any, first: int, length: int, steps: int) -> Any:
+    """One sentence, or one for each step, or "" if the value is neither."""
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    if isinstance(value, list) and len(value) >= steps - 1:
+        own = value[first : first + length]
+        own += own[-1:] * (length - len(own))
+        return own if all(isinstance(text, str) for text in own) else ""
+    return value if isinstance(value, str) else ""
