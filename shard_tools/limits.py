@@ -12,6 +12,7 @@ FIELDS = 1024
 FRAMES = 10**9  # in one split; ABCD has 2.3 million
 FRAME_ID = 10**15
 EPISODES = 2_000_000  # in one split; the largest in Open X-Embodiment has under a million
+ARRAYS = 16 * FIELDS  # in one npz, of which --fields may choose some
 FOLDER_DEPTH = 64
 SIDE_FILES, SIDE_BYTES = 10_000, 128 * MIB  # CALVIN has five, of a few kB
 UNPACKED_BYTES, UNPACKED_RATIO = 128 * MIB, 500  # beyond the first, only constant data shrinks that much

@@ -90,3 +90,11 @@ def test_the_simulators_zip(samples, tmp_path):
     convert(samples / "calvin_sim.zip", tmp_path)
     assert verify(tmp_path, samples / "calvin_sim.zip") == []
     assert WindowDataset(tmp_path / "training")[0]["scene"] == "calvin_scene_D"
+
+
+def test_a_lone_episode_loads_with_no_flags(samples, tmp_path):
+    path = max((samples / "real/drq").iterdir())
+    convert(path, tmp_path)
+    window, episode = WindowDataset(tmp_path)[3, 16], np.load(path)
+    assert np.array_equal(window["rgb_obs"]["observation"][:16], episode["observation"][3:19])
+    assert np.array_equal(window["actions"][:16], episode["action"][3:19])

@@ -184,4 +184,7 @@ class Browser:
 
 def _is_npz(path: Path) -> bool:
     with path.open("rb") as archive:
-        return all(member.name.endswith(".npy") for member in zip_format.members(archive))
+        names = (member.name for member in zip_format.members(archive))
+        if path.suffix == ".npz":
+            return not any(name.lower().endswith(".npz") for name in names)
+        return all(name.endswith(".npy") for name in names)

@@ -53,6 +53,8 @@ def members(file: BinaryIO) -> Iterator[Member]:
                 raise BadZipError("its directory is damaged")
             rest = file.read(sum(lengths))
             remaining -= _ENTRY.size + len(rest)
+            if remaining < 0:
+                raise BadZipError("its directory is damaged")
             if 0xFFFFFFFF in (size, packed, offset):
                 size, packed, offset = _widened(
                     rest[lengths[0] : lengths[0] + lengths[1]], size, packed, offset
@@ -99,8 +101,13 @@ def _widened(extra: bytes, *values: int) -> list[int]:
     return [wide.pop(0) if value == 0xFFFFFFFF else value for value in values]
 
 
-def check_claims(member: Member, archive_bytes: int) -> None:
-    """Refuse, without unpacking it, a member whose size the archive cannot hold."""
+def check_entry(archive: BinaryIO, member: Member) -> None:
+    """Refuse, without unpacking it, a member whose name is damaged or whose size the archive cannot hold."""
+    archive.seek(member.offset)
+    name = archive.read(_LOCAL.unpack(archive.read(_LOCAL.size).ljust(_LOCAL.size))[1])
+    if member.name not in (name.decode("utf-8", "replace"), name.decode("cp437")):
+        raise BadZipError("its directory is damaged")
+    archive_bytes = archive.seek(0, io.SEEK_END)
     if member.method in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         most = member.packed_size * (_MOST_DEFLATION if member.method else 1)
         if member.size > most or member.offset + member.packed_size > archive_bytes:

@@ -128,7 +128,9 @@ CLAIMS = {
         "impossible shape",
     ),
     "a reset at every step": (
-        lambda folder: np.savez_compressed(folder / "a.npz", actions=np.ones((3_000_000, 1), "u1"), is_first=np.ones(3_000_000, bool)),
+        lambda folder: np.savez_compressed(
+            folder / "a.npz", actions=np.ones((3_000_000, 1), "u1"), is_first=np.ones(3_000_000, bool)
+        ),
         "episodes, above the limit",
     ),
     "nested, shared lists": (annotation(shared_lists()), "above the limit"),

@@ -46,7 +46,10 @@ def column(split, name):
 
 MARKS = {
     "D4RL": {"terminals": flags([6]), "timeouts": flags([18, 27])},
-    "Gymnasium, as floats": {"terminated": flags([6], "f4")[:, None], "truncated": flags([18], "f4")[:, None]},
+    "Gymnasium, as floats": {
+        "terminated": flags([6], "f4")[:, None],
+        "truncated": flags([18], "f4")[:, None],
+    },
     "dones": {"Dones": flags([6, 18, 27], "i8")},
     "Dreamer": {"is_first": flags([0, 7, 19]), "is_last": flags([6, 18, 27])},
     "Stable Baselines": {"episode_starts": flags([0, 7, 19]), "episode_returns": np.ones(3)},
@@ -87,7 +90,7 @@ def test_a_flag_that_stays_on_to_the_end_is_no_reset(tmp_path):
 
 
 def test_marks_that_do_not_fit_are_refused(tmp_path):
-    with pytest.raises(ShardError, match="episode_lengths seems to mark its episodes.*--npz-layout whole"):
+    with pytest.raises(ShardError, match=r"episode_lengths seems to mark its episodes.*--npz-layout whole"):
         find_splits(saved(tmp_path / "all.npz", **steps(28), episode_lengths=[7, 12, 5]))
 
 
@@ -152,7 +155,7 @@ def test_a_stack_is_ambiguous_without_marks(tmp_path, order):
 def test_a_stack_is_known_by_its_flags_or_lengths(tmp_path):
     dones = np.zeros((3, 12), bool)
     dones[1, 4] = True
-    with pytest.raises(ShardError, match="dones marks resets, but .* is ambiguous"):
+    with pytest.raises(ShardError, match=r"dones marks resets, but .* is ambiguous"):
         find_splits(saved(tmp_path / "a.npz", **steps(3, 12), dones=dones))
     dones[:, -1] = True
     (split,) = find_splits(saved(tmp_path / "b.npz", **steps(3, 12), dones=dones))

@@ -24,6 +24,7 @@ class Arrays:
     homes: Homes
     headers: Mapping[str, Header]
     whole: Callable[[str], Any]
+    other_files: list[str]  # what else the zips hold
     stack_row: int | None = None
 
     @property
@@ -59,6 +60,7 @@ def open_arrays(tree: Tree, members: Sequence[Member]) -> Iterator[Arrays]:
             homes,
             {key: files[member].headers[name] for key, (member, name) in homes.items()},
             lambda key: files[homes[key][0]].whole(homes[key][1]),
+            [name for file in files.values() for name in file.other_files],
         )
 
 

@@ -34,6 +34,7 @@ def inspect(source: Source, members: Sequence[Member], values: Mapping[str, Any]
     found = Findings()
     with open_arrays(source.browser.tree, members) as arrays:
         _check_time_axis(arrays)
+        found.not_carried.update(arrays.other_files)
         check_wanted(source.wanted, arrays.headers, arrays.where)
         parts: Iterator[Arrays] = iter([arrays])
         if source.npz_layout == "stacked" or (source.npz_layout == "auto" and _is_stack(arrays, found.notes)):

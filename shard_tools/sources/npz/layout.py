@@ -82,7 +82,9 @@ def _named_splits(source: Source, top: str, named: list[str]) -> list[SourceSpli
         if name in named or alike or frame_folder.has_ranges(browser[folder]):
             splits[label] = split
         else:
-            gaps.append(f"{name}/ was not converted: it has no split's name, and other fields than the splits")
+            gaps.append(
+                f"{name}/ was not converted: it has no split's name, and other fields than the splits"
+            )
     return _with_surroundings(list(splits.values()), browser, top, unused, gaps)
 
 
@@ -105,7 +107,9 @@ def _with_surroundings(
 ) -> list[SourceSplit]:
     """Name, with the first split, the files in the folder that holds the splits and in those above it."""
     for folder in accumulate((f"{part}/" for part in parent.split("/")[:-1]), initial=""):
-        for name in sorted({member.name for member in (*browser[folder].files.values(), *browser[folder].npz())}):
+        for name in sorted(
+            {member.name for member in (*browser[folder].files.values(), *browser[folder].npz())}
+        ):
             path = browser.tree.path / name
             if os.path.islink(path) and not os.path.exists(path):  # noqa: PTH110, PTH114
                 gaps.append(f"{name} was not converted: it is a link to {path.readlink()}, which is missing")

@@ -4,7 +4,6 @@
 would make a file of many episodes cost its whole size for every shard.
 """
 
-import io
 import math
 import zipfile
 from bisect import bisect_right
@@ -106,7 +105,11 @@ class NpzFile:
     def __init__(self, file: BinaryIO, where: str, stamp: Any) -> None:
         self._file, self._where, self._stamp = file, where, stamp
         self._members = dict(sorted(array_members(file).items()))
-        limits.check_count(len(self._members), limits.FIELDS * 16, "arrays", where)
+        limits.check_count(len(self._members), limits.ARRAYS, "arrays", where)
+        self.other_files = []
+        for member in list(zip_format.members(file)):
+            zip_format.check_entry(file, member)
+            self.other_files += [] if member.name.endswith(".npy") else [member.name]
         self.headers = {name: self._header(member) for name, member in self._members.items()}
         self._contents: dict[str, _Content] = {}
         self._whole: dict[str, Any] = {}
@@ -139,7 +142,6 @@ class NpzFile:
             yield native(np.ndarray(shape, header.dtype, content.read(header.length + row * size, size)))
 
     def _header(self, member: Member) -> Header:
-        zip_format.check_claims(member, self._file.seek(0, io.SEEK_END))
         header = parse_header(bytes(self._content(member).read(0, min(member.size, HEADER_SLACK))))
         if not header.dtype.hasobject and header.length + header.data_bytes > member.size:
             raise ValueError(

@@ -52,7 +52,9 @@ def inspect(source: Source, folder: str, files: NumberedFiles, values: Mapping[s
         texts = [name for name in texts if SENTENCE_NAME.fullmatch(name)][:1]
         sentence = "".join(arrays.whole(name).item() for name in texts)
         fields = fields_of({name: arrays.whole(name) for name in arrays.shapes}, arrays.where)
-    episode = Episode(where, len(files.rows), fields, FileSteps(tree, files, frozenset(arrays.headers)), sentence, values)
+    episode = Episode(
+        where, len(files.rows), fields, FileSteps(tree, files, frozenset(arrays.headers)), sentence, values
+    )
     return Findings(
         [episode],
         set(arrays.shapes),
