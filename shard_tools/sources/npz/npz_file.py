@@ -69,7 +69,7 @@ class _Content:
 
     def _resume(self, place: _Bookmark) -> None:
         self._position, self._packed_position, self._buffer = *place[:2], bytearray()
-        self._inflater = place.inflater.copy() if place.inflater else zlib_ng.decompressobj(-15)
+        self._inflater: Any = place.inflater.copy() if place.inflater else zlib_ng.decompressobj(-15)
         self._pieces: Iterator[bytes] | None = None
 
     def _piece(self, size: int) -> bytes:
@@ -86,7 +86,7 @@ class _Content:
         if self._member.method == zipfile.ZIP_DEFLATED:
             try:
                 piece = self._inflater.decompress(packed, size)
-            except zlib_ng.error:
+            except zlib_ng.error:  # type: ignore[misc]
                 raise ValueError(f"the compressed data of {self._member.name} is damaged") from None
             self._packed_position -= len(self._inflater.unconsumed_tail)
         if not piece and (not packed or self._inflater.eof):

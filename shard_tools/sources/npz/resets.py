@@ -61,7 +61,7 @@ def _starts(name: str, values: np.ndarray, steps: int, where: str) -> np.ndarray
     if values.dtype.kind not in "biuf" or (values.dtype.kind == "f" and (values != values.round()).any()):
         return None
     if len(values) >= steps - 1 and (marks := _marks(name, values)) is not None:
-        limits.check_count(np.count_nonzero(marks), limits.EPISODES, "episodes", where)
+        limits.check_count(int(np.count_nonzero(marks)), limits.EPISODES, "episodes", where)
         return _in_steps(np.flatnonzero(marks) + 1, len(values), steps)
     if len(values) > min(steps, limits.EPISODES) or values.dtype.kind == "b" or values.min() < 0:
         return None
