@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 
 from playshards.shard_tools.errors import ShardError, listed
+from playshards.shard_tools.sources.browser import Browser
 from playshards.shard_tools.sources.source import Source
-from playshards.shard_tools.sources.tree import Browser
 from playshards.shard_tools.sources.zip_format import Member
 from playshards.shard_tools.storage.store import is_url
 

@@ -10,9 +10,10 @@ import pyarrow as pa
 
 from playshards.shard_tools import limits
 from playshards.shard_tools.errors import ShardError
+from playshards.shard_tools.sources.browser import Browser
 from playshards.shard_tools.sources.dataset_folder import files_below, needed_file
 from playshards.shard_tools.sources.lerobot.parquet_rows import open_parquet
-from playshards.shard_tools.sources.tree import Browser, reading
+from playshards.shard_tools.sources.tree import reading
 from playshards.shard_tools.sources.zip_format import Member
 
 INFO = "meta/info.json"

@@ -11,6 +11,7 @@ from playshards.shard_tools import limits, ranges
 from playshards.shard_tools.errors import ShardError, listed
 from playshards.shard_tools.fields import Field
 from playshards.shard_tools.format.manifest import check_name
+from playshards.shard_tools.sources.browser import Browser
 from playshards.shard_tools.sources.dataset_folder import (
     dataset_folders,
     files_below,
@@ -23,7 +24,6 @@ from playshards.shard_tools.sources.lerobot.data_file import EpisodeRows, survey
 from playshards.shard_tools.sources.lerobot.description import INFO, ListedEpisode, read_description
 from playshards.shard_tools.sources.lerobot.steps import LeRobotSteps, open_video
 from playshards.shard_tools.sources.source import Source, SourceSplit, check_wanted
-from playshards.shard_tools.sources.tree import Browser
 from playshards.shard_tools.sources.zip_format import Member
 
 _PROBED_VIDEOS = 3  # of each camera, so that one odd file does not decide its size

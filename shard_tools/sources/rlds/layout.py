@@ -9,13 +9,14 @@ from playshards.shard_tools import limits
 from playshards.shard_tools.errors import ShardError, counted, listed
 from playshards.shard_tools.extras import require
 from playshards.shard_tools.format.manifest import check_name
+from playshards.shard_tools.sources.browser import Browser
 from playshards.shard_tools.sources.dataset_folder import dataset_folders, needed_file, only_folder
 from playshards.shard_tools.sources.episode_list import Episode, split_of
 from playshards.shard_tools.sources.rlds.episodes import EpisodeReader
 from playshards.shard_tools.sources.rlds.features import features_of
 from playshards.shard_tools.sources.rlds.records import records
 from playshards.shard_tools.sources.source import Source, SourceSplit
-from playshards.shard_tools.sources.tree import Browser, reading
+from playshards.shard_tools.sources.tree import reading
 
 T = TypeVar("T")
 
