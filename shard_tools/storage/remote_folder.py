@@ -21,7 +21,7 @@ T = TypeVar("T")
 TIMEOUT = 60.0
 
 _CACHES = {"blockcache", "cached", "filecache", "simplecache"}
-_EXTRAS = {"s3": ("s3fs", "s3"), "s3a": ("s3fs", "s3"), "hf": ("huggingface_hub", "hf")}
+_EXTRAS = {"s3": ("s3fs", "s3"), "s3a": ("s3fs", "s3"), "hf": ("huggingface_hub", "hub")}
 _OWN_TIMEOUT = {"ftp", "sftp", "ssh"}
 _THREAD_SAFE = {"hf", "memory"}  # beside the asynchronous back ends
 
