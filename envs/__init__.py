@@ -1,4 +1,4 @@
-"""Simulator wrappers, a PyBullet play table, and rollouts. See docs/rollouts.md."""
+"""Simulator wrappers, a PyBullet play table, rollouts, and CALVIN's long-horizon benchmark."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -8,6 +8,10 @@ from playshards.lazy_names import lazy_names
 if TYPE_CHECKING:
     from playshards.envs.calvin_simulator import calvin_task_checker
     from playshards.envs.calvin_wrapper import CalvinEnvWrapper
+    from playshards.envs.evaluation.calvin_chains import calvin_chains
+    from playshards.envs.evaluation.chain import Chain
+    from playshards.envs.evaluation.evaluate import evaluate
+    from playshards.envs.evaluation.websocket_policy import WebsocketPolicy
     from playshards.envs.gymnasium_adapters import FromGymnasium, ToGymnasium
     from playshards.envs.play_table.env import PlayTableEnv
     from playshards.envs.play_table.record import record
@@ -28,6 +32,7 @@ if TYPE_CHECKING:
 __all__ = [
     "ActionRepeatWrapper",
     "CalvinEnvWrapper",
+    "Chain",
     "FrameStack",
     "FromGymnasium",
     "MultiEpisodeWrapper",
@@ -40,8 +45,11 @@ __all__ = [
     "ToGymnasium",
     "TrialStateWrapper",
     "WarpFrame",
+    "WebsocketPolicy",
     "annotated_starts",
+    "calvin_chains",
     "calvin_task_checker",
+    "evaluate",
     "record",
     "task_solved",
 ]

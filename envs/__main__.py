@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-import envs
+from playshards import envs
 from playshards.envs.rollouts.report import merge_reports, read_report, write_report
 
 

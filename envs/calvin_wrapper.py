@@ -1,6 +1,7 @@
 """Make a simulator's observations look like a dataset's windows, and a model's outputs like its actions."""
 
 import inspect
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,16 +11,34 @@ import torch
 from gym import spaces
 
 from playshards.envs import egl
-from playshards.envs.calvin_simulator import forget_connection, make_calvin_simulator
+from playshards.envs.actions import check_actions, float_array, simulator_action
+from playshards.envs.calvin_simulator import forget_connection, make_calvin_simulator, seed_in_place
+from playshards.envs.observations import as_window, has_relative_actions, observed_fields
 from playshards.envs.wrappers import FourValueWrapper, Step
-from playshards.pipeline.batching.processing import process_depth, process_rgb, process_state
 
 
 class CalvinEnvWrapper(FourValueWrapper):
-    """A simulator that gives what `dataset_loader`, a WindowDataset, gives for one frame.
+    """A simulator whose observations are what a dataset gives for one frame, as in CALVIN's wrapper.
 
-    It wraps `env`, or else builds CALVIN's simulator from the dataset's folder with `kwargs`:
-    `scene` as in CALVIN, and `use_egl=False` to render on the CPU.
+    Args:
+        dataset_loader: A WindowDataset. Its fields, transforms and `proprio_state` shape the observations,
+            and its action field says whether actions are relative.
+        device: Where the observations' tensors are put. EGL renders on the same GPU.
+        show_gui: Open PyBullet's window.
+        env: A simulator to wrap, such as a PlayTableEnv. Without it, CALVIN's is built from the
+            dataset's `.hydra` folder.
+        **kwargs: For CALVIN's simulator only. `scene` names a scene such as "calvin_scene_B".
+            `use_egl` is True to insist on EGL and False to render on the CPU.
+
+    Raises:
+        TypeError: A keyword is unknown, or cannot apply because `env` is given.
+        ValueError: The scene is unknown, or the dataset was not recorded in CALVIN's simulator.
+        ModuleNotFoundError: calvin_env is needed and not installed.
+
+    Example:
+        with CalvinEnvWrapper(dataset, "cpu", env=PlayTableEnv()) as env:
+            obs = env.reset(batch["state_info"])
+            obs, reward, done, info = env.step(batch["actions"][0, 0])
     """
 
     def __init__(
@@ -31,6 +50,11 @@ class CalvinEnvWrapper(FourValueWrapper):
         **kwargs: Any,
     ) -> None:
         keys = dataset_loader.observation_space
+        if unknown := sorted(kwargs.keys() - {"scene", "use_egl"}):
+            raise TypeError(
+                f"CalvinEnvWrapper has no keyword {', '.join(unknown)}. "
+                "CALVIN's simulator takes scene and use_egl."
+            )
         if env is None:
             if kwargs.get("use_egl") is not False:
                 self.set_egl_device(device)
@@ -46,10 +70,8 @@ class CalvinEnvWrapper(FourValueWrapper):
         self.proprio_state = dataset_loader.proprio_state
         self.abs_datasets_dir = dataset_loader.abs_datasets_dir
         self.device = torch.device(device)
-        self.relative_actions = "rel_actions" in keys["actions"] or getattr(
-            dataset_loader, "relative_actions", False
-        )
-        self._fields = {group: list(keys.get(group) or ()) for group in ("rgb_obs", "depth_obs", "state_obs")}
+        self.relative_actions = has_relative_actions(dataset_loader)
+        self._fields = observed_fields(dataset_loader)
         limits = np.ones(7, np.float32)
         if not self.relative_actions:
             limits[:6] = np.inf
@@ -79,34 +101,22 @@ class CalvinEnvWrapper(FourValueWrapper):
         self._observation_space = space
 
     def transform_observation(self, obs: Mapping[str, Any]) -> dict[str, Any]:
-        """Run the dataset's processing on one frame, and add a batch axis."""
-        self._require_fields(obs)
-        fields, transforms = self._fields, self.transforms
-        rgb = process_rgb(obs.get("rgb_obs", {}), fields, transforms)["rgb_obs"]
-        depth = process_depth(obs.get("depth_obs", {}), fields, transforms)["depth_obs"]
-        state = process_state(obs, fields, transforms, self.proprio_state)["robot_obs"]
-        return {
-            "rgb_obs": {name: image.to(self.device).unsqueeze(0) for name, image in rgb.items()},
-            "depth_obs": {name: image.to(self.device).unsqueeze(0) for name, image in depth.items()},
-            "robot_obs": state.to(self.device).unsqueeze(0),
-            "robot_obs_raw": torch.from_numpy(np.array(obs["robot_obs"])).to(self.device),
-        }
+        """Process one of the simulator's observations as the dataset processes a frame.
+
+        `rgb_obs`, `depth_obs` and `robot_obs` come as (1, 1, ...), and `robot_obs_raw` as the untouched
+        vector. A field that the simulator does not give is a ValueError.
+        """
+        return as_window(obs, self._fields, self.transforms, self.proprio_state, self.device)
 
     def step(self, action_tensor: Any) -> Step:  # type: ignore[override]
-        """Take 7 relative values, or an absolute position, orientation (Euler or quaternion) and gripper."""
-        values = _own_array(action_tensor).squeeze()
-        if values.shape not in ([(7,)] if self.relative_actions else [(7,), (8,)]):
-            needed = (
-                "A relative action needs 7 values"
-                if self.relative_actions
-                else "An absolute action needs 7 values (Euler angles) or 8 (a quaternion)"
-            )
-            raise ValueError(f"{needed}, got {values.size} in shape {tuple(np.shape(action_tensor))}")
-        if not np.isfinite(values).all():
-            raise ValueError(f"The action must be finite, got {values.tolist()}")
-        values[-1] = gripper = 1 if values[-1] > 0 else -1
-        action = values if self.relative_actions else (values[:3], values[3:-1], gripper)
-        obs, reward, done, info = super().step(action)
+        """Take 7 relative values, or an absolute position, orientation (Euler or quaternion) and gripper.
+
+        Axes of length 1 are dropped, and the gripper becomes +1 if positive, else -1. Another length, or
+        a value that is not finite, is a ValueError.
+        """
+        values = float_array(action_tensor)
+        check_actions(values.squeeze(), self.relative_actions, values.shape)
+        obs, reward, done, info = super().step(simulator_action(values.squeeze(), self.relative_actions))
         return self.transform_observation(obs), reward, done, info
 
     def reset(  # type: ignore[override]
@@ -120,7 +130,13 @@ class CalvinEnvWrapper(FourValueWrapper):
     ) -> dict[str, Any]:
         """Restore a frame of a batch's `state_info`, else the given vectors, else the default state."""
         states = {"robot_obs": robot_obs, "scene_obs": scene_obs}
+        if reset_info is None and (batch_idx or seq_idx):
+            warnings.warn("batch_idx and seq_idx have no effect without reset_info.", stacklevel=2)
         if reset_info is not None:
+            if robot_obs is not None or scene_obs is not None:
+                warnings.warn(
+                    "reset_info overrides robot_obs and scene_obs. Pass one or the other.", stacklevel=2
+                )
             for name in states:
                 if name not in reset_info or np.ndim(reset_info[name]) != 3:
                     found = f"shape {tuple(np.shape(reset_info[name]))}" if name in reset_info else "none"
@@ -130,17 +146,22 @@ class CalvinEnvWrapper(FourValueWrapper):
                     )
                 states[name] = reset_info[name][batch_idx, seq_idx]
         if "seed" in kwargs and not _reset_takes_seed(self.env):
-            self._seed_in_place(kwargs.pop("seed"))
-        given = {name: _own_array(state) for name, state in states.items() if state is not None}
+            seed_in_place(self.env, kwargs.pop("seed"))
+        given = {
+            name: float_array(state).astype(np.float64) for name, state in states.items() if state is not None
+        }
         return self.transform_observation(super().reset(**given, **kwargs))
 
     def get_obs(self) -> dict[str, Any]:
+        """The current observation, processed as by `transform_observation`."""
         return self.transform_observation(self._simulator.get_obs())
 
     def get_info(self) -> dict[str, Any]:
+        """The simulator's own info, which success checks compare."""
         return self._simulator.get_info()
 
     def render(self, mode: str = "rgb_array") -> Any:
+        """The static camera's image, as uint8 of shape (H, W, 3)."""
         return self._simulator.render(mode)
 
     def close(self) -> None:
@@ -151,28 +172,6 @@ class CalvinEnvWrapper(FourValueWrapper):
     def _simulator(self) -> Any:
         """The inner environment, typed loosely: the simulator contract goes beyond gym.Env."""
         return self.env
-
-    def _seed_in_place(self, seed: int | None) -> None:
-        # CALVIN's scene keeps the generator it was built with, so the simulator's seed() would miss it.
-        if seed is not None:
-            self.env.np_random.bit_generator.state = np.random.default_rng(seed).bit_generator.state
-
-    def _require_fields(self, obs: Mapping[str, Any]) -> None:
-        for group, names in self._fields.items():
-            present = obs if group == "state_obs" else obs.get(group, {})
-            for name in names:
-                if name not in present:
-                    raise ValueError(
-                        f"The dataset reads {name}, but the simulator gives only {list(present)}. "
-                        "Turn its camera on, or take it out of the dataset's obs_space."
-                    )
-
-
-def _own_array(values: Any) -> np.ndarray:
-    """A float64 copy, so that neither we nor the simulator write into the caller's tensor."""
-    if isinstance(values, torch.Tensor):
-        values = values.detach().cpu().double().numpy()
-    return np.array(values, dtype=np.float64)
 
 
 def _reset_takes_seed(env: Any) -> bool:

@@ -14,6 +14,8 @@ VISIBLE_DEVICES = "EGL_VISIBLE_DEVICES"
 CHOSEN_BY_US = "PLAYSHARDS_EGL_CHOICE"
 EGL_CUDA_DEVICE_NV = 0x323A
 PLUGIN_SUFFIX = "_eglRendererPlugin"
+# A new simulator's first images lack shadows, so this many are drawn and thrown away.
+SHADOWLESS_RENDERS = 2
 
 _RENDER_ONE_IMAGE = """
 import sys, pybullet
@@ -88,17 +90,30 @@ def plugin_path() -> str | None:
 
 def egl_problem() -> str | None:
     """Why EGL rendering would fail with the current environment variables, or None if it works."""
-    plugin = plugin_path()
-    if plugin is None:
+    if plugin_path() is None:
         return "this build of PyBullet has no EGL plugin"
-    settings = tuple(sorted(item for item in os.environ.items() if "EGL" in item[0]))
-    return _try_rendering(plugin, settings)
+    child = _trial()
+    if child.returncode == 0:
+        return None
+    lines = [line for line in child.stderr.splitlines() if line.strip() and "build time" not in line]
+    return lines[-1].strip().rstrip(".") if lines else f"a trial render ended with code {child.returncode}"
+
+
+def driver_name() -> str:
+    """What the driver calls its device, which tells a GPU from Mesa's software rendering."""
+    return _trial().stdout.partition("GL_RENDERER=")[2].partition("\n")[0].strip()
+
+
+def _trial() -> subprocess.CompletedProcess[str]:
+    return _try_rendering(
+        plugin_path(), tuple(sorted(item for item in os.environ.items() if "EGL" in item[0]))
+    )
 
 
 @functools.cache
-def _try_rendering(plugin: str, settings: tuple[tuple[str, str], ...]) -> str | None:
+def _try_rendering(plugin: str, settings: tuple[tuple[str, str], ...]) -> subprocess.CompletedProcess[str]:
     # Without a driver the plugin exits or segfaults instead of raising, so a child process takes the risk.
-    child = subprocess.run(
+    return subprocess.run(
         [sys.executable, "-c", _RENDER_ONE_IMAGE, plugin, PLUGIN_SUFFIX],
         env={**os.environ, **dict(settings)},
         capture_output=True,
@@ -106,10 +121,6 @@ def _try_rendering(plugin: str, settings: tuple[tuple[str, str], ...]) -> str | 
         errors="replace",
         timeout=120,
     )
-    if child.returncode == 0:
-        return None
-    lines = [line for line in child.stderr.splitlines() if line.strip() and "build time" not in line]
-    return lines[-1].strip().rstrip(".") if lines else f"a trial render ended with code {child.returncode}"
 
 
 def require_egl() -> None:
@@ -119,6 +130,23 @@ def require_egl() -> None:
             f"EGL cannot render here ({problem}). Install an EGL driver, "
             "or render on the CPU: pass use_egl=False, or leave out --egl."
         )
+
+
+def will_use_egl(asked: bool | None, configured: bool) -> bool:
+    """What the user asked for, or else what the dataset was recorded with, if that works here."""
+    if asked:
+        require_egl()
+    if asked is not None:
+        return asked
+    if configured and (problem := egl_problem()):
+        warnings.warn(
+            f"EGL cannot render here ({problem}), so the simulator renders on the CPU. Its images differ "
+            "from the dataset's, which can lower a score. Install an EGL driver, or choose the CPU without "
+            "this warning: pass use_egl=False, or --no-egl.",
+            stacklevel=4,
+        )
+        return False
+    return configured
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Normalise a YARR-style agent's inputs and summarise them, as PerAct's agent of the same name does."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,6 +21,8 @@ class PreprocessAgent:
     def __init__(self, pose_agent: Any, norm_rgb: bool = True, norm_type: str = "zero_mean") -> None:
         if norm_type not in NORM_TYPES:
             raise ValueError(f"norm_type must be one of {NORM_TYPES}, got {norm_type!r}")
+        if not norm_rgb and norm_type != "zero_mean":
+            warnings.warn(f"norm_type={norm_type!r} has no effect unless norm_rgb is true.", stacklevel=2)
         self._pose_agent = pose_agent
         self._norm_rgb = norm_rgb
         self._norm_type = norm_type

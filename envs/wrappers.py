@@ -1,6 +1,5 @@
 """General wrappers. `reset()` returns the observation and `step()` returns (obs, reward, done, info)."""
 
-import numbers
 from collections import deque
 from typing import Any, NamedTuple
 
@@ -9,13 +8,9 @@ import gym
 import numpy as np
 from gym import spaces
 
+from playshards.envs.arguments import checked_count
+
 Step = tuple[Any, Any, bool, dict[str, Any]]
-
-
-def checked_count(name: str, value: Any, minimum: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
-        raise ValueError(f"{name} must be a whole number of at least {minimum}, got {value!r}")
-    return int(value)
 
 
 class FourValueWrapper(gym.Wrapper):

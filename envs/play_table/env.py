@@ -83,6 +83,8 @@ class PlayTableEnv(gym.Env):
         self.observation_space = self._observation_space()
         self.np_random = np.random.default_rng(seed)
         self._build(None, random_scene_obs(self.np_random))
+        for _ in range(egl.SHADOWLESS_RENDERS if use_egl else 0):
+            self.render()
 
     def reset(  # type: ignore[override]
         self, robot_obs: Any = None, scene_obs: Any = None, *, seed: int | None = None

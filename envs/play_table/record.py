@@ -12,12 +12,12 @@ import numpy as np
 from tqdm import tqdm
 
 from playshards.envs import egl
+from playshards.envs.arguments import checked_count
 from playshards.envs.play_table import side_files
 from playshards.envs.play_table.env import PlayTableEnv, checked_cameras
 from playshards.envs.play_table.play import Annotation, Play
 from playshards.envs.play_table.tasks import TASKS, find_task
 from playshards.envs.rollouts.processes import Workers
-from playshards.envs.wrappers import checked_count
 from playshards.shard_tools.format.manifest import SPLITS
 
 SUMMARISED_FIELDS = ("robot_obs", "scene_obs", "actions")

@@ -5,6 +5,7 @@ policy without memory can learn from its recordings.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -104,8 +105,8 @@ class ScriptedPolicy:
     `state_obs=["robot_obs", "scene_obs"]` and leaves both as they are.
     """
 
-    def reset(self) -> None:
-        """There is no memory to clear."""
+    def reset(self, rows: Sequence[int] | None = None) -> None:
+        """There is no memory to clear. Taking `rows` lets `evaluate` call this policy in batches."""
 
     def step(self, obs: dict[str, Any], goal: dict[str, Any]) -> np.ndarray:
         robots, scenes = _true_states(obs)

@@ -1,31 +1,18 @@
 """Everything in a CALVIN split's folder besides the frames."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import mmh3
 import numpy as np
 import yaml
 
 from playshards.envs.calvin_simulator import CONFIG, PLAY_TABLE_TARGET
+from playshards.envs.play_table.goals import EMBEDDING_SIZE, embed, standard_goals
 from playshards.envs.play_table.play import Annotation
-from playshards.envs.play_table.tasks import TASKS
 from playshards.shard_tools.format.annotations import DEFAULT_SET, GOALS_FILE, SENTENCES_FILE, Annotations
 from playshards.shard_tools.format.calvin_names import RANGES_FILE, SCENES_FILE, STATISTICS_FILE
 from playshards.shard_tools.ranges import as_ranges, lengths
-
-# The width of CALVIN's default embeddings, so that its model configurations fit.
-EMBEDDING_SIZE = 384
-
-
-def embed(sentence: str) -> np.ndarray:
-    """A unit vector of shape (1, 384): the sum of a fixed random vector per word. No language model."""
-    seeds = [mmh3.hash(word, signed=False) for word in re.findall(r"\w+", sentence.lower())]
-    # RandomState's stream is frozen, so recordings made with different NumPy versions agree.
-    total = np.sum([np.random.RandomState(seed).standard_normal(EMBEDDING_SIZE) for seed in seeds], axis=0)
-    return (total / np.linalg.norm(total)).astype(np.float32)[None]
 
 
 def _save_dict(path: Path, value: dict[str, Any]) -> None:
@@ -49,11 +36,7 @@ def write_annotations(folder: Path, annotations: list[Annotation]) -> None:
 
 
 def write_goals(folder: Path) -> None:
-    goals = {
-        name: {"ann": [task.sentences[0]], "emb": embed(task.sentences[0])[None]}
-        for name, task in TASKS.items()
-    }
-    _save_dict(folder / DEFAULT_SET / GOALS_FILE, goals)
+    _save_dict(folder / DEFAULT_SET / GOALS_FILE, standard_goals())
 
 
 def write_statistics(folder: Path, training: dict[str, np.ndarray]) -> None:

@@ -5,25 +5,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from playshards.envs.actions import float_array
+from playshards.envs.observations import joined
 from playshards.envs.rollouts.processes import Workers
 from playshards.envs.rollouts.seeding import POLICY, seed_globals
 from playshards.envs.rollouts.simulators import Job, Outcome, goal_on_device_of
 from playshards.envs.rollouts.starts import batched_goal
 
 
-def _join(values: list[Any], batched: bool = True) -> Any:
-    """Join observations. CalvinEnvWrapper's tensors have a batch axis already, except robot_obs_raw."""
-    first = values[0]
-    if isinstance(first, dict):
-        return {key: _join([value[key] for value in values], key != "robot_obs_raw") for key in first}
-    if isinstance(first, torch.Tensor):
-        return torch.cat(values) if batched else torch.stack(values)
-    return np.stack(values)
-
-
 def _rows(actions: Any, count: int) -> np.ndarray:
     if isinstance(actions, torch.Tensor):
-        actions = actions.cpu().double().numpy()
+        actions = float_array(actions)
     if np.ndim(actions) < 2 or len(actions) != count:
         raise ValueError(
             f"A batched policy must return one action per environment, as ({count}, ...); "
@@ -47,7 +39,7 @@ def roll_out_together(workers: Workers, policy: Any, jobs: list[Job]) -> list[Ou
         step += 1
         # Simulators in this process reseed the same generators between the policy's calls.
         seed_globals(seed, POLICY, numbers[0], step)
-        batch = _join([latest[number] for number in numbers])
+        batch = joined([latest[number] for number in numbers])
         actions = dict(zip(numbers, _rows(policy.step(batch, goal), len(jobs))))
         requests = [
             {job.number: actions[job.number] for job in share if job.number not in outcomes}

@@ -6,9 +6,12 @@ silent past the timeout becomes a RolloutError; a child whose parent is gone exi
 
 Children are fresh interpreters rather than multiprocessing's: CUDA and EGL do not survive a fork, and
 spawn would run the user's script again, which fails without a main guard and in notebooks.
+Gymnasium's AsyncVectorEnv and ProcessPoolExecutor are built on multiprocessing, and so do not serve; the
+first also steps all its environments together, and the second cannot address one process.
 """
 
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -16,6 +19,7 @@ import subprocess
 import sys
 import time
 import traceback
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
@@ -25,15 +29,31 @@ import cloudpickle
 # Blocking gym_notices spares the user one more copy of gym's retirement notice per child.
 _START_CHILD = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); sys.modules['gym_notices'] = None; "
-    "from envs.rollouts.processes import serve; serve(int(sys.argv[2]))"
+    "from playshards.envs.rollouts.processes import serve; serve(int(sys.argv[2]))"
 )
 POLL_SECONDS, GRACE_SECONDS = 0.5, 5.0
 # Importing torch from a network file system can take minutes, however quick a rollout is.
 STARTUP_SECONDS = 600.0
+TIMEOUT_SECONDS = 600
 
 
 class RolloutError(RuntimeError):
-    """A simulator process raised, died or stopped answering. The first line says which."""
+    """A simulator process raised, died or stopped answering, or an evaluated policy failed.
+
+    The message's first line says which. `process` is the number of the simulator process, if one failed.
+    """
+
+    def __init__(self, message: str = "", process: int | None = None) -> None:
+        super().__init__(message)
+        self.process = process
+
+
+def checked_timeout(timeout: float | None, processes: int) -> float | None:
+    if timeout is not None and not timeout > 0:
+        raise ValueError(f"timeout must be a positive number of seconds or None, got {timeout}")
+    if not processes and timeout not in (None, TIMEOUT_SECONDS):
+        warnings.warn("timeout has no effect with processes=0. Pass processes=1 to enforce it.", stacklevel=3)
+    return timeout
 
 
 def serve(descriptor: int) -> None:
@@ -63,7 +83,7 @@ def serve(descriptor: int) -> None:
 
 class _Child:
     def __init__(self, number: int) -> None:
-        self.name = f"Simulator process {number}"
+        self.number, self.name = number, f"Simulator process {number}"
         self.connection, theirs = Pipe()
         with theirs:
             search_path = json.dumps([str(entry) for entry in sys.path])
@@ -88,7 +108,7 @@ class _Child:
         except (EOFError, ConnectionError):
             raise self.obituary() from None
         if not succeeded:
-            raise RolloutError(f"{self.name} raised {value}")
+            raise RolloutError(f"{self.name} raised {value}", self.number)
         return value
 
     def obituary(self) -> RolloutError:
@@ -98,7 +118,8 @@ class _Child:
             if code < 0
             else f"exited with code {code}"
         )
-        return RolloutError(f"{self.name} (pid {self.process.pid}) {cause}. Its own output is above, if any.")
+        message = f"{self.name} (pid {self.process.pid}) {cause}. Its own output is above, if any."
+        return RolloutError(message, self.number)
 
     def stop(self, patience: float) -> int:
         self.connection.close()
@@ -117,12 +138,15 @@ class Workers:
     def __init__(self, make_object: Callable[[], Any], count: int, timeout: float | None) -> None:
         self._timeout = timeout and max(timeout, STARTUP_SECONDS)
         self._local = None if count else make_object()
+        self._local_call: Callable[[], Any] = make_object
         self._children: list[_Child] = []
+        self._asked: list[_Child] = []  # oldest first, so that no process is starved
         try:
             for number in range(count):
                 self._children.append(_Child(number))
-                self._children[-1].ask(make_object)
-            self._answers(self._children)
+                self.ask(number, make_object)
+            for _ in range(count):
+                self.next_answer()
         except BaseException:
             self.close(patience=0)
             raise
@@ -131,28 +155,40 @@ class Workers:
     def __len__(self) -> int:
         return len(self._children) or 1
 
+    def ask(self, process: int, method: Any, *arguments: Any) -> None:
+        """Start a call in a process that has answered its last one."""
+        if self._local is not None:
+            self._local_call = functools.partial(getattr(self._local, method), *arguments)
+        else:
+            self._children[process].ask(method, *arguments)
+            self._asked.append(self._children[process])
+
+    def next_answer(self) -> tuple[int, Any]:
+        """Wait for any call to end, and return its process and its result."""
+        if self._local is not None:
+            return 0, self._local_call()
+        child = self._first_to_answer(self._asked)
+        self._asked.remove(child)
+        return child.number, child.answer()
+
     def call_each(self, method: str, arguments: Sequence[Any]) -> list[Any]:
         """Call `method(arguments[i])` in process i, all at once, and return the results in order."""
-        if self._local is not None:
-            return [getattr(self._local, method)(argument) for argument in arguments]
-        for child, argument in zip(self._children, arguments):
-            child.ask(method, argument)
-        return self._answers(self._children[: len(arguments)])
+        for process, argument in enumerate(arguments):
+            self.ask(process, method, argument)
+        answers = dict(self.next_answer() for _ in arguments)
+        return [answers[process] for process in range(len(arguments))]
 
     def map_unordered(self, method: str, items: Sequence[Any]) -> Iterator[tuple[int, Any]]:
         """Yield `(i, method(items[i]))` as results come, giving each item to the next free process."""
-        if self._local is not None:
-            yield from enumerate(map(getattr(self._local, method), items))
-            return
         waiting = list(enumerate(items))[::-1]
-        busy: dict[_Child, int] = {}
+        busy: dict[int, int] = {}
         while waiting or busy:
-            for child in self._children:
-                if waiting and child not in busy:
-                    busy[child], item = waiting.pop()
-                    child.ask(method, item)
-            child = self._first_to_answer(list(busy))
-            yield busy.pop(child), child.answer()
+            for process in range(len(self)):
+                if waiting and process not in busy:
+                    busy[process], item = waiting.pop()
+                    self.ask(process, method, item)
+            process, result = self.next_answer()
+            yield busy.pop(process), result
 
     def close(self, patience: float = GRACE_SECONDS) -> None:
         if self._local is not None:
@@ -161,20 +197,13 @@ class Workers:
             child.connection.close()
         for child in self._children:
             child.stop(patience)
-        self._local, self._children = None, []
+        self._local, self._children, self._asked = None, [], []
 
     def __enter__(self) -> "Workers":
         return self
 
     def __exit__(self, error_type: type | None, *_: object) -> None:
         self.close(patience=0 if error_type else GRACE_SECONDS)
-
-    def _answers(self, children: list[_Child]) -> list[Any]:
-        answers: dict[_Child, Any] = {}
-        while len(answers) < len(children):
-            child = self._first_to_answer([each for each in children if each not in answers])
-            answers[child] = child.answer()
-        return [answers[child] for child in children]
 
     def _first_to_answer(self, children: list[_Child]) -> _Child:
         while True:
@@ -188,7 +217,8 @@ class Workers:
                 if self._timeout is not None and time.monotonic() - child.asked_at > self._timeout:
                     raise RolloutError(
                         f"{child.name} (pid {child.process.pid}) gave no answer in {self._timeout:g} s. "
-                        "If it is only slow, raise `timeout`."
+                        "If it is only slow, raise `timeout`.",
+                        child.number,
                     )
             if ready:
                 return next(child for child in children if child.connection in ready)

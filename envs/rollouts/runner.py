@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch.distributed
 from tqdm import tqdm
 
+from playshards.envs.arguments import checked_count
 from playshards.envs.calvin_simulator import as_success_check
 from playshards.envs.rollouts.lockstep import roll_out_together
-from playshards.envs.rollouts.processes import RolloutError, Workers
+from playshards.envs.rollouts.processes import TIMEOUT_SECONDS, Workers, checked_timeout
+from playshards.envs.rollouts.ranks import can_gather, gather
 from playshards.envs.rollouts.report import Report, build_report, merge_reports, write_report
 from playshards.envs.rollouts.seeding import keeping_global_generators
 from playshards.envs.rollouts.simulators import Job, Outcome, Simulators
 from playshards.envs.rollouts.starts import Start
-from playshards.envs.wrappers import checked_count
 from playshards.pipeline.ordering.ranks import resolve_rank
 
 
@@ -33,7 +33,12 @@ class RolloutRunner:
     """
 
     def __init__(
-        self, make_env: Callable[[], Any], success: Any, *, processes: int = 1, timeout: float | None = 600
+        self,
+        make_env: Callable[[], Any],
+        success: Any,
+        *,
+        processes: int = 1,
+        timeout: float | None = TIMEOUT_SECONDS,
     ) -> None:
         if not callable(make_env):
             raise TypeError(f"make_env must be a function that builds an environment, got {make_env!r}")
@@ -41,9 +46,8 @@ class RolloutRunner:
             success = as_success_check(success)
         if not callable(success):
             raise TypeError(f"success must be callable as success(start_info, info, task), got {success!r}")
-        if timeout is not None and not timeout > 0:
-            raise ValueError(f"timeout must be a positive number of seconds or None, got {timeout}")
-        self._processes, self._timeout = checked_count("processes", processes, 0), timeout
+        self._processes = checked_count("processes", processes, 0)
+        self._timeout = checked_timeout(timeout, processes)
         self._make_simulators = functools.partial(Simulators, make_env, success, own_process=processes > 0)
         self._workers: Workers | None = None
 
@@ -106,8 +110,8 @@ class RolloutRunner:
                 self._stop(patience=0)
                 raise
 
-        gathered = world_size > 1 and world_size == _process_group_size()
-        report = _gather(run_share, world_size) if gathered else run_share()
+        gathered = can_gather(world_size)
+        report = merge_reports(gather(run_share, world_size)) if gathered else run_share()
         if path and world_size > 1 and not gathered:
             write_report(report, path.with_name(f"{path.stem}.rank-{rank}-of-{world_size}{path.suffix}"))
         elif path and rank == 0:
@@ -160,23 +164,3 @@ def _prepared_file(path: Path) -> Path:
         )
     path.parent.mkdir(parents=True, exist_ok=True)
     return path
-
-
-def _process_group_size() -> int:
-    distributed = torch.distributed
-    return distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
-
-
-def _gather(run_share: Callable[[], Report], world_size: int) -> Report:
-    parts: list[Any] = [None] * world_size
-    try:
-        share = run_share()
-    except Exception as error:
-        # The other ranks are about to wait for this one, so it must still take part.
-        torch.distributed.all_gather_object(parts, str(error))
-        raise
-    torch.distributed.all_gather_object(parts, share)
-    for rank, part in enumerate(parts):
-        if isinstance(part, str):
-            raise RolloutError(f"Rank {rank} failed: {part}")
-    return merge_reports(parts)

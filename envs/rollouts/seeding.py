@@ -10,8 +10,15 @@ import torch
 SIMULATOR, POLICY = 0, 1
 
 
+def derived_seed(*key: int) -> int:
+    return int(np.random.SeedSequence(key).generate_state(1)[0])
+
+
 def seed_globals(*key: int) -> None:
-    seed = int(np.random.SeedSequence(key).generate_state(1)[0])
+    seed_globals_with(derived_seed(*key))
+
+
+def seed_globals_with(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from playshards.envs.wrappers import checked_count
+from playshards.envs.arguments import checked_count
 from playshards.pipeline.batching.processing import process_language
 
 

@@ -1,0 +1,99 @@
+"""Show looks to the policy, and check the actions that come back."""
+
+import traceback
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from playshards.envs.actions import check_actions, float_array
+from playshards.envs.evaluation.goals import Goal
+from playshards.envs.evaluation.player import Look, Rules
+from playshards.envs.evaluation.policies import Policies
+from playshards.envs.observations import as_window, joined, observed_fields
+from playshards.envs.rollouts.processes import RolloutError
+from playshards.envs.rollouts.seeding import POLICY, derived_seed, seed_globals_with
+from playshards.pipeline.batching.processing import process_language
+
+
+@dataclass
+class Actor:
+    """Acts for `rows` simulators. A row is a simulator's number."""
+
+    policies: Policies
+    rows: int
+    goals: Sequence[Sequence[Goal]]
+    rules: Rules
+    device: torch.device
+    seed: int
+    max_chunk: int | None
+
+    def __post_init__(self) -> None:
+        self._policies = self.policies.for_rows(self.rows)
+
+    @torch.no_grad()
+    def act(self, looks: Mapping[int, Look]) -> list[np.ndarray]:
+        """A chunk of shape (T, A) for each row. A plain policy is given one row at a time."""
+        inputs = [self._inputs(row, look) for row, look in looks.items()]
+        try:
+            outputs = (self._call_batched if self.policies.batched else self._call_plain)(looks, inputs)
+        except Exception as error:
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            raise RolloutError(
+                f"{self._name(*looks.values())}: the policy raised {type(error).__name__} "
+                f"at {place.filename}:{place.lineno}: {error}"
+            ) from error
+        shape = tuple(getattr(outputs, "shape", [len(outputs)] if isinstance(outputs, list | tuple) else []))
+        if shape[:1] != (len(looks),):
+            raise RolloutError(
+                f"{self._name(*looks.values())}: a batched policy must return ({len(looks)}, A) or "
+                f"({len(looks)}, T, A), but returned a {type(outputs).__name__} of shape {shape}"
+            )
+        return [self._chunk(output, look) for output, look in zip(outputs, looks.values())]
+
+    def _inputs(self, row: int, look: Look) -> tuple[dict[str, Any], dict[str, Any]]:
+        seed = derived_seed(self.seed, POLICY, look.number, look.position, look.step)
+        if not self.rules.sequential:
+            seed_globals_with(seed)
+        obs, dataset, goal = look.obs, self.policies.window_dataset, self.goals[look.number][look.position]
+        transforms = None if dataset is None else dataset.transforms
+        if dataset is not None:
+            obs = as_window(obs, observed_fields(dataset), transforms, dataset.proprio_state, self.device)
+        lang = process_language({"language": goal.embedding}, transforms, goal.embedding.size > 0)["lang"]
+        return obs, {
+            "task": goal.task,
+            "lang_text": goal.sentence,
+            "lang": lang.unsqueeze(0).to(self.device),
+            "row": row,
+            "seed": seed,
+        }
+
+    def _call_plain(self, looks: Mapping[int, Look], inputs: list[Any]) -> list[Any]:
+        ((row, look),) = looks.items()
+        if look.step == 0:
+            self._policies[row].reset()
+        return [self._policies[row].step(*inputs[0])]
+
+    def _call_batched(self, looks: Mapping[int, Look], inputs: list[Any]) -> Any:
+        observations, goals = zip(*inputs)
+        goal: dict[str, Any] = {key: [each[key] for each in goals] for key in goals[0]}
+        if starting := [row for row, look in looks.items() if look.step == 0]:
+            self._policies[0].reset(rows=starting)
+        return self._policies[0].step(joined(list(observations)), {**goal, "lang": torch.cat(goal["lang"])})
+
+    def _chunk(self, output: Any, look: Look) -> np.ndarray:
+        try:
+            values = float_array(output)
+            chunk = np.atleast_2d(values.squeeze())
+            check_actions(chunk, self.rules.relative_actions, values.shape, axes=2)
+        except (TypeError, ValueError) as error:
+            raise RolloutError(f"{self._name(look)}: the policy returned a bad action. {error}") from None
+        return chunk[: self.max_chunk]
+
+    def _name(self, *looks: Look) -> str:
+        return "; ".join(
+            f"Chain {look.number}, step {look.step} of {self.goals[look.number][look.position].task}"
+            for look in looks
+        )

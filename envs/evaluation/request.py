@@ -1,0 +1,50 @@
+"""Settle the arguments of `evaluate` that have several sources, and refuse those that disagree."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from playshards.envs.arguments import checked_count
+from playshards.envs.evaluation.benchmarks import Benchmark
+from playshards.envs.evaluation.chain import MAX_CHAINS, Chain
+from playshards.envs.observations import has_relative_actions, observed_fields
+
+
+def chosen_chains(benchmark: Benchmark, chains: Any, file: str | os.PathLike[str] | None) -> Sequence[Chain]:
+    if isinstance(chains, list | tuple):
+        if file is not None:
+            raise ValueError("Give either a list of chains or chains_file, not both")
+    else:
+        count = None if chains is None else checked_count("chains", chains, maximum=MAX_CHAINS)
+        chains = benchmark.chains(count, file)
+    if not chains or not all(chain.tasks for chain in chains):
+        raise ValueError("There must be at least one chain, and each needs at least one task")
+    known = benchmark.tasks()
+    if unknown := sorted({task for chain in chains for task in chain.tasks} - set(known)):
+        raise ValueError(f"This simulator has no task {unknown[0]!r}. Its tasks are: {', '.join(known)}")
+    return chains
+
+
+def chosen_cameras(benchmark: Benchmark, cameras: Sequence[str] | None, window_dataset: Any) -> list[str]:
+    if window_dataset is not None:
+        fields = observed_fields(window_dataset)
+        read = {name.partition("_")[2] for name in fields["rgb_obs"] + fields["depth_obs"]}
+        if cameras is not None and set(cameras) != read:
+            raise ValueError(f"cameras is {cameras!r}, but the policy's window_dataset reads {sorted(read)}")
+        cameras = sorted(read)
+    elif cameras is None:
+        cameras = benchmark.default_cameras()
+    if isinstance(cameras, str) or not set(cameras) <= set(benchmark.cameras()):
+        raise ValueError(
+            f"cameras must be a list of names out of {list(benchmark.cameras())}, got {cameras!r}"
+        )
+    return [name for name in benchmark.cameras() if name in cameras]
+
+
+def takes_relative_actions(actions: str | None, window_dataset: Any) -> bool:
+    """An explicit choice wins, since a policy may turn its dataset's actions into the other kind."""
+    if actions not in (None, "relative", "absolute"):
+        raise ValueError(f"actions must be 'relative' or 'absolute', got {actions!r}")
+    if actions is None and window_dataset is not None:
+        return has_relative_actions(window_dataset)
+    return actions != "absolute"

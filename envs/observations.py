@@ -1,0 +1,62 @@
+"""A simulator's observations as a dataset's tensors."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from playshards.pipeline.batching.processing import process_depth, process_rgb, process_state
+
+
+def observed_fields(dataset: Any) -> dict[str, list[str]]:
+    groups = ("rgb_obs", "depth_obs", "state_obs")
+    return {group: list(dataset.observation_space.get(group) or ()) for group in groups}
+
+
+def has_relative_actions(dataset: Any) -> bool:
+    return "rel_actions" in dataset.observation_space["actions"] or getattr(
+        dataset, "relative_actions", False
+    )
+
+
+def as_window(
+    obs: Mapping[str, Any], fields: dict[str, list[str]], transforms: Any, proprio_state: Any, device: Any
+) -> dict[str, Any]:
+    """Run a dataset's processing on one frame, and add a batch axis."""
+    _require_fields(obs, fields)
+    rgb = process_rgb(_one_frame_long(obs.get("rgb_obs", {})), fields, transforms)["rgb_obs"]
+    depth = process_depth(_one_frame_long(obs.get("depth_obs", {})), fields, transforms)["depth_obs"]
+    state = process_state(obs, fields, transforms, proprio_state)["robot_obs"]
+    return {
+        "rgb_obs": {name: image.to(device).unsqueeze(0) for name, image in rgb.items()},
+        "depth_obs": {name: image.to(device).unsqueeze(0) for name, image in depth.items()},
+        "robot_obs": state.to(device).unsqueeze(0),
+        "robot_obs_raw": torch.from_numpy(np.array(obs["robot_obs"])).to(device),
+    }
+
+
+def joined(values: list[Any], batched: bool = True) -> Any:
+    """Observations as one batch. A window's tensors have a batch axis already, except robot_obs_raw."""
+    first = values[0]
+    if isinstance(first, dict):
+        return {key: joined([value[key] for value in values], key != "robot_obs_raw") for key in first}
+    if isinstance(first, torch.Tensor):
+        return torch.cat(values) if batched else torch.stack(values)
+    return np.stack(values)
+
+
+def _one_frame_long(images: Mapping[str, Any]) -> dict[str, Any]:
+    """With a time axis, so that an image of three axes is not taken for a window of grey ones."""
+    return {name: image[None] if image.ndim == 3 else image for name, image in images.items()}
+
+
+def _require_fields(obs: Mapping[str, Any], fields: dict[str, list[str]]) -> None:
+    for group, names in fields.items():
+        present = obs if group == "state_obs" else obs.get(group, {})
+        for name in names:
+            if name not in present:
+                raise ValueError(
+                    f"The dataset reads {name}, but the simulator gives only {list(present)}. "
+                    "Turn its camera on, or take it out of the dataset's obs_space."
+                )
