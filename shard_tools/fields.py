@@ -100,6 +100,8 @@ class Field:
 
     @classmethod
     def from_json(cls, entry: Mapping[str, Any]) -> "Field":
+        if not all(type(side) is int and side >= 0 for side in entry["shape"]):
+            raise ValueError("a field's shape is not made of whole numbers")
         return cls(
             entry["name"],
             np.dtype(entry["dtype"]),

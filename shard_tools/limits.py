@@ -7,6 +7,7 @@ MIB = 1 << 20
 FRAME_BYTES = 64 * MIB  # a CALVIN frame has 0.6 MiB
 METADATA_BYTES = 1024 * MIB  # ABCD's annotations with the widest embeddings have about 100 MiB
 MANIFEST_BYTES = 64 * MIB
+MANIFEST_VALUES = 3 * 10**6  # a shard takes four; parsed, each needs some 100 bytes
 YAML_BYTES = 4 * MIB
 FIELDS = 1024
 FRAMES = 10**9  # in one split; ABCD has 2.3 million

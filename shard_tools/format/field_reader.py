@@ -19,6 +19,7 @@ from playshards.shard_tools.storage.store import Store
 
 __all__ = ["Fetcher", "FieldReader", "FrameRequest", "Pending"]
 
+_LONG_RUN = 64  # rows; shorter runs are read at once
 _LOCAL_READ_BYTES = limits.MIB  # still in the CPU's cache when it is checked and decoded
 
 
@@ -29,6 +30,10 @@ class FieldReader:
         self, store: Store, manifest: Manifest, field: Field, columns: dict[str, np.ndarray], clips: Clips
     ) -> None:
         self.store, self.shards, self.field = store, manifest.shards, field
+        if columns["frames"].sum() != clips.first_rows[-1]:
+            raise ShardError(
+                f"{store.where('')} is damaged: the index of {field.name!r} does not fit the clips"
+            )
         self.decoder = CODECS[field.codec].decoder(field)
         self.index = (
             PacketIndex(columns, clips, manifest.streams)
@@ -53,8 +58,7 @@ class FieldReader:
         ) or not out.flags.carray:
             raise ValueError(f"{len(rows)} rows of {self.field} need a contiguous array of just that kind")
         if len(rows):
-            read_bytes = _LOCAL_READ_BYTES if self.store.direct and not fetcher else None
-            FrameRequest(self, np.asarray(rows)[None], fetcher, read_bytes).fill(out[None], 0)
+            self.request(np.asarray(rows)[None], fetcher).fill(out[None], 0)
 
     def request(self, rows: np.ndarray, fetcher: Fetcher | None = None) -> "FrameRequest":
         """Prepare to read (windows, positions) rows. With a fetcher, their bytes start to arrive now."""
@@ -62,13 +66,12 @@ class FieldReader:
 
 
 class FrameRequest:
-    def __init__(
-        self, reader: FieldReader, rows: np.ndarray, fetcher: Fetcher | None, read_bytes: int | None = None
-    ) -> None:
+    def __init__(self, reader: FieldReader, rows: np.ndarray, fetcher: Fetcher | None) -> None:
         # Not the index, so that a request is small enough to send to another process.
         self._store, self._shards, self._decoder = reader.store, reader.shards, reader.decoder
         self.shape = (*rows.shape, *reader.field.shape)
-        self._plan = plan = reader.index.plan(rows, read_bytes)
+        in_steps = rows.shape[1] > _LONG_RUN and reader.store.direct and not fetcher
+        self._plan = plan = reader.index.plan(rows, _LOCAL_READ_BYTES if in_steps else None)
         self._pending = (
             [fetcher.fetch(address, size) for address, size, *_ in plan.reads] if fetcher else None
         )

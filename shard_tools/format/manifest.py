@@ -8,9 +8,10 @@ from typing import Any
 
 from zlib_ng.zlib_ng import crc32
 
+from playshards.shard_tools import limits
 from playshards.shard_tools.codecs.table import CODECS
 from playshards.shard_tools.errors import ShardError
-from playshards.shard_tools.fields import LOSSLESS, Field
+from playshards.shard_tools.fields import LOSSLESS, Field, check_fields
 from playshards.shard_tools.storage.stored_file import StoredFile
 
 MANIFEST = "manifest.json"
@@ -46,6 +47,11 @@ def check_name(name: str, where: str) -> str:
 def checksum_of(value: Any) -> int:
     """A checksum of JSON-like content that does not depend on its layout."""
     return crc32(json.dumps(value, sort_keys=True, separators=(",", ":"), default=vars).encode())
+
+
+def _check_bounded(content: bytes, where: str) -> None:
+    limits.check_size(len(content), limits.MANIFEST_BYTES, where)
+    limits.check_count(sum(map(content.count, (b",", b"[", b"{"))), limits.MANIFEST_VALUES, "values", where)
 
 
 @dataclass(frozen=True)
@@ -126,10 +132,13 @@ class Manifest:
             for each in self.fields
         ]
         body["annotations"] = dict(sorted(self.annotations.items()))
-        return json.dumps({**body, "crc32": checksum_of(body)}, indent=1, default=vars).encode() + b"\n"
+        content = json.dumps({**body, "crc32": checksum_of(body)}, indent=1, default=vars).encode() + b"\n"
+        _check_bounded(content, MANIFEST)  # so that nothing is published that could not be opened
+        return content
 
     @classmethod
     def from_bytes(cls, content: bytes, where: str) -> "Manifest":
+        _check_bounded(content, where)
         try:
             body = json.loads(content)
             if body["format"] != FORMAT:
@@ -148,10 +157,7 @@ class Manifest:
                 check_name(name, where)
             if recorded != checksum_of(body):
                 raise ValueError("its checksum does not match")
-            if unknown := {each.codec for each in manifest.fields} - CODECS.keys():
-                raise NewerFormatError(
-                    f"{where} uses the codec {min(unknown)!r}. Upgrade playshards to open it."
-                )
+            _check_sound(manifest, where)
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise ShardError(f"{where} is damaged or is not a playshards manifest ({error!r})") from None
         return manifest
@@ -192,3 +198,21 @@ class Manifest:
             retired=[StoredFile(**file) for file in body.get("retired", ())],
             journal=optional(body.get("journal")),
         )
+
+
+def _check_sound(manifest: Manifest, where: str) -> None:
+    """Refuse what has a sound checksum, but that no writer of ours would have written."""
+    if unknown := {each.codec for each in manifest.fields} - CODECS.keys():
+        raise NewerFormatError(f"{where} uses the codec {min(unknown)!r}. Upgrade playshards to open it.")
+    check_fields(manifest.fields, where)
+    if len(manifest.indexes) != len(manifest.fields):
+        raise ValueError("it needs one index for each field")
+    if not all(
+        type(file.size) is int and file.size >= 0 for file in (*manifest.shards, *manifest.small_files())
+    ):
+        raise ValueError("a file's size is not a whole number")
+    for positions in manifest.field_shards.values():
+        if len(positions) != len(manifest.shards_of(manifest.fields[0].name)) or {*positions} - {
+            *range(len(manifest.shards))
+        }:
+            raise ValueError("a field names shards that are not listed")

@@ -16,6 +16,7 @@ from playshards.shard_tools.storage.store import Store
 from playshards.shard_tools.storage.stored_file import StoredFile
 
 TABLES = "tables"
+_EMPTY_VALUES = 1 << 20  # how many may take less than four bytes, as empty lists do
 
 Files = dict[StoredFile, bytes]
 
@@ -29,6 +30,7 @@ def add_table(files: Files, kind: str, columns: Mapping[str, Any]) -> StoredFile
     content = sink.getvalue().to_pybytes()
     file = StoredFile.of(f"{TABLES}/{kind}-{crc32(content):08x}.parquet", content)
     limits.check_size(file.size, limits.METADATA_BYTES, file.name)
+    _check_bounded(pq.read_metadata(pa.BufferReader(content)), file.name)
     files[file] = content
     return file
 
@@ -40,15 +42,25 @@ def stored_tables(folder: Destination, kind: str) -> Iterator[StoredFile]:
             yield StoredFile(f"{TABLES}/{entry}", folder.size(f"{TABLES}/{entry}"), int(match[1], 16))
 
 
+def _check_bounded(metadata: pq.FileMetaData, where: str) -> None:
+    """Refuse, from its footer alone, a small file that would unpack to a huge table."""
+    groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
+    columns = [group.column(number) for group in groups for number in range(group.num_columns)]
+    size = sum(group.total_byte_size for group in groups)
+    limits.check_size(size, limits.METADATA_BYTES, where)
+    # Other encodings, and nulls, take memory out of all proportion to that size.
+    values = max(metadata.num_rows, sum(column.num_values for column in columns))
+    encodings = {encoding for column in columns for encoding in column.encodings}
+    if values > size // 4 + _EMPTY_VALUES or encodings - {"PLAIN", "RLE"}:
+        raise ShardError(f"{where} is not a playshards table: its {values:,} values are not plainly encoded")
+
+
 def read_table(store: Store, file: StoredFile) -> pa.Table:
     try:
         parquet = pq.ParquetFile(pa.BufferReader(store.read_file(file)))
-        groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
-        limits.check_size(
-            sum(g.total_byte_size for g in groups), limits.METADATA_BYTES, store.where(file.name)
-        )
+        _check_bounded(parquet.metadata, store.where(file.name))
         return parquet.read(use_threads=False)
-    except pa.ArrowException as error:
+    except (pa.ArrowException, OSError) as error:
         raise ShardError(f"{store.where(file.name)} is not a readable table: {error}") from None
 
 
