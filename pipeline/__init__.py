@@ -19,9 +19,11 @@ if TYPE_CHECKING:
     from playshards.pipeline.loading.joint_loader import JointLoader
     from playshards.pipeline.loading.loader import WindowLoader
     from playshards.pipeline.loading.stream import WindowStream
+    from playshards.pipeline.windows.episodes import Episode
     from playshards.pipeline.windows.offsets import Goal
 
 __all__ = [
+    "Episode",
     "Goal",
     "JointLoader",
     "WindowDataset",

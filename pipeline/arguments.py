@@ -1,7 +1,10 @@
 """Checks of keyword arguments, with messages that name the keyword and the value."""
 
 import operator
+from collections.abc import Iterable
 from typing import Any
+
+import numpy as np
 
 
 def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
@@ -17,3 +20,12 @@ def at_least(least: int, name: str, value: Any) -> int:
     if number < least:
         raise ValueError(f"{name}={value!r} must be at least {least}")
     return number
+
+
+def whole_numbers(name: str, values: Any, meaning: str) -> np.ndarray:
+    """A list of integers as an array. A mask of booleans would pass for the numbers 0 and 1."""
+    listable = isinstance(values, Iterable) and not hasattr(values, "shape")
+    numbers = np.asarray(list(values) if listable else values)
+    if numbers.ndim != 1 or (numbers.size and numbers.dtype.kind not in "iu"):
+        raise TypeError(f"{name} must be a list of {meaning}, not {values!r:.80}")
+    return numbers.astype(np.int64)

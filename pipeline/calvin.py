@@ -1,22 +1,60 @@
-"""`ShardDataset`: a stand-in for CALVIN's `DiskDataset`, in CALVIN's own data module."""
+"""`ShardDataset`: a stand-in for the datasets of CALVIN, HULC, FLOWER and MDT, in their own data modules."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+import torch
+from torch.utils.data import get_worker_info
 
-from playshards.pipeline.batching.processing import Transforms
+from playshards.pipeline.arguments import at_least, check_choice
+from playshards.pipeline.datasets.action_chunks import ActionChunks
 from playshards.pipeline.datasets.local_files import local_files
 from playshards.pipeline.datasets.window_dataset import WindowDataset
-from playshards.shard_tools.format.annotations import DEFAULT_SET
-from playshards.shard_tools.storage.store import Location
+from playshards.pipeline.reading.budget import check_fits
+from playshards.pipeline.reading.decoded_cache import DecodedCache
+from playshards.pipeline.transforms.keys import Transforms
+from playshards.shard_tools.format.annotations import DEFAULT_SET, Annotations
+from playshards.shard_tools.storage.locations import Location
 
 __all__ = ["ShardDataset"]
 
 
 class ShardDataset(WindowDataset):
-    """Takes `DiskDataset`'s arguments, in its order, and any further keyword of `WindowDataset`."""
+    """A `WindowDataset` that takes the arguments of CALVIN's `DiskDataset`, in its order.
+
+    Given `obs_seq_len` and `action_seq_len`, it is FLOWER's `ExtendedDiskDataset`: every observation has
+    `obs_seq_len` frames, and the actions are (action_seq_len, A), from the last observed frame on. Given
+    `img_gen_frame_diff` too, or the cameras "gen_static" and "gen_gripper", it is MDT's: observations end
+    with a goal frame, those cameras are (1, C, H, W) from the future, and `future_frame_diff` says how far.
+    Both hash validation sizes with "fnv1_32" by default, as the originals do.
+
+    Args:
+        num_workers: Kept for the data module, which builds the DataLoader.
+        batch_size: The same.
+        save_format: The source's format, "npz" or "pkl". Shards read the same either way.
+        decoded_bytes: The memory for a cache of decoded frames, per rank, which forked workers share.
+        obs_seq_len: The number of observed frames.
+        action_seq_len: The number of actions.
+        img_gen_frame_diff: How many frames after the last observed one the future images are. With -1 it is
+            drawn for each window, from 0 to `action_seq_len - 1`.
+        window_sampling_strategy: "random" draws training sizes uniformly, and "geometric" prefers small ones.
+        geometric_p_value: With "geometric", each size is `1 - p` times as likely as the one below it.
+        future_range: Kept as an attribute. The originals do not use it either.
+        use_extracted_rel_actions: The originals' shortcut for reading actions. Shards give the same actions
+            without it, and need no extracted files.
+        extracted_dir: Where those files would be.
+        **keywords: These, and the other arguments, are those of `WindowDataset`.
+
+    Raises:
+        ValueError: As for `WindowDataset`. Also if `decoded_bytes` holds no window or exceeds the memory, or
+            if action chunks come with `offsets`, or with `pad=True` and another `max_window_size`.
+
+    Example:
+        >>> ShardDataset("shards/training", key="lang", batch_size=32, decoded_bytes=1 << 30)
+    """
 
     def __init__(
         self,
@@ -34,15 +72,64 @@ class ShardDataset(WindowDataset):
         aux_lang_loss_window: int = 1,
         *,
         save_format: str = "npz",
+        decoded_bytes: int | None = None,
+        obs_seq_len: int | None = None,
+        action_seq_len: int | None = None,
+        img_gen_frame_diff: int | None = None,
+        window_sampling_strategy: Literal["random", "geometric"] = "random",
+        geometric_p_value: float = 0.1,
+        future_range: int | None = None,
+        use_extracted_rel_actions: bool = False,
+        extracted_dir: str = "extracted/",
         **keywords: Any,
     ) -> None:
+        check_choice("save_format", save_format, ("npz", "pkl"))
+        check_choice("window_sampling_strategy", window_sampling_strategy, ("random", "geometric"))
+        if not 0 < geometric_p_value < 1:
+            raise ValueError(f"geometric_p_value={geometric_p_value} must be above 0 and below 1")
+        self._size_decay = 1 - geometric_p_value if window_sampling_strategy == "geometric" else 1.0
+        chunks = None
+        if (obs_seq_len, action_seq_len, img_gen_frame_diff) != (None, None, None):
+            cameras = (obs_space or {}).get("rgb_obs") or ()
+            chunks = ActionChunks.parse(obs_seq_len, action_seq_len, img_gen_frame_diff, cameras)
+            if "offsets" in keywords or (pad and max_window_size != action_seq_len):
+                raise ValueError(
+                    "obs_seq_len and action_seq_len fix the shapes: give pad=False, and no offsets"
+                )
+            self._aliases = chunks.aliases(cameras)
+            keywords = {"window_hash": "fnv1_32", "offsets": chunks.offsets(self._aliases), **keywords}
+            pad = True  # all windows have one shape
         super().__init__(
             datasets_dir, obs_space, proprio_state, key, lang_folder,
             transforms=transforms, min_window_size=min_window_size, max_window_size=max_window_size,
             pad=pad, aux_lang_loss_window=aux_lang_loss_window, **keywords,
         )  # fmt: skip
-        # The data module reads the first two to build its DataLoader. The third describes the source.
+        if chunks and chunks.frame_diff is not None:
+            self._labels.more["future_frame_diff"] = chunks.future_frame_diff
         self.num_workers, self.batch_size, self.save_format = num_workers, batch_size, save_format
+        if chunks:
+            self.obs_seq_len, self.action_seq_len, self.future_range = (
+                obs_seq_len,
+                action_seq_len,
+                future_range,
+            )
+
+        self.decoded_bytes = decoded_bytes
+        self._decoded: DecodedCache | None = None
+        if decoded_bytes is not None:
+            frame = sum(reader.field.frame_bytes for reader in self.stored_frames.readers.values())
+            check_fits(at_least(frame * max_window_size, "decoded_bytes", decoded_bytes), torch.device("cpu"))
+            self._decoded_cache()  # made now, so that the workers that are forked later share it
+
+    def _decoded_cache(self) -> DecodedCache | None:
+        if self.decoded_bytes and self._decoded is None:
+            worker = get_worker_info()  # one that was spawned has a cache of its own
+            budget = self.decoded_bytes // (worker.num_workers if worker else 1)
+            self._decoded = DecodedCache(self.blueprint().spec, self.stored_frames, budget)
+        return self._decoded
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_decoded": None}
 
     @property
     def abs_datasets_dir(self) -> Path:
@@ -51,7 +138,15 @@ class ShardDataset(WindowDataset):
 
     @property
     def lang_ann(self) -> np.ndarray:
-        """The embeddings, indexed by `lang_lookup`."""
+        """The embeddings, (N, 1, E), indexed by `lang_lookup`."""
+        return self._annotations().embeddings
+
+    @cached_property
+    def lang_text(self) -> list[str]:
+        """The sentences, indexed by `lang_lookup`."""
+        return self._annotations().texts
+
+    def _annotations(self) -> Annotations:
         if not self._labels.annotations:
-            raise AttributeError('only a dataset with key="lang" has lang_ann')
-        return self._labels.annotations.embeddings
+            raise AttributeError('only a dataset with key="lang" has lang_ann and lang_text')
+        return self._labels.annotations

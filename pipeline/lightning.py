@@ -3,14 +3,15 @@
 import importlib
 import inspect
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
-from playshards.pipeline.arguments import check_choice
+from playshards.pipeline.arguments import at_least, check_choice
+from playshards.pipeline.datasets.idle_settings import LANGUAGE_DEFAULTS
 from playshards.pipeline.datasets.window_dataset import WindowDataset
 from playshards.pipeline.loading.joint_loader import JointLoader
 from playshards.pipeline.loading.loader import WindowLoader
@@ -24,7 +25,6 @@ __all__ = ["WindowDataModule"]
 Key = Literal["vis", "lang"]
 
 _STORAGE_KEYWORDS = ("storage_options", "timeout", "retries", "cache_dir", "cache_bytes")
-_LANGUAGE_KEYWORDS = ("skip_frames", "pretrain", "aux_lang_loss_window")
 
 
 def _installed_lightnings() -> list[Any]:
@@ -61,10 +61,14 @@ class WindowDataModule(_DataModules):
         shuffle: The order of training, as for `WindowStream`. Validation is in order unless it is
             "streaming".
         seed: As for `WindowStream`.
+        decoded_bytes: As for `WindowStream`, for each rank. Several keys share it equally. Validation takes
+            as much again while it runs.
         pool_bytes: As for `WindowStream`, for each loader.
         batches_per_epoch: As for `WindowLoader`, for training only.
         drop_last: As for `WindowLoader`, for training only.
         threads: As for `WindowLoader`.
+        prefetch: As for `WindowLoader`.
+        on_batch: As for `WindowLoader`. It gets each key's batch on its own, in training and validation.
         transforms: The sections "train" and "val", as for `build_transforms`. Both are normalised with the
             training split's statistics.
         **dataset_keywords: These go to `WindowDataset`. With `holdout`, validation uses the episodes held
@@ -93,10 +97,13 @@ class WindowDataModule(_DataModules):
         batch_size: int = 32,
         shuffle: Literal["global", "streaming"] | None = "global",
         seed: int = 0,
+        decoded_bytes: int | None = None,
         pool_bytes: int = 4 << 30,
         batches_per_epoch: int | None = None,
         drop_last: bool = False,
         threads: int | None = None,
+        prefetch: int = 3,
+        on_batch: Callable[[dict[str, Any]], Any] | None = None,
         transforms: Mapping[str, Any] | None = None,
         **dataset_keywords: Any,
     ) -> None:
@@ -116,8 +123,16 @@ class WindowDataModule(_DataModules):
             self.modalities = ["lang"]
         self._root, self._val_dataset, self._joint = root, val_dataset, not isinstance(key, str)
         self._transforms, self._dataset_keywords = transforms or {}, dataset_keywords
-        self._shuffle, self._threads, self.batch_size = shuffle, threads, batch_size
+        self._shuffle, self.batch_size = shuffle, batch_size
         self._stream_keywords: dict[str, Any] = {"seed": seed, "pool_bytes": pool_bytes}
+        if decoded_bytes is not None:
+            share = at_least(1, "decoded_bytes", decoded_bytes) // len(self.modalities)
+            self._stream_keywords["decoded_bytes"] = share
+        self._loader_keywords: dict[str, Any] = {
+            "threads": threads,
+            "prefetch": prefetch,
+            "on_batch": on_batch,
+        }
         self._train_keywords: dict[str, Any] = {
             "batches_per_epoch": batches_per_epoch,
             "drop_last": drop_last,
@@ -165,7 +180,7 @@ class WindowDataModule(_DataModules):
                 keywords.pop("episodes", None)
 
         def dataset(key: Key) -> WindowDataset:
-            unused = _LANGUAGE_KEYWORDS if key == "vis" and "lang" in self.modalities else ()
+            unused = LANGUAGE_DEFAULTS if key == "vis" and "lang" in self.modalities else ()
             return WindowDataset(folder, key=key, **{k: v for k, v in keywords.items() if k not in unused})
 
         return {key: dataset(key) for key in self.modalities}
@@ -176,8 +191,8 @@ class WindowDataModule(_DataModules):
             key: WindowLoader(
                 WindowStream(dataset, shuffle, **self._stream_keywords),
                 self.batch_size,
-                self._threads,
-                device if device.type == "cuda" else None,
+                device=device if device.type == "cuda" else None,
+                **self._loader_keywords,
                 **keywords,
             )
             for key, dataset in datasets.items()

@@ -14,12 +14,14 @@ from playshards.pipeline.batching.processing import image_tensor, joined_state
 from playshards.pipeline.batching.workbench import Workbench
 from playshards.pipeline.threads import Task, run_alone
 from playshards.pipeline.transforms.base import Randomness, on_window, runs_on_batches
+from playshards.pipeline.transforms.keys import action_keys, standing_still
 from playshards.pipeline.windows.offsets import Positions, Windows
 from playshards.pipeline.windows.outputs import Output
 
 Batch = dict[str, Any]
 
-_SCALARS = ("idx", "window_size", "is_repeat", "use_for_aux_lang_loss")
+# torch cannot assign to tensors of these dtypes, and its older versions do not have them.
+_SIGNED = {"torch.uint16": torch.int16, "torch.uint32": torch.int32, "torch.uint64": torch.int64}
 
 
 class Assembly:
@@ -44,11 +46,11 @@ class Assembly:
         blueprint, outputs = self._blueprint, self._outputs
         batch: Batch = {"robot_obs": self._state()}
         for group, images in outputs.images.items():
-            batch[group] = {
-                o.field: self._image(o, group == "depth_obs") for o in images if o in self._arrays
-            }
+            batch[group] = {o.name: self._image(o, group) for o in images if o in self._arrays}
         if outputs.actions:
             batch["actions"] = self._actions()
+        if outputs.extra:
+            batch["extra"] = {output.field: self._extra(output) for output in outputs.extra}
         batch["state_info"] = {
             o.field: self._padded(self._moved(self._arrays[o]), o) for o in outputs.state_info
         }
@@ -65,23 +67,28 @@ class Assembly:
     def _moved(self, array: np.ndarray) -> torch.Tensor:
         return self._bench.device.move(torch.from_numpy(array))
 
-    def _image(self, output: Output, depth: bool) -> torch.Tensor:
-        stored = self._arrays[output]
-        frames = image_tensor(stored if torch.is_tensor(stored) else torch.from_numpy(stored), 2, depth=depth)
-        transformed = self._transformed(frames, output.field, self._positions[output.layout], large=True)
-        return self._padded(transformed, output)
+    def _image(self, output: Output, group: str) -> torch.Tensor:
+        span = self._blueprint.pixel_ranges.get(output.field)
+        frames = image_tensor(torch.as_tensor(self._arrays[output]), 2, depth=group == "depth_obs", span=span)
+        transform, at = self._blueprint.transform(output, group), self._positions[output.layout]
+        return self._padded(self._transformed(frames, transform, output.name, at, large=True), output)
+
+    def _extra(self, output: Output) -> torch.Tensor:
+        frames, at = torch.from_numpy(self._arrays[output]), self._positions[output.layout]
+        transform = self._blueprint.transform(output, "extra")
+        return self._padded(self._transformed(frames, transform, output.field, at), output)
 
     def _state(self) -> torch.Tensor:
         outputs = self._outputs.state
         if not outputs:
             return self._moved(np.empty((len(self._windows.idx), 0), np.float32))
-        at, transforms = self._positions[outputs[0].layout], self._blueprint.transforms
+        at = self._positions[outputs[0].layout]
         vectors = [self._floats(output) for output in outputs]
         raw = [self._moved(vector) for vector in vectors]
         transformed = [
-            self._transformed(torch.from_numpy(vector), output.field, at)
-            if output.field in transforms
-            else plain
+            plain
+            if (transform := self._blueprint.transform(output, "state_obs")) is None
+            else self._transformed(torch.from_numpy(vector), transform, output.field, at)
             for output, vector, plain in zip(outputs, vectors, raw)
         ]
         return self._padded(joined_state(raw, transformed, self._blueprint.proprio_state), outputs[0])
@@ -91,21 +98,32 @@ class Assembly:
         return array.reshape(*array.shape[:2], array[0, 0].size).astype(np.float32)
 
     def _actions(self) -> torch.Tensor:
-        output, *pose = self._outputs.actions
-        at = self._positions[output.layout]
-        if "actions" in self._blueprint.transforms:
-            stored, robot_obs = self._arrays[output], self._arrays[pose[0]] if pose else None
+        output = self._outputs.actions[0]
+        at, transforms = self._positions[output.layout], self._blueprint.transforms
+        stored, keys = self._floats(output), action_keys(transforms, output.field)
+        if not keys:
+            if self._blueprint.relative_actions:
+                stored[..., :-1][~at.real] = 0  # the last column is the gripper, which holds
+            return self._padded(self._moved(stored), output)
+        actions = torch.from_numpy(stored)
+        for key in keys:
+            if key == "actions" and not runs_on_batches(transforms[key]):
+                actions = self._each_window(self._action_pair, transforms[key], key, at).float()
+            else:
+                given = actions if runs_on_batches(transforms[key]) else actions.cpu()
+                actions = self._transformed(given, transforms[key], key, at)
+        actions = self._bench.device.move(actions)
+        if self._blueprint.relative_actions and not at.real.all():
+            real = self._moved(at.real[:, : actions.shape[1]].copy())
+            real = real.view(*real.shape, *[1] * (actions.ndim - 2))
+            still = standing_still(transforms, output.field, actions.shape[-1]).to(actions)
+            actions[..., :-1] = torch.where(real, actions, still)[..., :-1]
+        return self._padded(actions, output)
 
-            def pair(window: int, frames: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-                return stored[window, frames], None if robot_obs is None else robot_obs[window, frames]
-
-            actions = self._each_window(pair, "actions", at).float().numpy()
-        else:
-            actions = self._floats(output)
-        if self._blueprint.relative_actions:
-            # The last column is the gripper, which holds.
-            actions[..., :-1][~at.real[:, : actions.shape[1]]] = 0
-        return self._padded(self._moved(actions), output)
+    def _action_pair(self, window: int, frames: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        """What CALVIN gives a transform under "actions": the actions and the robot's pose, as stored."""
+        actions, *pose = (self._arrays[output][window, frames] for output in self._outputs.actions)
+        return actions, pose[0] if pose else None
 
     def _language(self) -> torch.Tensor:
         embeddings = self._blueprint.labels.embeddings(self._windows)
@@ -120,16 +138,15 @@ class Assembly:
         return self._bench.device.move(torch.stack([torch.as_tensor(vector) for vector in vectors]))
 
     def _transformed(
-        self, frames: torch.Tensor, name: str, at: Positions, large: bool = False
+        self, frames: torch.Tensor, transform: Any, name: str, at: Positions, large: bool = False
     ) -> torch.Tensor:
         """Host frames to transformed frames on the device. Ours run there, and users' callables before."""
-        transform: Any = self._blueprint.transforms.get(name)
         device = self._bench.device
         if transform is None:
             return device.move(frames)
         if not runs_on_batches(transform):
             return device.move(
-                self._each_window(lambda n, chosen: _taken(frames[n], chosen), name, at, large)
+                self._each_window(lambda n, chosen: _taken(frames[n], chosen), transform, name, at, large)
             )
         randomness = Randomness(self._windows.keys, at.offsets).branch(draws.label(name))
         if not (large and device.is_cpu):
@@ -140,10 +157,14 @@ class Assembly:
         )
 
     def _each_window(
-        self, inputs: Callable[[int, np.ndarray], Any], name: str, at: Positions, large: bool = False
+        self,
+        inputs: Callable[[int, np.ndarray], Any],
+        transform: Any,
+        name: str,
+        at: Positions,
+        large: bool = False,
     ) -> torch.Tensor:
         """Give a callable each window's frames once, in time order, and lay its results out again."""
-        transform = self._blueprint.transforms[name]
         keys = draws.mix(self._windows.keys, draws.label(name))
 
         def run(window: int) -> torch.Tensor:
@@ -187,7 +208,8 @@ class Assembly:
         """Clamping has repeated the last frame. What remains is zeros, if asked for, and the shape."""
         at = self._positions[output.layout]
         if self._blueprint.pad_with == "zeros" and not at.real.all():
-            frames[self._moved(~at.real)] = 0
+            padding = torch.from_numpy(~at.real).to(frames.device)
+            frames.view(_SIGNED.get(str(frames.dtype), frames.dtype))[padding] = 0
         return frames if len(at.shape) == 1 else frames.reshape(len(frames), *at.shape, *frames.shape[2:])
 
 
@@ -199,19 +221,3 @@ def _taken(frames: torch.Tensor, index: np.ndarray) -> torch.Tensor:
     taken = frames.new_empty_strided((len(index), *frames.shape[1:]), stacked_strides(frames[0]))
     taken[:count], taken[count:] = frames[:count], frames[count - 1]
     return taken
-
-
-def separated(batch: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """A batch's windows, as views. One value per window becomes a Python scalar, as CALVIN's `idx` is."""
-    count = len(batch["idx"])
-
-    def column(value: Any, scalars: bool) -> Sequence[Any]:
-        if isinstance(value, dict):
-            columns = {name: column(item, False) for name, item in value.items()}
-            return [{name: values[number] for name, values in columns.items()} for number in range(count)]
-        if isinstance(value, list):
-            return value
-        return value.tolist() if scalars else value.unbind()
-
-    columns = [column(value, name in _SCALARS) for name, value in batch.items()]
-    return [dict(zip(batch, values)) for values in zip(*columns)]

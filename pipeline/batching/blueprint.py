@@ -1,13 +1,14 @@
 """`Blueprint`: all that a dataset hands to the code that makes its batches, apart from the frames."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from playshards.pipeline.batching.processing import Transforms
+from playshards.pipeline.batching.casts import PixelRange
 from playshards.pipeline.transforms.base import runs_on_batches
+from playshards.pipeline.transforms.keys import Transforms, transform_for
 from playshards.pipeline.windows.labels import Labels
 from playshards.pipeline.windows.outputs import Output
 from playshards.pipeline.windows.spec import WindowSpec
@@ -27,6 +28,13 @@ class Blueprint:
     pad_with: str
     offsets: Mapping[str, Any] | None
     settings: Mapping[str, Any]  # what a saved state must agree on, besides the spec's own
+    pixel_ranges: Mapping[str, PixelRange]
+
+    def transform(self, output: Output, group: str) -> Callable[[Any], Any] | None:
+        """An extra field that another group loads too leaves the transform under its name to that group."""
+        if group == "extra" and output.field in self.spec.outputs.processed:
+            return self.transforms.get(group)
+        return transform_for(self.transforms, output.name, group)
 
     def windows_at_once(self) -> int:
         """How many single windows to make together, as views of one small batch."""
@@ -44,12 +52,14 @@ class Blueprint:
         return {
             output: group
             for output, group in images
-            if uses.count(output.field) == 1 and not self.fields[output.field].low_dimensional
+            if uses.count(output.field) == 1
+            and not output.alias
+            and not self.fields[output.field].low_dimensional
         }
 
     def device_fields(self) -> set[str]:
         """The fields whose frames may arrive on the device. A user's own callable gets them on the host."""
-        transforms = {output.field: self.transforms.get(output.field) for output in self.cameras()}
+        transforms = {output.field: self.transform(output, group) for output, group in self.cameras().items()}
         return {name for name, step in transforms.items() if step is None or runs_on_batches(step)}
 
     def untouched_cameras(self) -> list[Output]:
@@ -59,7 +69,7 @@ class Blueprint:
             for output, group in self.cameras().items()
             if group == "rgb_obs"
             and self.fields[output.field].dtype == np.uint8
-            and self.transforms.get(output.field) is None
+            and self.transform(output, group) is None
             and self.pad_with == "repeat"
             and len(self.spec.outputs.layouts[output.layout].shape) == 1
         ]

@@ -17,6 +17,7 @@ import torch
 from torch.utils.data import default_collate, get_worker_info
 
 from playshards.pipeline.batching.buffers import stacked_strides, watched
+from playshards.pipeline.batching.single_windows import with_scenes_alike
 
 _SENT, _RELEASED, _HEADER_BYTES = 0, 1, 64
 _SMALLEST_SHARED_BYTES = 1 << 20
@@ -24,10 +25,31 @@ _MOST_BLOCKS = 32  # a user who keeps more batches than this gets fresh memory f
 
 
 def collate(windows: Sequence[Any]) -> Any:
-    """Equal to default collation, but faster in workers. Images stay channels-last in memory."""
+    """A `collate_fn` that gives the same batches as torch's default, but faster in DataLoader workers.
+
+    Args:
+        windows: Windows of a dataset or a stream.
+
+    Returns:
+        Their batch: tensors gain a first axis, and strs become lists. Images stay channels-last in memory.
+        If only some windows have a scene, that of the others is "".
+
+    Raises:
+        ValueError: The windows differ in their other keys, or in the shape of a large tensor.
+
+    Example:
+        >>> DataLoader(stream, batch_size=32, num_workers=2, collate_fn=collate)
+    """
     first = windows[0]
     if isinstance(first, Mapping):
-        return {name: collate([window[name] for window in windows]) for name in first}
+        windows = with_scenes_alike(windows)
+        for window in windows:
+            if differing := window.keys() ^ windows[0].keys():
+                raise ValueError(
+                    f"only some windows have {sorted(map(str, differing))}, so they cannot share a batch. "
+                    "Give the datasets the same key, obs_space and offsets, or use a Mixture"
+                )
+        return {name: collate([window[name] for window in windows]) for name in windows[0]}
     if not isinstance(first, torch.Tensor) or not get_worker_info():
         return default_collate(list(windows))
     size = len(windows) * first.numel() * first.element_size()

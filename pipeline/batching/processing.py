@@ -10,20 +10,47 @@ from typing import Any
 import numpy as np
 import torch
 
+from playshards.pipeline.batching.casts import BYTES, PixelRange, check_whole_numbers, pixel_range
+from playshards.pipeline.transforms.base import runs_on_batches
+from playshards.pipeline.transforms.keys import Transforms, action_keys, transform_for
 from playshards.pipeline.windows.outputs import STATE_INFO
 from playshards.shard_tools.format.field_roles import has_channels_first
 
-Episode = Mapping[str, np.ndarray]
-Transforms = Mapping[str, Callable[[Any], Any]]
+Episode = Mapping[str, Any]  # arrays, or tensors on any device
+ObsSpace = Mapping[str, Sequence[str]]
+
+PROPRIO_KEYS = ("keep_indices", "robot_orientation_idx", "normalize", "normalize_robot_orientation")
+
+_FLAT_DEPTH = ("depth_static", "depth_gripper")  # CALVIN's, whose frames have no channel axis
 
 
-def image_tensor(frames: torch.Tensor, leading: int, *, depth: bool) -> torch.Tensor:
-    """uint8 (..., C, H, W), or float32 depth, which has a channel axis only if it was stored with one."""
-    frames = frames.float() if depth else frames.byte()
+def image_tensor(
+    frames: torch.Tensor, leading: int, *, depth: bool, span: PixelRange | None = None
+) -> torch.Tensor:
+    """uint8 (..., C, H, W), or float32 depth, which has a channel axis only if it was stored with one.
+
+    `span` is the range of a float camera. Without it, these frames decide.
+    """
+    frames = frames.float() if depth else _pixel_bytes(frames, span)
     shape = tuple(frames.shape[leading:])
     if len(shape) == 2:
         return frames if depth else frames.unsqueeze(leading)
     return frames if has_channels_first(shape) else frames.movedim(-1, leading)
+
+
+def _pixel_bytes(frames: torch.Tensor, span: PixelRange | None) -> torch.Tensor:
+    if span is None and frames.is_floating_point() and frames.numel() and not frames.is_meta:
+        span = pixel_range(*map(float, frames.nan_to_num().float().aminmax()))
+    if span is None or span == BYTES:
+        return frames.byte()
+    black, white = span
+    return (frames.float() - black).mul_(255 / (white - black)).round_().clamp_(0, 255).byte()
+
+
+def plain_settings(proprio_state: Mapping[str, Any]) -> dict[str, Any]:
+    """A DictConfig takes microseconds per look-up, too slow for every batch."""
+    given = {name: proprio_state[name] for name in PROPRIO_KEYS if proprio_state.get(name) is not None}
+    return {name: np.array(value, dtype=object).tolist() for name, value in given.items()}
 
 
 def joined_state(
@@ -44,93 +71,193 @@ def joined_state(
     return torch.cat([state[..., slice(*span)] for span in settings["keep_indices"] or [(0, 0)]], dim=-1)
 
 
-def _frames(array: np.ndarray, single: bool, seq_idx: int, window_size: int) -> torch.Tensor:
+def _frames(array: Any, single: bool, seq_idx: int, window_size: int) -> torch.Tensor:
     array = array[None] if single else array
     if seq_idx or window_size:
         array = array[seq_idx : seq_idx + window_size]
-    return torch.from_numpy(array if array.flags.carray else array.copy())
+    return (
+        array if torch.is_tensor(array) else torch.from_numpy(array if array.flags.carray else array.copy())
+    )
 
 
-def _transformed(tensor: Any, name: str, transforms: Transforms | None) -> Any:
-    return transforms[name](tensor) if transforms and name in transforms else tensor
+def _has_time_axis(name: str, episode: Episode, observation_space: ObsSpace) -> bool | None:
+    """What the episode's other vectors say about a field's first axis, if anything."""
+    names = [
+        *STATE_INFO,
+        *(observation_space.get("state_obs") or ()),
+        *(observation_space.get("actions") or ()),
+    ]
+    shapes = [np.shape(episode[other]) for other in names if other in episode and other != name]
+    length = len(episode[name])
+    if any(len(shape) > 1 and length - shape[0] in (0, 1) for shape in shapes):  # actions may be one short
+        return True
+    return False if any(len(shape) <= 1 and shape != (length,) for shape in shapes) else None
+
+
+def _is_one_image(name: str, episode: Episode, observation_space: ObsSpace, depth: bool) -> bool:
+    """Three axes are either one frame with channels, or several frames without."""
+    shape = episode[name].shape
+    if len(shape) != 3:
+        return len(shape) < 3
+    if shape[2] in ((1, 2) if depth else (1, 2, 3, 4, 6)):
+        return True
+    if (timed := _has_time_axis(name, episode, observation_space)) is not None:
+        return not timed
+    if depth:
+        return shape[0] == 1 and name not in _FLAT_DEPTH
+    return shape[0] in (1, 3)
+
+
+def _applied(transform: Callable[[Any], Any] | None, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if transform is None else transform(tensor)
+
+
+def _images(
+    group: str, episode: Episode, observation_space: ObsSpace, transforms: Transforms | None, *cut: int
+) -> dict[str, dict[str, torch.Tensor]]:
+    images, depth = {}, group == "depth_obs"
+    for name in observation_space.get(group) or ():
+        frames = _frames(episode[name], _is_one_image(name, episode, observation_space, depth), *cut)
+        images[name] = _applied(transform_for(transforms, name, group), image_tensor(frames, 1, depth=depth))
+    return {group: images}
 
 
 def process_state(
     episode: Episode,
-    observation_space: Mapping[str, Sequence[str]],
+    observation_space: ObsSpace,
     transforms: Transforms | None,
     proprio_state: Mapping[str, Any] | None,
     seq_idx: int = 0,
     window_size: int = 0,
 ) -> dict[str, torch.Tensor]:
-    names = observation_space.get("state_obs") or ()
+    """A window's `robot_obs`: the `state_obs` fields, transformed, joined and sliced.
+
+    Args:
+        episode: Arrays or tensors by field name, each (T, D), or (D,) for a single frame.
+        observation_space: The dataset's `observation_space`.
+        transforms: The dataset's `transforms`, or None.
+        proprio_state: The dataset's `proprio_state`, or None to keep everything.
+        seq_idx: The first frame of a slice to take.
+        window_size: The slice's length. If both are 0, all frames are used.
+
+    Returns:
+        `{"robot_obs": float32 (T, D)}`. A single frame has T = 1.
+
+    Raises:
+        KeyError: The episode lacks a field.
+    """
+    names, raw = observation_space.get("state_obs") or (), []
     if not names:
         return {"robot_obs": torch.empty(0)}
-    raw = [
-        _frames(np.atleast_2d(episode[name]), False, seq_idx, window_size).float().flatten(1)
-        for name in names
+    for name in names:
+        values = episode[name] if torch.is_tensor(episode[name]) else np.asarray(episode[name])
+        if values.ndim < 2:
+            scalars = values.ndim and _has_time_axis(name, episode, observation_space)
+            values = values.reshape((-1, 1) if scalars else (1, -1))
+        if isinstance(values, np.ndarray) and not np.can_cast(values.dtype, np.float32):
+            check_whole_numbers(name, np.abs(values).max(initial=0), "state_obs")
+        raw.append(_frames(values, False, seq_idx, window_size).float().flatten(1))
+    transformed = [
+        _applied(transform_for(transforms, name, "state_obs"), tensor.clone())
+        for name, tensor in zip(names, raw)
     ]
-    transformed = [_transformed(tensor.clone(), name, transforms) for name, tensor in zip(names, raw)]
     return {"robot_obs": joined_state(raw, transformed, proprio_state)}
 
 
 def process_rgb(
     episode: Episode,
-    observation_space: Mapping[str, Sequence[str]],
+    observation_space: ObsSpace,
     transforms: Transforms | None,
     seq_idx: int = 0,
     window_size: int = 0,
 ) -> dict[str, dict[str, torch.Tensor]]:
-    images = {}
-    for name in observation_space.get("rgb_obs") or ():
-        frames = _frames(episode[name], episode[name].ndim < 4, seq_idx, window_size)
-        images[name] = _transformed(image_tensor(frames, 1, depth=False), name, transforms)
-    return {"rgb_obs": images}
+    """A window's `rgb_obs`. The arguments and errors are those of `process_state`.
+
+    Each camera is (T, H, W, C), (T, C, H, W) or grey (T, H, W), or a single frame without the T. Floats that
+    all lie below 2 are scaled to 0..255.
+
+    Returns:
+        `{"rgb_obs": {name: uint8 (T, C, H, W)}}`, after each camera's transform.
+    """
+    return _images("rgb_obs", episode, observation_space, transforms, seq_idx, window_size)
 
 
 def process_depth(
     episode: Episode,
-    observation_space: Mapping[str, Sequence[str]],
+    observation_space: ObsSpace,
     transforms: Transforms | None,
     seq_idx: int = 0,
     window_size: int = 0,
 ) -> dict[str, dict[str, torch.Tensor]]:
-    images = {}
-    for name in observation_space.get("depth_obs") or ():
-        shape = episode[name].shape
-        single = len(shape) == 2 or (len(shape) == 3 and shape[2] <= 2)  # (H, W, 2) is one tactile frame
-        frames = _frames(episode[name], single, seq_idx, window_size)
-        images[name] = _transformed(image_tensor(frames, 1, depth=True), name, transforms)
-    return {"depth_obs": images}
+    """A window's `depth_obs`. The arguments and errors are those of `process_state`.
+
+    Each camera is (T, H, W), (T, H, W, C) or (T, C, H, W), or a single frame without the T.
+
+    Returns:
+        `{"depth_obs": {name: float32 (T, H, W) or (T, C, H, W)}}`, after each camera's transform.
+    """
+    return _images("depth_obs", episode, observation_space, transforms, seq_idx, window_size)
 
 
 def process_actions(
     episode: Episode,
-    observation_space: Mapping[str, Sequence[str]],
+    observation_space: ObsSpace,
     transforms: Transforms | None,
     seq_idx: int = 0,
     window_size: int = 0,
 ) -> dict[str, torch.Tensor]:
-    """As in CALVIN, taking a slice skips the `actions` transform."""
-    names = observation_space["actions"]
+    """A window's `actions`. The arguments are those of `process_state`.
+
+    As in CALVIN, taking a slice skips a callable under "actions" that needs the pair `(actions, robot_obs)`.
+
+    Returns:
+        `{"actions": float32 (T, A)}`, or (A,) for a single frame.
+
+    Raises:
+        ValueError: `observation_space` has no action field, or several.
+    """
+    names, transforms = observation_space["actions"], transforms or {}
     if len(names) != 1:
         raise ValueError(f"obs_space needs exactly one field under 'actions', not {list(names)}")
-    actions = episode[names[0]]
-    if transforms and "actions" in transforms and not (seq_idx or window_size):
-        actions = np.asarray(transforms["actions"]((actions, episode.get("robot_obs"))))
-    return {"actions": _frames(actions, False, seq_idx, window_size).float()}
+    actions = _frames(episode[names[0]], False, seq_idx, window_size).float()
+    for key in action_keys(transforms, names[0]):
+        if key != "actions" or runs_on_batches(transforms[key]):
+            actions = transforms[key](actions)
+        elif not (seq_idx or window_size):
+            result = transforms[key]((episode[names[0]], episode.get("robot_obs")))
+            actions = (
+                result if torch.is_tensor(result) else _frames(np.asarray(result), False, 0, 0)
+            ).float()
+    return {"actions": actions}
 
 
 def process_language(
     episode: Episode, transforms: Transforms | None, with_lang: bool
 ) -> dict[str, torch.Tensor]:
+    """A window's `lang`.
+
+    Args:
+        episode: It has the sentence's embedding, (D,), under "language".
+        transforms: The dataset's `transforms`, or None.
+        with_lang: If false, the episode is not read and the result is empty.
+
+    Returns:
+        `{"lang": float32 (D,)}`, after the transform under "language".
+    """
     if not with_lang:
         return {"lang": torch.empty(0)}
-    return {"lang": _transformed(torch.tensor(episode["language"]).float(), "language", transforms)}
+    given = episode["language"]
+    embedding = given.clone() if torch.is_tensor(given) else torch.tensor(given)
+    return {"lang": _applied((transforms or {}).get("language"), embedding.float())}
 
 
 def get_state_info_dict(episode: Episode) -> dict[str, dict[str, torch.Tensor]]:
-    """The untouched state that resets a simulator."""
+    """A window's `state_info`, which resets a simulator.
+
+    Returns:
+        `{"state_info": ...}` with the episode's `robot_obs` and `scene_obs`, where it has them, as tensors of
+        the same shape and dtype.
+    """
     return {
         "state_info": {name: _frames(episode[name], False, 0, 0) for name in STATE_INFO if name in episode}
     }

@@ -1,6 +1,7 @@
 """`WindowDataset`: what a window is."""
 
 import operator
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,35 +11,118 @@ import numpy as np
 import torch.utils.data
 from numpy.typing import ArrayLike
 
-from playshards.pipeline.arguments import at_least, check_choice
-from playshards.pipeline.batching.assembly import separated
+from playshards.pipeline.arguments import at_least, check_choice, whole_numbers
 from playshards.pipeline.batching.blueprint import Blueprint
 from playshards.pipeline.batching.buffers import SPARE_GROUPS, BufferPool
-from playshards.pipeline.batching.processing import Transforms
+from playshards.pipeline.batching.casts import check_casts
+from playshards.pipeline.batching.processing import plain_settings
+from playshards.pipeline.batching.single_windows import separated
 from playshards.pipeline.batching.workbench import PLAIN, Workbench
+from playshards.pipeline.datasets.idle_settings import idle_settings
 from playshards.pipeline.datasets.local_files import local_files
 from playshards.pipeline.reading.batch_request import read_now
+from playshards.pipeline.reading.decoded_cache import DecodedCache
 from playshards.pipeline.reading.stored_frames import StoredFrames
-from playshards.pipeline.windows.labels import Labels
-from playshards.pipeline.windows.offsets import Bounds
+from playshards.pipeline.transforms.keys import Transforms, bound_transforms
+from playshards.pipeline.windows.episodes import EpisodeChoice, chosen_episodes, held_out_episodes
+from playshards.pipeline.windows.indexing import StartRules, index_windows
 from playshards.pipeline.windows.outputs import Outputs
 from playshards.pipeline.windows.spec import WindowSpec
 from playshards.pipeline.windows.subsets import Subset
 from playshards.shard_tools import ranges
-from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.format.annotations import DEFAULT_SET
 from playshards.shard_tools.format.field_roles import default_obs_space, is_relative
 from playshards.shard_tools.format.manifest import checksum_of
 from playshards.shard_tools.format.split import Split
-from playshards.shard_tools.format.window_table import WINDOW_HASHES, WindowTable
+from playshards.shard_tools.format.window_table import WINDOW_HASHES
 from playshards.shard_tools.storage.store import Location
 
 
 class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):
-    """Random access to the windows of one split: `dataset[idx]` or `dataset[idx, size]`.
+    """Random access to the windows of one split: `dataset[idx]`, or `dataset[idx, size]` for a given size.
 
-    The tensors equal those of CALVIN's `DiskDataset`, bit for bit. docs/loading.md describes the keywords.
+    A window is a run of frames from one range, which is an episode or an annotation. A range `(first, last)`
+    has the starts `first .. last - min_window_size`. The tensors equal those of CALVIN's `DiskDataset`, bit
+    for bit. A window of T frames is a dict of:
+
+    - `rgb_obs[name]`: uint8 (T, C, H, W). Float cameras in 0..1 are scaled to 0..255.
+    - `depth_obs[name]`: float32 (T, H, W), or (T, C, H, W) if it was stored with channels.
+    - `robot_obs`: float32 (T, D), the `state_obs` fields joined.
+    - `actions`: float32 (T, A).
+    - `extra[name]`: (T, ...) in the stored dtype, if `obs_space` lists any.
+    - `state_info`: `robot_obs` and `scene_obs` as stored, where the split has them.
+    - `lang`: the sentence's embedding, float32 (E,). It is empty with `key="vis"`.
+    - `idx` and `window_size`: ints, the window's index and its size before padding.
+    - `lang_text`, `task` and `use_for_aux_lang_loss`: two strs and a bool, with `key="lang"`.
+    - `scene`: a str, if the split names scenes.
+    - `mask[name]`: bool (T,), true for real frames, with `offsets`.
+
+    Args:
+        datasets_dir: A split's shard folder or URL, such as "shards/training".
+        obs_space: Lists of fields under "rgb_obs", "depth_obs", "state_obs", "actions" (exactly one) and
+            "extra". By default the cameras, state and actions are judged by their names and shapes.
+        proprio_state: "keep_indices" lists the column slices of `robot_obs` to keep. "normalize": False skips
+            the state's transforms, and "normalize_robot_orientation": False skips them for the columns in the
+            slice "robot_orientation_idx".
+        key: "vis" for windows over episodes, or "lang" for windows over annotations.
+        lang_folder: The annotation set.
+        transforms: Callables by field name, by group name, and under "language". They run before padding.
+            One under "actions" gets the NumPy pair `(actions, robot_obs)`, unless it is one of ours.
+        min_window_size: The fewest frames in a window.
+        max_window_size: The most frames in a window.
+        pad: Whether to pad every window to `max_window_size`.
+        aux_lang_loss_window: This many windows at the end of each annotation have `use_for_aux_lang_loss`.
+        skip_frames: Keep every n-th start of each annotation.
+        pretrain: Keep only the windows that have `use_for_aux_lang_loss`.
+        validation: Whether sizes and goals are fixed by the index instead of random. By default, whether the
+            split was named "validation". With `holdout` it also chooses the side.
+        window_hash: The hash that fixes validation sizes. The official CALVIN repository uses "fnv1_32".
+        relative_actions: Whether to pad actions with zero motion, repeating only the last column, the
+            gripper. By default, whether the field is "rel_actions".
+        include_last_frame: Let windows hold each range's last frame, which CALVIN's never do.
+        offsets: Which frames each part holds, counted from the start: a list of ints, `Goal`s and "window",
+            or a grid of them. Keys are groups, cameras, extra fields and "state_info".
+        pad_with: "repeat" repeats the last frame, and "zeros" pads everything with zeros.
+        episodes: The episodes to keep: their numbers from 0, or a predicate that gets an `Episode`.
+        holdout: The share of the split's episodes to leave out or, with `validation=True`, to keep.
+        holdout_seed: Decides which episodes those are.
+        starts: Keep only the windows that start at these frame ids.
+        tasks: Keep only the frames or annotations of these tasks.
+        scenes: Keep only what lies in these scenes.
+        frames: Keep only what lies in these ranges, (N, 2) with both ends included.
+        fraction: Keep this share of each episode's windows, or of the annotations.
+        unannotated: Keep only the frames outside every annotation. It needs `key="vis"`.
+        resident_bytes: The memory per process for keeping vector fields decoded.
+        storage_options: Passed to fsspec for a URL, such as an endpoint or credentials.
+        timeout: The seconds to wait for a remote read.
+        retries: How often a failed remote read is tried again.
+        cache_dir: A local folder in which to keep remote bytes.
+        cache_bytes: The most to keep there.
+
+    Attributes:
+        split: The open `Split`.
+        observation_space: `obs_space`, or the default that was used.
+        transforms: As given, except that normalisers without arguments have their field's statistics.
+
+    Raises:
+        ShardError: The split is missing or damaged, or lacks a field, annotation set, episode, task or scene.
+            Reading a window raises it too, if a chunk is damaged or cannot be fetched.
+        ValueError: An argument is out of range or has an unknown key, or a given size does not fit.
+        TypeError: An argument has the wrong type, such as a transform that is not callable.
+        IndexError: There is no window of that index.
+
+    Warns:
+        UserWarning: A setting can have no effect, or a cast to float32 or uint8 would lose values.
+
+    Example:
+        >>> windows = WindowDataset("shards/training", key="lang", min_window_size=20)
+        >>> windows[0]["actions"].shape
+        torch.Size([32, 7])
     """
+
+    # For the stand-ins of other projects' classes.
+    _aliases: Mapping[str, str] = {}
+    _size_decay = 1.0
 
     def __init__(
         self,
@@ -61,6 +145,10 @@ class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):
         include_last_frame: bool = False,
         offsets: Mapping[str, Any] | None = None,
         pad_with: Literal["repeat", "zeros"] = "repeat",
+        episodes: EpisodeChoice | None = None,
+        holdout: float = 0.0,
+        holdout_seed: int = 0,
+        starts: ArrayLike | None = None,
         tasks: Sequence[str] | None = None,
         scenes: Sequence[str] | None = None,
         frames: ArrayLike | None = None,
@@ -82,7 +170,14 @@ class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):
         self.aux_lang_loss_window = at_least(0, "aux_lang_loss_window", aux_lang_loss_window)
         self.with_lang, self.lang_folder, self.pretrain = key == "lang", lang_folder, pretrain
         self.pad, self.pad_with, self.offsets = pad, pad_with, offsets
-        self._window_hash = window_hash
+        self._window_hash, resident_bytes = window_hash, at_least(0, "resident_bytes", int(resident_bytes))
+        if holdout_seed and not holdout:
+            raise ValueError(f"holdout_seed={holdout_seed} needs holdout, the share of episodes to hold out")
+        self._rules = StartRules(
+            self.with_lang, self.min_window_size, self.max_window_size, bool(include_last_frame),
+            self.skip_frames, pretrain, self.aux_lang_loss_window,
+            None if starts is None else np.unique(whole_numbers("starts", starts, "frame ids")),
+        )  # fmt: skip
 
         self.split = split = Split(
             datasets_dir, storage_options=storage_options, timeout=timeout, retries=retries,
@@ -91,19 +186,30 @@ class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):
         self.validation = split.manifest.split == "validation" if validation is None else validation
         self.observation_space = default_obs_space(split.fields) if obs_space is None else obs_space
         actions = self.observation_space.get("actions") or ()
-        self.transforms = {} if transforms is None else transforms
-        self._outputs = Outputs(
-            split, self.observation_space, offsets or {}, self.max_window_size, "actions" in self.transforms
-        )
+        transforms = {} if transforms is None else transforms
+        self._outputs = outputs = Outputs(
+            split, self.observation_space, offsets or {}, self.max_window_size, "actions" in transforms,
+            self._aliases,
+        )  # fmt: skip
         if obs_space is not None and len(actions) != 1:
             raise ValueError(f"obs_space needs exactly one field under 'actions', not {list(actions)}")
         self.relative_actions = (
             any(map(is_relative, actions)) if relative_actions is None else relative_actions
         )
         self.proprio_state = {} if proprio_state is None else proprio_state
-        self._proprio = _plain_settings(self.proprio_state)
+        self._proprio = plain_settings(self.proprio_state)
+        self.transforms = bound_transforms(transforms, outputs.names, split)
+        self._pixel_ranges = check_casts(split, outputs)
+        for message in idle_settings(self):
+            warnings.warn(message, stacklevel=2)
 
-        self._index_windows(Subset(tasks, scenes, frames, fraction, unannotated), int(include_last_frame))
+        chosen = chosen_episodes(split, episodes, lang_folder)
+        if holdout:
+            chosen &= held_out_episodes(split, holdout, holdout_seed) == bool(self.validation)
+        subset = Subset(tasks, scenes, frames, fraction, unannotated, split.episodes[chosen])
+        self._table, self._bounds, self._labels = index_windows(
+            split, lang_folder, subset, self._rules, outputs
+        )
         self.stored_frames = StoredFrames(split, self._outputs.fields, resident_bytes)
         self._settings = self._identity()
         self._buffers: BufferPool | None = None
@@ -111,53 +217,13 @@ class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):
     def blueprint(self) -> Blueprint:
         """How this dataset's windows are made from `stored_frames`. Streams and loaders go by it."""
         spec = WindowSpec(
-            self._table, self._bounds, self._outputs, self.pad, self.validation, self._window_hash
-        )
+            self._table, self._bounds, self._outputs, self.pad, self.validation, self._window_hash,
+            self._size_decay, self._rules.starts is not None,
+        )  # fmt: skip
         return Blueprint(
             spec, self.split.fields, self._labels, self.transforms, self._proprio, self.relative_actions,
-            self.pad_with, self.offsets, self._settings,
+            self.pad_with, self.offsets, self._settings, self._pixel_ranges,
         )  # fmt: skip
-
-    def _index_windows(self, subset: Subset, last_frame: int) -> None:
-        split, shortest = self.split, self.min_window_size
-        needed = self.with_lang or subset.needs_annotations
-        annotations = split.annotations(self.lang_folder) if needed else None
-        if annotations and self.with_lang:
-            rows = subset.annotation_rows(split, annotations)
-            spans = annotations.ranges[rows]
-        else:
-            rows = np.empty(0, np.int64)
-            spans = subset.episode_ranges(split, annotations, shortest - last_frame)
-        self._bounds = self._bounds_of(spans)
-
-        usable = spans + np.array([0, last_frame])
-        if self.with_lang and self.pretrain:
-            usable[:, 0] = np.maximum(usable[:, 0], usable[:, 1] + 1 - shortest - self.aux_lang_loss_window)
-        self._table = WindowTable(
-            usable, shortest, self.max_window_size, self.skip_frames if self.with_lang else 1
-        )
-        self._labels = Labels(
-            self._table,
-            split.scenes,
-            annotations if self.with_lang else None,
-            rows,
-            self.aux_lang_loss_window,
-        )
-        self._include_last_frame = bool(last_frame)
-
-    def _bounds_of(self, spans: np.ndarray) -> Bounds:
-        split = self.split
-        if split.manifest.language_only:
-            leaves_range = any(layout.leaves_range for layout in self._outputs.layouts)
-            if leaves_range or not ranges.covered(spans, split.clips.ranges).all():
-                raise ShardError(
-                    f"{split.store.where('')} holds only annotated frames: "
-                    'use key="lang", and goals with within="range"'
-                )
-        episodes = ranges.union(split.episodes, join_adjacent=False)
-        episode_lasts = episodes[np.searchsorted(episodes[:, 1], spans[:, 1]), 1]
-        firsts = spans[:, 0].copy()
-        return Bounds(firsts, spans[:, 1].copy(), episode_lasts, split.clips.rows(firsts) - firsts)
 
     @property
     def abs_datasets_dir(self) -> Path:
@@ -200,7 +266,10 @@ class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):
         blueprint = self.blueprint()
         windows = blueprint.spec.windows(idx, np.random.randint(1 << 63, size=len(idx), dtype=np.uint64))
         windows = replace(windows, sizes=np.where(sizes, sizes, windows.sizes))
-        return separated(read_now(blueprint, windows, self.stored_frames, bench))
+        return separated(read_now(blueprint, windows, self.stored_frames, bench, self._decoded_cache()))
+
+    def _decoded_cache(self) -> DecodedCache | None:
+        return None
 
     def _checked_index(self, index: int | tuple[int, int]) -> tuple[int, int]:
         """The window and its size, or 0 for a size that is to be drawn."""
@@ -236,7 +305,7 @@ class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):
         settings: dict[str, Any] = {
             "data": checksum_of([manifest.episodes_content, [shard.content for shard in manifest.shards]]),
             "key": "lang" if self.with_lang else "vis",
-            "include_last_frame": self._include_last_frame,
+            "include_last_frame": self._rules.include_last_frame,
         }
         if self.with_lang:
             settings |= {
@@ -246,10 +315,3 @@ class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):
                 "aux_lang_loss_window": self.aux_lang_loss_window,
             }
         return settings
-
-
-def _plain_settings(proprio_state: Mapping[str, Any]) -> dict[str, Any]:
-    """A DictConfig takes microseconds per look-up, too slow for every batch."""
-    names = ("keep_indices", "robot_orientation_idx", "normalize", "normalize_robot_orientation")
-    given = {name: proprio_state[name] for name in names if proprio_state.get(name) is not None}
-    return {name: np.array(value, dtype=object).tolist() for name, value in given.items()}

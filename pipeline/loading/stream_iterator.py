@@ -8,9 +8,9 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from playshards.pipeline.batching.assembly import separated
 from playshards.pipeline.batching.buffers import SPARE_GROUPS, BufferPool
 from playshards.pipeline.batching.devices import HOST
+from playshards.pipeline.batching.single_windows import separated
 from playshards.pipeline.batching.workbench import PLAIN, Workbench
 from playshards.pipeline.loading.batch_size_probe import callers_batch_size
 from playshards.pipeline.loading.epoch_pass import Maker

@@ -30,7 +30,9 @@ def _cached_constant(values: tuple[float, ...], device: torch.device, zero_as: f
 
 def as_frames(window: Any) -> torch.Tensor:
     """A window as a tensor. Of CALVIN's pair `(actions, robot_obs)` that is the actions, as float32."""
-    return torch.tensor(window[0]).float() if isinstance(window, tuple) else torch.as_tensor(window)
+    return (
+        torch.asarray(window[0], copy=True).float() if isinstance(window, tuple) else torch.as_tensor(window)
+    )
 
 
 @dataclass(frozen=True)

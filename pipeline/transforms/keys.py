@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from playshards.pipeline.transforms.normalizers import Normalizer, NormalizeVector
@@ -36,11 +37,17 @@ def action_keys(transforms: Transforms, name: str) -> list[str]:
 
 def standing_still(transforms: Transforms, name: str, width: int) -> torch.Tensor:
     """What the normalisers make of a relative action of zero."""
-    action = torch.zeros(width)
+    action = torch.zeros(1)
     for key in action_keys(transforms, name):
         for step in _steps(transforms[key]):
-            action = step.scaled(action) if isinstance(step, Normalizer) else action
-    return action
+            if isinstance(step, Normalizer):
+                action = step.scaled(action.expand(max(len(action), *map(np.size, step.centre_and_scale()))))
+    # A later step of the user's may have added or dropped columns.
+    return (
+        action.expand(width)
+        if len(action) == 1
+        else torch.nn.functional.pad(action, (0, width - len(action)))
+    )
 
 
 def bound_transforms(transforms: Transforms, loaded: Mapping[str, Sequence[str]], split: Split) -> Transforms:
@@ -52,7 +59,8 @@ def bound_transforms(transforms: Transforms, loaded: Mapping[str, Sequence[str]]
     fitted = {}
     for group, names in loaded.items():
         for name in names:
-            own = name if name in transforms else group
+            elsewhere = group == "extra" and any(name in loaded[other] for other in loaded if other != group)
+            own = name if name in transforms and not elsewhere else group
             for key in action_keys(transforms, name) if group == "actions" else [own]:
                 transform = transforms.get(key)
                 if transform is not None and not callable(transform):
@@ -65,6 +73,10 @@ def bound_transforms(transforms: Transforms, loaded: Mapping[str, Sequence[str]]
                     if group == "actions":
                         _refuse_after_relative_actions(transforms, name)
                     steps = {id(step): _fitted(step, name, split) for step in wanting}
+                    if elsewhere:
+                        raise ValueError(
+                            f"{wanting[0]} under 'extra' cannot serve {name!r}: give it arguments"
+                        )
                     fitted[key if group == "actions" else name] = _with_steps(transform, steps)
     return {**transforms, **fitted} if fitted else transforms
 

@@ -1,28 +1,30 @@
 """What a window says about itself besides its frames: its index, size, sentence and scene."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from playshards.pipeline.windows.offsets import Windows
 from playshards.shard_tools import ranges
 from playshards.shard_tools.format.annotations import Annotations
-from playshards.shard_tools.format.window_table import WindowTable
 
 
 class Labels:
-    """`annotations` is given for language windows only, and `rows` is then the annotation of each range."""
+    """`annotations` is given for language windows only.
+
+    `rows` is then the annotation of each range, and `near_end` marks each window that is among the last few
+    of its annotation. `more` computes further labels, by name.
+    """
 
     def __init__(
         self,
-        table: WindowTable,
         scenes: Mapping[str, Sequence[int]],
         annotations: Annotations | None,
         rows: np.ndarray,
-        aux_lang_loss_window: int,
+        near_end: np.ndarray,
     ) -> None:
-        self.annotations, self.rows = annotations, rows
-        self._table, self._aux_lang_loss_window = table, aux_lang_loss_window
+        self.annotations, self.rows, self._near_end = annotations, rows, near_end
+        self.more: dict[str, Callable[[Windows], np.ndarray]] = {}
         self._scene_names = np.array([*scenes, ""], dtype=object)
         self._scene_ranges = ranges.as_ranges(list(scenes.values()))
 
@@ -37,9 +39,7 @@ class Labels:
             "window_size": windows.sizes,
         }
         if self.annotations:
-            later, count = windows.idx + self._aux_lang_loss_window, len(self._table)
-            in_later_annotation = self._table.owners[np.minimum(later, count - 1)] > windows.owners
-            labels["use_for_aux_lang_loss"] = (later >= count) | in_later_annotation
+            labels["use_for_aux_lang_loss"] = self._near_end[windows.idx]
             rows = self.rows[windows.owners].tolist()
             labels["lang_text"] = [self.annotations.texts[row] for row in rows]
             labels["task"] = [self.annotations.tasks[row] for row in rows]
@@ -48,4 +48,4 @@ class Labels:
             inside = (self._scene_ranges[:, 0] <= starts) & (starts <= self._scene_ranges[:, 1])
             scenes = np.where(inside.any(axis=1), inside.argmax(axis=1), -1)
             labels["scene"] = self._scene_names[scenes].tolist()
-        return labels
+        return labels | {name: compute(windows) for name, compute in self.more.items()}

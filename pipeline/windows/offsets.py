@@ -20,12 +20,22 @@ WINDOW = "window"
 
 @dataclass(frozen=True)
 class Goal:
-    """An offset drawn for each window: `origin + w`, with w from `nearest` to `farthest`.
+    """An offset drawn for each window, for use in `offsets`: `origin + w`.
 
-    The probability of w is proportional to `decay ** w`, so 1 is uniform and less is geometric.
-    `farthest=None` is the window's largest possible size, and `origin="end"` its last real frame.
-    The goal stops at the last frame of the episode or, `within="range"`, of the annotation.
-    Equal goals give the same frame in every field of a window.
+    Equal goals give the same frame in every field of a window. A goal is never padding.
+
+    Args:
+        nearest: The least w.
+        farthest: The greatest w. None is the largest size that the window can have.
+        decay: The probability of w is proportional to `decay ** w`, so 1 is uniform and less is geometric.
+        origin: An offset from the window's start, or "end" for its last real frame.
+        within: The goal stops at the last frame of the "episode", or of the window's "range".
+
+    Raises:
+        ValueError: An argument is out of range.
+
+    Example:
+        >>> WindowDataset("shards/training", offsets={"rgb_obs": [0, Goal(1, 50, decay=0.9)]})
     """
 
     nearest: int

@@ -10,7 +10,7 @@ from playshards.shard_tools.format.split import Split
 
 STATE_INFO = ("robot_obs", "scene_obs")
 IMAGE_GROUPS = ("rgb_obs", "depth_obs")
-_GROUPS = (*IMAGE_GROUPS, "state_obs", "actions")
+_GROUPS = (*IMAGE_GROUPS, "state_obs", "actions", "extra")
 
 
 @dataclass(frozen=True)
@@ -19,10 +19,19 @@ class Output:
 
     field: str
     layout: int
+    alias: str = ""  # the name in the window, if it is not the field's
+    apart: bool = False  # it shares no memory with another output of the same frames
+
+    @property
+    def name(self) -> str:
+        return self.alias or self.field
 
 
 class Outputs:
-    """What to read for each part of a window. A field needed twice at the same offsets is read once."""
+    """What to read for each part of a window. A field needed twice at the same offsets is read once.
+
+    `aliases` gives the stored field of each camera in `obs_space` that is only another name for one.
+    """
 
     def __init__(
         self,
@@ -31,8 +40,10 @@ class Outputs:
         offsets: Mapping[str, Any],
         max_size: int,
         action_transform: bool,
+        aliases: Mapping[str, str],
     ) -> None:
-        names = _checked_names(split, obs_space)
+        self.names = names = _checked_names(split, obs_space, aliases)
+        self.processed = {name for group in _GROUPS if group != "extra" for name in names[group]}
         given = {name: Layout.parse(value, name, max_size) for name, value in offsets.items()}
         allowed = [
             *_GROUPS,
@@ -41,6 +52,7 @@ class Outputs:
             *names["rgb_obs"],
             *names["depth_obs"],
             *names["actions"],
+            *names["extra"],
         ]
         if unknown := [repr(name) for name in given if name not in allowed]:
             raise ValueError(
@@ -49,13 +61,17 @@ class Outputs:
         self.layouts: list[Layout] = []
         self.reads: list[Output] = []
 
-        def outputs(fields: Sequence[str], *keys: str) -> list[Output]:
+        def outputs(named: Sequence[str], *keys: str, apart: bool = False) -> list[Output]:
             """Fields that share the first layout given under these keys."""
+            fields = {name: aliases.get(name, name) for name in named}
             layout = next((given[key] for key in keys if key in given), Layout.parse(WINDOW, "", max_size))
-            layout = replace(layout, short=any(split.field(field).short for field in fields))
+            layout = replace(layout, short=any(split.field(field).short for field in fields.values()))
             if fields and layout not in self.layouts:
                 self.layouts.append(layout)
-            found = [Output(field, self.layouts.index(layout)) for field in fields]
+            found = [
+                Output(fields[name], self.layouts.index(layout), name if name in aliases else "", apart)
+                for name in named
+            ]
             self.reads += [output for output in dict.fromkeys(found) if output not in self.reads]
             return found
 
@@ -68,6 +84,7 @@ class Outputs:
         # The actions, then the robot's pose at the same frames if a transform needs it.
         pose = ["robot_obs"] if action_transform and names["actions"] and "robot_obs" in held else []
         self.actions = outputs([*names["actions"], *pose], *names["actions"], "actions")
+        self.extra = [outputs([name], name, "extra", apart=True)[0] for name in names["extra"]]
 
     @property
     def fields(self) -> list[str]:
@@ -76,15 +93,18 @@ class Outputs:
     @property
     def vectors(self) -> list[Output]:
         """All that is not an image."""
-        return [*self.state, *self.state_info, *self.actions]
+        return [*self.state, *self.state_info, *self.actions, *self.extra]
 
     def by_mask_name(self) -> dict[str, Output]:
         groups = {"robot_obs": self.state, "actions": self.actions, "state_info": self.state_info}
-        images = {output.field: output for outputs in self.images.values() for output in outputs}
-        return images | {name: outputs[0] for name, outputs in groups.items() if outputs}
+        images = {output.name: output for outputs in self.images.values() for output in outputs}
+        named = images | {name: outputs[0] for name, outputs in groups.items() if outputs}
+        return named | {f"extra/{o.field}" if o.field in named else o.field: o for o in self.extra}
 
 
-def _checked_names(split: Split, obs_space: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
+def _checked_names(
+    split: Split, obs_space: Mapping[str, Sequence[str]], aliases: Mapping[str, str]
+) -> dict[str, list[str]]:
     if unknown := [repr(group) for group in obs_space if group not in (*_GROUPS, "language")]:
         raise ValueError(
             f"obs_space has {listed(unknown)}, but can only have {listed([*_GROUPS, 'language'])}"
@@ -94,7 +114,7 @@ def _checked_names(split: Split, obs_space: Mapping[str, Sequence[str]]) -> dict
         if isinstance(obs_space.get(group), str):
             raise ValueError(f"obs_space[{group!r}] must be a list of field names, not {obs_space[group]!r}")
         names[group] = list(obs_space.get(group) or ())
-        for field in map(split.field, names[group]):
+        for field in (split.field(aliases.get(name, name)) for name in names[group]):
             if group in IMAGE_GROUPS and len(field.shape) not in (2, 3):
                 raise ShardError(f"{field} is not an image, so it cannot be under {group}")
     return names

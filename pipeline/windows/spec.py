@@ -1,13 +1,13 @@
 """`WindowSpec`: which windows a dataset has, and which rows each of their tensors holds. Pure NumPy."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from playshards.pipeline import draws
-from playshards.pipeline.windows.offsets import Bounds, Positions, Windows
+from playshards.pipeline.windows.offsets import Bounds, Goal, Positions, Windows
 from playshards.pipeline.windows.outputs import Outputs
 from playshards.shard_tools.format.manifest import checksum_of
 from playshards.shard_tools.format.window_table import WindowTable, hashed
@@ -25,6 +25,8 @@ class WindowSpec:
     pad: bool
     validation: bool
     window_hash: str
+    size_decay: float = 1.0  # each training size is this many times as likely as the one below it
+    chosen_starts: bool = False  # the table has only some of its ranges' windows
 
     def __len__(self) -> int:
         return len(self.table)
@@ -35,7 +37,10 @@ class WindowSpec:
         drawn = hashed(idx, self.window_hash) if self.validation else (keys >> np.uint64(1)).view(np.int64)
         sizes = table.sizes(idx, drawn)
         goal_keys = draws.mix(_VALIDATION_GOALS, idx) if self.validation else keys
-        return Windows(idx, table.starts[idx], table.owners[idx], table.caps[idx], sizes, keys, goal_keys)
+        windows = Windows(idx, table.starts[idx], table.owners[idx], table.caps[idx], sizes, keys, goal_keys)
+        if self.size_decay == 1 or self.validation:
+            return windows
+        return replace(windows, sizes=Goal(table.min_size, decay=self.size_decay).offsets(windows))
 
     def positions(self, windows: Windows) -> list[Positions]:
         """Per layout, the frames that these windows hold."""
@@ -58,6 +63,8 @@ class WindowSpec:
         """What a saved state must agree on."""
         outputs = self.outputs
         layouts = {name: outputs.layouts[o.layout].describe() for name, o in outputs.by_mask_name().items()}
+        spans = np.stack([self.bounds.firsts, self.bounds.lasts])
+        subset = np.append(spans, self.table.starts) if self.chosen_starts else spans
         return {
             "fields": outputs.fields,
             "min_window_size": self.table.min_size,
@@ -66,5 +73,6 @@ class WindowSpec:
             "window_hash": self.window_hash,
             "pad": bool(self.pad),
             "offsets": checksum_of(layouts),
-            "subset": crc32(np.stack([self.bounds.firsts, self.bounds.lasts]).astype("<i8").tobytes()),
+            "subset": crc32(subset.astype("<i8").tobytes()),
+            **({} if self.size_decay == 1 else {"size_decay": self.size_decay}),
         }

@@ -20,6 +20,7 @@ class Subset:
     frames: ArrayLike | None
     fraction: float
     unannotated: bool
+    episodes: np.ndarray  # the ranges of the episodes that were chosen
 
     def __post_init__(self) -> None:
         if not 0 < self.fraction <= 1:
@@ -34,6 +35,8 @@ class Subset:
         if self.unannotated:
             raise ValueError('unannotated=True needs key="vis"')
         keep = self._of_tasks(annotations)
+        if len(self.episodes) < len(split.episodes):
+            keep &= ranges.covered(annotations.ranges, self.episodes)
         for region in self._regions(split):
             keep &= ranges.covered(annotations.ranges, region)
         rows = np.flatnonzero(keep)
@@ -43,7 +46,7 @@ class Subset:
 
     def episode_ranges(self, split: Split, annotations: Annotations | None, span: int) -> np.ndarray:
         """The stretches of episodes to keep. `span` is the length of a range that has no window yet."""
-        kept = split.episodes
+        kept = self.episodes
         for region in self._regions(split):
             kept = ranges.intersect(kept, ranges.union(region))
         if annotations and self.tasks is not None:
