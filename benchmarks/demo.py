@@ -1,4 +1,4 @@
-"""Record or take a dataset, convert it, stream it beside the npz baseline, and draw a few windows."""
+"""Record or take a dataset, convert it, stream it beside the npz baseline, draw windows, and score a policy."""
 
 import subprocess
 import sys
@@ -13,20 +13,20 @@ from torch.utils.data import DataLoader, Dataset, RandomSampler
 
 from benchmarks.measuring import windows_per_second
 from benchmarks.throughput.windows import frame_path, load_frames
-from playshards.pipeline import WindowDataset, WindowLoader, WindowStream
-from playshards.shard_tools import Split
+from playshards import Split, WindowDataset, WindowLoader, WindowStream
 from playshards.shard_tools.format.field_roles import default_obs_space
 from playshards.shard_tools.format.manifest import checksum_of
 from playshards.shard_tools.format.split import split_locations
 
 _BASELINE_WINDOWS = 128
+_DECODED_BYTES = 1 << 30
 
 
 class NpzWindows(Dataset[dict[str, torch.Tensor]]):
     """CALVIN's way with the first windows of a dataset: np.load per frame, stack, pad."""
 
-    def __init__(self, windows: WindowDataset, folder: Path) -> None:
-        self._folder, self._fields, self._length = folder, windows._outputs.fields, windows.max_window_size
+    def __init__(self, windows: WindowDataset, fields: list[str], folder: Path) -> None:
+        self._folder, self._fields, self._length = folder, fields, windows.max_window_size
         self._actions = windows.observation_space["actions"][0]
         starts = windows.episode_lookup[:_BASELINE_WINDOWS].tolist()
         self._spans = [(start, windows[idx]["window_size"]) for idx, start in enumerate(starts)]
@@ -59,11 +59,12 @@ def run(*arguments: object) -> None:
 @click.option("--out", type=Path, default="out/demo", show_default=True)
 def main(data: Path | None, out: Path) -> None:
     shards = out / (f"shards-{data.stem}-{checksum_of(str(data.resolve())):08x}" if data else "shards")
+    on_play_table = data is None
     if data is None and not (data := out / "npz").exists():
-        run("envs", "record", data, "--jobs", 2)
-    run("shard_tools", "convert", data, shards, "--overwrite")
+        run("playshards.envs", "record", data, "--jobs", 2)
+    run("playshards", "convert", data, shards, "--overwrite")
     split = Split(location := split_locations(shards)[0])
-    run("shard_tools", "info", location)
+    run("playshards", "info", location)
 
     shortest = min(16, max(1, int(np.diff(split.episodes).max())))
     space = {**default_obs_space(split.fields), "depth_obs": []}
@@ -71,15 +72,20 @@ def main(data: Path | None, out: Path) -> None:
         min(split.fields, key=lambda name: split.fields[name].frame_bytes)
     ]
     windows = WindowDataset(location, space, min_window_size=shortest)
-    click.secho(f"\nStreaming {', '.join(windows._outputs.fields)} in shuffled batches of 32", bold=True)
+    fields = list(windows.stored_frames.readers)
+    click.secho(f"\nStreaming {', '.join(fields)} in shuffled batches of 32", bold=True)
     with tempfile.TemporaryDirectory() as folder:
-        files = NpzWindows(windows, Path(folder))
+        files = NpzWindows(windows, fields, Path(folder))
         sampler = RandomSampler(files, num_samples=2 * _BASELINE_WINDOWS)
         baseline = windows_per_second(DataLoader(files, 32, sampler=sampler, num_workers=2))
-    ours = windows_per_second(WindowLoader(WindowStream(windows), batches_per_epoch=200))
+    stream = WindowStream(windows, "streaming", decoded_bytes=_DECODED_BYTES)
+    ours = windows_per_second(WindowLoader(stream, batches_per_epoch=200))
     click.echo(f"  npz files, DataLoader with 2 workers {baseline:10,.0f} windows/s")
-    click.echo(f"  shards, WindowLoader                 {ours:10,.0f} windows/s  ({ours / baseline:.0f}x)")
-    run("shard_tools", "preview", location, "--out", out / "windows.png", "--min-window-size", shortest)
+    click.echo(f"  shards, WindowLoader, decoded waves  {ours:10,.0f} windows/s  ({ours / baseline:.0f}x)")
+    run("playshards", "preview", location, "--out", out / "windows.png", "--min-window-size", shortest)
+    if on_play_table:  # other data comes without its simulator
+        policy = "playshards.envs:ScriptedPolicy"
+        run("playshards", "evaluate", shards, "--policy", policy, "--chains", 10, "--cameras", "none")
 
 
 if __name__ == "__main__":

@@ -1,12 +1,15 @@
 """What the smaller benchmarks share: interleaved medians, peak memory, and a line per result."""
 
+import multiprocessing
 import statistics
 import subprocess
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import click
 import numpy as np
@@ -14,9 +17,11 @@ import psutil
 
 from benchmarks.datasets import DEMO_DATA, origin_of, repeated_dataset
 from benchmarks.throughput.workloads import DATA_PER_BUDGET, WORKLOADS
-from playshards import ShardError, WindowDataset, convert
+from playshards import ShardError, WindowDataset, WindowStream, convert
+from playshards.pipeline.ordering.itinerary import Itinerary
 
 DESIGN = WORKLOADS["design"]
+T = TypeVar("T")
 
 data_option = click.option(
     "--data", type=click.Path(exists=True, path_type=Path), default=DEMO_DATA, show_default=True,
@@ -59,6 +64,18 @@ def decoded_budget(windows: WindowDataset) -> int:
     split, observed = windows.split, {name for names in windows.observation_space.values() for name in names}
     frames = int((np.diff(split.episodes) + 1).sum())
     return frames * sum(split.fields[name].frame_bytes for name in observed) // DATA_PER_BUDGET
+
+
+def itinerary(stream: WindowStream, rank: int = 0, ranks: int = 1) -> Itinerary:
+    """A rank's windows and waves in the first epoch, from the index alone."""
+    order = stream.schedule.feed.order(stream.seed, 0)
+    share = order.share([replace(stream.schedule.leg(), world_size=ranks)], rank)
+    return Itinerary(stream.dataset.blueprint().spec, order, share)
+
+
+def in_fresh_process(function: Callable[..., T], *arguments: object) -> T:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        return fresh.submit(function, *arguments).result()
 
 
 def medians(runs: Mapping[str, Callable[[], float]], repeats: int) -> dict[str, float]:

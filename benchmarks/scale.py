@@ -1,18 +1,25 @@
 """Opening, planning and streaming at ABCD's size and ten times that, on an index without shards."""
 
-import multiprocessing
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import click
 import numpy as np
 
-from benchmarks.measuring import design_windows, peak_megabytes, repeats_option, report
-from playshards.pipeline import WindowLoader, WindowStream
-from playshards.pipeline.ordering.epoch_order import Leg
+from benchmarks.measuring import (
+    design_windows,
+    in_fresh_process,
+    itinerary,
+    peak_megabytes,
+    repeats_option,
+    report,
+)
+from playshards import WindowLoader, WindowStream
+from playshards.pipeline.ordering.itinerary import Itinerary
 from playshards.pipeline.reading.compressed_waves import wave_reads
 from playshards.shard_tools import ranges
 from playshards.shard_tools.codecs.interface import CHUNK
@@ -32,6 +39,11 @@ STORED_BYTES = {  # per frame, as the fast profile stores CALVIN's
     Field("rel_actions", np.dtype("f8"), (7,)): 44,
     Field("robot_obs", np.dtype("f8"), (15,)): 113,
     Field("scene_obs", np.dtype("f8"), (24,)): 116,
+}
+ORDERS: dict[str, dict[str, Any]] = {
+    "global": {"shuffle": "global"},
+    "compressed waves": {"shuffle": "streaming", "pool_bytes": 4 << 30},
+    "decoded waves": {"shuffle": "streaming", "decoded_bytes": 8 << 30},
 }
 
 
@@ -62,81 +74,74 @@ def write_index(folder: Path, times: int) -> None:
     publish(Destination(folder), manifest, files)
 
 
-def open_and_plan(folder: Path, shuffle: Any, resume: bool) -> tuple[float, float, float]:
-    """Seconds until a rank of 8 knows its order, the memory that adds, and the memory of the imports."""
+def open_and_plan(folder: Path, order: str, resume: bool) -> tuple[float, float]:
+    """Seconds until a rank of 8 knows its order, and the MB that this adds to the imports."""
     imports, began = peak_megabytes(), time.perf_counter()
-    stream = WindowStream(design_windows(folder), shuffle, rank=3, world_size=8)
-    loader = WindowLoader(stream)
+    stream = WindowStream(design_windows(folder), rank=3, world_size=8, **ORDERS[order])
+    legs = [stream.schedule.leg()]
     if resume:  # from halfway through an epoch on 64 ranks, which is the costly kind
-        halfway = [64, stream._leg().pool_bytes, len(stream.dataset) // 128]
-        loader.load_state_dict({**loader.state_dict(), "legs": [halfway]})
-    share = stream._order(0).share(loader._legs(loader._position()), rank=3)
-    if len(share.waves):
-        wave_reads(stream.dataset, np.split(share.idx, share.waves[1:])[0])
-    return time.perf_counter() - began, peak_megabytes() - imports, imports
+        legs.insert(0, replace(legs[0], world_size=64, taken=len(stream.dataset) // 128))
+    WindowLoader(stream)
+    stream.schedule.feed.order(stream.seed, 0).share(legs, rank=3)
+    return time.perf_counter() - began, peak_megabytes() - imports
 
 
-def planning(folders: dict[int, Path], repeats: int) -> None:
-    context = multiprocessing.get_context("spawn")
-    for shuffle in ("global", "streaming"):
+def planning(folders: list[Path], repeats: int) -> None:
+    for order in ORDERS:
         for resume in (False, True):
-            results: dict[int, list[tuple[float, float, float]]] = {times: [] for times in folders}
-            for times in [*folders] * repeats:
-                with ProcessPoolExecutor(1, context) as fresh:
-                    results[times].append(
-                        fresh.submit(open_and_plan, folders[times], shuffle, resume).result()
-                    )
-            once, tenfold = (np.median(found, axis=0) for found in results.values())
-            what = f"{shuffle}, {'resuming on other ranks' if resume else 'opening and planning'}"
+            runs = [
+                [in_fresh_process(open_and_plan, f, order, resume) for f in folders] for _ in range(repeats)
+            ]
+            once, tenfold = np.median(runs, axis=0)
+            what = f"{order}, {'resuming on other ranks' if resume else 'opening and planning'}"
             report(f"{what}: seconds", once[0], at_most=2)
-            report(f"{what}: MB added to the imports' {once[2]:.0f}", once[1], at_most=300)
-            report(f"{what}: seconds at ten times the size / at ABCD's", tenfold[0] / once[0], at_most=10)
-            report(f"{what}: MB at ten times the size / at ABCD's", tenfold[1] / once[1], at_most=10)
+            report(f"{what}: MB", once[1], at_most=300)
+            report(f"{what}: seconds at ten times the size / these", tenfold[0] / once[0], at_most=10)
+            report(f"{what}: MB at ten times the size / these", tenfold[1] / once[1], at_most=10)
 
 
-def streaming(folder: Path) -> None:
-    dataset = design_windows(folder)
-    stored = sum(int(reader.index.sizes.sum()) for reader in dataset._readers.values())
-    clip_of = dataset.split.clips.holding(dataset.episode_lookup)
-    shuffles: Any = ("streaming", "global")
-    for shuffle in shuffles:
-        stream = WindowStream(dataset, shuffle, pool_bytes=4 << 30)
-        order, streams = stream._order(0), shuffle == "streaming"
-        for ranks in (8, 64):
-            fetched, clips_per_batch = 0, []
-            for rank in range(ranks):
-                share = order.share([Leg(ranks, stream._leg().pool_bytes)], rank)
-                batches = np.sort(clip_of[share.idx[: len(share) // 32 * 32]].reshape(-1, 32))
-                clips_per_batch.append(1 + (np.diff(batches) != 0).sum(axis=1))
-                if streams:
-                    fetched += sum(
-                        wave_reads(dataset, idx)[:, 1].sum() for idx in np.split(share.idx, share.waves[1:])
-                    )
-                    continue
-                windows = dataset._windows(share.idx, order.keys(share.idx, share.laps))
-                rows = dataset.split.clips.rows(
-                    np.stack([windows.starts, windows.starts + windows.sizes - 1])
-                )
-                for reader in dataset._readers.values():
-                    fetched += reader.index.stored_bytes(rows.T).sum()
-            what, mean = f"{shuffle}, {ranks} ranks", np.concatenate(clips_per_batch).mean()
-            report(
-                f"{what}: bytes fetched per epoch / stored",
-                fetched / stored,
-                at_most=1.3 if streams else None,
-            )
-            report(f"{what}: different clips in a batch of 32", mean, at_least=30 if streams else None)
+def passes_over_the_data(stream: WindowStream, plan: Itinerary) -> float:
+    """What one rank's waves fetch or, with `decoded_bytes`, decode, as a share of all that is stored."""
+    stored, waves = stream.dataset.stored_frames, pairwise([*plan.share.waves, len(plan.share)])
+    if not stream.schedule.decoded_bytes:
+        fetched = sum(wave_reads(plan.spec, stored, plan.share.idx[a:b])[:, 1].sum() for a, b in waves)
+        return fetched / sum(int(reader.index.sizes.sum()) for reader in stored.readers.values())
+    starts, decoded = stored.readers["rgb_static"].starts, 0
+    for begin, end in waves:
+        rows = plan.rows_read(begin, end)["rgb_static"]
+        rows[:, 0] = starts[starts.searchsorted(rows[:, 0], "right") - 1]  # a chunk decodes from its start
+        decoded += ranges.lengths(rows).sum()
+    return decoded / starts[-1]
+
+
+def mixing(folder: Path) -> None:
+    windows = design_windows(folder)
+    clip_of = windows.split.clips.holding(windows.episode_lookup)
+    for order, keywords in ORDERS.items():
+        stream = WindowStream(windows, **keywords)
+        for ranks in (1, 8, 64):
+            plans = [itinerary(stream, rank, ranks) for rank in range(ranks)]
+            batches = np.concatenate([plan.share.idx[: len(plan.share) // 32 * 32] for plan in plans])
+            clips = 1 + (np.diff(np.sort(clip_of[batches.reshape(-1, 32)])) != 0).sum(axis=1)
+            report(f"{order}, {ranks} ranks: different clips in a batch of 32", clips.mean(), at_least=30)
+            if stream.shuffle == "streaming":
+                what = "decodes per frame" if stream.schedule.decoded_bytes else "bytes fetched / stored"
+                passes = sum(passes_over_the_data(stream, plan) for plan in plans)
+                report(f"{order}, {ranks} ranks: {what}", passes, at_most=1.3)
 
 
 @click.command(help=__doc__)
 @repeats_option
-def main(repeats: int) -> None:
+@click.option("--only", type=click.Choice(["mixing", "planning"]), help="Only `planning` measures time.")
+def main(repeats: int, only: str | None) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        folders = {times: Path(scratch, str(times)) for times in (1, 10)}
-        for times, folder in folders.items():
-            write_index(folder, times)
-        planning(folders, repeats)
-        streaming(folders[1])
+        abcd, tenfold = Path(scratch, "abcd"), Path(scratch, "tenfold")
+        write_index(abcd, 1)
+        if only != "planning":
+            mixing(abcd)
+        if only != "mixing":
+            write_index(tenfold, 10)
+            planning([abcd, tenfold], repeats)
 
 
 if __name__ == "__main__":

@@ -31,6 +31,8 @@ def _ours(label: str, store: str = "shards-fast") -> Loader:
 
 _H5PY = ("h5py", "hdf5plugin")
 LOADERS = {
+    "decoded": _ours("WindowLoader, decoded waves"),
+    "decoded-global": _ours("WindowLoader, global, decoded cache"),
     "loader": _ours("WindowLoader, global"),
     "loader-small": _ours("WindowLoader, global, small profile", "shards-small"),
     "stream": _ours("DataLoader over WindowStream"),

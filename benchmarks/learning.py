@@ -1,0 +1,62 @@
+"""Whether decoded waves shuffle well enough to learn from: a small policy's validation loss, by order.
+
+SHARDS has the splits `training` and `validation`, which should not repeat their frames. A seed chooses the
+first weights and the order. Training without a shuffle shows what a bad order costs.
+"""
+
+import statistics
+from pathlib import Path
+from typing import Any
+
+import click
+import torch
+
+from benchmarks.measuring import decoded_budget, report
+from examples.policy import SmallPolicy, windows
+from playshards import WindowLoader, WindowStream
+
+
+def validation_loss(training: WindowStream, validation: WindowStream, epochs: int) -> float:
+    torch.manual_seed(training.seed)
+    policy, loader = SmallPolicy(), WindowLoader(training)
+    optimizer = torch.optim.Adam(policy.parameters(), 1e-3)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs * len(loader))
+    for _ in range(epochs):
+        for batch in loader:
+            optimizer.zero_grad()
+            policy(batch).backward()
+            optimizer.step()
+            schedule.step()
+    with torch.no_grad():
+        losses = (policy(batch).item() * len(batch["idx"]) for batch in WindowLoader(validation))
+        return sum(losses) / len(validation)
+
+
+@click.command(help=__doc__)
+@click.argument("shards", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.option("--seeds", type=click.IntRange(1), default=5, show_default=True)
+@click.option("--epochs", type=click.IntRange(1), default=3, show_default=True)
+def main(shards: Path, seeds: int, epochs: int) -> None:
+    training = windows(str(shards / "training"))
+    validation = WindowStream(windows(str(shards / "validation")), None)
+    orders: dict[str, dict[str, Any]] = {
+        "global": {"shuffle": "global"},
+        "decoded waves": {"shuffle": "streaming", "decoded_bytes": decoded_budget(training)},
+        "no shuffle": {"shuffle": None},
+    }
+    losses = {}
+    for name, order in orders.items():
+        streams = (WindowStream(training, seed=seed, **order) for seed in range(seeds))
+        losses[name] = [validation_loss(stream, validation, epochs) for stream in streams]
+        each = " ".join(f"{loss:.4f}" for loss in losses[name])
+        click.echo(f"{name:<14} mean {statistics.mean(losses[name]):.4f}   by seed {each}")
+    worst = max(losses["global"])
+    report(
+        "decoded waves' mean loss / global's worst",
+        statistics.mean(losses["decoded waves"]) / worst,
+        at_most=1,
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from click.testing import CliRunner
+
+from benchmarks import device, measuring, scale, waves
+from playshards import WindowLoader, WindowStream
+
+pytestmark = pytest.mark.slow
+FRAMES = 1200
+
+
+@pytest.fixture(scope="module")
+def work(tmp_path_factory):
+    return tmp_path_factory.mktemp("work")
+
+
+@pytest.fixture
+def options(source, work):
+    return ["--data", str(source), "--work", str(work), "--frames", str(FRAMES)]
+
+
+def figures(output):
+    """What `report` printed, by its label."""
+    return {
+        line[:76].strip(): float(line[76:].split()[0].replace(",", ""))
+        for line in output.splitlines()
+        if line[76:].strip()
+    }
+
+
+def test_device_command_runs_on_the_cpu(options):
+    # In a process of its own, since it pins its threads to cores.
+    command = [sys.executable, "-m", "benchmarks.device", *options, "--device", "cpu"]
+    command += ["--steps", "2", "--repeats", "1", "--batch-size", "4"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith(f"No GPU, {min(4, len(os.sched_getaffinity(0)))} cores")
+    found = figures(done.stdout)
+    rate, bus = (
+        found[f"{what}, per second"]
+        for what in ("windows from the loader", "padded windows that the bus carries")
+    )
+    assert found["loader / bus"] == pytest.approx(rate / bus, abs=0.01)
+    assert min(rate, found["training step on a resident batch, ms"], found["fed step / resident step"]) > 0
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_device_command_does_not_fall_back_to_the_cpu(options):
+    result = CliRunner().invoke(device.main, options)
+    assert result.exit_code == 1
+    assert "--device cpu" in result.output
+
+
+def test_waves_command_finds_the_changes_of_wave(options, monkeypatch):
+    monkeypatch.setattr(waves, "in_fresh_process", lambda function, *arguments: function(*arguments))
+    result = CliRunner().invoke(waves.main, options, catch_exceptions=False)
+    found = figures(result.output)
+    assert found["decoded_bytes, MB"] == pytest.approx(FRAMES * (432 + 192 + 22 * 8) / 4e6, abs=0.01)
+    assert found["changes of wave"] >= 7  # two waves share a quarter of the data
+
+
+def test_the_index_alone_tells_the_order_and_the_decodes(source, work):
+    windows = measuring.design_windows(measuring.design_shards(source, work, FRAMES))
+    stream = WindowStream(windows, "streaming", decoded_bytes=1 << 24)
+    plan = measuring.itinerary(stream)
+    assert plan.share.idx.tolist() == [idx for batch in WindowLoader(stream) for idx in batch["idx"].tolist()]
+    # One wave holds all, and no window reads the last of an episode's 40 frames.
+    assert scale.passes_over_the_data(stream, plan) == 39 / 40
