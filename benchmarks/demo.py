@@ -84,8 +84,20 @@ def main(data: Path | None, out: Path) -> None:
     click.echo(f"  shards, WindowLoader, decoded waves  {ours:10,.0f} windows/s  ({ours / baseline:.0f}x)")
     run("playshards", "preview", location, "--out", out / "windows.png", "--min-window-size", shortest)
     if on_play_table:  # other data comes without its simulator
-        policy = "playshards.envs:ScriptedPolicy"
-        run("playshards", "evaluate", shards, "--policy", policy, "--chains", 10, "--cameras", "none")
+        scripted = ["--policy", "playshards.envs:ScriptedPolicy", "--cameras", "none"]
+        with tempfile.TemporaryDirectory(dir=out) as results:
+            run(
+                "playshards",
+                "evaluate",
+                shards,
+                *scripted,
+                "--chains",
+                10,
+                "--processes",
+                2,
+                "--out",
+                results,
+            )
 
 
 if __name__ == "__main__":
