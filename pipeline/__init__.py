@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         process_rgb,
         process_state,
     )
+    from playshards.pipeline.datasets.mixture import Mixture
     from playshards.pipeline.datasets.window_dataset import WindowDataset
     from playshards.pipeline.loading.joint_loader import JointLoader
     from playshards.pipeline.loading.loader import WindowLoader
@@ -26,6 +27,7 @@ __all__ = [
     "Episode",
     "Goal",
     "JointLoader",
+    "Mixture",
     "WindowDataset",
     "WindowLoader",
     "WindowStream",

@@ -42,11 +42,7 @@ class DatasetFeed:
     def stretches(self) -> Stretches:
         readers = self.stored.readers
         sizes = {name: reader.field.frame_bytes for name, reader in readers.items()}
-        step = (
-            int(np.median(np.diff(readers[max(sizes, key=sizes.__getitem__)].starts)))
-            if sizes
-            else 1
-        )
+        step = int(np.median(np.diff(readers[max(sizes, key=sizes.__getitem__)].starts))) if sizes else 1
         return Stretches(self.dataset.blueprint().spec, sizes, self.stored.split.clips.first_rows, step)
 
     def least_bytes(self, decoded: bool) -> int:
@@ -57,7 +53,9 @@ class DatasetFeed:
 
     def share_cache(self, decoded_bytes: int) -> None:
         """Make the cache now, so that workers which are forked later all use the one."""
-        self._shared_cache = DecodedCache(self.dataset.blueprint().spec, self.stored, decoded_bytes)
+        self._shared_cache = DecodedCache(
+            self.dataset.blueprint().spec, self.stored, decoded_bytes, shared=True
+        )
 
     def settings(self) -> dict[str, Any]:
         blueprint = self.dataset.blueprint()
@@ -96,7 +94,8 @@ class DatasetFeed:
                 return CompressedWaves(itinerary.spec, stored, itinerary.share, begin, end, fetcher)
             return DirectSupply(stored, remote)
         on_device = frozenset(() if device.is_cpu else self.dataset.blueprint().device_fields())
-        if self._shuffle == "global":
+        # What fits whole is decoded once for all epochs, whatever the order.
+        if self._shuffle == "global" or self.stretches.all_bytes <= budget:
             if self._shared_cache and not on_device:
                 return CacheSupply(self._shared_cache, stored, threads, remote)
             make: Any = partial(DecodedCache, itinerary.spec, stored, budget, device, on_device)

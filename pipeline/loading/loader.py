@@ -122,7 +122,8 @@ class WindowLoader:
         self._splits = [part.stored.split for part in parts]
         large = max(sum(not r.field.low_dimensional for r in part.stored.readers.values()) for part in parts)
         self._threads = self._default_threads(large) if threads is None else at_least(0, "threads", threads)
-        self._buffers = BufferPool(self.batch_size, (self._prefetch + 2) * large, pinned=self._device.pinned)
+        block = self.batch_size if len(parts) == 1 else None  # a part has only some of a batch's windows
+        self._buffers = BufferPool(block, (self._prefetch + 2) * large, pinned=self._device.pinned)
         self._shelf: list[Kept] = []
 
     @property

@@ -8,8 +8,10 @@ from typing import Any, Literal
 from torch.utils.data import IterableDataset
 
 from playshards.pipeline.arguments import at_least, check_choice
+from playshards.pipeline.datasets.mixture import Mixture
 from playshards.pipeline.datasets.window_dataset import WindowDataset
 from playshards.pipeline.loading.dataset_feed import DatasetFeed
+from playshards.pipeline.loading.mixture_feed import MixtureFeed
 from playshards.pipeline.loading.resources import Kept
 from playshards.pipeline.loading.schedule import POOL_BYTES, Feed, Schedule
 from playshards.pipeline.loading.stream_iterator import StreamIterator
@@ -51,7 +53,7 @@ class WindowStream(IterableDataset[dict[str, Any]]):
 
     def __init__(
         self,
-        dataset: WindowDataset,
+        dataset: WindowDataset | Mixture,
         shuffle: Literal["global", "streaming"] | None = "global",
         seed: int = 0,
         rank: int | None = None,
@@ -94,17 +96,20 @@ class WindowStream(IterableDataset[dict[str, Any]]):
         return {**vars(self), "_shelf": []}
 
 
-def _feed(dataset: WindowDataset, shuffle: str | None) -> Feed:
-    if not isinstance(dataset, WindowDataset):
+def _feed(dataset: WindowDataset | Mixture, shuffle: str | None) -> Feed:
+    if not isinstance(dataset, WindowDataset | Mixture):
         raise TypeError(f"WindowStream takes a WindowDataset or a Mixture, not a {type(dataset).__name__}")
-    if not len(dataset):
+    if isinstance(dataset, Mixture):
+        feed: Feed = MixtureFeed(dataset, shuffle)
+    elif len(dataset):
+        feed = DatasetFeed(dataset, dataset.stored_frames, shuffle)
+    else:
         raise ValueError(
             f"{dataset.split.store.where('')} has no windows: no range that was chosen is longer than "
             f"min_window_size={dataset.min_window_size}"
         )
-    feed = DatasetFeed(dataset, dataset.stored_frames, shuffle)
-    for kind in {type(part.dataset) for part in feed.parts}:
-        if kind.__getitem__ is not WindowDataset.__getitem__:
+    for kind in {type(dataset), *(type(part.dataset) for part in feed.parts)}:
+        if kind.__getitem__ not in (WindowDataset.__getitem__, Mixture.__getitem__):
             warnings.warn(
                 f"a stream makes whole batches, and does not call {kind.__name__}.__getitem__: change them "
                 "with WindowLoader(on_batch=...) or the DataLoader's collate_fn, or use transforms=",

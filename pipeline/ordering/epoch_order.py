@@ -44,6 +44,17 @@ class Share:
     def __len__(self) -> int:
         return len(self.idx)
 
+    @staticmethod
+    def joined(shares: Sequence["Share"]) -> "Share":
+        if len(shares) == 1:
+            return shares[0]
+        begins = np.cumsum([0, *map(len, shares)])
+        return Share(
+            np.concatenate([share.idx for share in shares]),
+            np.concatenate([share.laps for share in shares]),
+            np.concatenate([share.waves + begin for share, begin in zip(shares, begins)]),
+        )
+
     def wave_begins(self, begin: int, end: int) -> list[int]:
         """Where the waves begin for someone who takes only the positions from `begin` to `end`."""
         return [begin, *(place for place in np.unique(self.waves).tolist() if begin < place < end)]
@@ -96,14 +107,7 @@ class EpochOrder:
         shares = [self._deal(legs, rank, worker, lap=0)]
         while sum(map(len, shares)) < length:
             shares.append(self._deal(legs[-1:], rank, worker, lap=len(shares)))
-        if len(shares) == 1:
-            return shares[0]
-        begins = np.cumsum([0, *map(len, shares)])
-        return Share(
-            np.concatenate([share.idx for share in shares]),
-            np.concatenate([share.laps for share in shares]),
-            np.concatenate([share.waves + begin for share, begin in zip(shares, begins)]),
-        )
+        return Share.joined(shares)
 
     def keys(self, idx: np.ndarray, laps: np.ndarray) -> np.ndarray:
         """Each window's key for its size and other draws. It does not depend on who gets the window."""

@@ -5,6 +5,7 @@ from typing import Any
 
 STATE_VERSION = 1
 
+PARTS = "draws per part"
 _CHECKSUMS = {
     "data": "the frames or episodes",
     "annotations": "the annotation set (lang_folder)",
@@ -31,12 +32,16 @@ def check_state(state: Mapping[str, Any], settings: Mapping[str, Any], *needed: 
         raise ValueError(f"the state lacks {absent}: it is damaged, or from another kind of loader")
     saved = state["settings"]
     differing = [name for name in {**saved, **settings} if saved.get(name) != settings.get(name)]
-    differences = [
-        f"{name}: {_CHECKSUMS[name]} differ"
-        if name in _CHECKSUMS
-        else f"{name} was {saved.get(name)!r}, is {settings.get(name)!r}"
-        for name in differing
-        if not _CONSEQUENCES.get(name, set()) & set(differing)
-    ]
+    if PARTS in differing:
+        differing = [PARTS]
+    differences = []
+    for name in differing:
+        kind = name.rpartition("/")[2]  # in a mixture, the part's name comes first
+        if not {name.removesuffix(kind) + cause for cause in _CONSEQUENCES.get(kind, ())} & set(differing):
+            differences.append(
+                f"{name}: {_CHECKSUMS[kind]} differ"
+                if kind in _CHECKSUMS
+                else f"{name} was {saved.get(name)!r}, is {settings.get(name)!r}"
+            )
     if differences:
         raise ValueError(f"the state was saved with other data or settings: {'; '.join(differences)}")

@@ -30,7 +30,8 @@ class Stretches:
             layout = spec.outputs.layouts[output.layout]
             lowest, highest = layout.extent(spec.table.max_size)
             self._reads.append((frame_bytes[output.field], highest - lowest, len(layout.entries)))
-        self.row_bytes = max(1, sum(size for size, _, _ in self._reads))
+        self._row_bytes = max(1, sum(size for size, _, _ in self._reads))
+        self.all_bytes = sum(frame_bytes.values()) * int(clip_rows[-1])
         self.least_budget = max(1, _LEAST_WINDOWS * int(self._most_bytes(1, 1)))
 
     def groups(self, idx: np.ndarray, laps: np.ndarray | int, budget: int, key: int) -> Groups:
@@ -62,9 +63,9 @@ class Stretches:
 
     def _length(self, wave_bytes: int) -> int:
         """The geometric mean of a wave's frames and a stretch's waste, which weighs both alike."""
-        typical = int(self._most_bytes(_TYPICAL_STRETCH, _TYPICAL_STRETCH)) // self.row_bytes
+        typical = int(self._most_bytes(_TYPICAL_STRETCH, _TYPICAL_STRETCH)) // self._row_bytes
         waste = max(0, typical - _TYPICAL_STRETCH) + max(4, self._step // 2)
-        length = max(1, math.isqrt(waste * (wave_bytes // self.row_bytes) // _MIXING))
+        length = max(1, math.isqrt(waste * (wave_bytes // self._row_bytes) // _MIXING))
         if 2 * length >= self._step:
             length = max(1, length // self._step) * self._step
         while length > 1 and 2 * self._most_bytes(length, length) > wave_bytes:

@@ -3,8 +3,8 @@
 Under a full shuffle every frame is equally likely to come next, so evicting one for another would gain
 nothing. The cache therefore holds a fixed part of the rows, and fills piece by piece as windows touch it.
 
-Its host memory is shared with the DataLoader workers that are forked later, and so outlives them. Nobody
-locks it: a piece is marked only after it is written, and whoever writes it again writes the same bytes.
+A *shared* cache is on the host, serves the DataLoader workers that are forked later too, and outlives them.
+Nobody locks it: a piece is marked once it is written, and whoever writes it again writes the same bytes.
 """
 
 import mmap
@@ -53,6 +53,8 @@ class DecodedCache:
         budget: int,
         device: Device = HOST,
         device_fields: Collection[str] = (),
+        *,
+        shared: bool = False,
     ) -> None:
         self.tables: dict[str, DecodedField] = {}
         self.filled: dict[str, np.ndarray] = {}
@@ -66,11 +68,10 @@ class DecodedCache:
             if kept := min(count, count * budget // total):
                 slots = Slots(_first_rows(reached[name], kept), stored.readers[name])
                 place = device if name in device_fields else HOST
-                memory = (
-                    torch.from_numpy(_shared_zeros(slots.bytes)) if place.is_cpu else place.empty(slots.bytes)
-                )
+                memory = torch.from_numpy(_shared_zeros(slots.bytes)) if shared else place.empty(slots.bytes)
                 self.tables[name] = DecodedField(stored.readers[name], slots, memory, place)
-                self.filled[name] = _shared_zeros(len(slots.cuts) - 1)
+                pieces = len(slots.cuts) - 1
+                self.filled[name] = _shared_zeros(pieces) if shared else np.zeros(pieces, np.uint8)
 
 
 class CacheSupply:

@@ -29,6 +29,11 @@ class StoredFrames:
                 resident[name], room = ResidentField(reader), room - reader.field.frame_bytes
         return resident
 
+    def resident_needs(self) -> int:
+        """The bytes that would keep every low-dimensional field in memory."""
+        fields = [reader.field for reader in self.readers.values() if reader.field.low_dimensional]
+        return sum(field.frame_bytes for field in fields) * int(self.split.clips.first_rows[-1])
+
     def request(self, field: str, rows: np.ndarray, fetcher: Fetcher | None = None) -> Read:
         return (self.resident.get(field) or self.readers[field]).request(rows, fetcher)
 
