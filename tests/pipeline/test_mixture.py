@@ -34,7 +34,7 @@ def arm_shards(tmp_path_factory):
     for length in (30, 12, 25):
         top = random.integers(256, size=(length, 8, 10, 3), dtype=np.uint8)
         writer.add_episode(
-            {"top": top, "joints": random.random((length, 4)), "action": random.random((length, 9))}
+            {"top": image, "joints": random.random(4), "action": random.random(9)} for image in top
         )
     return folder
 
