@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from playshards.shard_tools.sources import hub
+from playshards.shard_tools.sources.array_stores import hdf5, replay_buffer
 from playshards.shard_tools.sources.lerobot import layout as lerobot
 from playshards.shard_tools.sources.npz import layout as npz
 from playshards.shard_tools.sources.rlds import layout as rlds
@@ -14,6 +15,8 @@ from playshards.shard_tools.storage.store import Location
 FORMATS: dict[str, Format] = {
     "RLDS": rlds,
     "LeRobot": lerobot,
+    "Zarr": replay_buffer,
+    "HDF5": hdf5,
     "npz": npz,
 }
 

@@ -1,0 +1,173 @@
+"""HDF5 as a source: robomimic, LIBERO, Isaac Lab, ALOHA and home-made files."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from pathlib import PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from playshards.shard_tools import limits
+from playshards.shard_tools.errors import ShardError
+from playshards.shard_tools.sources.array_stores import values
+from playshards.shard_tools.sources.array_stores.folders import (
+    SPLIT_NAMES,
+    Findings,
+    holds_npz_frames,
+    leftovers,
+    split_in,
+    walk,
+)
+from playshards.shard_tools.sources.array_stores.hdf5_episodes import EpisodeMaker
+from playshards.shard_tools.sources.array_stores.hdf5_file import (
+    Group,
+    Hdf5File,
+    attributes,
+    episode_groups,
+    h5py,
+    opened,
+    survey,
+)
+from playshards.shard_tools.sources.array_stores.rows import parsing
+from playshards.shard_tools.sources.episode_list import OpenFiles, plain
+from playshards.shard_tools.sources.source import Source, SourceSplit
+from playshards.shard_tools.sources.tree import Tree
+from playshards.shard_tools.sources.zip_format import Member
+from playshards.shard_tools.storage.locations import is_url
+
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_SUFFIXES = (".h5", ".hdf5", ".hdf")  # files so named count whatever they hold, so that none is passed over
+_MOST_MISSES = 3  # after this many files of a suffix that are not HDF5, its other files are not opened
+_MASKS = "mask/"
+_NAMES_ATTRIBUTES = ("names", "joint_names", "columns")
+
+
+def recognises(source: Source) -> bool:
+    return not is_url(source.location) and bool(_files(source))
+
+
+def find_splits(source: Source) -> list[SourceSplit]:
+    h5py()
+    files, findings = _files(source), Findings()
+    groups: list[Group] = []
+    masks: dict[Hdf5File, dict[str, set[str]]] = {}
+    for file in files:
+        try:
+            with opened(file) as root, parsing(file.where):
+                paths, outside = episode_groups(root, file.where)
+                masks[file] = _masks(file, paths, outside, findings)
+                groups += _surveyed(file, root, paths, outside, findings)
+        except ShardError as error:
+            findings.faults[split_in(file.member.name)].append(str(error))
+
+    findings.metadata = _metadata(groups)
+    maker = EpisodeMaker(groups, source.wanted, findings)
+    with closing(OpenFiles()) as open_files:
+        for group in groups:
+            within = {name: _demo(group.path) in demos for name, demos in masks[group.file].items()}
+            splits = [name for name in within if within[name] and name in SPLIT_NAMES]
+            more = {
+                name: value for name, value in group.shared_values.items() if name not in findings.metadata
+            }
+            more |= {_MASKS + name: is_in for name, is_in in within.items() if name not in SPLIT_NAMES}
+            for split in splits or [split_in(f"{_folder(group.file, files)}/{group.path}")]:
+                try:
+                    findings.episodes[split] += maker.episodes(group, more, open_files)
+                except ShardError as error:
+                    findings.faults[split].append(str(error))
+            open_files.close_unused()
+    findings.not_carried.update(leftovers(source.browser, {file.member.name for file in files}))
+    return findings.splits(source, str(source.browser.path))
+
+
+def _files(source: Source) -> list[Hdf5File]:
+    browser, files, npz_files = source.browser, [], 0
+    misses: Counter[str] = Counter()
+    for folder in walk(browser):
+        if holds_npz_frames(browser[folder]):
+            return []
+        npz_files += len(browser[folder].other_npz())
+        for name, member in sorted(browser[folder].files.items()):
+            suffix = PurePosixPath(name).suffix.lower()
+            if suffix in _SUFFIXES or (misses[suffix] < _MOST_MISSES and _is_hdf5(browser.tree, member)):
+                files.append(Hdf5File(browser.tree, member))
+            else:
+                misses[suffix] += 1
+    return files if len(files) > npz_files else []
+
+
+def _has_signature(head: bytes) -> bool:
+    return any(head.startswith(_SIGNATURE, offset) for offset in (0, 512, 1024, 2048))
+
+
+def _is_hdf5(tree: Tree, member: Member) -> bool:
+    if tree.zipped:  # a look would mean unpacking it
+        return False
+    try:
+        with tree.open(member) as file:
+            return _has_signature(file.read(4096))
+    except ShardError:
+        return False
+
+
+def _folder(file: Hdf5File, files: Sequence[Hdf5File]) -> str:
+    """The part of a file's path that may name its split. A lone `test.hdf5` is no test split."""
+    return file.member.name if len(files) > 1 else file.member.name.rpartition("/")[0]
+
+
+def _demo(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
+def _masks(
+    file: Hdf5File, paths: list[str], outside: dict[str, Any], findings: Findings
+) -> dict[str, set[str]]:
+    """robomimic's lists of episodes, which are taken out of `outside`."""
+    masks, present = {}, set(map(_demo, paths))
+    for name in [name for name in outside if name.startswith(_MASKS) and outside[name].dtype.kind in "SO"]:
+        limits.check_count(outside[name].size, limits.EPISODES, f"episodes in {name}", file.where)
+        masks[mask := name.removeprefix(_MASKS)] = set(map(str, plain(np.ravel(outside.pop(name)[()]))))
+        if mask in SPLIT_NAMES:
+            absent = sorted(masks[mask] - present)
+            findings.faults[mask] += (f"{file.where} lacks {demo}, which {name} lists" for demo in absent)
+    return masks
+
+
+def _surveyed(
+    file: Hdf5File, root: Any, paths: list[str], outside: Mapping[str, Any], findings: Findings
+) -> Iterator[Group]:
+    small = {
+        name: array[()] for name, array in outside.items() if array.size and values.is_small(array.shape)
+    }
+    findings.lost_arrays.update(outside.keys() - small.keys())
+    shared: dict[str, dict[str, Any]] = {}
+    for path in paths:
+        if (home := path.rpartition("/")[0]) not in shared:
+            found = dict(small)
+            for parent in reversed(PurePosixPath(path).parents):
+                found |= attributes(root[str(parent)])
+            shared[home] = values.kept(found, findings.not_carried)
+        try:
+            yield survey(file, root, path, shared[home], findings.not_carried)
+        except ShardError as error:
+            findings.faults[split_in(f"{file.member.name}/{path}")].append(str(error))
+
+
+def _metadata(groups: Sequence[Group]) -> dict[str, Any]:
+    """What all episodes have in common above their own groups, the frame rate, and the names of columns."""
+    if not groups:
+        return {}
+    first, shared = groups[0], {id(group.shared_values): group.shared_values for group in groups}.values()
+    metadata = {
+        name: value
+        for name, value in first.shared_values.items()
+        if name not in ("fps", "names") and all(other.get(name) == value for other in shared)
+    }
+    rates = {values.rate_in(group.values) for group in groups} - {None} or set(map(values.rate_in, shared))
+    if len(rates) == 1 and None not in rates:
+        metadata["fps"] = rates.pop()
+    named = ((name, first.values.get(f"{name}/{key}")) for name in first.arrays for key in _NAMES_ATTRIBUTES)
+    if names := {name: columns for name, columns in named if isinstance(columns, list)}:
+        metadata["names"] = names
+    return metadata

@@ -1,0 +1,153 @@
+"""Telling an HDF5 episode's steps from its other arrays.
+
+Nothing in a file says which arrays have time as their first axis, and one episode's length may equal
+another array's by chance. So each name is judged once, by all the episodes together.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+from playshards.shard_tools import limits
+from playshards.shard_tools.errors import ShardError
+from playshards.shard_tools.fields import Field
+from playshards.shard_tools.sources.array_stores import values
+from playshards.shard_tools.sources.array_stores.folders import Findings
+from playshards.shard_tools.sources.array_stores.hdf5_file import ACTIONS, Array, Group, GroupSteps, opened
+from playshards.shard_tools.sources.array_stores.rows import parsing
+from playshards.shard_tools.sources.episode_list import Episode, OpenFiles, plain
+from playshards.shard_tools.sources.npz.resets import episode_starts
+
+_PICTURE_SIZES = "compress_len"  # ALOHA's, of shape (cameras, time). A picture knows where it ends
+
+
+class EpisodeMaker:
+    def __init__(self, groups: Sequence[Group], wanted: Sequence[str] | None, findings: Findings) -> None:
+        self._surplus, self._wanted, self._findings = _surplus_rows(groups), wanted, findings
+        self._is_alone = len(groups) == 1
+
+    def episodes(self, group: Group, more_values: Mapping[str, Any], files: OpenFiles) -> list[Episode]:
+        """One episode, or several if the group is a whole file that marks resets."""
+
+        def read(name: str) -> Any:
+            size = math.prod(group.arrays[name].shape) * 8
+            limits.check_size(size, limits.METADATA_BYTES, f"{group.where}: {name}")
+            with parsing(f"{group.where}: {name}"):
+                return files.get(opened, group.file)[f"{group.path}/{name}"][()]
+
+        if not group.steps:
+            raise ShardError(f"{group.where} has no steps")
+        in_time = {name: array for name, array in group.arrays.items() if name in self._surplus}
+        length = group.steps + max((self._surplus[n] for n, a in in_time.items() if a.field), default=0)
+        fields = list(self._fields(group, in_time, length))
+        constants = {name: read(name) for name in self._constants(group)}
+        own = {**more_values, **group.values, **values.kept(constants, self._findings.not_carried)}
+        sentence = group.sentence or values.sentence_in(constants) or values.sentence_in(group.shared_values)
+        sentences: list[str] = []
+        for name in (name for name, array in in_time.items() if not array.field):
+            is_sentence = name.rpartition("/")[2] in values.SENTENCE_NAMES and len(in_time[name].shape) == 1
+            if is_sentence and not sentences:
+                sentences = [str(text) for text in plain(read(name))]
+            else:
+                self._findings.lost_arrays.add(name)
+
+        starts, markers = [], []
+        if not group.path:
+            shapes = {name: array.shape for name, array in group.arrays.items()}
+            found, markers = episode_starts(shapes, read, group.steps, group.where)
+            starts = found.tolist()
+        if starts and any(field.short for field in fields):
+            raise ShardError(f"{group.where} marks resets in {markers[0]}, but its arrays differ in length")
+        if starts:
+            self._findings.notes.append(f"files were cut into episodes by {' and '.join(markers)}")
+        return [
+            Episode(
+                f"{group.where}, from row {first}" if starts else group.where,
+                end - first,
+                fields,
+                GroupSteps(group.file, group.path, first, end - 1),
+                sentences[first:end] or sentence,
+                own,
+            )
+            for first, end in pairwise([0, *starts, length])
+        ]
+
+    def _fields(self, group: Group, in_time: Mapping[str, Array], length: int) -> Iterator[Field]:
+        for name, (shape, field, unwritten) in in_time.items():
+            if field and self._is_wanted(name):
+                if isinstance(field, ShardError):
+                    raise field
+                if shape[0] != group.steps + self._surplus[name] or shape[0] < length - 1:
+                    raise _unequal(group, name)
+                is_vital = name in ACTIONS or len(field.shape) > 1 or len(in_time) == 1
+                if unwritten and (is_vital or all(array.unwritten for array in in_time.values())):
+                    raise ShardError(
+                        f"{group.where}: {name} was not written to its end; was recording cut off?"
+                    )
+                if unwritten:
+                    self._findings.notes.append(
+                        f"{name} has rows that were never written, and hold its fill value"
+                    )
+                if field.codec.endswith("_bgr"):
+                    self._findings.notes.append(
+                        f"{name} has its channels in the order that cv2.imdecode gives"
+                    )
+            if isinstance(field, Field):
+                yield replace(field, short=True) if shape[0] < length else field
+
+    def _constants(self, group: Group) -> Iterator[str]:
+        """The arrays to keep as values of the episode."""
+        for name, (shape, field, _) in group.arrays.items():
+            if name in self._surplus:
+                continue
+            is_picture = len(shape) == 3 and shape[2] in (1, 3, 4) and min(shape[:2]) >= 16
+            is_series = len(shape) > 1 and (shape[0] > 16 or (len(shape) > 3 and shape[0] > 1))
+            is_series = (is_series and not is_picture) or (
+                isinstance(field, Field) and field.codec != "lossless"
+            )
+            if is_series and self._is_alone and self._is_wanted(name):  # another rate, or cut short
+                raise _unequal(group, name)
+            if name == _PICTURE_SIZES or not all(shape):
+                self._findings.not_carried.add(name)
+            elif is_series or not values.is_small(shape):
+                self._findings.lost_arrays.add(name)
+            else:
+                if shape[:1] > (1,):
+                    self._findings.notes.append(
+                        f"{name} has no row for each step, and is a value of its episode"
+                    )
+                yield name
+
+    def _is_wanted(self, name: str) -> bool:
+        return not self._wanted or name in self._wanted
+
+
+def _surplus_rows(groups: Sequence[Group]) -> dict[str, int]:
+    """For each array in time: how many rows it has beyond the steps. Observations often have one."""
+    seen = defaultdict(list)
+    for group in groups:
+        for name, array in group.arrays.items():
+            if group.steps and name != _PICTURE_SIZES:
+                seen[name].append((array.shape, group.steps))
+    surplus = {}
+    for name, cases in seen.items():
+        differences = ((shape[0] - steps, shape[0]) for shape, steps in cases if shape and all(shape))
+        near = Counter(difference for difference, rows in differences if abs(difference) <= (rows > 1))
+        usual = max(near, key=lambda difference: (near[difference], difference == 0), default=0)
+        never_changes = len({shape for shape, _ in cases}) == 1
+        is_tiny = (
+            never_changes and math.prod(cases[0][0]) <= 16
+        )  # such as a pose; a tie then goes against time
+        if 2 * (near[usual] if never_changes else near.total()) >= len(cases) + is_tiny:
+            surplus[name] = usual
+    return surplus
+
+
+def _unequal(group: Group, name: str) -> ShardError:
+    return ShardError(
+        f"{group.where}: {name} has {group.arrays[name].shape[0]:,} rows, but {group.counted_from} has "
+        f"{group.steps:,}. If that is as it should be, leave one of them out with --fields"
+    )

@@ -1,0 +1,189 @@
+"""One HDF5 file: which of its groups are episodes, what arrays they hold, and reading their steps."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from playshards.shard_tools import limits
+from playshards.shard_tools.errors import ShardError
+from playshards.shard_tools.extras import require
+from playshards.shard_tools.fields import Field, Frame
+from playshards.shard_tools.sources.array_stores import values
+from playshards.shard_tools.sources.array_stores.rows import Rows, field_of, frames_of, parsing
+from playshards.shard_tools.sources.episode_list import OpenFiles
+from playshards.shard_tools.sources.tree import Tree
+from playshards.shard_tools.sources.zip_format import Member
+
+ACTIONS = ("actions", "action")
+_EPISODE = re.compile(
+    r"(.*[-_ ])?(demo|demonstration|ep|episode|traj|trajectory|trial|rollout)[-_ ]?\d.*", re.I
+)
+_EPISODE_LISTS = ("", "data", "demos", "demonstrations", "episodes", "trajectories", "rollouts")
+_DEEPEST = 16
+
+
+def h5py() -> Any:
+    module = require("h5py", "hdf5")
+    require("hdf5plugin", "hdf5")  # importing it teaches h5py Blosc, LZ4 and Zstandard
+    return module
+
+
+class Hdf5File(NamedTuple):
+    tree: Tree
+    member: Member
+
+    @property
+    def where(self) -> str:
+        return self.tree.where(self.member.name)
+
+
+@contextmanager
+def opened(file: Hdf5File) -> Iterator[Any]:
+    with ExitStack() as stack:
+        content = stack.enter_context(file.tree.open(file.member))
+        with parsing(file.where):
+            target = content if file.tree.zipped else file.where  # links to other files need a path
+            root = stack.enter_context(h5py().File(target, "r"))
+        yield root
+
+
+class Array(NamedTuple):
+    shape: tuple[int, ...]
+    field: Field | ShardError | None  # what it would be as a field, if its first axis is time
+    unwritten: bool  # in part or whole, so that it reads as its fill value there
+
+
+@dataclass(frozen=True)
+class Group:
+    """An episode's group, as its headers describe it."""
+
+    file: Hdf5File
+    path: str  # empty if the whole file is the episode
+    arrays: dict[str, Array]
+    values: dict[str, Any]
+    shared_values: Mapping[str, Any]  # of the groups above it
+    sentence: str
+    steps: int
+    counted_from: str
+
+    @property
+    def where(self) -> str:
+        return f"{self.file.where}:{self.path}" if self.path else self.file.where
+
+
+def episode_groups(root: Any, where: str) -> tuple[list[str], dict[str, Any]]:
+    """The paths of a file's episodes, and the arrays that lie outside them."""
+    paths, outside = [], {}
+
+    def search(group: Any, path: str) -> None:
+        _check_nesting(path, len(outside), where)
+        is_list = path.rstrip("/").rpartition("/")[2].lower() in _EPISODE_LISTS
+        is_robomimic = path == "data/" and "env_args" in group.attrs
+        for name in group:
+            kind = _kind(group, name)
+            if kind is h5py().Dataset:
+                outside[path + name] = group[name]
+            elif is_robomimic or _EPISODE.fullmatch(name) or (is_list and name.isdigit()):
+                paths.append(path + name)
+            elif kind is h5py().Group:
+                search(group[name], f"{path}{name}/")
+
+    search(root, "")
+    return (paths, outside) if paths else ([""], {})
+
+
+def survey(file: Hdf5File, root: Any, path: str, shared: Mapping[str, Any], not_carried: set[str]) -> Group:
+    """Read an episode's headers. `shared` has the values of the groups above it."""
+    where = f"{file.where}:{path}" if path else file.where
+    with parsing(where):
+        group = root[path or "/"]
+        arrays, found = {}, attributes(group)
+        for count, (name, entry) in enumerate(_entries(group, "", where)):
+            _check_nesting(name, count, where)
+            found.update(attributes(entry, f"{name}/"))
+            if isinstance(entry, h5py().Dataset):
+                arrays[name] = _describe(name, entry, where)
+        own = values.kept(found, not_carried)
+        lengths = Counter(a.shape[0] for a in arrays.values() if a.field and a.shape[0] > 1)
+        name = next((name for name in ACTIONS if name in arrays and arrays[name].shape), None)
+        if name:
+            steps = arrays[name].shape[0]
+        elif isinstance(own.get("num_samples"), int):
+            name, steps = "num_samples", own["num_samples"]
+        else:
+            steps = max(lengths, key=lambda length: (lengths[length], length), default=0)
+            name = next((name for name, array in arrays.items() if array.shape[:1] == (steps,)), "")
+        return Group(file, path, arrays, own, shared, values.sentence_in(found), steps, name)
+
+
+def attributes(entry: Any, prefix: str = "") -> dict[str, Any]:
+    return {prefix + name: value for name, value in entry.attrs.items()}
+
+
+def _entries(group: Any, path: str, where: str) -> Iterator[tuple[str, Any]]:
+    """All that a group holds. h5py's own visit leaves out soft links, and the second name of an array."""
+    for name in group:
+        if _kind(group, name) is None:
+            raise ShardError(f"{where}: {path}{name} is a link to something that is not there")
+        yield path + name, (entry := group[name])
+        if isinstance(entry, h5py().Group):
+            yield from _entries(entry, f"{path}{name}/", where)
+
+
+def _kind(group: Any, name: str) -> type | None:
+    entry = group.get(name)
+    return None if entry is None else type(entry)
+
+
+def _check_nesting(path: str, count: int, where: str) -> None:
+    limits.check_count(path.count("/"), _DEEPEST, "levels of groups, or a loop of links", where)
+    limits.check_count(count, 4 * limits.FIELDS, "groups and arrays in one place", where)
+
+
+def _describe(name: str, dataset: Any, where: str) -> Array:
+    shape = dataset.shape if dataset.shape is not None else (0,)
+    if dataset.is_virtual:
+        home = Path(dataset.file.filename).parent
+        unwritten = not all((home / part.file_name).exists() for part in dataset.virtual_sources())
+    elif dataset.chunks:
+        unwritten = dataset.id.get_num_chunks() < math.prod(-(-n // c) for n, c in zip(shape, dataset.chunks))
+    else:
+        unwritten = bool(dataset.size) and not dataset.id.get_storage_size()
+    try:
+        field = (
+            field_of(name, dataset, where, bgr=name.startswith("observations/images/"))
+            if all(shape)
+            else None
+        )
+    except ShardError as error:  # which matters only if the array is wanted
+        return Array(shape, error, unwritten)
+    return Array(shape, field, unwritten)
+
+
+class GroupSteps(NamedTuple):
+    """The `Steps` of a group, or of the stretch of its rows that is one episode."""
+
+    file: Hdf5File
+    path: str
+    first: int
+    last: int
+
+    def read(self, fields: Sequence[Field], start: int, stop: int, files: OpenFiles) -> Iterator[Frame]:
+        rows = files.get(_rows, files.get(opened, self.file), self.path, tuple(fields), self.file.where)
+        return frames_of(rows, fields, range(self.first + start, self.first + stop), self.last)
+
+    def stamp(self) -> Any:
+        return [self.path, self.first, self.last, self.file.tree.stamp(self.file.member)]
+
+
+@contextmanager
+def _rows(root: Any, path: str, fields: Sequence[Field], file: str) -> Iterator[dict[str, Rows]]:
+    where = f"{file}:{path}" if path else file
+    with parsing(where):
+        rows = {field.name: Rows(root[f"{path}/{field.name}"], field, where) for field in fields}
+    yield rows

@@ -1,0 +1,221 @@
+"""Zarr as a source: the replay buffers of Diffusion Policy and UMI.
+
+Episodes lie end to end in the arrays under `data/`, and `meta/episode_ends` says where each one stops.
+"""
+
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from playshards.shard_tools import limits, ranges
+from playshards.shard_tools.errors import ShardError, counted
+from playshards.shard_tools.extras import require
+from playshards.shard_tools.fields import Field
+from playshards.shard_tools.sources.array_stores import values
+from playshards.shard_tools.sources.array_stores.folders import (
+    Findings,
+    holds_npz_frames,
+    leftovers,
+    split_in,
+    walk,
+)
+from playshards.shard_tools.sources.array_stores.rows import parsing
+from playshards.shard_tools.sources.array_stores.zarr_store import (
+    StoredArray,
+    StoreSteps,
+    ZarrStore,
+    arrays_in,
+    read_header,
+)
+from playshards.shard_tools.sources.browser import Browser
+from playshards.shard_tools.sources.episode_list import Episode, plain
+from playshards.shard_tools.sources.source import Source, SourceSplit
+from playshards.shard_tools.storage.locations import is_url
+
+_ENDS = "meta/episode_ends"
+
+
+def recognises(source: Source) -> bool:
+    return not is_url(source.location) and bool(_stores(source.browser))
+
+
+def find_splits(source: Source) -> list[SourceSplit]:
+    require("zarr", "zarr")
+    browser, findings = source.browser, Findings()
+    if browser.tree.zipped and not zipfile.is_zipfile(browser.tree.path):
+        raise ShardError(
+            f"{browser.tree.path} holds a Zarr store, which zarr cannot read there: unpack it first"
+        )
+    names = _stores(browser)
+    for name in names:
+        split = split_in(name) if len(names) > 1 else ""
+        try:
+            inner = browser if _is_folder(name) else Browser(browser.tree.path / name)
+            for folder in [name] if _is_folder(name) else _stores(inner) or [""]:
+                for outcome in _episodes(inner, ZarrStore(inner.tree, folder), source.wanted, findings):
+                    if isinstance(outcome, Episode):
+                        findings.episodes[split].append(outcome)
+                    else:
+                        findings.faults[split].append(outcome)
+        except ShardError as error:
+            findings.faults[split].append(str(error))
+    findings.not_carried.update(others := set(leftovers(browser, set(names))))
+    if any(name.endswith("videos/") for name in others):
+        findings.notes.append(
+            "the videos beside the store have another rate than its steps, and are left out"
+        )
+    return findings.splits(source, str(browser.path))
+
+
+def _stores(browser: Browser) -> list[str]:
+    """The folders that are stores, and the zipped stores that lie in folders."""
+
+    def is_store(folder: str) -> bool:
+        listing = browser[folder]
+        has_ends = {"data", "meta"} <= listing.folders and "episode_ends" in browser[f"{folder}meta/"].folders
+        return has_ends or bool(listing.files.keys() & {".zgroup", ".zarray", "zarr.json"})
+
+    names, npz_files = [], 0
+    for folder in walk(browser, is_leaf=is_store):
+        if holds_npz_frames(browser[folder]):
+            return []
+        npz_files += len(browser[folder].other_npz())
+        if is_store(folder):
+            names.append(folder)
+        elif not browser.tree.zipped:
+            names += (folder + name for name in sorted(browser[folder].files) if name.endswith(".zarr.zip"))
+    # A zip beside the folder that it unpacks to is the same store.
+    names = [name for name in names if f"{name.removesuffix('.zip')}/" not in names]
+    return names if len(names) > npz_files or "" in names else []
+
+
+def _is_folder(name: str) -> bool:
+    return not name or name.endswith("/")
+
+
+def _episodes(
+    browser: Browser, store: ZarrStore, wanted: Sequence[str] | None, findings: Findings
+) -> Iterator[Episode | str]:
+    """Each episode of a store, or what is wrong with it."""
+    folders = browser[store.folder].folders
+    arrays = {a.name: a for group in sorted(folders) for a in arrays_in(browser, store, group)}
+    findings.lost_arrays.update(name for name, array in arrays.items() if not array.is_readable)
+    arrays = {name: array for name, array in arrays.items() if array.is_readable}
+    if _ENDS not in arrays:
+        raise ShardError(f"{store.where} is a Zarr store, but has no {_ENDS} to say where its episodes end")
+    ends = _read_ends(arrays.pop(_ENDS))
+    fields, columns, sentences = _sort_arrays(arrays, ends, wanted, findings)
+    used = {name: arrays[f"data/{name}"] for name in fields if not wanted or name in wanted}
+    holes = {name: _holes(array, fields[name], findings) for name, array in used.items()}
+    for array in used.values():
+        if array.array.shape[0] > ends[-1]:
+            yield f"{array.where} has {array.array.shape[0]:,} rows, but {_ENDS} accounts for {ends[-1]:,}"
+    header = read_header(browser, store.folder, (".zattrs", "zarr.json"))
+    attributes = values.kept(
+        header.get("attributes", {}) if "node_type" in header else header, findings.not_carried
+    )
+    findings.metadata |= {name: value for name, value in attributes.items() if name not in ("fps", "names")}
+    if rate := values.rate_in(findings.metadata | attributes):
+        findings.metadata["fps"] = rate
+    sentence, uses_imagecodecs = (
+        values.sentence_in(findings.metadata),
+        any(a.uses_imagecodecs for a in used.values()),
+    )
+    all_fields = list(fields.values())
+    for number, (first, end) in enumerate(pairwise([0, *ends])):
+        where = f"{store.where}, episode {number}"
+        if fault := next(filter(None, (_fault(used[name], holes[name], first, end) for name in used)), None):
+            yield f"{where} (rows {first:,} to {end - 1:,}) is incomplete: {fault}"
+            continue
+        pictures = {
+            name: {row: array.chunks[row][0] for row in range(first, end)}
+            for name, array in used.items()
+            if fields[name].codec != "lossless" and array.holds_picture_files
+        }
+        stamp = sum(array.stamp(first, end - 1) for array in used.values())
+        own = values.kept({name: column[number] for name, column in columns.items()}, findings.not_carried)
+        steps = StoreSteps(store, uses_imagecodecs, first, pictures, stamp)
+        text = sentences[first:end] or values.sentence_in(own) or sentence
+        yield Episode(where, end - first, all_fields, steps, text, own)
+
+
+def _read_ends(stored: StoredArray) -> list[int]:
+    shape = stored.array.shape
+    if len(shape) != 1 or np.dtype(stored.array.dtype).kind not in "iu" or not shape[0]:
+        raise ShardError(f"{stored.where} should list whole numbers, but is {stored.array.dtype} {shape}")
+    limits.check_count(shape[0], limits.EPISODES, "episodes", stored.where)
+    if stored.absent_chunks:
+        raise ShardError(f"{stored.where} is incomplete: it lacks {counted(stored.absent_chunks, 'chunk')}")
+    ends = stored.read().tolist()
+    limits.check_count(ends[-1], limits.FRAMES, "frames", stored.where)
+    for number, (first, end) in enumerate(pairwise([0, *ends])):
+        if end < first:
+            raise ShardError(f"{stored.where} must not fall, but episode {number} goes from {first} to {end}")
+    return ends
+
+
+def _sort_arrays(
+    arrays: Mapping[str, StoredArray], ends: list[int], wanted: Sequence[str] | None, findings: Findings
+) -> tuple[dict[str, Field], dict[str, Any], list[str]]:
+    """The fields, the arrays with a value for each episode, and the sentence of each step."""
+    fields, columns, sentences = {}, {}, list[str]()
+    for path, stored in arrays.items():
+        name, shape = path.partition("/")[2] or path, stored.array.shape
+        is_per_episode = shape[:1] == (len(ends),) and not (
+            path.startswith("data/") and len(ends) == ends[-1]
+        )
+        if is_per_episode and values.is_small(shape[1:]):
+            columns[name] = stored.read()
+        elif not path.startswith("data/") and values.is_small(shape):
+            findings.metadata |= values.kept({name: stored.read()}, findings.not_carried)
+        elif not path.startswith("data/") or is_per_episode:
+            findings.lost_arrays.add(path)
+        elif field := stored.field(name):
+            fields[name] = field
+        elif name in values.SENTENCE_NAMES and shape == (ends[-1],) and not sentences:
+            sentences = [str(text) for text in plain(stored.read())]
+        else:
+            findings.lost_arrays.add(path)
+    return fields, columns, sentences
+
+
+def _holes(stored: StoredArray, field: Field, findings: Findings) -> np.ndarray:
+    """The ranges of rows that are lost.
+
+    zarr leaves out a chunk that holds only the fill value, and a partial download looks the same. The first
+    is believed of a vector, such as a reward, that has the fill value elsewhere too, or everywhere.
+    """
+    if not len(stored.absent):
+        return stored.absent
+    if not field.low_dimensional or (field.name in ("action", "actions") and not stored.chunks):
+        return stored.absent
+    if stored.chunks and not any(_has_a_filled_row(stored, place) for place in stored.chunks):
+        return stored.absent
+    findings.notes.append(
+        f"{stored.name} lacks {counted(stored.absent_chunks, 'chunk')}: its "
+        f"{counted(ranges.lengths(stored.absent).sum(), 'row')} there hold the fill value, "
+        f"{stored.array.fill_value or 0}"
+    )
+    return stored.absent[:0]
+
+
+def _has_a_filled_row(stored: StoredArray, place: int) -> bool:
+    with parsing(stored.where):
+        rows = stored.array[place * stored.rows : (place + 1) * stored.rows]
+    fill = stored.array.fill_value or 0
+    return bool(((rows == fill) | ((rows != rows) & (fill != fill))).reshape(len(rows), -1).all(1).any())
+
+
+def _fault(stored: StoredArray, holes: np.ndarray, first: int, end: int) -> str | None:
+    if stored.array.shape[0] < end:
+        return f"{stored.name} has only {stored.array.shape[0]:,} rows"
+    hole = np.searchsorted(holes[:, 1], first)
+    if hole < len(holes) and holes[hole, 0] < end:
+        return (
+            f"{stored.name} lacks {counted(stored.absent_chunks, 'chunk')}, among them that of row "
+            f"{max(first, holes[hole, 0]):,}, which zarr would read as the fill value"
+        )
+    return None

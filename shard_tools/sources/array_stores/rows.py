@@ -1,0 +1,87 @@
+"""An array of h5py or zarr as a field, read a row at a time in bounded memory."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from playshards.shard_tools import limits
+from playshards.shard_tools.codecs.images import StoredImage, is_image
+from playshards.shard_tools.errors import ShardError
+from playshards.shard_tools.fields import Field, Frame
+
+_LEAST_BLOCK, _MOST_BLOCK = 4 * limits.MIB, 96 * limits.MIB
+_PICTURES_PER_BLOCK = 16
+
+
+@contextmanager
+def parsing(where: str) -> Iterator[None]:
+    """Turn a complaint of h5py, zarr or one of their compressors into a message that names the file."""
+    try:
+        yield
+    except ShardError:
+        raise
+    except Exception as error:  # each compressor has its own exception class
+        cause = error.args[0] if isinstance(error, KeyError) and error.args else error
+        raise ShardError(f"{where} cannot be read: {str(cause) or type(error).__name__}") from None
+
+
+def field_of(name: str, array: Any, where: str, *, bgr: bool = False) -> Field | None:
+    """What a row of the array is: numbers, or a compressed picture. None if it is neither."""
+    dtype, shape = np.dtype(array.dtype), tuple(array.shape)
+    if not shape or not math.prod(shape):
+        return None
+    limits.check_size(_chunk_bytes(array), limits.CHUNK_BYTES, f"{where}: a chunk of {name}")
+    limits.check_size(_row_bytes(array), limits.FRAME_BYTES, f"{where}: one step of {name}")
+    padded = dtype == np.uint8 and len(shape) == 2 and shape[1] > 64
+    holds_bytes = padded or (dtype.kind in "OSV" and len(shape) == 1)
+    if holds_bytes and is_image(first := _as_bytes(array[:1][0])):
+        picture = StoredImage(first, f"{where}: {name}", bgr=bgr or padded)  # padding is ALOHA's habit
+        return Field(name, picture.dtype, picture.shape, codec=picture.codec)
+    return Field(name, dtype.newbyteorder("="), shape[1:]) if dtype.kind in "biufc" else None
+
+
+class Rows:
+    """Keeps the block of rows that was last read, so that a compressed chunk is unpacked about once."""
+
+    def __init__(self, array: Any, field: Field, where: str) -> None:
+        self._array, self._field, self._where = array, field, f"{where}: {field.name}"
+        chunk_rows, row_bytes = (array.chunks or (1,))[0], max(1, _row_bytes(array))
+        wanted = _LEAST_BLOCK // row_bytes if field.codec == "lossless" else _PICTURES_PER_BLOCK
+        affordable = max(_MOST_BLOCK, _chunk_bytes(array), row_bytes) // row_bytes
+        self._size = min(max(1, wanted // chunk_rows) * chunk_rows, affordable)
+        self._first, self._block = 0, np.empty(0)
+
+    def __getitem__(self, row: int) -> Any:
+        if not 0 <= row - self._first < len(self._block):
+            self._first, self._block = row - row % self._size, np.empty(0)  # frees the last block first
+            with parsing(f"{self._where}, from row {self._first},"):
+                self._block = self._array[self._first : self._first + self._size]
+        if row - self._first >= len(self._block):
+            raise ShardError(f"{self._where} has no row {row}: it has changed since the conversion began")
+        value = self._block[row - self._first]
+        if self._field.codec != "lossless":
+            bgr = self._field.codec.endswith("_bgr")
+            return StoredImage(_as_bytes(value), f"{self._where}, row {row}", bgr=bgr)
+        return np.array(value, value.dtype.newbyteorder("="))  # a view would keep its block alive
+
+
+def frames_of(
+    rows: Mapping[str, Any], fields: Sequence[Field], wanted: range, last_row: int
+) -> Iterator[Frame]:
+    for row in wanted:
+        yield {f.name: rows[f.name][row] for f in fields if not (f.short and row == last_row)}
+
+
+def _row_bytes(array: Any) -> int:
+    return math.prod(array.shape[1:]) * np.dtype(array.dtype).itemsize
+
+
+def _chunk_bytes(array: Any) -> int:
+    return math.prod(array.chunks or (0,)) * np.dtype(array.dtype).itemsize
+
+
+def _as_bytes(value: Any) -> bytes:
+    return bytes(value) if isinstance(value, bytes | np.ndarray | np.void) else b""
