@@ -6,10 +6,11 @@ import json
 import shutil
 import socket
 import subprocess
+import sys
 import threading
 from contextlib import ExitStack, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import pytest
 import tenacity
@@ -51,6 +52,7 @@ def nginx(root, folder):
                 listen {HOST}:{port};
                 location /shards/ {{ alias {root}/; }}
                 location /shards-no-ranges/ {{ alias {root}/; max_ranges 0; }}
+                location /shards-gzip/ {{ alias {root}/; gzip on; gzip_types *; }}
             }}
         }}""")
     with running(
@@ -144,3 +146,103 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *arguments):
         pass
+
+
+class WebServer(ThreadingHTTPServer):
+    """Serves a folder, with ranges and lasting connections. `meddle(request)` may answer in its place."""
+
+    request_queue_size = 128
+
+    def __init__(self, root, meddle=lambda request: False):
+        super().__init__((HOST, 0), _FileHandler)
+        self.root, self.meddle, self.sent = root, meddle, []
+        self.url = f"http://{HOST}:{self.server_port}"
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def __exit__(self, *error):
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, request, client_address):
+        pass
+
+
+class _FileHandler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_GET(self):
+        self.name = unquote(urlsplit(self.path).path).lstrip("/")
+        if not self.server.meddle(self):
+            self.send_file(self.name)
+
+    do_HEAD = do_GET
+
+    def send_file(self, name, sized=True):
+        if not (path := self.server.root / name).is_file():
+            return self.reply(404)
+        content = path.read_bytes()
+        if not self.headers["Range"]:
+            return self.reply(200, content, sized=sized)
+        first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+        span = f"bytes {first}-{min(last, len(content) - 1)}/{len(content) if sized else '*'}"
+        return self.reply(206, content[first : last + 1], {"Content-Range": span}, sized)
+
+    def reply(self, status, body=b"", headers=(), sized=True):
+        self.send_response(status)
+        framing = {"Content-Length": len(body)} if sized else {"Connection": "close"}
+        for name, value in {**framing, **dict(headers)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.server.sent.append((self.name, len(body)))
+            self.wfile.write(body)
+        return True
+
+    def log_message(self, *arguments):
+        pass
+
+
+@contextmanager
+def ftp(root, folder):
+    pytest.importorskip("pyftpdlib")
+    (port,) = free_ports(1)
+    arguments = [
+        "-m",
+        "pyftpdlib",
+        "-i",
+        HOST,
+        "-p",
+        str(port),
+        "-d",
+        str(root),
+        "-u",
+        "lab",
+        "-P",
+        "hunter2",
+    ]
+    with running(sys.executable, arguments, folder, port):
+        yield f"ftp://lab:hunter2@{HOST}:{port}"
+
+
+def hub(root):
+    """Answers as the Hugging Face hub does for the dataset `lab/shards`."""
+
+    def entry(path):
+        kind = "directory" if path.is_dir() else "file"
+        return {
+            "type": kind,
+            "path": str(path.relative_to(root)),
+            "size": path.stat().st_size,
+            "oid": "0" * 40,
+        }
+
+    def meddle(request):
+        if "/resolve/main/" in request.name:
+            return request.send_file(request.name.partition("/resolve/main/")[2])
+        if "/tree/main" not in request.name:
+            return request.reply(200, json.dumps({"id": "lab/shards", "sha": "0" * 40}).encode())
+        folder = root / request.name.partition("/tree/main")[2].lstrip("/")
+        return request.reply(200, json.dumps([entry(path) for path in folder.iterdir()]).encode())
+
+    return WebServer(root, meddle)
