@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import torch.utils.data
 
-from playshards.pipeline.batching.assembly import Batch, separated
+from playshards.pipeline.batching.assembly import Batch
 from playshards.pipeline.batching.mixed_layout import MixedLayout
 from playshards.pipeline.batching.mixing import joined
+from playshards.pipeline.batching.single_windows import separated
 from playshards.pipeline.batching.workbench import PLAIN
 from playshards.pipeline.datasets.window_dataset import WindowDataset
 from playshards.pipeline.ordering.mixture_order import apportioned

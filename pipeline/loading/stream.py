@@ -66,6 +66,8 @@ class WindowStream(IterableDataset[dict[str, Any]]):
         check_choice("shuffle", shuffle, ("global", "streaming", None))
         self.dataset, self.shuffle = dataset, shuffle
         self.batch_size = None if batch_size is None else at_least(1, "batch_size", batch_size)
+        if decoded_bytes is None:  # the CALVIN drop-in takes its own
+            decoded_bytes = getattr(dataset, "decoded_bytes", None)
         self.schedule = Schedule(
             _feed(dataset, shuffle), shuffle, seed, (rank, world_size), pool_bytes, decoded_bytes
         )

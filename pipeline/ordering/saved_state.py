@@ -10,7 +10,7 @@ _CHECKSUMS = {
     "data": "the frames or episodes",
     "annotations": "the annotation set (lang_folder)",
     "offsets": "offsets",
-    "subset": "the subset (tasks, scenes, frames, fraction or unannotated)",
+    "subset": "the subset (episodes, holdout, starts, tasks, scenes, frames, fraction or unannotated)",
     "clip_bytes": "the stored sizes of the clips, which the streaming order depends on (profile)",
 }
 # These follow from the settings named with them, and would only obscure the real difference.

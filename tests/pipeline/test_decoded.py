@@ -11,8 +11,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from playshards import Goal, ShardError, WindowDataset, WindowLoader, WindowStream
-from playshards.pipeline.batching.assembly import separated
 from playshards.pipeline.batching.devices import Device
+from playshards.pipeline.batching.single_windows import separated
 from playshards.pipeline.ordering.itinerary import Itinerary
 from playshards.pipeline.reading.decoded_field import DecodedField
 from playshards.shard_tools import ranges

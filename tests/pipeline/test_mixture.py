@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from playshards import Mixture, ShardWriter, WindowDataset, WindowLoader, WindowStream
-from playshards.pipeline.batching.assembly import separated
+from playshards.pipeline.batching.single_windows import separated
 from playshards.transforms import Resize
 from tests.datasets import OBS_SPACE, assert_same
 from tests.pipeline.test_decoded import on_device
