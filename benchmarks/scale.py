@@ -24,10 +24,12 @@ from playshards.pipeline.reading.compressed_waves import wave_reads
 from playshards.shard_tools import ranges
 from playshards.shard_tools.codecs.interface import CHUNK
 from playshards.shard_tools.codecs.lossless import IMAGE_CHUNK_FRAMES, LOW_DIMENSIONAL_CHUNK_FRAMES
+from playshards.shard_tools.conversion.ownership import Ownership
 from playshards.shard_tools.conversion.plan import deal_clips
-from playshards.shard_tools.conversion.publishing import Contents, publish
+from playshards.shard_tools.conversion.publishing import publish
 from playshards.shard_tools.conversion.shard_file import CLIP_FRAMES, ShardRecord
 from playshards.shard_tools.fields import Field
+from playshards.shard_tools.format.contents import Contents
 from playshards.shard_tools.format.manifest import Shard, shard_name
 from playshards.shard_tools.format.tables import Files
 from playshards.shard_tools.storage.destination import Destination
@@ -71,7 +73,7 @@ def write_index(folder: Path, times: int) -> None:
         files, random.permutation(episodes), split="training", profile="fast", language_only=False,
         scenes={}, annotations={}, side_files=[], left_out=[],
     )  # fmt: skip
-    publish(Destination(folder), manifest, files)
+    publish(Ownership(Destination(folder)), manifest, files)
 
 
 def open_and_plan(folder: Path, order: str, resume: bool) -> tuple[float, float]:

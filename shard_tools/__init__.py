@@ -9,12 +9,22 @@ if TYPE_CHECKING:
     from playshards.shard_tools.codecs.table import decode_member
     from playshards.shard_tools.commands.annotating import annotate
     from playshards.shard_tools.commands.verification import verify
+    from playshards.shard_tools.conversion.adding_fields import add_field
     from playshards.shard_tools.conversion.job import convert
     from playshards.shard_tools.conversion.writer import ShardWriter
     from playshards.shard_tools.errors import ShardError
     from playshards.shard_tools.format.split import Split
 
-__all__ = ["ShardError", "ShardWriter", "Split", "annotate", "convert", "decode_member", "verify"]
+__all__ = [
+    "ShardError",
+    "ShardWriter",
+    "Split",
+    "add_field",
+    "annotate",
+    "convert",
+    "decode_member",
+    "verify",
+]
 
 __getattr__, __dir__ = lazy_names(globals())
 serve_bare_name(globals())

@@ -1,14 +1,16 @@
 """Adding or replacing an annotation set in a finished shard folder. No shard is touched."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
+from playshards.shard_tools.conversion.extending import joined
 from playshards.shard_tools.conversion.plan import stray_annotations
-from playshards.shard_tools.conversion.publishing import publish
+from playshards.shard_tools.conversion.publishing import editing, publish_edit
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.format.annotations import (
     DEFAULT_SET,
@@ -18,13 +20,25 @@ from playshards.shard_tools.format.annotations import (
     AnnotationSet,
 )
 from playshards.shard_tools.format.manifest import check_name
-from playshards.shard_tools.format.split import Split
 from playshards.shard_tools.format.tables import Files
 from playshards.shard_tools.sources.npz.layout import read_annotation_set
 from playshards.shard_tools.sources.tree import Tree
 from playshards.shard_tools.sources.zip_format import Member
-from playshards.shard_tools.storage.destination import Destination
 from playshards.shard_tools.storage.store import Location
+
+
+@dataclass(frozen=True)
+class _Choice:
+    """What to do with a set of the same name, and how the caller would spell each option."""
+
+    append: bool
+    replace: bool
+    append_option: str
+    replace_option: str
+
+    def __post_init__(self) -> None:
+        if self.append and self.replace:
+            raise ValueError(f"pass either {self.append_option} or {self.replace_option}, not both")
 
 
 def annotate(
@@ -36,15 +50,39 @@ def annotate(
     *,
     name: str = DEFAULT_SET,
     replace: bool = False,
+    append: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> None:
-    """Give a split the annotation set `name`: per (first, last) range a sentence, a task and an embedding."""
+    """Give a split an annotation set, without touching a shard.
+
+    Args:
+        dest: The split's folder, or an fsspec URL.
+        ranges: For each annotation its first and last frame id, of shape (N, 2).
+        texts: N sentences.
+        tasks: N task names. By default they are empty.
+        embeddings: Of shape (N, D) or (N, 1, D). By default the set is plain text.
+        name: The set's name, which `lang_folder` selects when loading.
+        replace: Replace the sentences of a set of that name. Its rollout goals stay.
+        append: Add to a set of that name those annotations that it does not have yet.
+        storage_options: Passed to fsspec.
+
+    Raises:
+        ShardError: A range is not stored, the lengths disagree, or the name is taken.
+        ValueError: Both `replace` and `append` are given.
+
+    Example:
+        annotate("shards/training", [(0, 63)], ["open the drawer"], append=True)
+    """
     where = f"the annotation set {name}"
     found = AnnotationSet(Annotations.checked(ranges, texts, tasks, embeddings, where), None)
-    _attach(dest, name, found, where, replace, storage_options)
+    _attach(
+        dest, name, found, where, _Choice(append, replace, "append=True", "replace=True"), storage_options
+    )
 
 
-def annotate_from_files(dest: Location, source: Path, name: str | None, replace: bool) -> str:
+def annotate_from_files(
+    dest: Location, source: Path, name: str | None, replace: bool, append: bool = False
+) -> str:
     """Attach a CALVIN annotation folder, or its auto_lang_ann.npy. Returns the set's name."""
     source = source.absolute()
     folder, sentences = (source, SENTENCES_FILE) if source.is_dir() else (source.parent, source.name)
@@ -55,7 +93,9 @@ def annotate_from_files(dest: Location, source: Path, name: str | None, replace:
     name = name or (
         folder.resolve().name if source.is_dir() or folder.name.startswith("lang") else DEFAULT_SET
     )
-    _attach(dest, name, found, str(folder / sentences), replace, None)
+    _attach(
+        dest, name, found, str(folder / sentences), _Choice(append, replace, "--append", "--replace"), None
+    )
     return name
 
 
@@ -64,23 +104,40 @@ def _attach(
     name: str,
     found: AnnotationSet,
     where: str,
-    replacing: bool,
+    choice: _Choice,
     options: Mapping[str, Any] | None,
 ) -> None:
-    split = Split(dest, storage_options=options)
     check_name(name, "the annotation set's name")
-    assert found.sentences is not None
-    if outside := stray_annotations(found.sentences.ranges, split.clips.ranges):
-        raise ShardError(f"{where} has annotations outside the frames of {split.store.where('')}: {outside}")
-    files: Files = {}
-    entry, earlier = found.entry(files, attached=True), split.manifest.annotations.get(name)
-    if earlier and earlier.content != entry.content and not replacing:
-        raise ShardError(
-            f"{split.store.where('')} has another annotation set named {name}. Pass --replace to replace it."
-        )
-    if earlier and earlier.content == entry.content:
-        entry = replace(entry, attached=earlier.attached)
-    if earlier and not entry.goals:  # correcting the sentences must not lose the rollout goals
-        entry = replace(entry, goals=earlier.goals)
-    manifest = replace(split.manifest, annotations={**split.manifest.annotations, name: entry})
-    publish(Destination(dest, options), manifest, files, replacing=split.manifest)
+    sentences = found.sentences
+    assert sentences is not None
+    with editing(dest, options) as (ownership, split):
+        folder, earlier = split.store.where(""), split.manifest.annotations.get(name)
+        if outside := stray_annotations(sentences.ranges, split.clips.ranges):
+            raise ShardError(f"{where} has annotations outside the frames of {folder}: {outside}")
+        if earlier and choice.append:
+            if earlier.sentences:
+                sentences = _appended(split.annotations(name), sentences, f"{folder}: the set {name}")
+            found = AnnotationSet(sentences, (found.goals or {}) | split.goals(name))
+        files: Files = {}
+        entry = found.entry(files, attached=True)
+        if earlier and earlier.content != entry.content and not (choice.append or choice.replace):
+            raise ShardError(
+                f"{folder} has another annotation set named {name}. Pass {choice.append_option} to add to "
+                f"it, or {choice.replace_option} to drop its sentences for these."
+            )
+        if earlier and earlier.content == entry.content:
+            entry = replace(entry, attached=earlier.attached)
+        if earlier and not entry.goals:  # correcting the sentences must not lose the rollout goals
+            entry = replace(entry, goals=earlier.goals)
+        annotations = {**split.manifest.annotations, name: entry}
+        publish_edit(ownership, replace(split.manifest, annotations=annotations), files)
+
+
+def _appended(earlier: Annotations, more: Annotations, where: str) -> Annotations:
+    """Annotations that are there already are not repeated, so that a killed call can be run again."""
+
+    def rows(found: Annotations) -> list[tuple]:
+        return list(zip(*found.ranges.T.tolist(), found.texts, found.tasks))
+
+    known = set(rows(earlier))
+    return joined(earlier, more.select(np.array([row not in known for row in rows(more)], bool)), where)

@@ -19,6 +19,8 @@ from playshards.shard_tools.format.annotations import DEFAULT_SET
 from playshards.shard_tools.format.calvin_files import export
 from playshards.shard_tools.format.split import Split, split_locations
 from playshards.shard_tools.machine import available_cores
+from playshards.shard_tools.sources.source import NPZ_LAYOUTS
+from playshards.shard_tools.storage.locations import shown
 
 
 class _Commands(click.Group):
@@ -48,6 +50,22 @@ def _parse_numbers(ctx: click.Context, param: click.Parameter, text: str | None)
     return [int(name) for name in names]
 
 
+def _parse_pairs(_: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for text in texts:
+        name, _equals, value = text.rpartition("=")
+        if not name or not value:
+            raise click.BadParameter(f"{text!r} is not of the form {param.metavar}")
+        if pairs.setdefault(name, value) != value:
+            raise click.BadParameter(f"{name} is given twice, as {pairs[name]} and as {value}")
+    return pairs
+
+
+_npz_layout = click.option(
+    "--npz-layout", type=click.Choice(NPZ_LAYOUTS), default="auto",
+    help="auto cuts npz files at the resets they mark; whole takes each file as one episode; "
+    "stacked reads arrays as (episodes, time, ...).",
+)  # fmt: skip
 _jobs = click.option(
     "--jobs", type=click.IntRange(1), default=available_cores, help="Processes. [default: all cores]"
 )
@@ -56,14 +74,20 @@ _jobs = click.option(
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
 @click.version_option(package_name="playshards")
 def main() -> None:
-    """Convert CALVIN-layout datasets to shards, and look after them. DEST may be an fsspec URL."""
+    """Convert robot datasets to shards, and look after them. DEST may be an fsspec URL."""
 
 
 @main.command("convert")
 @click.argument("source")
 @click.argument("dest")
 @click.option("--fields", callback=_parse_names, metavar="A,B", help="Keep only these fields.")
-@click.option("--profile", type=click.Choice(PROFILES), default="fast", help="Decode faster, or store less.")
+@click.option(
+    "--codec", multiple=True, callback=_parse_pairs, metavar="FIELD=lossless|jpeg[:QUALITY]|source",
+    help="How to store a field. [default: source for compressed cameras, else lossless]",
+)  # fmt: skip
+@click.option("--resize", multiple=True, callback=_parse_pairs, metavar="FIELD=HxW", help="Resize a camera.")
+@click.option("--profile", type=click.Choice(PROFILES), help="Decode faster, or store less. [default: fast]")
+@_npz_layout
 @_jobs
 @click.option(
     "--part", default="0/1", callback=_parse_part, metavar="I/N", help="Do one of N shares, from 0."
@@ -76,8 +100,9 @@ def main() -> None:
     "--skip-bad-frames", is_flag=True, help="Split episodes at bad frames, and list what is left out."
 )
 @click.option("--overwrite", is_flag=True, help="Replace a conversion of other data or with other options.")
+@click.option("--append", is_flag=True, help="Add the episodes that DEST does not hold yet.")
 def convert_command(source: str, dest: str, **options: Any) -> None:
-    """Convert a dataset folder, its zip or one split's folder. Run it again to carry on or to repair."""
+    """Convert a dataset of any known format. Run it again to carry on or to repair."""
     began = time.monotonic()
     for report in convert(source, dest, progress=True, **options):
         state = split_info.size_text(report.stored_bytes) if report.finished else "waiting for other parts"
@@ -94,13 +119,22 @@ def convert_command(source: str, dest: str, **options: Any) -> None:
 @click.argument("dest")
 @click.argument("source", required=False)
 @click.option("--source", "source_option", metavar="SOURCE", help="The same as the second argument.")
+@_npz_layout
 @_jobs
-def verify_command(dest: str, source: str | None, source_option: str | None, jobs: int) -> None:
+def verify_command(dest: str, source: str | None, source_option: str | None, **options: Any) -> None:
     """Check every checksum. Given the SOURCE, also compare every frame with it."""
+    if source and source_option and source != source_option:
+        raise click.BadParameter("give SOURCE or --source, not both")
     source = source or source_option
-    if faults := verify(dest, source, jobs=jobs, progress=True):
-        raise ShardError("\n".join(faults))
-    click.echo("every file is intact" + (", and every frame equals the source" if source else ""))
+    faults = verify(dest, source, progress=True, **options)
+    remarks = [f"  {line}" for line in dict.fromkeys([*faults.gaps, *faults.notes])]
+    if faults:
+        raise ShardError("\n".join([*faults, *remarks]))
+    if faults.gaps:
+        verdict = ", and what both sides hold agrees. But the shards are not a plain copy of the source:"
+    else:
+        verdict = ", and every frame equals the source" if source else "; no source was compared"
+    click.echo("\n".join([f"every file is intact{verdict}", *remarks]))
 
 
 @main.command("info")
@@ -146,12 +180,14 @@ def preview_command(
 
     if min_size > max_size:
         raise click.BadParameter(f"--min-window-size {min_size} is above --max-window-size {max_size}")
+    if key == "vis" and lang_folder:
+        raise click.BadParameter("--lang-folder has no effect with --key vis")
     split = Split(split_locations(dest)[0])
     sets = [name for name, entry in split.manifest.annotations.items() if entry.sentences]
     if lang_folder is None and (sets or key == "lang"):
         lang_folder = sets[0] if sets and DEFAULT_SET not in sets else DEFAULT_SET
     preview(split, out, windows, None if key == "vis" else lang_folder, min_size, max_size)
-    click.echo(f"wrote {out}")
+    click.echo(f"wrote {out}, from {split.store.where('')}")
 
 
 @main.command("annotate")
@@ -159,9 +195,11 @@ def preview_command(
 @click.argument("annotations", type=click.Path(exists=True, path_type=Path))
 @click.option("--name", help="The set's name. [default: that of its lang_* folder]")
 @click.option("--replace", is_flag=True, help="Replace a set of that name.")
-def annotate_command(dest: str, annotations: Path, name: str | None, replace: bool) -> None:
+@click.option("--append", is_flag=True, help="Add to a set of that name.")
+def annotate_command(dest: str, annotations: Path, name: str | None, replace: bool, append: bool) -> None:
     """Add a lang_* folder or an auto_lang_ann.npy to one split, without rewriting a shard."""
-    click.echo(f"{dest} now has the annotation set {annotate_from_files(dest, annotations, name, replace)}")
+    name = annotate_from_files(dest, annotations, name, replace, append)
+    click.echo(f"{shown(dest)} now has the annotation set {name}")
 
 
 @main.command("export")
@@ -171,6 +209,6 @@ def export_command(dest: str, out: Path) -> None:
     """Write annotations, goals, ranges and configuration in CALVIN's layout, without the frames."""
     for location in split_locations(dest):
         split = Split(location)
-        folder = out if location == dest else out / Path(location).name
+        folder = out if location == dest else out / Path(split.store.where("")).name
         export(split, folder)
         click.echo(f"wrote {folder}")

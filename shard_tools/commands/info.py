@@ -1,12 +1,12 @@
 """`info`: what a split holds."""
 
+import json
 import math
 from collections import Counter
 from typing import Any
 
 from playshards.shard_tools import ranges
 from playshards.shard_tools.errors import counted, listed
-from playshards.shard_tools.format.manifest import VERSION
 from playshards.shard_tools.format.split import Split
 
 
@@ -16,6 +16,8 @@ def describe(split: Split) -> dict[str, Any]:
         name: {
             "dtype": field.dtype.name,
             "shape": list(field.shape),
+            "codec": field.describe_codec(),
+            "lossy": field.lossy,
             "bytes": int(split.reader(name).index.sizes.sum()),
         }
         for name, field in split.fields.items()
@@ -31,7 +33,7 @@ def describe(split: Split) -> dict[str, Any]:
         }
     return {
         "location": split.store.where("")[:-1],
-        "format_version": VERSION,
+        "format_version": manifest.version,
         "split": manifest.split,
         "profile": manifest.profile,
         "language_only": manifest.language_only,
@@ -46,6 +48,8 @@ def describe(split: Split) -> dict[str, Any]:
             name: {kind: [x if math.isfinite(x) else None for x in values] for kind, values in found.items()}
             for name, found in split.statistics.items()
         },  # JSON has no NaN
+        "episode_values": list(split.episode_values),
+        "metadata": json.loads(json.dumps(split.metadata), parse_constant=lambda _: None),
         "left_out": manifest.left_out,
     }
 
@@ -71,7 +75,13 @@ def as_text(info: dict[str, Any]) -> str:
     for name, field in info["fields"].items():
         shape = "x".join(map(str, field["shape"])) or "scalar"
         sizes = f"{size_text(field['bytes']):>9}  {size_text(field['bytes'] / info['frames']):>9} per frame"
-        lines.append(f"  {name:<{width}}  {field['dtype']:<8} {shape:<12} {sizes}")
+        lines.append(f"  {name:<{width}}  {field['dtype']:<8} {shape:<12} {sizes}  {field['codec']}")
+    if lossy := [name for name, field in info["fields"].items() if field["lossy"]]:
+        lines.append(f"  lossy, so not the source's values: {listed(lossy)}")
+    if rate := info["metadata"].get("fps"):
+        lines.append(f"  {rate} frames a second")
+    if info["episode_values"]:
+        lines.append(f"  values per episode: {listed(info['episode_values'])}")
     lines += [f"  scene {name}: frames {first}-{last}" for name, (first, last) in info["scenes"].items()]
     for name, found in info["annotations"].items():
         lines.append(

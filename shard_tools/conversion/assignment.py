@@ -10,7 +10,7 @@ from playshards.shard_tools import ranges
 from playshards.shard_tools.conversion.backends import Workers
 from playshards.shard_tools.conversion.plan import Plan
 from playshards.shard_tools.conversion.shard_task import ShardTask
-from playshards.shard_tools.format.manifest import checksum_of, shard_name
+from playshards.shard_tools.format.manifest import checksum_of
 from playshards.shard_tools.storage.destination import Destination
 
 T = TypeVar("T")
@@ -24,6 +24,7 @@ class Assignment:
     whole: bool  # whether there are no other parts
     skip_bad_frames: bool
     progress: bool
+    staging: bool = False  # whether the destination's files must stay as they are until all is built
 
     @property
     def where(self) -> str:
@@ -35,8 +36,9 @@ class Assignment:
     def task(self, number: int) -> ShardTask:
         clips = self.plan.shards[number]
         return ShardTask(
-            self.destination, shard_name(number), clips, self.plan.source.frames.part(clips),
-            self.plan.profile, self.skip_bad_frames, checksum_of(self.plan.identity),
+            self.destination, self.plan.shard_name(number), clips, self.plan.source.frames.part(clips),
+            self.plan.fields, self.plan.profile, self.skip_bad_frames, checksum_of(self.plan.identity),
+            self.staging,
         )  # fmt: skip
 
     def each(

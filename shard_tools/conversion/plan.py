@@ -1,16 +1,17 @@
 """Which frames go into which shard. Every part of a job derives the same plan from the source alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from playshards.shard_tools import ranges
-from playshards.shard_tools.conversion.shard_file import CLIPS_PER_SHARD, clip_length
+from playshards.shard_tools.conversion.shard_file import CLIPS_PER_SHARD, clip_length, fewest_clips
 from playshards.shard_tools.errors import ShardError, counted, listed
+from playshards.shard_tools.fields import Field
 from playshards.shard_tools.format.annotations import AnnotationSet
-from playshards.shard_tools.format.manifest import checksum_of
+from playshards.shard_tools.format.manifest import checksum_of, shard_name
 from playshards.shard_tools.sources.source import SourceSplit
 
 SKIP_HINT = "Fix the source, or pass --skip-bad-frames to convert without them."
@@ -21,12 +22,21 @@ def left_out_entry(kind: str, first: int | None, last: int | None, cause: str) -
     return {"kind": kind, "first": first, "last": last, "cause": cause}
 
 
+def as_bad_frames(spans: np.ndarray) -> list[dict[str, Any]]:
+    return [left_out_entry("frames", first, last, "they cannot be read") for first, last in spans.tolist()]
+
+
 @dataclass(frozen=True)
 class Plan:
     source: SourceSplit
+    fields: list[Field]  # as they are stored
     profile: str
     language_only: bool
     shards: list[np.ndarray]  # each shard's clips
+    first_shard: int = 0  # above 0 when appending
+
+    def shard_name(self, number: int) -> str:
+        return shard_name(self.first_shard + number)
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -35,9 +45,10 @@ class Plan:
             "split": self.source.name,
             "profile": self.profile,
             "language_only": self.language_only,
-            "fields": [field.to_json() for field in self.source.frames.fields],
+            "fields": [field.to_json() for field in self.fields],
             "episodes": checksum_of(self.source.episodes.tolist()),
             "frames": checksum_of([clips.tolist() for clips in self.shards]),
+            **({"first shard": self.first_shard} if self.first_shard else {}),
         }
 
     def outcome(
@@ -61,6 +72,12 @@ class Plan:
                     cause = f"number {row} of {name} lacks some of its frames"
                     left_out.append(left_out_entry("annotation", first, last, cause))
         return episodes, annotations, left_out
+
+    def episode_values(self, episodes: np.ndarray) -> dict[str, list[Any]]:
+        """The source's values for some of its episodes, or for pieces of them."""
+        order = np.argsort(self.source.episodes[:, 0], kind="stable")
+        rows = order[np.searchsorted(self.source.episodes[order, 0], episodes[:, 0], side="right") - 1]
+        return {key: [values[row] for row in rows] for key, values in self.source.episode_values.items()}
 
     def relative(self, cause: str) -> str:
         """A message without the source's location, which must not change the stored bytes."""
@@ -86,22 +103,39 @@ def stray_annotations(spans: np.ndarray, cover: np.ndarray) -> str:
     )
 
 
-def make_plan(source: SourceSplit, profile: str, language_only: bool) -> Plan:
+def annotated_frames(source: SourceSplit) -> np.ndarray:
+    spans = [found.sentences.ranges for found in source.annotations.values() if found.sentences]
+    return ranges.union(np.concatenate([ranges.as_ranges([]), *spans]))
+
+
+def for_language_only(source: SourceSplit) -> SourceSplit:
+    """The source, with only its annotated frames counted as missing."""
+    annotated = annotated_frames(source)
+    needed = [len(ranges.intersect(row[None], annotated)) > 0 for row in source.missing]
+    names = [name for name, is_needed in zip(source.missing_names, needed) if is_needed]
+    return replace(source, missing=ranges.intersect(source.missing, annotated), missing_names=names)
+
+
+def make_plan(
+    source: SourceSplit, fields: list[Field], profile: str, language_only: bool, first_shard: int = 0
+) -> Plan:
     stored = ranges.subtract(ranges.union(source.episodes, join_adjacent=False), source.missing)
     if language_only:
-        spans = [found.sentences.ranges for found in source.annotations.values() if found.sentences]
-        stored = ranges.intersect(stored, ranges.union(np.concatenate([ranges.as_ranges([]), *spans])))
+        stored = ranges.intersect(stored, annotated_frames(source))
         if not len(stored):
             raise ShardError(f"{source.where} has no annotated frames, so --language-only would keep nothing")
-    return Plan(source, profile, language_only, deal_clips(stored, clip_length(source.frames.fields)))
+    shards = deal_clips(stored, clip_length(fields), fewest_clips(fields))
+    return Plan(source, fields, profile, language_only, shards, first_shard)
 
 
-def deal_clips(stored: np.ndarray, clip_frames: int) -> list[np.ndarray]:
+def deal_clips(stored: np.ndarray, clip_frames: int, fewest: int = 1) -> list[np.ndarray]:
     """Cut sorted, disjoint ranges into clips, and group neighbouring clips into shards."""
     counts = -(-ranges.lengths(stored) // clip_frames)
     firsts = np.repeat(stored[:, 0], counts) + ranges.counting(counts) * clip_frames
     clips = np.stack([firsts, np.minimum(firsts + clip_frames - 1, np.repeat(stored[:, 1], counts))], axis=1)
     lengths = ranges.lengths(clips)
-    shard_frames = clip_frames * np.clip(lengths.sum() // (clip_frames * _ENOUGH_SHARDS), 1, CLIPS_PER_SHARD)
+    shard_frames = clip_frames * max(
+        fewest, min(lengths.sum() // (clip_frames * _ENOUGH_SHARDS), CLIPS_PER_SHARD)
+    )
     shards = (np.cumsum(lengths) - lengths) // shard_frames
     return np.split(clips, np.flatnonzero(np.diff(shards)) + 1)

@@ -6,22 +6,27 @@ and how parts that never talk to each other find out that the last shard is done
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from playshards.shard_tools.conversion.plan import SKIP_HINT, left_out_entry
+from playshards.shard_tools.conversion.publishing import staged
 from playshards.shard_tools.conversion.shard_file import ShardFile, ShardRecord, continued_content
 from playshards.shard_tools.errors import ShardError
-from playshards.shard_tools.fields import Frame
-from playshards.shard_tools.format.manifest import WORK_FOLDER, Shard
+from playshards.shard_tools.fields import Field, Frame
+from playshards.shard_tools.format.manifest import Shard
 from playshards.shard_tools.sources.npz.npy_format import load_npz
 from playshards.shard_tools.sources.source import FrameSource
 from playshards.shard_tools.storage.destination import Destination
 
 BadFrames = list[dict[str, Any]]
+
+
+def receipt_name(shard: str) -> str:
+    return staged(f"{shard}.receipt")
 
 
 @dataclass(frozen=True)
@@ -36,20 +41,22 @@ class ShardTask:
     name: str
     clips: np.ndarray
     source: FrameSource
+    fields: list[Field]  # as they are stored
     profile: str
     skip_bad_frames: bool
     plan_checksum: int
+    staging: bool
 
     @property
     def receipt_name(self) -> str:
-        return f"{WORK_FOLDER}/{self.name}.receipt"
+        return receipt_name(self.name)
 
     def receipt(self) -> Receipt | None:
         """The receipt, if it is sound, and the shard and its source files are as it left them."""
         try:
             content = self.destination.read_unlisted(self.receipt_name)
             record, notes = ShardRecord.from_arrays(load_npz(content, self.receipt_name))
-            size = self.destination.size(self.name)
+            size = self.destination.size(record.file.name)
         except (ShardError, KeyError):
             return None
         current = self.plan_checksum, self.source.stamp(), size
@@ -73,7 +80,7 @@ class ShardTask:
         """Whether the source still holds a published shard's frames, and whether the shard is intact."""
         content = 0
         for frame_id, frame in self._good_frames([]):
-            content = continued_content(content, frame_id, frame, self.source.fields)
+            content = continued_content(content, frame_id, frame, self.fields)
         return content == published.content, self.destination.fault(published) is None
 
     def repair(self, published: Shard) -> bool:
@@ -88,7 +95,7 @@ class ShardTask:
 
     def _encode(self, file: BinaryIO, bad: BadFrames) -> ShardRecord:
         clip_starts, expected = set(self.clips[:, 0].tolist()), -1
-        shard = ShardFile(file, self.name, self.source.fields, self.profile)
+        shard = ShardFile(file, self.name, self.fields, self.profile)
         for frame_id, frame in self._good_frames(bad):
             if frame_id in clip_starts or frame_id != expected:
                 shard.end_clip()
@@ -100,8 +107,10 @@ class ShardTask:
         with self.destination.draft(self.name) as (file, commit):
             record = self._encode(file, bad)
             needed = only_as in (None, record.file) and self.destination.fault(record.file) is not None
+            if needed and self.staging:
+                record = replace(record, file=replace(record.file, name=staged(self.name)))
             if needed:
-                commit()
+                commit(record.file.name)
         return record, needed
 
     def _good_frames(self, bad: BadFrames) -> Iterator[tuple[int, Frame]]:

@@ -2,194 +2,169 @@
 
     empty or unfinished   build the shards that have no receipt; publish once all have one
     finished              repair what is damaged
+    other data            with `overwrite`, build beside it and then publish over it
 
-Parts run this at the same time without locks. That is safe because every write is atomic, and any two
-processes that write the same file write the same bytes.
+Parts run this at the same time. That is safe because every write is atomic, any two processes that write
+the same file write the same bytes, and nothing is removed before the dataset is published.
 """
 
-import json
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any
+from dataclasses import replace
 
+from playshards.shard_tools import ranges
+from playshards.shard_tools.conversion.adding_fields import added_fields
 from playshards.shard_tools.conversion.assignment import Assignment
 from playshards.shard_tools.conversion.backends import Workers
-from playshards.shard_tools.conversion.inspection import Findings, OtherDataError, find_manifest, inspect
-from playshards.shard_tools.conversion.publishing import Contents, add_episodes, add_side_files, publish
-from playshards.shard_tools.conversion.shard_task import BadFrames
-from playshards.shard_tools.errors import ShardError
-from playshards.shard_tools.format.annotations import AnnotationSet, read_goals, read_sentences
-from playshards.shard_tools.format.calvin_names import HYDRA_FOLDER, STATISTICS_FILE
-from playshards.shard_tools.format.manifest import (
-    MANIFEST,
-    PLAN_FILE,
-    SHARD_NAME,
-    WORK_FOLDER,
-    AnnotationEntry,
-    Manifest,
-    shard_name,
+from playshards.shard_tools.conversion.building import build, gather, names_needed
+from playshards.shard_tools.conversion.inspection import OtherDataError, check_metadata, inspect
+from playshards.shard_tools.conversion.keeping import recovered_sets, set_aside, sets_that_still_hold
+from playshards.shard_tools.conversion.ownership import Ownership, find_manifest
+from playshards.shard_tools.conversion.publishing import (
+    add_side_files,
+    check_unchanged,
+    current_files,
+    publish,
+    settle,
+    staged,
 )
-from playshards.shard_tools.format.tables import TABLES, Files, stored_tables
-
-
-@dataclass
-class SplitReport:
-    """What a conversion did to one split."""
-
-    destination: str
-    frames: int
-    shards: int
-    shards_written: int = 0
-    finished: bool = False
-    stored_bytes: int = 0
-    left_out: list[dict[str, Any]] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+from playshards.shard_tools.conversion.repair import check_added_fields, repair_shards, with_sources_files
+from playshards.shard_tools.conversion.report import SplitReport, notes_on
+from playshards.shard_tools.errors import ShardError
+from playshards.shard_tools.format.contents import Contents
+from playshards.shard_tools.format.manifest import MANIFEST, AnnotationEntry, Manifest
+from playshards.shard_tools.format.split import Split
+from playshards.shard_tools.format.tables import Files
 
 
 class SplitJob:
     def __init__(self, job: Assignment, workers: Workers, overwrite: bool) -> None:
         """Inspects the destination, and writes nothing yet."""
-        self._job, self._workers, self._plan, self._destination = job, workers, job.plan, job.destination
-        shards = range(len(job.plan.shards))
-        self._report = SplitReport(job.where, job.frames(shards), len(shards), notes=[*job.plan.source.notes])
+        self._job, self._workers, self._ownership = job, workers, Ownership(job.destination)
+        shards, source = range(len(job.plan.shards)), job.plan.source
+        notes = notes_on(source)
+        self._report = SplitReport(job.where, job.frames(shards), len(shards), notes=notes)
         try:
-            self._found, self._replacing = inspect(job, workers), False
+            self._damaged, self._replacing = inspect(job, self._ownership, workers), False
         except OtherDataError:
             if not overwrite:
                 raise
-            self._found, self._replacing = Findings(), True
+            self._job, self._damaged, self._replacing = replace(job, staging=True), [], True
+        self._published = self._ownership.manifest
+        self._unrecorded: list[str] = []
+        if self._replacing or not self._published:
+            self._check_names()
 
     def run(self) -> SplitReport:
-        job, destination, report = self._job, self._destination, self._report
-        published = self._found.published
-        if self._replacing:
-            self._clear()
-        own_names = {shard_name(number) for number in job.own}
-        destination.remove_drafts(lambda name: job.whole or name.removesuffix(".receipt") in own_names)
-        if manifest := (published and self._repair(published)) or self._convert(published):
-            if destination.names(WORK_FOLDER) or not published:
-                destination.remove_drafts()
-            destination.remove_folder(WORK_FOLDER)
+        ownership, report = self._ownership, self._report
+        with self._job.destination.locked(shared=not self._replacing):
+            if self._published:
+                check_unchanged(ownership)
+                settle(ownership)
+            if self._replacing:
+                manifest: Manifest | None = self._replace()
+            else:
+                manifest = self._repair() if self._published else self._convert()
+        if manifest:
             report.finished, report.left_out = True, manifest.left_out
             report.stored_bytes = manifest.stored_bytes
+            report.frames = int(ranges.lengths(Split.of(self._job.destination).clips.ranges).sum())
         return report
 
-    def _clear(self) -> None:
-        destination = self._destination
-        # A plan that matches no other goes in first, so that the same command clears again after a kill.
-        destination.write(PLAN_FILE, json.dumps({"state": "half removed"}).encode())
-        destination.remove(MANIFEST)
-        for folder in (TABLES, HYDRA_FOLDER):
-            destination.remove_folder(folder)
-        receipts = [f"{WORK_FOLDER}/{n}" for n in destination.names(WORK_FOLDER) if n.endswith(".receipt")]
-        for name in (STATISTICS_FILE, *filter(SHARD_NAME.fullmatch, destination.names()), *receipts):
-            destination.remove(name)
+    def _check_names(self) -> None:
+        """Refuse now, and not after hours of work, if a file of somebody else's is in the way."""
+        ownership, side_files = self._ownership, add_side_files({}, self._job.plan.source.side_files)
+        if ownership.record_is_lost:
+            present = ownership.destination.taken(file.name for file in side_files) - ownership.names
+            for file in (file for file in side_files if file.name in present):
+                if not ownership.destination.fault(file):
+                    ownership.adopt(file.name)
+                elif self._replacing:
+                    self._unrecorded.append(file.name)
+        names = {MANIFEST, *names_needed(self._job), *(file.name for file in side_files)}
+        ownership.check_free(names - set(self._unrecorded))
 
-    def _repair(self, published: Manifest) -> Manifest | None:
-        """Rewrite just the damaged files and add new annotation sets. None if the index needs rebuilding."""
-        job, destination, notes = self._job, self._destination, self._report.notes
-
-        def repair(number: int) -> Callable[[], bool]:
-            return partial(job.task(number).repair, published.shards[number])
-
-        restored = [same for _, same in job.each(self._workers, "repairing", self._found.damaged, repair)]
-        self._report.shards_written += sum(restored)
-        episodes, annotations, _ = self._plan.outcome(published.bad_frames)
-        files: Files = {}
-        add_episodes(files, episodes)
-        add_side_files(files, self._plan.source.side_files)
-        entries = dict(published.annotations)
-        for name, entry in published.annotations.items():
-            if any(destination.fault(file) for file in filter(None, (entry.sentences, entry.goals))):
-                if entry.attached or name not in annotations:
-                    raise ShardError(
-                        f"{job.where}: the annotation set {name} is damaged, and is not the source's. "
-                        "Restore it with `playshards annotate --replace`, then convert again."
-                    )
-                del entries[name]
-        for name in sorted(annotations.keys() - entries.keys()):
-            entries[name] = annotations[name].entry(files, attached=False)
-            notes.append(f"wrote the annotation set {name}")
-        manifest = replace(published, annotations=entries)
-        damaged = [file for file in manifest.small_files() if destination.fault(file)]
-        if all(restored) and all(file in files for file in damaged):
-            publish(destination, manifest, {file: files[file] for file in damaged}, replacing=published)
-            notes += [f"wrote {file.name}" for file in damaged]
-            return manifest
-        if not job.whole:
-            raise ShardError(f"{job.where} needs its index rebuilt: convert once without --part")
-        notes.append("rebuilt the index")
-        return None
-
-    def _convert(self, published: Manifest | None) -> Manifest | None:
-        job = self._job
+    def _convert(self) -> Manifest | None:
+        job, ownership = self._job, self._ownership
         try:
-            self._destination.write(PLAN_FILE, json.dumps(self._plan.identity).encode())
-            done = job.each(self._workers, "converting", job.own, lambda number: job.task(number).convert)
-            self._report.shards_written += sum(written for _, written in done)
-            manifest = self._publish(published)
+            files: Files = {}
+            if (manifest := self._build(files, {})) and not find_manifest(job.destination):
+                recovered = recovered_sets(ownership, files, self._report.notes)
+                return self._publish(replace(manifest, annotations=manifest.annotations | recovered), files)
         except ShardError:
-            # The part that publishes clears the work folder, perhaps from under this one.
-            if job.whole or not (manifest := find_manifest(self._destination)):
+            # Whichever job publishes clears the work folder, perhaps from under this one.
+            if not find_manifest(job.destination):
                 raise
-        if not manifest and job.whole:
-            raise ShardError(
-                f"{self._plan.source.where} or the shards changed meanwhile. Run the same command again."
-            )
-        return manifest or find_manifest(self._destination)
+        if manifest := find_manifest(job.destination):
+            check_metadata(job, manifest)
+            ownership.release()
+        return manifest
 
-    def _publish(self, published: Manifest | None) -> Manifest | None:
-        plan, source = self._plan, self._plan.source
-        receipts = {f"{shard_name(number)}.receipt" for number in range(len(plan.shards))}
-        if not receipts <= set(self._destination.names(WORK_FOLDER)):
+    def _replace(self) -> Manifest:
+        job, notes, files = self._job, self._report.notes, Files()
+        kept = (
+            sets_that_still_hold(job, Split.of(job.destination), self._workers, notes)
+            if self._published
+            else {}
+        )
+        manifest = self._build(files, kept, state="half replaced")
+        assert manifest  # there are no other parts
+        notes += set_aside(self._ownership, self._unrecorded)
+        return self._publish(manifest, files)
+
+    def _repair(self) -> Manifest:
+        job, report, published, files = self._job, self._report, self._ownership.manifest, Files()
+        assert published
+        check_added_fields(job, published)
+        report.shards_written = repair_shards(job, published, self._damaged, self._workers)
+        manifest = with_sources_files(job, published, files, report.notes)
+        damaged = [file for file in current_files(manifest) if job.destination.fault(file)]
+        if report.shards_written < len(self._damaged) or not files.keys() >= set(damaged):
+            if not job.whole:
+                raise ShardError(f"{job.where} needs its index rebuilt: convert once without --part")
+            report.notes.append("rebuilt the index")
+            self._job = replace(job, staging=True)
+            rebuilt = self._build(files, manifest.annotations)
+            assert rebuilt
+            if rebuilt.shards != published.frame_shards or not files.keys() >= set(damaged):
+                if added := added_fields(published):
+                    raise ShardError(
+                        f"{job.where} cannot be repaired and keep the added field {added[0]}. "
+                        "Pass --overwrite with the source, and add the field again."
+                    )
+                manifest = rebuilt
+        report.notes += [f"wrote {file.name}" for file in damaged if file in files]
+        return self._publish(manifest, files)
+
+    def _build(self, files: Files, kept: dict[str, AnnotationEntry], **remarks: str) -> Manifest | None:
+        """The manifest of the whole conversion, with its small files. None while other parts are at work."""
+        job, plan, source = self._job, self._job.plan, self._job.plan.source
+        self._report.shards_written += build(job, self._ownership, self._workers, **remarks)
+        contents = Contents(plan.fields)
+        if (bad := gather(job, contents)) is None:
             return None
-        contents = Contents(source.frames.fields)
-        bad: BadFrames = []
-        for number in range(len(plan.shards)):
-            if not (receipt := self._job.task(number).receipt()):
-                return None
-            contents.add(receipt.record)
-            bad += [{**frames, "cause": plan.relative(frames["cause"])} for frames in receipt.bad_frames]
         episodes, annotations, left_out = plan.outcome(bad)
-        files: Files = {}
-        earlier = published.annotations if published else {}
-        entries = {
-            name: entry for name, entry in earlier.items() if entry.attached or name not in annotations
-        }
-        for name in sorted(annotations.keys() - entries.keys()):
-            entries[name] = annotations[name].entry(files, attached=False)
-        if not published:
-            entries |= self._recovered_sets(files)
-        manifest = contents.manifest(
+        entries = {name: annotations[name].entry(files, attached=False) for name in annotations.keys() - kept}
+        return contents.manifest(
             files,
             episodes,
+            episode_values=plan.episode_values(episodes),
+            metadata=source.metadata,
             split=source.name,
             profile=plan.profile,
             language_only=plan.language_only,
             scenes=source.scenes,
-            annotations=entries,
+            annotations=entries | kept,
             side_files=add_side_files(files, source.side_files),
             left_out=left_out,
         )
-        publish(self._destination, manifest, files, replacing=published)
-        return manifest
 
-    def _recovered_sets(self, files: Files) -> dict[str, AnnotationEntry]:
-        """The annotation tables that only a lost manifest knew of. Their names were lost with it."""
-        entries, destination = {}, self._destination
-        for kind in ("sentences", "goals"):
-            for file in stored_tables(destination, kind):
-                if file.name in {known.name for known in files}:
-                    continue
-                if fault := destination.fault(file):
-                    self._report.notes.append(f"{fault}, so its annotations could not be recovered")
-                    continue
-                found = AnnotationSet(
-                    read_sentences(destination, file) if kind == "sentences" else None,
-                    read_goals(destination, file) if kind == "goals" else None,
-                )
-                name = f"recovered_{kind}_{file.crc32:08x}"
-                entries[name] = found.entry(files, attached=True)
-                self._report.notes.append(f"{file.name} is not from the source: kept as the set {name}")
-        return entries
+    def _publish(self, manifest: Manifest, files: Files) -> Manifest:
+        ownership = self._ownership
+        if self._replacing and self._published:  # the old dataset needs its side files until the swap
+            clashing = {file.name for file in set(self._published.side_files) - set(manifest.side_files)}
+            moved = {f: replace(f, name=staged(f.name)) for f in manifest.side_files if f.name in clashing}
+            manifest = replace(manifest, side_files=[moved.get(file, file) for file in manifest.side_files])
+            files = {moved.get(file, file): content for file, content in files.items()}
+        publish(ownership, manifest, files)
+        settle(ownership)
+        assert ownership.manifest
+        return ownership.manifest

@@ -4,6 +4,8 @@ Shard folders hold no pickles. The ones made here come from checked tables of te
 """
 
 import io
+import pickle
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +15,7 @@ from playshards.shard_tools import ranges
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.format.annotations import GOALS_FILE, SENTENCES_FILE
 from playshards.shard_tools.format.calvin_names import MARKER, RANGES_FILE, SCENES_FILE
+from playshards.shard_tools.format.manifest import WORK_FOLDER
 from playshards.shard_tools.format.split import ROOT_SET, Split
 from playshards.shard_tools.storage.destination import Destination
 from playshards.shard_tools.storage.store import Location
@@ -27,7 +30,7 @@ def calvin_files(split: Split, lang_folder: str | None = None) -> Iterator[tuple
         yield SCENES_FILE, _npy(split.scenes)
     for file in split.manifest.side_files:
         if file.name != MARKER:
-            yield file.name, split.store.read_file(file)
+            yield file.name.removeprefix(f"{WORK_FOLDER}/"), split.store.read_file(file)
     for name, entry in split.manifest.annotations.items():
         if lang_folder is None or name in (lang_folder, ROOT_SET):
             folder = "" if name == ROOT_SET else f"{name}/"
@@ -42,14 +45,21 @@ def export(
 ) -> None:
     destination = Destination(folder)
     files = {StoredFile.of(name, content): content for name, content in calvin_files(split, lang_folder)}
+    taken = set() if overwrite else destination.taken(file.name for file in files)
     for file in files:
-        if not overwrite and destination.exists(file.name) and destination.fault(file):
+        if file.name in taken and destination.fault(file):
             raise ShardError(f"{destination.where(file.name)} exists with other content. Give a new folder.")
     for file, content in files.items():
         destination.ensure(file, content)
 
 
 def _npy(value: Any) -> bytes:
-    packed = io.BytesIO()
-    np.save(packed, value, allow_pickle=True)
-    return packed.getvalue()
+    """As `np.save` writes it, but so that CALVIN's NumPy 1 loads it too."""
+    packed, array = io.BytesIO(), np.asarray(value)
+    if array.dtype != object:
+        np.save(packed, array)
+        return packed.getvalue()
+    np.lib.format.write_array_header_1_0(packed, np.lib.format.header_data_from_array_1_0(array))
+    # Protocol 3 spells out a module once, before any of the user's text. NumPy 2 knows the old name too.
+    pickled = pickle.dumps(array, protocol=3)
+    return packed.getvalue() + re.sub(rb"\A\x80\x03cnumpy\._core\.", b"\x80\x03cnumpy.core.", pickled)

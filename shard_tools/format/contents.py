@@ -68,20 +68,34 @@ class Contents:
         contents.shards += manifest.shards
         contents._field_shards = {name: list(own) for name, own in manifest.field_shards.items()}
         contents._clips.append(np.column_stack([split.clips.ranges, split.clips.shards]))
-        for chunks, file in zip(contents._chunks, manifest.indexes):
-            columns = split.columns(file)
+        for chunks, name in zip(contents._chunks, split.fields):
+            columns = split.index_columns(name)
             dtype = [(name, column.dtype) for name, column in columns.items()]
             chunks.append(np.rec.fromarrays(list(columns.values()), dtype))
         contents._moments, contents._streams = dict(split.moments), dict(manifest.streams)
         return contents
 
     def add(self, record: ShardRecord) -> None:
-        """Add a shard that holds every field."""
+        """Add a shard that holds every field, or further clips of the last one."""
+        if self.shards and self.shards[-1].name == record.file.name:
+            self.shards.pop()
+            self._field_shards = {name: own[:-1] for name, own in self._field_shards.items()}
         number = len(self._field_shards.get(self.fields[0].name, self.shards))
         self._clips.append(np.column_stack([record.clips, np.full(len(record.clips), number)]))
         for own in self._field_shards.values():
             own.append(len(self.shards))
         self._take(record, self._chunks)
+
+    def remove_field(self, name: str) -> None:
+        """Forget a field that was added later, and the tars that hold nothing else."""
+        place = [each.name for each in self.fields].index(name)
+        del self.fields[place], self._chunks[place], self._field_shards[name]
+        self._moments.pop(name, None)
+        kept = sorted(set().union(*self._field_shards.values()))
+        self.shards = [self.shards[position] for position in kept]
+        self._field_shards = {
+            other: np.searchsorted(kept, own).tolist() for other, own in self._field_shards.items()
+        }
 
     def with_field(
         self, manifest: Manifest, files: Files, added: Field, records: Sequence[ShardRecord]

@@ -30,8 +30,10 @@ def add_episode_values(files: Files, values: EpisodeValues, episodes: int) -> St
     return add_table(files, "values", columns) if columns else None
 
 
-def values_of(table: pa.Table) -> dict[str, np.ndarray]:
-    return {name: _array(list(map(json.loads, table[name].to_pylist()))) for name in table.column_names}
+def values_of(table: pa.Table, episodes: int) -> dict[str, np.ndarray]:
+    """Episodes past the table's end, which only the journal has, have no values."""
+    absent = [None] * (episodes - len(table))
+    return {name: _array([*map(json.loads, table[name].to_pylist()), *absent]) for name in table.column_names}
 
 
 def _array(cells: list[Any]) -> np.ndarray:

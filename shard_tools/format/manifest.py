@@ -132,7 +132,9 @@ class Manifest:
             for each in self.fields
         ]
         body["annotations"] = dict(sorted(self.annotations.items()))
-        content = json.dumps({**body, "crc32": checksum_of(body)}, indent=1, default=vars).encode() + b"\n"
+        body["crc32"] = checksum_of(body)
+        # Indenting is slow, and with a journal the manifest is written for every episode.
+        content = json.dumps(body, indent=None if self.journal else 1, default=vars).encode() + b"\n"
         _check_bounded(content, MANIFEST)  # so that nothing is published that could not be opened
         return content
 

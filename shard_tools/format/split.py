@@ -1,5 +1,6 @@
 """An open shard folder."""
 
+import warnings
 from collections.abc import Mapping
 from functools import cached_property, partial
 from typing import Any
@@ -20,16 +21,25 @@ from playshards.shard_tools.format.annotations import (
 from playshards.shard_tools.format.chunk_index import Clips
 from playshards.shard_tools.format.episode_values import values_of
 from playshards.shard_tools.format.field_reader import FieldReader
-from playshards.shard_tools.format.manifest import MANIFEST, PLAN_FILE, SPLITS, Manifest, shard_name
+from playshards.shard_tools.format.journal import Journal
+from playshards.shard_tools.format.manifest import (
+    MANIFEST,
+    PLAN_FILE,
+    SPLITS,
+    WORK_FOLDER,
+    Manifest,
+    shard_name,
+)
 from playshards.shard_tools.format.quantiles import WithQuantiles, measure_quantiles
 from playshards.shard_tools.format.statistics import Moments
 from playshards.shard_tools.format.tables import read_columns, read_table
 from playshards.shard_tools.storage.destination import Destination
 from playshards.shard_tools.storage.disk_cache import DiskCache
+from playshards.shard_tools.storage.locations import is_web
 from playshards.shard_tools.storage.store import Location, MissingFileError, Store, join
-from playshards.shard_tools.storage.stored_file import StoredFile
 
 ROOT_SET = "auto_lang_ann"  # the set whose file lay directly in the split's folder
+CACHE_BYTES = 50 << 30
 
 
 def open_manifest(store: Store) -> Manifest:
@@ -50,7 +60,7 @@ def split_locations(dest: Location, storage_options: Mapping[str, Any] | None = 
     if folder.exists(MANIFEST):
         return [dest]
     # A web server need not list folders, so the usual splits are asked for by name.
-    names = SPLITS if folder.location.startswith("http") else folder.names()
+    names = (*SPLITS, "train", "val", "valid", "test") if is_web(dest) else folder.names()
     signs = (MANIFEST, shard_name(0), PLAN_FILE)
     return [join(dest, name) for name in names if any(folder.exists(f"{name}/{s}") for s in signs)] or [dest]
 
@@ -66,8 +76,10 @@ class Split:
         timeout: float = 60.0,
         retries: int = 4,
         cache_dir: Location | None = None,
-        cache_bytes: int = 50 << 30,
+        cache_bytes: int = CACHE_BYTES,
     ) -> None:
+        if cache_dir is None and cache_bytes != CACHE_BYTES:
+            warnings.warn("cache_bytes has no effect without cache_dir: give both, or neither", stacklevel=2)
         cache = None if cache_dir is None else DiskCache(cache_dir, cache_bytes)
         self.store = Store(location, storage_options, timeout=timeout, retries=retries, cache=cache)
         self.manifest = open_manifest(self.store)
@@ -75,15 +87,25 @@ class Split:
         self._readers: dict[str, FieldReader] = {}
         self._quantiles: dict[str, dict[str, list[float]]] = {}
 
+    @classmethod
+    def of(cls, folder: Destination) -> "Split":
+        """The split that a folder which is being written to holds now."""
+        return cls(folder.location, storage_options=folder.options)
+
+    @cached_property
+    def journal(self) -> Journal | None:
+        """The rows that a `ShardWriter` has added since the tables were written."""
+        return Journal.read(self.store, self.manifest.journal) if self.manifest.journal else None
+
     @cached_property
     def episodes(self) -> np.ndarray:
         """Rows of (first, last) frame id, in the source's order."""
-        columns = self.columns(self.manifest.episodes)
+        columns = self._columns(0)
         return np.stack([columns["first"], columns["last"]], axis=1)
 
     @cached_property
     def clips(self) -> Clips:
-        columns = self.columns(self.manifest.clips)
+        columns = self._columns(1)
         return Clips(np.stack([columns["first"], columns["last"]], axis=1), columns["shard"])
 
     @property
@@ -94,10 +116,12 @@ class Split:
     @cached_property
     def moments(self) -> dict[str, Moments]:
         """The statistics in the form in which they are stored and merged."""
+        if self.journal:
+            return self.journal.moments
         rows = read_table(self.store, self.manifest.statistics).to_pylist()
         return {row.pop("field"): Moments(**row) for row in rows}
 
-    @cached_property
+    @property
     def statistics(self) -> dict[str, dict[str, list[float]]]:
         """`mean`, `std`, `min` and `max` of each low-dimensional field, over the stored frames.
 
@@ -115,7 +139,7 @@ class Split:
         Text, values of differing shapes and values that some episodes lack (None) are arrays of objects.
         """
         file = self.manifest.episode_values
-        return values_of(read_table(self.store, file)) if file else {}
+        return values_of(read_table(self.store, file), len(self.episodes)) if file else {}
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -146,8 +170,9 @@ class Split:
 
     def side_file(self, name: str) -> bytes | None:
         """A file carried over from the source, such as statistics.yaml, if there was one."""
+        names = (name, f"{WORK_FOLDER}/{name}")  # where it lies while it replaces an older one
         return next(
-            (self.store.read_file(file) for file in self.manifest.side_files if file.name == name), None
+            (self.store.read_file(file) for file in self.manifest.side_files if file.name in names), None
         )
 
     def field(self, name: str) -> Field:
@@ -155,14 +180,20 @@ class Split:
             raise ShardError(f"{self.store.where('')} has no field {name!r}. It has: {listed(self.fields)}")
         return self.fields[name]
 
-    def columns(self, file: StoredFile) -> dict[str, np.ndarray]:
-        """The clips table, the episodes table or an index, as new arrays."""
-        return read_columns(self.store, file)
+    def index_columns(self, name: str) -> dict[str, np.ndarray]:
+        """A field's index table, as new arrays."""
+        return self._columns(2 + list(self.fields).index(name))
+
+    def _columns(self, table: int) -> dict[str, np.ndarray]:
+        """A table by its place in the journal's rows."""
+        manifest = self.manifest
+        columns = read_columns(self.store, [manifest.episodes, manifest.clips, *manifest.indexes][table])
+        return self.journal.extended(table, columns) if self.journal else columns
 
     def reader(self, name: str) -> FieldReader:
         if name not in self._readers:
             field = self.field(name)
-            columns = self.columns(self.manifest.indexes[list(self.fields).index(name)])
+            columns = self.index_columns(name)
             clips = Clips(self.clips.ranges, np.array(self.manifest.shards_of(name))[self.clips.shards])
             self._readers[name] = FieldReader(self.store, self.manifest, field, columns, clips)
         return self._readers[name]

@@ -1,22 +1,36 @@
 """Writing the files of a shard folder, so that each appears whole or not at all."""
 
+import fcntl
 import os
+import re
 import secrets
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from playshards.shard_tools.errors import ShardError
-from playshards.shard_tools.storage.store import MissingFileError, Store
+from playshards.shard_tools.storage.folder import REQUEST_BYTES, MissingFileError
+from playshards.shard_tools.storage.store import Store
 from playshards.shard_tools.storage.stored_file import StoredFile
 
-DRAFT = ".draft"
+_DRAFT = re.compile(r"\.(.+)\.[0-9a-f]{8}\.draft")
+
+
+def drafted(entry: str) -> str | None:
+    """The base name of the file that a folder's entry is a draft of, if it is named like one."""
+    return match[1] if (match := _DRAFT.fullmatch(entry)) else None
 
 
 class Destination(Store):
+    """A folder that is written to. It removes single files only, and `Ownership` says which it may."""
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self._options
+
     def exists(self, name: str) -> bool:
         try:
             self.size(name)
@@ -40,14 +54,40 @@ class Destination(Store):
         except MissingFileError:
             return []
 
+    def taken(self, names: Iterable[str]) -> set[str]:
+        """Those of these names that a file, a folder or a link has, even a link that leads nowhere."""
+        paths = {name: name.rpartition("/") for name in names}
+        entries = {folder: set(self.names(folder)) for folder in {path[0] for path in paths.values()}}
+        return {name for name, (folder, _, base) in paths.items() if base in entries[folder]}
+
     @contextmanager
-    def draft(self, name: str) -> Iterator[tuple[BinaryIO, Callable[[], None]]]:
-        """A local file to fill, and a function that commits it as `name`. Uncommitted, it is removed."""
+    def locked(self, *, shared: bool = False) -> Iterator[None]:
+        """Keep other editors out of an existing local folder, where its file system has locks."""
+        if not self.folder or not self.folder.is_dir():
+            yield
+            return
+        descriptor = os.open(self.folder, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ShardError(f"{self.where('')} is being written to. Wait until that is done.") from None
+            except OSError:
+                pass  # many cluster file systems cannot lock a folder
+            yield
+        finally:
+            with suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked child would keep it past the close
+            os.close(descriptor)
+
+    @contextmanager
+    def draft(self, name: str) -> Iterator[tuple[BinaryIO, Callable[..., None]]]:
+        """A local file to fill, and a function that commits it, by default as `name`. Otherwise it goes."""
         path = (
             self.folder or Path(tempfile.gettempdir())
-        ) / f".{Path(name).name}.{secrets.token_hex(4)}{DRAFT}"
+        ) / f".{Path(name).name}.{secrets.token_hex(4)}.draft"
 
-        def commit() -> None:
+        def commit(name: str = name) -> None:
             file.flush()
             if self.folder:
                 os.fsync(file.fileno())
@@ -58,7 +98,7 @@ class Destination(Store):
 
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("wb") as file:
+            with path.open("w+b") as file:
                 yield file, commit
         except OSError as error:
             raise ShardError(f"cannot write {self.where(name)}: {error.strerror or error}") from None
@@ -76,6 +116,56 @@ class Destination(Store):
         if self.fault(file):
             self.write(file.name, content)
 
+    def copy(self, name: str, free_name: str) -> None:
+        """Give a file a second name, without moving its bytes where the storage allows that."""
+        with suppress(OSError, ShardError):  # no hard links, or no copying on the server
+            if self.folder:
+                (self.folder / free_name).parent.mkdir(parents=True, exist_ok=True)
+                os.link(self.folder / name, self.folder / free_name)
+                return
+            filesystem, path = self._remote(name)
+            if filesystem.async_impl:
+                self._attempt(name, filesystem.cp_file, path, self._remote(free_name)[1])
+                return
+        with self.draft(free_name) as (file, commit):
+            file.writelines(self.leading(name, self.size(name)))
+            commit()
+
+    def leading(self, name: str, count: int) -> Iterator[bytes]:
+        """A file's first bytes in pieces, unchecked."""
+        self._files.pop(name, None)
+        file = StoredFile(name, self.size(name), 0)
+        for offset in range(0, count, REQUEST_BYTES):
+            yield bytes(self.read(file, offset, min(REQUEST_BYTES, count - offset)))
+
+    def replace_end(self, name: str, kept: int, ending: BinaryIO) -> None:
+        """Keep a file's first bytes, and let `ending` follow them. Readers of those bytes notice nothing.
+
+        What overlaps the old end is written last, so that a tar is whole for other tools at any moment.
+        """
+        try:
+            if self.folder and (status := (self.folder / name).lstat()).st_nlink == 1:
+                if status.st_size < kept:
+                    raise ShardError(f"{self.where(name)} is damaged: it has only {status.st_size:,} bytes")
+                if not (self.folder / name).is_symlink():
+                    with (self.folder / name).open("r+b") as file:
+                        overlap = ending.read(status.st_size - kept)
+                        file.seek(kept + len(overlap))
+                        shutil.copyfileobj(ending, file)
+                        end = file.tell()
+                        file.seek(kept)
+                        file.write(overlap)
+                        file.truncate(end)
+                        os.fsync(file.fileno())
+                    return
+        except OSError as error:
+            raise ShardError(f"cannot write {self.where(name)}: {error.strerror or error}") from None
+        # An object store cannot append, and a linked file belongs to another folder too.
+        with self.draft(name) as (draft, commit):
+            draft.writelines(self.leading(name, kept))
+            shutil.copyfileobj(ending, draft)
+            commit()
+
     def remove(self, name: str) -> None:
         def remove() -> None:
             if self.folder:
@@ -87,23 +177,13 @@ class Destination(Store):
         with suppress(MissingFileError):
             self._attempt(name, remove)
 
-    def remove_folder(self, name: str) -> None:
-        """Remove a folder, which another process may be removing too."""
-        if self.folder:
-            shutil.rmtree(self.folder / name, ignore_errors=True)
-            return
-        filesystem, path = self._remote(name)
-        filesystem.invalidate_cache()
-        for entry in self._attempt(name, filesystem.find, path):
-            self.remove(name + entry.removeprefix(path))
-        with suppress(OSError, ValueError):  # object stores have no folders
-            filesystem.rmdir(path)
-
-    def remove_drafts(self, of: Callable[[str], bool] = lambda name: True) -> None:
-        """Remove what killed processes left of the chosen files."""
-        for entry in self.names():
-            if entry.endswith(DRAFT) and of(entry[1:].rsplit(".", 2)[0]):
-                self.remove(entry)
+    def remove_if_empty(self, folder: str) -> None:
+        with suppress(OSError, ValueError, ShardError):
+            if self.folder:
+                (self.folder / folder).rmdir()
+            elif not self.names(folder):
+                filesystem, path = self._remote(folder)
+                filesystem.rmdir(path)  # object stores have no folders, and raise
 
     def _upload(self, local: Path, name: str) -> None:
         filesystem, path = self._remote(name)

@@ -1,0 +1,177 @@
+"""Committing one episode after another to a split, each at a cost that does not grow with the split."""
+
+import io
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, islice
+from typing import Any, BinaryIO
+
+import numpy as np
+from zlib_ng.zlib_ng import crc32
+
+from playshards.shard_tools import limits, ranges
+from playshards.shard_tools.conversion.extending import (
+    APPENDED,
+    extended_manifest,
+    next_frame_id,
+    next_shard_number,
+)
+from playshards.shard_tools.conversion.growth import OPEN_SHARD, TAR_END
+from playshards.shard_tools.conversion.ownership import Ownership
+from playshards.shard_tools.conversion.publishing import add_side_files, publish, publish_edit
+from playshards.shard_tools.conversion.shard_file import CLIPS_PER_SHARD, ShardFile, clip_length
+from playshards.shard_tools.fields import Field, Frame
+from playshards.shard_tools.format.contents import Contents, ShardRecord
+from playshards.shard_tools.format.journal import journal_line, journal_name
+from playshards.shard_tools.format.manifest import Manifest, Shard, shard_name
+from playshards.shard_tools.format.split import Split
+from playshards.shard_tools.format.statistics import merge_into
+from playshards.shard_tools.format.tables import Files
+from playshards.shard_tools.storage.stored_file import StoredFile
+
+EPISODES_WITHOUT_JOURNAL = 16  # tables this short cost no more to rewrite, and keep the split at version 1
+JOURNAL_BYTES = 16 * limits.MIB  # which takes a reader half a second
+REMOTE_SHARD_BYTES = 64 * limits.MIB  # an object store cannot append, so the open shard is uploaded whole
+
+
+class Recording:
+    """What a writer knows of a split. It is out of date after an error, or an edit by anybody else."""
+
+    def __init__(self, ownership: Ownership, fields: Sequence[Field], profile: str, name: str) -> None:
+        self._ownership, self._destination = ownership, ownership.destination
+        self._fields, self._profile, self._name = fields, profile, name
+        split = Split.of(self._destination) if ownership.manifest else None
+        self._open_shard: dict[str, Any] = split.manifest.extras.get(OPEN_SHARD, {}) if split else {}
+        self._next_id = next_frame_id(split) if split else 0
+        self._moments = dict(split.moments) if split else {}
+        self._episodes = len(split.episodes) if split else 0
+        self._journaled = len(split.journal.rows[0]) if split and split.journal else 0
+        # The checksum of the episodes as a JSON list that is not closed yet.
+        self._episodes_crc = crc32(_text(split.episodes)[:-1]) if split else 0
+
+    @property
+    def manifest(self) -> Manifest | None:
+        return self._ownership.manifest
+
+    def add(self, frames: Iterator[Frame]) -> tuple[int, int]:
+        """Store one or more frames, and publish them as an episode."""
+        first = self._next_id
+        records: list[ShardRecord] = []
+        for frame in frames:
+            records.append(self._store(chain([frame], frames), records))
+        episode = ranges.as_ranges([first, self._next_id - 1])
+        for record in records:
+            merge_into(self._moments, record.moments)
+        self._episodes_crc = crc32((b"," if self._episodes else b"[") + _text(episode[0]), self._episodes_crc)
+        self._episodes += 1
+        journal = self.manifest and self.manifest.journal
+        is_long = 2 * (self._journaled + 1) >= self._episodes or (journal and journal.size > JOURNAL_BYTES)
+        if self._episodes <= EPISODES_WITHOUT_JOURNAL or is_long:
+            self.write_tables(records, episode)
+        else:
+            self._write_journal(records, episode)
+        return first, self._next_id - 1
+
+    def write_tables(self, records: Sequence[ShardRecord], episodes: np.ndarray) -> None:
+        """Publish with every row in the tables, and no journal."""
+        files: Files = {}
+        split = Split.of(self._destination) if self.manifest else None
+        contents = Contents.of(split) if split else Contents(self._fields)
+        for record in records:
+            contents.add(record)
+        if split:
+            manifest = extended_manifest(split, contents, files, episodes, {})
+        else:
+            manifest = contents.manifest(
+                files, episodes, split=self._name, profile=self._profile, language_only=False, scenes={},
+                annotations={}, side_files=add_side_files(files, {}), left_out=[],
+            )  # fmt: skip
+        publish_edit(self._ownership, replace(manifest, extras=self._extras(manifest)), files)
+        self._journaled = 0
+
+    def _write_journal(self, records: Sequence[ShardRecord], episode: np.ndarray) -> None:
+        earlier = self.manifest
+        assert earlier
+        shards, field_shards, clips = list(earlier.shards), dict(earlier.field_shards), []
+        for record in records:
+            if record.file.name == shards[-1].name:
+                shards[-1] = record.file
+            else:
+                field_shards = {name: [*own, len(shards)] for name, own in field_shards.items()}
+                shards.append(record.file)
+            number = len(field_shards.get(self._fields[0].name, shards)) - 1
+            clips.append(np.column_stack([record.clips, np.full(len(record.clips), number)]))
+        indexes = map(np.concatenate, zip(*(record.chunks for record in records)))
+        line = journal_line([episode, np.concatenate(clips), *indexes], self._moments)
+        if journal := earlier.journal:
+            self._destination.replace_end(journal.name, journal.size, io.BytesIO(line))
+            journal, files = (
+                StoredFile(journal.name, journal.size + len(line), crc32(line, journal.crc32)),
+                {},
+            )
+        else:
+            journal = StoredFile.of(journal_name(self._episodes - 1), line)
+            files = {journal: line}
+        manifest = replace(
+            earlier, shards=shards, field_shards=field_shards, journal=journal, extras=self._extras(earlier),
+            episodes_content=crc32(b"]", self._episodes_crc),
+            streams={key: value for each in (earlier, *records) for key, value in each.streams.items()},
+        )  # fmt: skip
+        publish(self._ownership, manifest, files)
+        self._journaled += 1
+
+    def _extras(self, manifest: Manifest) -> dict[str, Any]:
+        return {**manifest.extras, APPENDED: True, OPEN_SHARD: self._open_shard}
+
+    def _store(self, frames: Iterator[Frame], earlier: Sequence[ShardRecord]) -> ShardRecord:
+        """Put as many frames as it has room for into the open shard, or into a new one."""
+        clip_frames, destination = clip_length(self._fields), self._destination
+        room = CLIPS_PER_SHARD * clip_frames - self._open_shard.get("frames", 0)
+        last = self.manifest.shards[-1] if self.manifest and self._open_shard and not earlier else None
+        if last and room > 0 and (destination.folder or last.size < REMOTE_SHARD_BYTES):
+            with tempfile.TemporaryFile(dir=destination.folder) as file:  # an error must not reach the shard
+                record = self._encode(
+                    file, last.name, islice(frames, room + -room % clip_frames), last.content
+                )
+                return self._joined(last, record, file)
+        name = shard_name(next_shard_number(self._ownership, [record.file.name for record in earlier]))
+        self._ownership.claim([name])
+        with destination.draft(name) as (draft, commit):
+            self._open_shard = {"name": name, "frames": 0, "crc32": 0}
+            record = self._encode(draft, name, islice(frames, CLIPS_PER_SHARD * clip_frames), 0)
+            commit()
+        return record
+
+    def _encode(self, file: BinaryIO, name: str, frames: Iterator[Frame], content: int) -> ShardRecord:
+        shard, clip_frames = (
+            ShardFile(file, name, self._fields, self._profile, content),
+            clip_length(self._fields),
+        )
+        for number, frame in enumerate(frames):
+            if number % clip_frames == 0:
+                shard.end_clip()
+            shard.add(self._next_id, frame)
+            self._next_id += 1
+        record = shard.finish()
+        file.seek(0)
+        running, size = self._open_shard["crc32"], record.file.size - len(TAR_END)
+        for offset in range(0, size, limits.MIB):
+            running = crc32(file.read(min(limits.MIB, size - offset)), running)
+        count = self._open_shard["frames"] + int(ranges.lengths(record.clips).sum())
+        self._open_shard = {"name": name, "frames": count, "crc32": running}
+        return record
+
+    def _joined(self, last: Shard, record: ShardRecord, file: BinaryIO) -> ShardRecord:
+        """Add a small tar's members to the open shard, and return their record there."""
+        kept = last.size - len(TAR_END)
+        file.seek(0)
+        self._destination.replace_end(last.name, kept, file)
+        for rows in record.chunks:
+            rows["offset"] += kept
+        checksum = crc32(TAR_END, self._open_shard["crc32"])
+        return replace(record, file=replace(record.file, size=kept + record.file.size, crc32=checksum))
+
+
+def _text(numbers: np.ndarray) -> bytes:
+    return str(numbers.tolist()).replace(" ", "").encode()
