@@ -36,13 +36,14 @@ class Blueprint:
             return self.transforms.get(group)
         return transform_for(self.transforms, output.name, group)
 
+    def window_bytes(self) -> int:
+        """The size of a padded window's frames, before any transform."""
+        layouts, reads = self.spec.outputs.layouts, self.spec.outputs.reads
+        return sum(len(layouts[o.layout].entries) * self.fields[o.field].frame_bytes for o in reads)
+
     def windows_at_once(self) -> int:
         """How many single windows to make together, as views of one small batch."""
-        outputs = self.spec.outputs
-        size = sum(
-            len(outputs.layouts[o.layout].entries) * self.fields[o.field].frame_bytes for o in outputs.reads
-        )
-        return max(1, min(32, _GROUP_BYTES // max(1, size))) if self.spec.pad else 1
+        return max(1, min(32, _GROUP_BYTES // max(1, self.window_bytes()))) if self.spec.pad else 1
 
     def cameras(self) -> dict[Output, str]:
         """The group of each image whose field serves nothing else."""

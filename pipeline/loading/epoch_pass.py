@@ -12,7 +12,7 @@ from playshards.pipeline.ordering.itinerary import Itinerary
 from playshards.pipeline.reading.batch_request import BatchRequest
 from playshards.pipeline.reading.frames import Supply
 
-_PLANNED_WINDOWS = 256
+_PLANNED_WINDOWS, _PLANNED_BATCHES = 256, 4
 
 Maker = Callable[[Workbench], Batch]
 
@@ -55,7 +55,7 @@ class DatasetPass:
         if self._planned is None or end > self._planned[0].stop:
             # Planning costs the same few array operations for one batch or for many, all under the GIL.
             spec, count = self._blueprint.spec, end - begin
-            wanted = begin + count * (-(-_PLANNED_WINDOWS // count) if spec.pad else 1)
+            wanted = begin + count * (max(_PLANNED_BATCHES, -(-_PLANNED_WINDOWS // count)) if spec.pad else 1)
             span = slice(begin, max(end, self._supply.horizon(begin, min(self.end, wanted))))
             windows = self._itinerary.windows(span)
             frames = self._supply.frames_for(span.start, span.stop)

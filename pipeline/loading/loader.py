@@ -25,7 +25,7 @@ from playshards.pipeline.arguments import at_least
 from playshards.pipeline.batching.assembly import Batch
 from playshards.pipeline.batching.buffers import BufferPool
 from playshards.pipeline.batching.devices import open_device
-from playshards.pipeline.batching.finishing import Finishing, Hook
+from playshards.pipeline.batching.finishing import Finishing, Hook, cut_up
 from playshards.pipeline.batching.workbench import Workbench
 from playshards.pipeline.loading.cursor import Cursor, Position
 from playshards.pipeline.loading.epoch_pass import Maker
@@ -36,6 +36,8 @@ from playshards.pipeline.threads import ThreadPool
 from playshards.shard_tools.machine import available_cores
 
 _MOST_THREADS = 16  # by default; memory bandwidth runs out before that
+_TOGETHER_BYTES, _TOGETHER_WINDOWS = 40 << 20, 256
+_TOGETHER_PER_BUDGET = 8  # so that the batches in flight span less than a wave
 
 
 @contextmanager
@@ -68,7 +70,8 @@ class WindowLoader:
         drop_last: Whether to leave out a short last batch.
         batches_per_epoch: Cuts an epoch short, or lengthens it with further shuffles, whose windows have
             `is_repeat`.
-        prefetch: How many batches are made ahead.
+        prefetch: How many batches are made ahead. With `decoded_bytes`, light batches are made in groups of
+            up to 40 MiB, and this counts groups.
         on_batch: A function that gets each batch and returns what the loop should get, such as the batch
             with tokens added. It runs on a loader thread, for one batch at a time but not always in their
             order. Tensors that it returns are moved to `device`.
@@ -122,7 +125,9 @@ class WindowLoader:
         self._splits = [part.stored.split for part in parts]
         large = max(sum(not r.field.low_dimensional for r in part.stored.readers.values()) for part in parts)
         self._threads = self._default_threads(large) if threads is None else at_least(0, "threads", threads)
-        block = self.batch_size if len(parts) == 1 else None  # a part has only some of a batch's windows
+        self._together = self._batches_at_once()
+        # A part of a mixture has only some of a batch's windows.
+        block = self._together * self.batch_size if len(parts) == 1 else None
         self._buffers = BufferPool(block, (self._prefetch + 2) * large, pinned=self._device.pinned)
         self._shelf: list[Kept] = []
 
@@ -169,16 +174,15 @@ class WindowLoader:
             end = min(end, max(begin, self.cursor.share_length(at)))
         at.started, self.wait_seconds = True, 0.0
 
-        spans = (
-            range(first, min(first + self.batch_size, end)) for first in range(begin, end, self.batch_size)
-        )
+        step = self._together * self.batch_size
+        spans = (range(first, min(first + step, end)) for first in range(begin, end, step))
         with _closing_pass() as stack:
             resources = open_resources(stack, self._splits, self._threads, self._device, self._shelf)
             walk = schedule.feed.open_pass(schedule.route(at.epoch, legs, begin, end), resources)
             make = partial(
                 self._make, resources.threads, Finishing(self._on_batch, self._numpy, self._device)
             )
-            in_flight: deque[tuple[range, Callable[[], Batch]]] = deque()
+            in_flight: deque[tuple[range, Callable[[], deque[Batch]]]] = deque()
 
             def top_up() -> None:
                 while len(in_flight) < self._prefetch and (span := next(spans, None)):
@@ -188,19 +192,19 @@ class WindowLoader:
             top_up()
             while in_flight:
                 span, result = in_flight.popleft()
-                batch = result()
+                made = result()
                 del result  # with it go the host buffers, and its hold on a wave
                 walk.done_before(span.stop)
                 top_up()
-                self._device.hand_over(batch)
-                at.batches += 1
-                at.legs = [*legs[:-1], replace(legs[-1], taken=span.stop)]
-                now = time.perf_counter()
-                self.wait_seconds += now - asked
-                self.wait_fraction = self.wait_seconds / (now - began)
-                yield batch
-                del batch
-                asked = time.perf_counter()
+                for first in span[:: self.batch_size]:
+                    self._device.hand_over(made[0])
+                    at.batches += 1
+                    at.legs = [*legs[:-1], replace(legs[-1], taken=min(first + self.batch_size, end))]
+                    now = time.perf_counter()
+                    self.wait_seconds += now - asked
+                    self.wait_fraction = self.wait_seconds / (now - began)
+                    yield made.popleft()
+                    asked = time.perf_counter()
         self.cursor.finish(at)
 
     def _check_stream(self) -> None:
@@ -223,13 +227,21 @@ class WindowLoader:
             return 0  # such a batch takes less time than handing it between threads
         return max(1, min(_MOST_THREADS, available_cores() // ranks_on_node()))
 
+    def _batches_at_once(self) -> int:
+        """Gathering a light batch takes less time than the Python around it, so several are made as one."""
+        schedule = self.stream.schedule
+        blueprints = [part.dataset.blueprint() for part in schedule.feed.parts]
+        room = min(_TOGETHER_BYTES, schedule.decoded_bytes // _TOGETHER_PER_BUDGET)
+        windows = min(_TOGETHER_WINDOWS, room // max(1, *(each.window_bytes() for each in blueprints)))
+        return max(1, windows // self.batch_size) if blueprints[0].spec.pad else 1
+
     def _length(self, at: Position) -> int:
         if self._fixed is not None:
             return self._fixed
         left = max(0, self.cursor.share_length(at) - self.cursor.legs(at)[-1].taken)
         return at.batches + (left // self.batch_size if self.drop_last else -(-left // self.batch_size))
 
-    def _make(self, threads: ThreadPool, finish: Finishing, maker: Maker) -> Batch:
+    def _make(self, threads: ThreadPool, finish: Finishing, maker: Maker) -> deque[Batch]:
         leased: list[np.ndarray] = []  # outlives the copies to the device, so no buffer is reused under one
 
         def allocate(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -237,4 +249,5 @@ class WindowLoader:
             return leased[-1]
 
         with self._device.preparing():
-            return finish(maker(Workbench(allocate, threads.run, threads.shares, self._device)))
+            made = maker(Workbench(allocate, threads.run, threads.shares, self._device))
+            return deque(map(finish, cut_up(made, self.batch_size) if self._together > 1 else [made]))

@@ -24,6 +24,7 @@ from playshards.pipeline.windows.spec import WindowSpec
 from playshards.shard_tools import ranges
 from playshards.shard_tools.format.field_reader import Fetcher
 
+_PIECE_BYTES = 4 << 20
 _BLOCK = 1 << 16  # windows handled at once, which bounds temporary memory
 
 
@@ -66,7 +67,7 @@ class DecodedCache:
         total = sum(sizes[name] * count for name, count in counts.items())
         for name, count in counts.items():
             if kept := min(count, count * budget // total):
-                slots = Slots(_first_rows(reached[name], kept), stored.readers[name])
+                slots = Slots(_first_rows(reached[name], kept), stored.readers[name], _PIECE_BYTES)
                 place = device if name in device_fields else HOST
                 memory = torch.from_numpy(_shared_zeros(slots.bytes)) if shared else place.empty(slots.bytes)
                 self.tables[name] = DecodedField(stored.readers[name], slots, memory, place)

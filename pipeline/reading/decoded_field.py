@@ -13,14 +13,13 @@ from playshards.pipeline.reading.frames import DeviceRead, Read
 from playshards.shard_tools import ranges
 from playshards.shard_tools.format.field_reader import Fetcher, FieldReader
 
-_PIECE_BYTES = 4 << 20
 _PIECE_FRAMES = 16, 1024  # fewer would keep restarting a video decoder, and more would hold the GIL long
 
 
 class Slots:
     """Where each row of some sorted, disjoint spans lies in a table, and the pieces that fill it."""
 
-    def __init__(self, spans: np.ndarray, reader: FieldReader) -> None:
+    def __init__(self, spans: np.ndarray, reader: FieldReader, piece_bytes: int) -> None:
         self._firsts, self._lasts = np.ascontiguousarray(spans.T)
         self._begins = np.r_[0, np.cumsum(ranges.lengths(spans))]
         self.count = int(self._begins[-1])
@@ -30,7 +29,7 @@ class Slots:
             [starts.searchsorted(self._firsts), starts.searchsorted(self._lasts, "right") - 1], 1
         )
         cuts = np.union1d(self._begins[:-1], self.of(starts[ranges.frame_ids(inner)]))
-        frames = np.clip(_PIECE_BYTES // max(1, reader.field.frame_bytes), *_PIECE_FRAMES)
+        frames = np.clip(piece_bytes // max(1, reader.field.frame_bytes), *_PIECE_FRAMES)
         self.cuts = np.r_[cuts[runs(cuts // frames)[0]], self.count]
         """Piece k fills the slots from cuts[k] to before cuts[k + 1]. None begins between key frames."""
 

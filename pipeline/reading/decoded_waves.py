@@ -23,6 +23,7 @@ from playshards.pipeline.threads import Job, ThreadPool
 from playshards.shard_tools.format.field_reader import Fetcher
 
 _ALIGNMENT = 64
+_PIECE_BYTES, _PIECES_PER_BUDGET = 16 << 20, 20
 _DECODED_BY = 0.75  # the share of a wave that is served by the time the next has been handed out
 _MOST_PIECES_AHEAD = 64  # remote pieces fetched before their turn; a tenth of the budget at most
 
@@ -109,7 +110,7 @@ class DecodedWaves:
         self._threads, self._fetcher = threads, fetcher
         self._begins = itinerary.share.wave_begins(begin, end)
         self._ends = [*self._begins[1:], end]
-        self._fields = {name for name, reader in stored.readers.items() if reader.field.frame_bytes}
+        self._fields = [name for name, reader in stored.readers.items() if reader.field.frame_bytes]
         self._plans: dict[int, Job[dict[str, Slots]]] = {}
         self._waves: dict[int, _Wave] = {}
         self._requested = begin
@@ -171,6 +172,5 @@ class DecodedWaves:
 
     def _plan(self, number: int) -> dict[str, Slots]:
         spans = self._itinerary.rows_read(self._begins[number], self._ends[number])
-        return {
-            name: Slots(spans[name], self._stored.readers[name]) for name in spans if name in self._fields
-        }
+        size = min(_PIECE_BYTES, self._memory.budget // _PIECES_PER_BUDGET)
+        return {name: Slots(spans[name], self._stored.readers[name], size) for name in self._fields}
