@@ -104,6 +104,8 @@ class ShardDataset(WindowDataset):
             transforms=transforms, min_window_size=min_window_size, max_window_size=max_window_size,
             pad=pad, aux_lang_loss_window=aux_lang_loss_window, **keywords,
         )  # fmt: skip
+        # Window by window, augmentations draw from torch's generator in the order of the originals.
+        self._in_turn = chunks is not None
         if chunks and chunks.frame_diff is not None:
             self._labels.more["future_frame_diff"] = chunks.future_frame_diff
         self.num_workers, self.batch_size, self.save_format = num_workers, batch_size, save_format
@@ -121,11 +123,16 @@ class ShardDataset(WindowDataset):
             check_fits(at_least(frame * max_window_size, "decoded_bytes", decoded_bytes), torch.device("cpu"))
             self._decoded_cache()  # made now, so that the workers that are forked later share it
 
+    def __getitems__(self, indices: Sequence[int | tuple[int, int]]) -> list[dict[str, Any]]:
+        if self._in_turn and self.transforms:
+            return [self[index] for index in indices]
+        return super().__getitems__(indices)
+
     def _decoded_cache(self) -> DecodedCache | None:
         if self.decoded_bytes and self._decoded is None:
             worker = get_worker_info()  # one that was spawned has a cache of its own
             budget = self.decoded_bytes // (worker.num_workers if worker else 1)
-            self._decoded = DecodedCache(self.blueprint().spec, self.stored_frames, budget)
+            self._decoded = DecodedCache(self.blueprint().spec, self.stored_frames, budget, shared=True)
         return self._decoded
 
     def __getstate__(self) -> dict[str, Any]:

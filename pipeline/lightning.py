@@ -12,6 +12,7 @@ import torch
 
 from playshards.pipeline.arguments import at_least, check_choice
 from playshards.pipeline.datasets.idle_settings import LANGUAGE_DEFAULTS
+from playshards.pipeline.datasets.mixture import Mixture
 from playshards.pipeline.datasets.window_dataset import WindowDataset
 from playshards.pipeline.loading.joint_loader import JointLoader
 from playshards.pipeline.loading.loader import WindowLoader
@@ -90,9 +91,9 @@ class WindowDataModule(_DataModules):
 
     def __init__(
         self,
-        root: Location | WindowDataset,
+        root: Location | WindowDataset | Mixture,
         *,
-        val_dataset: WindowDataset | None = None,
+        val_dataset: WindowDataset | Mixture | None = None,
         key: Key | Sequence[Key] = "vis",
         batch_size: int = 32,
         shuffle: Literal["global", "streaming"] | None = "global",

@@ -1,0 +1,69 @@
+"""What the data module hands on to datasets, streams and loaders."""
+
+import pytest
+
+import playshards
+from playshards import Mixture, WindowDataset, WindowLoader, WindowStream
+from tests.datasets import STATE_ONLY, assert_same
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("error::UserWarning"),
+]  # importing Lightning is slow
+
+
+def data_module(*arguments, **keywords):
+    return playshards.lightning.WindowDataModule(*arguments, **keywords)
+
+
+@pytest.mark.parametrize("shuffle", ["global", "streaming"])
+def test_keys_share_the_decoded_bytes(shards, shuffle):
+    data = data_module(shards, key=("vis", "lang"), shuffle=shuffle, decoded_bytes=1 << 20, seed=3)
+    stream = WindowStream(WindowDataset(shards / "training"), shuffle, 3, decoded_bytes=1 << 19)
+    assert_same([batch["vis"] for batch in data.train_dataloader()], list(WindowLoader(stream)))
+    assert len(list(data.val_dataloader())) == 22
+    with pytest.raises(ValueError, match="decoded_bytes"):
+        data_module(shards, shuffle=shuffle, decoded_bytes=1 << 60).train_dataloader()
+
+
+def test_a_mixture_and_a_batch_hook(shards, short_shards):
+    parts = {
+        "long": WindowDataset(shards / "training", STATE_ONLY),
+        "short": WindowDataset(short_shards, STATE_ONLY),
+    }
+    mixture = Mixture(parts, weights={"long": 1, "short": 1})
+    data = data_module(mixture, val_dataset=parts["short"], on_batch=lambda batch: batch | {"hooked": True})
+    expected = [batch | {"hooked": True} for batch in WindowLoader(WindowStream(mixture))]
+    assert_same(list(data.train_dataloader()), expected)
+    assert [batch["hooked"] for batch in data.val_dataloader()] == [True] * 3
+    with pytest.raises(ValueError, match="needs val_dataset"):
+        data_module(mixture).val_dataloader()
+
+
+def test_subsets_reach_the_split_that_they_describe(shards):
+    def starts(**keywords):
+        data = data_module(shards, obs_space=STATE_ONLY, **keywords)
+        return [set(side["vis"].episode_lookup) for side in (data.train_datasets, data.val_datasets)]
+
+    training, validation = starts(holdout=0.5)
+    assert len(training) + len(validation) == len(training | validation) == 682
+    assert list(map(len, starts(episodes=[1], starts=[1000]))) == [1, 682]
+    assert list(map(len, starts(episodes=lambda episode: episode.first == 1000))) == [54, 54]
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"min_windw_size": 3}, "min_windw_size"),
+        ({"key": "language"}, "key="),
+        ({"val_dataset": []}, "val_dataset"),
+    ],
+)
+def test_bad_keywords_are_refused_at_construction(shards, keywords, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        data_module(shards, **keywords)
+
+
+def test_a_ready_dataset_takes_no_dataset_keywords(shards):
+    with pytest.raises(ValueError, match="a dataset already"):
+        data_module(WindowDataset(shards / "training"), min_window_size=3)
