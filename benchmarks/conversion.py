@@ -1,4 +1,4 @@
-"""Conversion: speed beside np.load, shard sizes, memory on a long episode, and growth with a zip's size."""
+"""Conversion: speed beside np.load, shard sizes, memory on a long episode, and growth with the source."""
 
 import io
 import shutil
@@ -7,6 +7,7 @@ import tempfile
 import zipfile
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 import numpy as np
@@ -108,22 +109,47 @@ def zip_growth(scratch: Path, members: int, repeats: int) -> None:
     report("time for ten times the members", many[0] / few[0], at_most=10)
 
 
+def episode_growth(scratch: Path, repeats: int) -> None:
+    """Episodes of 20 steps, a file each and end to end in one deflated file."""
+    random = np.random.default_rng(0)
+    for count in (1_000, 10_000):
+        arrays = {"observations": random.random((count, 20, 64)), "actions": random.random((count, 20, 7))}
+        (folder := scratch / f"a file each-{count}").mkdir()
+        for number in range(count):
+            np.savez(folder / f"episode_{number}.npz", **{name: a[number] for name, a in arrays.items()})
+        (folder := scratch / f"end to end-{count}").mkdir()
+        joined: dict[str, Any] = {name: array.reshape(count * 20, -1) for name, array in arrays.items()}
+        np.savez_compressed(folder / "all.npz", **joined, terminals=np.arange(count * 20) % 20 == 19)
+    for layout in ("a file each", "end to end"):
+        sources = [scratch / f"{layout}-{count}" for count in (1_000, 10_000)]
+        usages = [
+            [converted(source, scratch / "shards", "--jobs", 1, sample_memory=True) for source in sources]
+            for _ in range(repeats)
+        ]
+        few, many = np.median(usages, axis=0)
+        for column, what in enumerate(("seconds", "peak MB")):
+            report(f"10,000 episodes, {layout}: {what}", many[column])
+            report(f"10,000 / 1,000 episodes, {layout}: {what}", many[column] / few[column], at_most=10)
+
+
 @click.command(help=__doc__)
 @measuring.data_option
 @measuring.work_option
 @measuring.repeats_option
 @click.option("--frames", type=click.IntRange(100), default=9600, show_default=True)
 @click.option("--members", type=click.IntRange(100), default=200_000, show_default=True)
-@click.option("--only", type=click.Choice(["speed", "memory", "zip"]))
+@click.option("--only", type=click.Choice(["speed", "memory", "zip", "episodes"]))
 def main(data: Path, work: Path, repeats: int, frames: int, members: int, only: str | None) -> None:
-    npz = measuring.design_npz(data, work, frames)
+    work.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=work) as scratch:
         if only in (None, "speed"):
-            speed_and_size(npz, Path(scratch), repeats)
+            speed_and_size(measuring.design_npz(data, work, frames), Path(scratch), repeats)
         if only in (None, "memory"):
-            long_episode(npz, Path(scratch))
+            long_episode(measuring.design_npz(data, work, frames), Path(scratch))
         if only in (None, "zip"):
             zip_growth(Path(scratch), members, repeats)
+        if only in (None, "episodes"):
+            episode_growth(Path(scratch), repeats)
 
 
 if __name__ == "__main__":

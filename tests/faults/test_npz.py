@@ -30,6 +30,27 @@ def test_every_split_is_converted(tmp_path, name):
     assert name in " ".join(verify(tmp_path / "out", tmp_path / "npz"))
 
 
+def test_a_split_that_cannot_be_converted_is_named(tmp_path, command):
+    small_split(tmp_path / "npz/training")
+    (small_split(tmp_path / "npz/test") / RANGES).unlink()
+    (tmp_path / "npz/validation").symlink_to("unmounted")
+    (tmp_path / "npz/videos").mkdir()
+    converted = command("convert", tmp_path / "npz", tmp_path / "out", "--jobs", 1)
+    for output in (converted, command("verify", tmp_path / "out", tmp_path / "npz", "--jobs", 1)):
+        assert "validation was not converted: it is a link to unmounted" in output
+        assert "test/ was not converted" in output
+        assert "videos/" in output
+
+
+def test_language_only_needs_only_the_annotated_frames(source, tmp_path):
+    convert(source, tmp_path / "full", language_only=True)
+    for frame_id in set(datasets.ids_of(datasets.SHORT_EPISODES)) - {*range(305, 341), *range(100, 131)}:
+        datasets.frame_path(source, frame_id).unlink()
+    convert(source, tmp_path / "out", language_only=True)
+    assert datasets.contents(tmp_path / "out") == datasets.contents(tmp_path / "full")
+    assert verify(tmp_path / "out", source) == []
+
+
 def test_zip_names_without_the_utf8_flag(tmp_path):
     source = small_split(tmp_path / "training")
     for letter in "AO":

@@ -90,6 +90,7 @@ def test_frames_without_ranges_are_not_taken_for_episodes(tmp_path, command):
     )
 
 
+@pytest.mark.slow
 def test_a_workers_fault_reaches_the_command(tmp_path, command):
     source = datasets.write_split(tmp_path / "npz", [(0, 600)])
     (source / FRAME).write_bytes(b"")
@@ -135,6 +136,7 @@ def test_a_damaged_zip_is_named(source, tmp_path, command):
     )
 
 
+@pytest.mark.slow
 def test_any_flipped_byte_in_a_frame_gives_the_right_data_or_its_name(tmp_path):
     source = datasets.write_split(tmp_path / "npz", [(319, 322)])
     original, refused = (source / FRAME).read_bytes(), 0
@@ -174,6 +176,7 @@ def test_names_from_a_source_stay_inside(source, tmp_path, command):
     assert not list(tmp_path.rglob("escaped"))
 
 
+@pytest.mark.slow
 def test_input_beyond_the_limits_is_refused(source, tmp_path, command):
     np.savez_compressed(source / FRAME, actions=np.zeros(limits.FRAME_BYTES + (1 << 20), np.uint8))
     assert "above the limit of 64 MiB" in command("convert", source, tmp_path / "out", fails=True)

@@ -74,6 +74,23 @@ def test_episodes_end_to_end_are_cut_where_the_file_says(tmp_path, marks):
     assert find_splits(path, ["actions"], npz_layout="whole")[0].episodes.tolist() == [[0, 27]]
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_any_part_of_any_episodes_reads_the_right_rows(tmp_path, seed):
+    random, extra = np.random.default_rng(seed), seed % 2
+    lengths = random.integers(2, 9, size=random.integers(2, 12))
+    count, frames = lengths.sum(), lengths.sum() + extra * len(lengths)
+    marks = {"lengths": lengths} if seed % 3 else {"dones": np.isin(np.arange(count) + 1, lengths.cumsum())}
+    path = saved(tmp_path / "all.npz", obs=np.arange(frames)[:, None], acts=np.arange(count), **marks)
+    (split,) = find_splits(path)
+    assert ranges.lengths(split.episodes).tolist() == (lengths + extra).tolist()
+    ids = np.flatnonzero(random.random(frames) < 0.6)
+    read = dict(split.frames.part(ranges.runs(ids)).frames())
+    assert [frame["obs"].item() for frame in read.values()] == list(read) == ids.tolist()
+    acting = [i for i in range(frames) if not (extra and i in split.episodes[:, 1])]
+    found = {i: frame["acts"].item() for i, frame in read.items() if "acts" in frame}
+    assert found == {i: row for row, i in enumerate(acting) if i in ids}
+
+
 def test_no_window_crosses_a_reset(tmp_path):
     state = np.repeat([0.0, 1, 2], LENGTHS)[:, None]
     saved(tmp_path / "data/all.npz", observations=state, actions=state, terminals=flags([6, 18, 27]))
@@ -150,6 +167,14 @@ def test_a_stack_is_ambiguous_without_marks(tmp_path, order):
     assert split.episodes.tolist() == [[0, 9], [10, 19], [20, 29]]
     assert np.array_equal(column(split, "actions"), arrays["actions"].reshape(30, 2))
     assert split.episode_values == {"returns": [1, 2, 3]}
+
+
+def test_an_array_beside_a_stack_belongs_to_each_episode(tmp_path):
+    path = saved(tmp_path / "all.npz", **steps(3, 4), times=np.arange(4), returns=[1, 2, 3])
+    (split,) = find_splits(path, npz_layout="stacked")
+    assert split.episode_values["times"] == [[0, 1, 2, 3]] * 3
+    with pytest.raises(ShardError, match="returns has no time axis"):
+        find_splits(path, ["actions", "returns"], npz_layout="stacked")
 
 
 def test_a_stack_is_known_by_its_flags_or_lengths(tmp_path):
@@ -286,6 +311,7 @@ def test_rows_are_read_from_anywhere_in_any_order(tmp_path, method, monkeypatch)
                 assert np.array_equal(row, expected)
 
 
+@pytest.mark.slow
 def test_a_flipped_byte_in_an_episode_gives_the_right_data_or_its_name(tmp_path):
     path = saved(tmp_path / "all.npz", **steps(28), terminals=flags([6, 18, 27]))
     original, refused = path.read_bytes(), 0

@@ -90,6 +90,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES)
 def test_an_ordinary_change_gives_the_same_shards(source, short_shards, tmp_path, change):
     CHANGES[change](source)

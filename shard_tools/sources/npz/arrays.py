@@ -26,14 +26,16 @@ class Arrays:
     whole: Callable[[str], Any]
     other_files: list[str]  # what else the zips hold
     stack_row: int | None = None
+    shared: frozenset[str] = frozenset()  # the arrays beside a stack, which belong to each of its rows
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of the arrays of numbers."""
-        return {name: header.shape for name, header in self.headers.items() if header.dtype.kind in "biufc"}
+        """Of the arrays of numbers that are not shared."""
+        own = ((name, header) for name, header in self.headers.items() if name not in self.shared)
+        return {name: header.shape for name, header in own if header.dtype.kind in "biufc"}
 
     def row(self, number: int, count: int) -> "Arrays":
-        """One of `count` stacked episodes. An array that is not stacked belongs to each."""
+        """One of `count` stacked episodes."""
         stacked = {
             n: h._replace(shape=h.shape[1:]) for n, h in self.headers.items() if h.shape[:1] == (count,)
         }
@@ -43,6 +45,7 @@ class Arrays:
             headers={**self.headers, **stacked},
             whole=lambda name: self.whole(name)[number] if name in stacked else self.whole(name),
             stack_row=number,
+            shared=frozenset(self.headers.keys() - stacked.keys()),
         )
 
 

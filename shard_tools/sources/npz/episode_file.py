@@ -12,7 +12,7 @@ from playshards.shard_tools.errors import ShardError, listed
 from playshards.shard_tools.sources.episode_list import Episode, plain
 from playshards.shard_tools.sources.npz import resets
 from playshards.shard_tools.sources.npz.arrays import Arrays, ArraySteps, open_arrays
-from playshards.shard_tools.sources.npz.timeline import VALUE_SIZE, NotAnEpisodeError, timeline
+from playshards.shard_tools.sources.npz.timeline import NotAnEpisodeError, timeline
 from playshards.shard_tools.sources.source import Source, check_wanted
 from playshards.shard_tools.sources.zip_format import Member
 
@@ -113,7 +113,7 @@ def _value(arrays: Arrays, name: str, episodes: int) -> Any:
     header = arrays.headers[name]
     size = math.prod(header.shape[1:] if header.shape[:1] == (episodes,) else header.shape)
     is_text = header.dtype.kind in "OSU" and SENTENCE_NAME.fullmatch(name)
-    if not is_text and (size > VALUE_SIZE or header.dtype.kind not in "biufSU"):
+    if not is_text and (size > limits.VALUE_NUMBERS or header.dtype.kind not in "biufSU"):
         return None
     try:
         return plain(arrays.whole(name))

@@ -31,7 +31,7 @@ def splits(source: Source, folder: str, name: str, subfolder: str) -> list[Sourc
         where = browser.tree.where(folder + SPLIT_FILE)
         episodes = _split_file(browser, folder, where)
         if not subfolder:
-            return [_split(source, folder, own, own, episodes) for own in episodes]
+            return [_split(source, folder, own, own, episodes) for own in sorted(episodes)]
     if not len(episodes.get(name, ())):
         raise ShardError(f"{where} lists no episodes for {name}")
     return [_split(source, folder, name, subfolder, episodes)]

@@ -136,10 +136,11 @@ class NpzFile:
         if header.fortran_order:  # time is the fastest axis
             whole = self.whole(name)
             yield from (np.asarray(whole[np.unravel_index(row, header.shape[:axes])]) for row in rows)
-            return
-        content, size = self._checked_content(name), math.prod(shape) * header.dtype.itemsize
-        for row in rows:
-            yield native(np.ndarray(shape, header.dtype, content.read(header.length + row * size, size)))
+        else:
+            content, size = self._checked_content(name), math.prod(shape) * header.dtype.itemsize
+            for row in rows:
+                yield native(np.ndarray(shape, header.dtype, content.read(header.length + row * size, size)))
+        raise ValueError(f"{name} has fewer rows than it had when the conversion began")
 
     def _header(self, member: Member) -> Header:
         header = parse_header(bytes(self._content(member).read(0, min(member.size, HEADER_SLACK))))

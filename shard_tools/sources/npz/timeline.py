@@ -13,7 +13,7 @@ from playshards.shard_tools.format.field_roles import ACTION_NAMES
 from playshards.shard_tools.sources.npz import resets
 from playshards.shard_tools.sources.npz.arrays import Arrays
 
-VALUE_SIZE = 64  # the most entries in a value of an episode, such as a goal or a camera's matrix
+_SMALL = 64  # an array up to this size may be a goal or a camera's matrix, and no recording cut short
 _PER_STEP_NAME = re.compile(r"(next_)?(obs|observation|state|rew|reward|discount|image|qpos)s?")
 
 
@@ -51,7 +51,7 @@ def timeline(arrays: Arrays, wanted: Collection[str], *, follow_marks: bool) -> 
             return False
         if name in markers or counts[name] == episodes > 1:
             return True
-        small = math.prod(shapes[name]) <= VALUE_SIZE or "goal" in name
+        small = math.prod(shapes[name]) <= _SMALL or "goal" in name
         return sure and small and not _PER_STEP_NAME.fullmatch(resets.base_name(name))
 
     timed = {name: count for name, count in chosen.items() if not is_value(name)}
@@ -71,6 +71,10 @@ def timeline(arrays: Arrays, wanted: Collection[str], *, follow_marks: bool) -> 
         )
     # A lone number is repeated for each frame, but in a stack it is a value of its episode.
     lone = [name for name in shapes if name not in counts and arrays.stack_row is None]
+    if arrays.stack_row is not None and (untimed := [name for name in wanted if name not in timed]):
+        raise ShardError(
+            f"{where}: {listed(untimed)} has no time axis, so it is a value and cannot be a field"
+        )
     short = {name: bool(fitting[count]) for name, count in timed.items()}
     fields = _fields(arrays, wanted or [*timed, *lone], short)
     others = [n for n in arrays.headers if n not in lone and (n not in counts or is_value(n))]
