@@ -135,7 +135,11 @@ def main(
     )
     report("converting on one core, frames/s", count / median["converting"])
     report(f"decoding each frame once on {cores} cores, frames/s", limit)
-    report("converting / decoding, per core", median["decoding"] * cores / median["converting"], at_least=5)
+    report(
+        "speed of converting / speed of decoding, per core",
+        median["decoding"] * cores / median["converting"],
+        at_least=5,
+    )
     for frames, (name, _, aim) in SAMPLES.items():
         report(f"{name}: WindowLoader, samples/s", median[frames])
         report(

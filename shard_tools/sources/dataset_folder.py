@@ -15,11 +15,10 @@ def dataset_folders(source: Source, is_dataset: Callable[[Browser, str], bool]) 
     """The source's top folder if it is a dataset, or the datasets below it if it holds nothing else."""
 
     def search(folder: str, depth: int) -> list[str]:
-        listing = source.browser[folder]
-        if listing.numbered() or listing.other_npz():
-            return []
         if is_dataset(source.browser, folder):
             return [folder]
+        if (listing := source.browser[folder]).has_npz():
+            return []
         found: list[str] = []
         for name in sorted(listing.folders) if depth else ():
             if not name.startswith(".") and name != "downloads":  # TFDS leaves that beside its datasets
@@ -58,7 +57,5 @@ def needed_file(browser: Browser, name: str) -> Member:
 def files_below(browser: Browser, folder: str, name: str) -> Iterator[Member]:
     """Every file in a folder's subfolder `name`, if there is one, and further down."""
     if name in browser[folder].folders:
-        inner = f"{folder}{name}/"
-        yield from (member for _, member in sorted(browser[inner].files.items()))
-        for subfolder in sorted(browser[inner].folders):
-            yield from files_below(browser, inner, subfolder)
+        for inner in browser.walk(f"{folder}{name}/"):
+            yield from sorted(browser[inner].files.values())

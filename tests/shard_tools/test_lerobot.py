@@ -1,3 +1,4 @@
+import io
 import json
 import shutil
 from pathlib import Path
@@ -6,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 
 from playshards import ShardError, Split, WindowDataset, convert
 from playshards.shard_tools.sources.lerobot import parquet_rows
@@ -105,6 +107,7 @@ def test_the_real_sample_is_refused_as_partial_and_then_gives_its_own_windows(sa
         pictures = window["rgb_obs"]["observation.images.cam_high"].numpy()
         assert np.array_equal(np.moveaxis(pictures, 1, 3), frames[start : start + 8])
         assert window["actions"].tolist() == table["action"][start : start + 8].to_pylist()
+        assert window["robot_obs"].tolist() == table["observation.state"][start : start + 8].to_pylist()
     assert sum(file.stat().st_size for file in tmp_path.rglob("*.*")) < 1.1 * (video.stat().st_size + 72_046)
 
 
@@ -138,7 +141,7 @@ def test_the_files_are_trusted_over_the_declared_types(v2):
             "episode_index": [0] * length,
         }
         set_columns(path, **columns, remark=list(map(str, range(length))))
-    assert find_splits(v2)[0].notes == ["not carried over: absent, remark"]
+    assert find_splits(v2)[0].gaps[0].endswith(": absent, remark")
     split = converted(v2)
     assert split.fields[CAMERA].shape == (32, 48, 3)
     assert whole(split, "action").tolist() == [[0.1, 0.2]] * sum(LENGTHS)
@@ -188,6 +191,32 @@ def test_a_camera_that_was_not_downloaded_is_named(v3, command):
     assert f"{CAMERA} is not carried over" in command("convert", v3, v3.parent / "shards", "--jobs", 1)
     with pytest.raises(ShardError, match="none of its videos"):
         find_splits(v3, [CAMERA])
+
+
+def test_data_that_meta_does_not_list_is_named(v2):
+    shutil.copy(v2 / DATA, v2 / "data/chunk-000/episode_000003.parquet")
+    (v2 / "data/chunk-000/episode_000004.parquet").write_bytes(b"PAR1")
+    np.savez(v2 / "norms.npz", mean=0)
+    (split,) = find_splits(v2)
+    assert split.gaps[0].endswith("episode_000003.parquet, data/chunk-000/episode_000004.parquet")
+    assert split.notes == ["not carried over: norms.npz"]
+
+
+def test_depth_in_tiff_files_keeps_its_values(tmp_path):
+    source, depth = (
+        write_lerobot(tmp_path / "source", [2]),
+        np.random.default_rng(0).random((4, 6), np.float32),
+    )
+    Image.fromarray(depth).save(file := io.BytesIO(), "TIFF")
+    set_columns(next(source.rglob("*.parquet")), depth=[{"bytes": file.getvalue(), "path": "a.tiff"}] * 2)
+    np.testing.assert_array_equal(converted(source).read("depth", 1), depth, strict=True)
+
+
+def test_npz_files_beside_other_descriptions_stay_npz(source):
+    (source / "meta").mkdir()
+    (source / "meta/info.json").write_text('{"robot": "panda"}')
+    (source / "log.tfrecord").touch()
+    assert "rgb_static" in [field.name for field in find_splits(source)[0].frames.fields]
 
 
 def test_fields_can_be_chosen(v2):

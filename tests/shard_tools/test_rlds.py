@@ -71,7 +71,7 @@ def test_values_and_what_is_left_out_are_reported(toy):
         "episode_metadata/tags": [[], ["new"]],
         "operator": ["left seat"] * 2,
     }
-    assert split.notes == ["not carried over: episode_metadata/goal_image, remark, sound, words"]
+    assert split.gaps == ["not carried over: episode_metadata/goal_image, remark, sound, words"]
 
 
 @pytest.mark.slow
@@ -83,7 +83,7 @@ def test_the_real_sample_converts_with_no_flags(samples, tmp_path, command):
     assert np.array_equal(np.flatnonzero(split.read("is_first", np.arange(250))), split.episodes[:, 0])
     window = WindowDataset(tmp_path / "train", key="lang", min_window_size=8, max_window_size=8)[0]
     assert list(window["rgb_obs"]) == [f"observation/image_{number}" for number in range(4)]
-    assert window["actions"].shape == (8, 7)
+    assert window["actions"].shape == window["robot_obs"].shape == (8, 7)
 
 
 def test_fields_can_be_chosen(toy):

@@ -41,7 +41,12 @@ def find_splits(source: Source) -> list[SourceSplit]:
 def _is_dataset(browser: Browser, folder: str) -> bool:
     """A partial download may lack the description, and is then told so."""
     first_files = ("data/chunk-000/episode_000000.parquet", "data/chunk-000/file-000.parquet")
-    return any(find_file(browser, folder + name) for name in (INFO, *first_files))
+    if any(find_file(browser, folder + name) for name in first_files):
+        return True
+    if not (info := find_file(browser, folder + INFO)):
+        return False
+    with browser.tree.open(info) as file:
+        return b'"codebase_version"' in file.read(limits.MIB)
 
 
 class _Dataset:
@@ -49,7 +54,7 @@ class _Dataset:
         self._browser, self._tree, self._root, self._wanted = browser, browser.tree, root, wanted
         self._where = self._tree.where(root)
         self._description = read_description(browser, root)
-        self._notes: list[str] = []
+        self._lost_cameras: dict[str, str] = {}  # with the cause
         self._cameras = self._find_cameras()
         self._faults: dict[str, ShardError] = {}  # by data file
         self._rows: dict[int | str, list[EpisodeRows]] = defaultdict(list)  # by episode, or by its own file
@@ -60,52 +65,59 @@ class _Dataset:
             check_wanted(wanted, self._present, self._where)
 
     def splits(self) -> list[SourceSplit]:
-        episodes: dict[str, list[Episode]] = defaultdict(list)
-        bad: dict[str, list[str]] = defaultdict(list)
-        not_carried = self._unread_files()
-        counts = Counter(entry.index for entry in self._description.episodes)
-        for entry in sorted(self._description.episodes, key=lambda entry: entry.index):
-            try:
-                if counts[entry.index] > 1:
-                    raise ShardError(f"{self._where}/meta lists it {counts[entry.index]} times")
-                rows = self._rows_of(entry)
-                episode = self._episode(entry, rows)
-            except ShardError as error:
-                for name in self._split_names(entry.index):
-                    bad[name].append(f"episode {entry.index}: {error}")
-            else:
-                not_carried.update(rows.unread)
-                for name in self._split_names(entry.index):
-                    episodes[name].append(episode)
+        episodes, bad = self._episodes_by_split()
         if not episodes:
             faults = [fault for messages in bad.values() for fault in messages]
             raise ShardError("\n".join([f"{self._where} has no episode that can be read", *faults[:20]]))
-        not_carried.update(
-            f"episode {key}, which meta does not list"
-            if isinstance(key, int)
-            else key.removeprefix(self._root)
-            for key in self._rows
-        )
-        bad[next(iter(episodes))] += self._unlisted_episodes()
-        for name in bad.keys() - episodes.keys():
-            bad[next(iter(episodes))] += bad[name]
-        splits = [
+        homeless = [fault for name in sorted(bad.keys() - episodes.keys()) for fault in bad[name]]
+        bad[next(iter(episodes))] += homeless + self._unlisted_episodes()
+        others = sorted(self._present - set(self._wanted)) if self._wanted else []
+        splits = (
             split_of(
                 found,
-                name=name or self._tree.path.name,
+                name=name or (self._tree.path / self._root).name,
                 subfolder=name and check_name(name, self._tree.where(self._root + INFO)),
                 where=self._where,
                 wanted=self._wanted,
                 in_order=True,
                 bad_episodes=bad[name],
-                not_carried=not_carried,
+                not_carried=self._unread_files(),
                 metadata=self._description.metadata,
-                notes=self._notes,
             )
             for name, found in episodes.items()
+        )
+        return [replace(split, other_fields=others, gaps=self._gaps()) for split in splits]
+
+    def _episodes_by_split(self) -> tuple[dict[str, list[Episode]], dict[str, list[str]]]:
+        """The episodes that can be converted, and what is wrong with the others."""
+        episodes, bad = defaultdict(list), defaultdict(list)
+        counts = Counter(entry.index for entry in self._description.episodes)
+        for entry in sorted(self._description.episodes, key=lambda entry: entry.index):
+            for name in self._split_names(entry.index):
+                try:
+                    if counts[entry.index] > 1:
+                        raise ShardError(f"{self._where}/meta lists it {counts[entry.index]} times")
+                    episodes[name] += [self._episode(entry, self._rows_of(entry))]
+                except ShardError as error:
+                    bad[name].append(f"episode {entry.index}: {error}")
+        return {name: found for name, found in episodes.items() if found}, bad
+
+    def _gaps(self) -> list[str]:
+        gaps = [
+            f"the camera {name} is not carried over: {cause}" for name, cause in self._lost_cameras.items()
         ]
-        others = sorted(self._present - set(self._wanted)) if self._wanted else []
-        return [replace(split, other_fields=others) for split in splits]
+        if columns := {name for found in self._rows.values() for rows in found for name in rows.unread}:
+            gaps.append(
+                f"not carried over, being absent or neither numbers nor pictures: {listed(sorted(columns))}"
+            )
+        named = {self._root + entry.data_file for entry in self._description.episodes}
+        known = named | {entry.index for entry in self._description.episodes}
+        if unlisted := [key for key in (*self._rows, *self._faults) if key not in known]:
+            names = (
+                f"episode {key}" if isinstance(key, int) else key.removeprefix(self._root) for key in unlisted
+            )
+            gaps.append(f"not carried over, since meta does not list them: {listed(names)}")
+        return gaps
 
     def _split_names(self, index: int) -> list[str]:
         """LeRobot itself ignores its splits, so the range of a lone one is often out of date."""
@@ -125,6 +137,8 @@ class _Dataset:
             name, begin, end = entry.videos[camera.name]
             videos[camera.name] = needed_file(self._browser, self._root + name), begin, end
         sentences = [self._description.tasks[number] for number in rows.task_indices]
+        if not sentences:  # a recorder that writes no task_index
+            sentences = [str(task) for task in entry.values.get("tasks") or ()][:1]
         return Episode(
             f"{where} (episode {entry.index})",
             entry.length,
@@ -137,9 +151,9 @@ class _Dataset:
         )
 
     def _rows_of(self, entry: ListedEpisode) -> EpisodeRows:
-        """Take an episode's rows from those not yet claimed. Merged datasets often name the wrong file."""
+        """Rows are found by their episode_index, since merged datasets often name the wrong file."""
         name = self._root + entry.data_file
-        found = self._rows.pop(entry.index if self._description.shared_files else name, [])
+        found = self._rows.get(entry.index if self._description.shared_files else name, [])
         if len(found) > 1:
             found = [rows for rows in found if rows.file.name == name]
         if len(found) == 1:
@@ -171,7 +185,7 @@ class _Dataset:
                 cause = "it is a video of depth" if members else "the source has none of its videos"
                 if self._wanted:
                     raise ShardError(f"{self._where}: the camera {name} cannot be converted: {cause}")
-                self._notes.append(f"the camera {name} is not carried over: {cause}")
+                self._lost_cameras[name] = cause
             else:
                 cameras.append(Field(name, np.dtype(np.uint8), self._video_shape(members), codec="video"))
         return cameras

@@ -1,5 +1,6 @@
 """The rows of a LeRobot Parquet file as frames, a few at a time."""
 
+import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -8,10 +9,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from PIL import Image
 
 from playshards.shard_tools import limits
-from playshards.shard_tools.codecs.images import StoredImage
+from playshards.shard_tools.codecs.images import StoredImage, is_image
 from playshards.shard_tools.errors import ShardError
+from playshards.shard_tools.fields import Value
 from playshards.shard_tools.sources.tree import Tree
 from playshards.shard_tools.sources.zip_format import Member
 
@@ -94,7 +97,19 @@ class Rows:
         pictures = [cell and cell["bytes"] for cell in column.to_pylist()]
         if None in pictures:
             raise ShardError(f"{where} holds no picture in row {first_row + pictures.index(None)}")
-        return [StoredImage(data, f"{where}, row {row}") for row, data in enumerate(pictures, first_row)]
+        return [_picture(data, f"{where}, row {row}") for row, data in enumerate(pictures, first_row)]
+
+
+def _picture(data: bytes, where: str) -> Value:
+    """JPEG and PNG stay as they are. LeRobot writes depth as TIFF, which becomes an array."""
+    if is_image(data):
+        return StoredImage(data, where)
+    try:
+        with Image.open(io.BytesIO(data), formats=("TIFF", "BMP", "WEBP")) as image:
+            limits.check_size(image.width * image.height, limits.FRAME_BYTES, f"{where}: a picture")
+            return np.asarray(image)
+    except (OSError, ValueError, Image.DecompressionBombError):
+        raise ShardError(f"{where} is not a whole PNG, JPEG, TIFF, BMP or WebP picture") from None
 
 
 def as_array(column: pa.Array, where: str) -> np.ndarray:

@@ -47,11 +47,8 @@ def find_splits(source: Source) -> list[SourceSplit]:
     if not present:
         names = listed((name for files in promised.values() for name in files), 5)
         raise ShardError(f"{where} has none of the files that {INFO} lists: {names}")
-    notes = [
-        f"the split {name} is not carried over: the source has none of its files"
-        for name in promised
-        if name not in present
-    ]
+    absent = [name for name in promised if name not in present]
+    gaps = [f"the split {name} is not carried over: the source has none of its files" for name in absent]
     known = {INFO, FEATURES, *(name for files in present.values() for name in files)}
     splits = []
     for name, files in present.items():
@@ -65,10 +62,10 @@ def find_splits(source: Source) -> list[SourceSplit]:
             wanted=None,
             in_order=True,
             bad_episodes=bad,
-            not_carried=reader.not_carried | (browser[root].files.keys() - known),
-            notes=notes,
+            not_carried=browser[root].files.keys() - known,
         )
-        splits.append(replace(split, other_fields=reader.other_fields))
+        unread = [f"not carried over: {listed(sorted(reader.not_carried))}"] if reader.not_carried else []
+        splits.append(replace(split, other_fields=reader.other_fields, gaps=gaps + unread))
     return splits
 
 
@@ -79,7 +76,8 @@ def _is_lone_file(source: Source) -> bool:
 
 def _is_dataset(browser: Browser, folder: str) -> bool:
     names = browser[folder].files
-    return {INFO, FEATURES} <= names.keys() or any(".tfrecord" in name for name in names)
+    has_records = any(".tfrecord" in name for name in names) and not browser[folder].has_npz()
+    return has_records or {INFO, FEATURES} <= names.keys()
 
 
 def _parsed(browser: Browser, name: str, parse: Callable[[Any], T]) -> T:
