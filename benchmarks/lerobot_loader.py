@@ -1,4 +1,4 @@
-"""LeRobot's side of `benchmarks.real_cameras`. It runs in LeRobot's environment, so it imports nothing of ours.
+"""LeRobot's side of `benchmarks.real_cameras`. It runs in LeRobot's environment, and imports none of ours.
 
 Arguments: the dataset's folder, a JSON list of runs, and an npz to write a few windows to. It prints the
 runs' windows per second as JSON.
@@ -18,7 +18,7 @@ SECONDS = 4
 
 
 def open_dataset(folder: str, frames: int, backend: str) -> LeRobotDataset:
-    """Pictures stay uint8, as ours do, which spares LeRobot a conversion and three quarters of its copying."""
+    """Pictures stay uint8, as ours do, which spares LeRobot a conversion and most of its copying."""
     meta = LeRobotDataset("local/benchmark", folder).meta
     steps = dict.fromkeys([*meta.camera_keys, "observation.state"], frames) if frames > 1 else {}
     steps["action"] = frames if frames > 1 else ACTIONS
