@@ -133,7 +133,9 @@ def test_any_rows_can_be_read_in_any_order(tmp_path, monkeypatch):
 
 def test_the_files_are_trusted_over_the_declared_types(v2):
     features = {CAMERA: {"dtype": "video", "shape": [3, 480, 640]}, "action": {"dtype": "int8", "shape": [9]}}
-    set_info(v2, features=features | {"absent": {"dtype": "float32"}}, splits={"train": "0:1"})
+    set_info(
+        v2, features=features | {"absent": {"dtype": "float32"}}, splits={"train": "0:1"}, chunks_size=1e3
+    )
     for path, length in zip(sorted(v2.rglob("*.parquet")), LENGTHS):
         columns = {
             "action": [[0.1, 0.2]] * length,
@@ -273,6 +275,7 @@ SPOILED_DESCRIPTIONS = {
     "cut info": (lambda source: cut(source / "meta/info.json"), "info.json cannot be read"),
     "cut list": (lambda source: cut(source / "meta/episodes.jsonl"), "line 2 of .*episodes.jsonl"),
     "no tasks": (lambda source: (source / "meta/tasks.jsonl").unlink(), "tasks.jsonl is missing"),
+    "no text": (lambda source: (source / "meta/tasks.jsonl").write_text('{"task_index": 0}'), "has no text"),
     "old version": (lambda source: set_info(source, codebase_version="v1.6"), "version v1.6"),
     "no rate": (lambda source: set_info(source, fps=None), "info.json is not as LeRobot writes it"),
     "unlisted": (lambda source: set_info(source, total_episodes=10**12), "does not list 3-999999999999"),

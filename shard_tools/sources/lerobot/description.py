@@ -66,11 +66,7 @@ def read_description(browser: Browser, root: str) -> Description:
     shared = version == "v3.0"
     tasks_file = needed_file(browser, root + ("meta/tasks.parquet" if shared else "meta/tasks.jsonl"))
     with _understanding(browser.tree.where(tasks_file.name)):
-        # Version 3 keeps the text as a pandas index, which may have no name.
-        tasks = {
-            int(row["task_index"]): str(row.get("__index_level_0__") if "task" not in row else row["task"])
-            for row in _rows(browser, tasks_file)
-        }
+        tasks = {int(row["task_index"]): _text_of(row) for row in _rows(browser, tasks_file)}
     lists = _episode_lists(browser, root) if shared else [needed_file(browser, f"{root}meta/episodes.jsonl")]
     episodes = []
     for file in lists:
@@ -88,9 +84,16 @@ def read_description(browser: Browser, root: str) -> Description:
     return Description(shared, fps, features, cameras, tasks, episodes, total, splits, metadata, files)
 
 
+def _text_of(task: dict[str, Any]) -> str:
+    """Version 3 keeps the text as a pandas index, which may have no name."""
+    if not isinstance(text := task.get("task", task.get("__index_level_0__")), str):
+        raise ValueError(f"task {task['task_index']} has no text")
+    return text
+
+
 def _in_own_files(row: dict[str, Any], info: dict[str, Any], cameras: list[str]) -> ListedEpisode:
     index = int(row["episode_index"])
-    place = {"episode_index": index, "episode_chunk": index // info.get("chunks_size", 1000)}
+    place = {"episode_index": index, "episode_chunk": index // int(info.get("chunks_size", 1000))}
     videos = {
         name: (info["video_path"].format(video_key=name, **place), 0.0, float("inf")) for name in cameras
     }
