@@ -45,7 +45,9 @@ def save_windows(folder: str, frames: int, path: str) -> None:
     windows = [dataset[start] for start in range(0, len(dataset), len(dataset) // 3)]
     whole = [window for window in windows if not window["action_is_pad"].any()]
     names = [*dataset.meta.camera_keys, "observation.state", "action", "index"]
-    np.savez(path, **{name: np.stack([window[name] for window in whole]) for name in names})
+    np.savez(
+        path, allow_pickle=False, **{name: np.stack([window[name] for window in whole]) for name in names}
+    )
 
 
 if __name__ == "__main__":

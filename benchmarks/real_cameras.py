@@ -70,7 +70,7 @@ def our_rate(split: Path, frames: int, decoded_bytes: int) -> float:
 
 def lerobot_rates(python: Path, source: Path, runs: list[dict], windows_file: Path) -> list[float]:
     script = Path(__file__).with_name("lerobot_loader.py")
-    arguments = [python, "-I", script, source, json.dumps(runs), windows_file]
+    arguments = [str(python), "-I", str(script), str(source), json.dumps(runs), str(windows_file)]
     return json.loads(subprocess.run(arguments, check=True, stdout=subprocess.PIPE).stdout.splitlines()[-1])
 
 

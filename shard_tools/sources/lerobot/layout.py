@@ -90,7 +90,8 @@ class _Dataset:
 
     def _episodes_by_split(self) -> tuple[dict[str, list[Episode]], dict[str, list[str]]]:
         """The episodes that can be converted, and what is wrong with the others."""
-        episodes, bad = defaultdict(list), defaultdict(list)
+        episodes: dict[str, list[Episode]] = defaultdict(list)
+        bad: dict[str, list[str]] = defaultdict(list)
         counts = Counter(entry.index for entry in self._description.episodes)
         for entry in sorted(self._description.episodes, key=lambda entry: entry.index):
             for name in self._split_names(entry.index):
