@@ -1,4 +1,4 @@
-"""Both shuffles from an HTTP server on loopback, with and without 30 ms added to every request."""
+"""Each order from an HTTP server on loopback, with and without 30 ms added to every request."""
 
 import asyncio
 import multiprocessing
@@ -12,7 +12,7 @@ from aiohttp import web
 
 from benchmarks import measuring
 from benchmarks.measuring import medians, report
-from playshards.pipeline import WindowLoader, WindowStream
+from playshards import WindowLoader, WindowStream
 
 
 def serve(folder: Path, listener: socket.socket) -> None:
@@ -41,23 +41,25 @@ def main(data: Path, work: Path, repeats: int, pool_mb: int) -> None:
         )
         server.start()
 
-        def loader(shuffle: Any, delay: int) -> WindowLoader:
-            dataset = measuring.design_windows(f"http://127.0.0.1:{listener.getsockname()[1]}/{delay}")
-            stream = WindowStream(dataset, shuffle, pool_bytes=pool_mb << 20)
-            return WindowLoader(stream, batches_per_epoch=None if shuffle == "streaming" else 60)
-
-        for shuffle in ("streaming", "global"):
-            runs = {
-                f"{delay} ms": partial(measuring.windows_per_second, loader(shuffle, delay))
-                for delay in (0, 30)
-            }
-            rates = medians(runs, repeats)
-            for delay, rate in rates.items():
-                report(f"{shuffle}, {delay} added: windows/s", rate)
-            kept = rates["30 ms"] / rates["0 ms"]
-            report(
-                f"{shuffle}: share of its rate kept", kept, at_least=0.7 if shuffle == "streaming" else None
+        def rate(order: dict[str, Any], delay: int) -> float:
+            windows = measuring.design_windows(f"http://127.0.0.1:{listener.getsockname()[1]}/{delay}")
+            batches = 20 if order["shuffle"] == "global" else None
+            return measuring.windows_per_second(
+                WindowLoader(WindowStream(windows, **order), batches_per_epoch=batches)
             )
+
+        budget = measuring.decoded_budget(measuring.design_windows(shards))
+        orders: dict[str, dict[str, Any]] = {
+            "decoded waves": {"shuffle": "streaming", "decoded_bytes": budget},
+            "compressed waves": {"shuffle": "streaming", "pool_bytes": pool_mb << 20},
+            "global": {"shuffle": "global"},
+        }
+        for name, order in orders.items():
+            rates = medians({f"{delay} ms": partial(rate, order, delay) for delay in (0, 30)}, repeats)
+            for delay, found in rates.items():
+                report(f"{name}, {delay} added: windows/s", found)
+            kept = rates["30 ms"] / rates["0 ms"]
+            report(f"{name}: share of its rate kept", kept, at_least=None if name == "global" else 0.7)
         server.terminate()
 
 

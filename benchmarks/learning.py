@@ -37,6 +37,7 @@ def validation_loss(training: WindowStream, validation: WindowStream, epochs: in
 @click.option("--seeds", type=click.IntRange(1), default=5, show_default=True)
 @click.option("--epochs", type=click.IntRange(1), default=3, show_default=True)
 def main(shards: Path, seeds: int, epochs: int) -> None:
+    torch.set_num_threads(1)  # the other cores load
     training = windows(str(shards / "training"))
     validation = WindowStream(windows(str(shards / "validation")), None)
     orders: dict[str, dict[str, Any]] = {

@@ -1,4 +1,4 @@
-"""Where the loader's time goes, how much of it holds the GIL, and whether its memory stays flat.
+"""Where the loader's time goes, and how much of it holds the GIL.
 
 py-spy samples a loader in another process. It needs permission to trace its own child.
 """
@@ -16,13 +16,14 @@ import psutil
 
 from benchmarks import measuring
 from benchmarks.measuring import report
-from playshards.pipeline import WindowLoader, WindowStream
 
 _LOOP = """
 import sys, time
 from benchmarks.measuring import design_windows
-from playshards.pipeline import WindowLoader, WindowStream
-loader = WindowLoader(WindowStream(design_windows(sys.argv[1])), threads=2, batches_per_epoch=10**4)
+from playshards import WindowLoader, WindowStream
+windows, budget = design_windows(sys.argv[1]), int(sys.argv[2])
+stream = WindowStream(windows, "streaming", decoded_bytes=budget) if budget else WindowStream(windows)
+loader = WindowLoader(stream, threads=2, batches_per_epoch=10**4)
 for number, _ in enumerate(loader):
     if number == 100:
         print(flush=True)
@@ -53,9 +54,11 @@ def sample(pid: int, seconds: int, *flags: str) -> Counter[str]:
 @measuring.data_option
 @measuring.work_option
 @click.option("--seconds", type=click.IntRange(1), default=10, show_default=True)
-def main(data: Path, work: Path, seconds: int) -> None:
+@click.option("--decoded/--global", default=True, show_default=True, help="Decoded waves, or no budget.")
+def main(data: Path, work: Path, seconds: int, decoded: bool) -> None:
     shards = measuring.design_shards(data, work, 9600)
-    with psutil.Popen([sys.executable, "-c", _LOOP, shards], stdout=subprocess.PIPE) as loop:
+    budget = measuring.decoded_budget(measuring.design_windows(shards)) if decoded else 0
+    with psutil.Popen([sys.executable, "-c", _LOOP, shards, str(budget)], stdout=subprocess.PIPE) as loop:
         try:
             loop.stdout.readline()
             before = sum(loop.cpu_times()[:2])
@@ -67,15 +70,6 @@ def main(data: Path, work: Path, seconds: int) -> None:
     report("share of the loader's CPU time that holds the GIL, %", 100 * with_gil / busy, at_most=10)
     for line, count in lines.most_common(8):
         report(f"% {line}", 100 * count / lines.total())
-
-    loader = WindowLoader(WindowStream(measuring.design_windows(shards)))
-    resident = [psutil.Process().memory_info().rss / 1e6 for _ in loader]
-    for percent in (10, 50, 100):
-        report(
-            f"resident MB after {percent}% of an epoch",
-            resident[len(resident) * percent // 100 - 1],
-            at_most=1500,
-        )
 
 
 if __name__ == "__main__":

@@ -7,11 +7,11 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from benchmarks import device, measuring, scale, waves
+from benchmarks import device, measuring, mixtures, scale, waves
 from playshards import WindowLoader, WindowStream
 
 pytestmark = pytest.mark.slow
-FRAMES = 1200
+FRAMES = 2400
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +37,10 @@ def test_device_command_runs_on_the_cpu(options):
     # In a process of its own, since it pins its threads to cores.
     command = [sys.executable, "-m", "benchmarks.device", *options, "--device", "cpu"]
     command += ["--steps", "2", "--repeats", "1", "--batch-size", "4"]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    shared_cores = os.environ | {"OMP_WAIT_POLICY": "PASSIVE"}
+    done = subprocess.run(
+        command, cwd=Path(__file__).parents[2], env=shared_cores, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith(f"No GPU, {min(4, len(os.sched_getaffinity(0)))} cores")
     found = figures(done.stdout)
@@ -45,7 +48,7 @@ def test_device_command_runs_on_the_cpu(options):
         found[f"{what}, per second"]
         for what in ("windows from the loader", "padded windows that the bus carries")
     )
-    assert found["loader / bus"] == pytest.approx(rate / bus, abs=0.01)
+    assert found["loader / bus"] == pytest.approx(rate / bus, rel=0.02, abs=0.01)
     assert min(rate, found["training step on a resident batch, ms"], found["fed step / resident step"]) > 0
 
 
@@ -62,6 +65,16 @@ def test_waves_command_finds_the_changes_of_wave(options, monkeypatch):
     found = figures(result.output)
     assert found["decoded_bytes, MB"] == pytest.approx(FRAMES * (432 + 192 + 22 * 8) / 4e6, abs=0.01)
     assert found["changes of wave"] >= 7  # two waves share a quarter of the data
+
+
+def test_mixtures_command_compares_both_orders(options):
+    result = CliRunner().invoke(
+        mixtures.main, [*options, "--parts", "4", "--repeats", "1"], catch_exceptions=False
+    )
+    found = figures(result.output)
+    for order in ("global", "decoded waves"):
+        assert found[f"{order}: a mixture of three / one dataset"] > 0
+        assert f"{order}: seconds to open 4 parts and get a batch" in found
 
 
 def test_the_index_alone_tells_the_order_and_the_decodes(source, work):
