@@ -6,6 +6,7 @@ python3.10 -m tests.installed oldest    # the lowest versions that setup.cfg all
 """
 
 import configparser
+import os
 import re
 import shutil
 import subprocess
@@ -29,6 +30,36 @@ assert sorted(idx for batch, _ in pairs for idx in batch["idx"].tolist()) == lis
 print("converted and streamed with NumPy", numpy.__version__, "and torch", torch.__version__)
 """
 
+CONVERT = """
+import sys
+from playshards import convert
+convert("../parity_dataset.zip", "shards")
+assert "torch" not in sys.modules
+"""
+
+ONE_NAME = """
+import pathlib, playshards, webdataset
+stream = playshards.WindowStream(playshards.WindowDataset("shards/training"), "streaming", decoded_bytes=1 << 20)
+assert sum(len(batch["idx"]) for batch in playshards.WindowLoader(stream)) == 182
+assert playshards.envs.PreprocessAgent and len(playshards.envs.calvin_chains(1)) == 1
+tars = [str(path) for path in pathlib.Path("shards/training").glob("*.tar")]
+clip = next(iter(webdataset.WebDataset(tars, shardshuffle=False).decode(playshards.decode_member)))
+assert clip["robot_obs.npy.zst"].shape[1:] == (15,)
+"""
+
+# A lab's own files, and what must then hold.
+OWN_FILES = [
+    (["envs/__init__.py", "pipeline.py"], "import envs, pipeline; assert envs.OWN and pipeline.OWN"),
+    (
+        ["envs/wrappers.py"],
+        """
+import envs.wrappers, pipeline.calvin, shard_tools
+assert envs.wrappers.OWN and envs.PreprocessAgent is playshards.envs.PreprocessAgent
+assert pipeline.calvin.ShardDataset is playshards.ShardDataset and shard_tools.convert is playshards.convert
+""",
+    ),
+]
+
 
 def oldest_versions():
     setup = configparser.ConfigParser()
@@ -42,8 +73,9 @@ def main(kind):
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
 
-        def run(*arguments):
-            subprocess.run(list(map(str, arguments)), cwd=folder, check=True)
+        def run(*arguments, inside=folder):
+            environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+            subprocess.run(list(map(str, arguments)), cwd=inside, env=environment, check=True)
 
         package = f"git+{ROOT.as_uri()}"
         if kind == "wheel":
@@ -58,6 +90,13 @@ def main(kind):
         run("env/bin/playshards", "convert", "parity_dataset.zip", "shards")
         run("env/bin/playshards", "verify", "shards", "parity_dataset.zip")
         run("env/bin/python", "-c", STREAM)
+        for number, (files, check) in enumerate(OWN_FILES):
+            lab = folder / f"lab-{number}"
+            for file in files:
+                (lab / file).parent.mkdir(parents=True, exist_ok=True)
+                (lab / file).write_text("OWN = True\n")
+            for program in (CONVERT, ONE_NAME + check):
+                run(folder / "env/bin/python", "-c", program, inside=lab)
         if kind == "oldest":
             # The frameworks, and the launcher flags that their tests use, need torch 2.
             core = [ROOT / "tests" / name for name in ("shard_tools", "pipeline", "test_version1.py")]

@@ -89,7 +89,7 @@ class _Block:
 class _SharedBatch(torch.Tensor):
     """Arrives as a plain tensor. Anything computed from it is plain too, and is sent the usual way."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]  # noqa: SLF001
     block: _Block
 
 

@@ -80,8 +80,8 @@ def _as_list(load_tuple: Callable[[Any], None]) -> Callable[[Any], None]:
 
 
 # The pure-Python unpickler keeps its memo in a dict; the C one allocates as far as the largest index named.
-class _Unpickler(pickle._Unpickler):
-    dispatch = dict(pickle._Unpickler.dispatch)  # noqa: RUF012
+class _Unpickler(pickle._Unpickler):  # noqa: SLF001
+    dispatch = dict(pickle._Unpickler.dispatch)  # noqa: RUF012, SLF001
     dispatch[pickle.BYTEARRAY8[0]] = dispatch[pickle.BINBYTES8[0]]  # which allocates only what it has read
     # Tuples become lists at once, since hashing nested, shared tuples as a key would never end.
     for code in pickle.TUPLE + pickle.EMPTY_TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3:
