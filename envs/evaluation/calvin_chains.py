@@ -70,30 +70,36 @@ def _drawn(count: int) -> list[tuple[Situation, tuple[str, ...]]]:
 
 
 def _feasible_draws(start: Situation, seed: int) -> Iterator[tuple[str, ...]]:
-    random, names = np.random.RandomState(seed), list(CATEGORIES)
+    names = list(CATEGORIES)
     category_bits = 1 << np.unique(list(CATEGORIES.values()), return_inverse=True)[1]
-    can_open = np.array([[_feasible(start, (first, second)) for second in names] for first in names])
-    while True:
-        draws = _choices(random, len(names), repeats=2048)
+    can_open = np.zeros((len(names), len(names)), bool)
+    for first, task in enumerate(names):
+        if then := after(start, task):
+            can_open[first] = [after(then, second) is not None for second in names]
+    for draws in _choices(seed, len(names)):
         # Only one draw in thousands is a chain, so most are dropped without a step in Python.
-        draws = draws[:, can_open[draws[0], draws[1]]]
+        draws = draws[can_open[draws[:, 0], draws[:, 1]]]
         bits = category_bits[draws]
-        for draw in draws[:, bits.sum(axis=0) == np.bitwise_or.reduce(bits)].T.tolist():
+        for draw in draws[bits.sum(axis=1) == np.bitwise_or.reduce(bits, axis=1)].tolist():
             if _feasible(start, tasks := tuple(names[task] for task in draw)):
                 yield tasks
 
 
-def _choices(random: np.random.RandomState, options: int, repeats: int) -> np.ndarray:
-    """A column for each of `repeats` calls of `random.choice(options, 5, replace=False)`, but faster.
+def _choices(seed: int, options: int) -> Iterator[np.ndarray]:
+    """Blocks of rows: what call after call of `RandomState(seed).choice(options, 5, replace=False)` gives.
 
-    That call takes the head of a Fisher-Yates shuffle, whose swaps use the numbers that `randint` draws.
-    Undoing the swaps shows where the head's entries came from.
+    That call takes the head of a shuffle. `permuted` does the same shuffles, many in one call.
     """
-    partners = random.randint(np.arange(options, 1, -1), size=(repeats, options - 1))
-    origins = np.repeat(np.arange(LENGTH, dtype=np.int8)[:, None], repeats, axis=1)
-    for place, partner in enumerate(np.ascontiguousarray(partners.T[::-1], np.int8), 1):
-        origins ^= ((origins == place) | (origins == partner)) * (partner ^ np.int8(place))
-    return origins
+    legacy, bits = np.random.RandomState(seed), np.random.MT19937()
+    bits.state = legacy.get_state(legacy=False)  # type: ignore[assignment]
+    shuffle, rows = np.random.Generator(bits).permuted, np.tile(np.arange(options), (2048, 1))
+    block = shuffle(rows, axis=1)
+    # NumPy promises only the legacy stream, so a change must not go unnoticed.
+    if not all(np.array_equal(row, legacy.permutation(options)) for row in block[:2]):
+        raise RuntimeError(f"NumPy {np.__version__} draws other chains than CALVIN's. Read them from a file.")
+    while True:
+        yield block[:, :LENGTH]
+        block = shuffle(rows, axis=1)
 
 
 def _feasible(start: Situation, tasks: tuple[str, ...]) -> bool:

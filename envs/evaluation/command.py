@@ -41,7 +41,7 @@ def _options(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> d
 @click.option("--sentences", type=_FILE, help="Sentences by task or by chain.  [default: the dataset's]")
 @click.option("--lang-folder", help="The annotation set with the embeddings.  [default: lang_annotations]")
 @click.option("--processes", type=click.IntRange(0), default=1, help="Simulators; 0 runs one in this process")
-@click.option("--batch-size", type=_COUNT, help="Rows per call of a batched policy.  [default: --processes]")
+@click.option("--batch-size", type=_COUNT, help="Rows per call of a batched policy.  [default: those ready]")
 @click.option(
     "--out", type=click.Path(file_okay=False, path_type=Path),
     help="The folder for results. Name it again to resume.  [default: a new one]",

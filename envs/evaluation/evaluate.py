@@ -81,7 +81,8 @@ def evaluate(
         sentences: A YAML or JSON file of sentences by task or by chain, in place of the dataset's.
         lang_folder: The annotation set whose embeddings.npy has the sentences and their embeddings.
         processes: Simulators, each in a process of its own. With 0, one runs in the caller's process.
-        batch_size: Rows per call of a batched policy, at most `processes`, which is the default.
+        batch_size: Rows per call of a batched policy, at most `processes`. By default a call takes
+            the rows that are ready, after waiting for more as long as the last call took.
         out: A folder that gets each chain's result at once, and `report.json` at the end. A run
             resumes from the chains that it finds there.
         part: (I, N) plays share I of N. By default ranks share the chains; (0, 1) plays all.

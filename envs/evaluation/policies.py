@@ -31,9 +31,9 @@ class Policies:
         self.batched = "rows" in inspect.signature(first.reset).parameters
         self.window_dataset = getattr(first, "window_dataset", None)
 
-    def checked_batch_size(self, batch_size: int | None, rows: int) -> int:
+    def checked_batch_size(self, batch_size: int | None, rows: int) -> int | None:
         if batch_size is None:
-            return rows if self.batched else 1
+            return None if self.batched else 1
         if checked_count("batch_size", batch_size) > 1 and not self.batched:
             raise ValueError(f"{self._name} cannot be called in batches, since its reset() takes no `rows`")
         if batch_size > rows:

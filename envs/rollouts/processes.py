@@ -171,6 +171,10 @@ class Workers:
         self._asked.remove(child)
         return child.number, child.answer()
 
+    def answers_within(self, seconds: float) -> bool:
+        """Wait that long at most for a call to end."""
+        return bool(wait([child.connection for child in self._asked], max(0.0, seconds)))
+
     def call_each(self, method: str, arguments: Sequence[Any]) -> list[Any]:
         """Call `method(arguments[i])` in process i, all at once, and return the results in order."""
         for process, argument in enumerate(arguments):

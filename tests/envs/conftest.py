@@ -34,3 +34,12 @@ def played(tmp_path_factory):
     envs.record(root / "npz", episodes=1, validation_episodes=1, frames=900, cameras=[], jobs=2)
     convert(root / "npz", root / "shards")
     return root
+
+
+@pytest.fixture(scope="session")
+def table(tmp_path_factory):
+    """The least that an evaluation needs: a recording without cameras, laid out like `filmed`."""
+    root = tmp_path_factory.mktemp("table")
+    envs.record(root / "npz", episodes=1, frames=80, cameras=[])
+    convert(root / "npz", root / "shards", jobs=1)
+    return root

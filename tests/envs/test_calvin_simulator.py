@@ -24,6 +24,7 @@ from pipeline import WindowDataset
 from shard_tools import convert
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.skipif(importlib.util.find_spec("calvin_env") is None, reason="calvin_env is not installed"),
     pytest.mark.skipif("PLAYSHARDS_SAMPLES" not in os.environ, reason="PLAYSHARDS_SAMPLES is not set"),
     pytest.mark.filterwarnings("ignore:No EGL device matches", "ignore:.*(infinity|not having a spec)"),
@@ -92,7 +93,6 @@ def test_with_egl_a_reset_shows_the_recorded_image(shards):
         pytest.skip(f"EGL cannot render here: {problem}")
     dataset = dataset_of(shards, rgb=["rgb_static"])
     with CalvinEnvWrapper(dataset, "cpu") as env:
-        # Most pixels are equal. The others are shadows, which the sample has and calvin_env omits here.
         assert env.use_egl and image_error(env, dataset) <= 1
 
 

@@ -161,7 +161,10 @@ def test_reset_prefers_reset_info_then_vectors_then_the_default(played):
     robot = window["state_info"]["robot_obs"]
     with CalvinEnvWrapper(dataset, "cpu", env=PlayTableEnv([])) as env:
         home = env.reset()["robot_obs_raw"]
-        from_info = env.reset(default_collate([window])["state_info"], robot_obs=robot[9])["robot_obs_raw"]
+        with pytest.warns(UserWarning, match="reset_info overrides"):
+            from_info = env.reset(default_collate([window])["state_info"], robot_obs=robot[9])[
+                "robot_obs_raw"
+            ]
         torch.testing.assert_close(from_info[7:], robot[0, 7:])
         torch.testing.assert_close(env.reset(robot_obs=robot[9])["robot_obs_raw"][7:], robot[9, 7:])
         assert torch.equal(env.reset()["robot_obs_raw"], home)
