@@ -22,6 +22,7 @@ from playshards.shard_tools.machine import available_cores
 
 # Frames in a sample: its name, the batch size, and how many times LeRobot's rate is aimed at.
 SAMPLES = {1: ("one frame and ten actions", 32, 1.5), 16: ("16-frame windows", 8, 8)}
+EPOCHS = ("first", "second")
 
 
 def folder_bytes(folder: Path) -> int:
@@ -57,20 +58,21 @@ def decoding_seconds(source: Path, cores: int) -> float:
     return time.perf_counter() - began
 
 
-def our_rate(split: Path, frames: int, decoded_bytes: int) -> float:
-    """Over a whole epoch of a new loader, so that it pays for every frame's decoding."""
+def our_rates(split: Path, frames: int, decoded_bytes: int) -> list[float]:
+    """Over a new loader's first and second epochs. Each decodes every frame; the first also maps memory."""
     if frames == 1:
         offsets = {"rgb_obs": [0], "state_obs": [0], "actions": range(10)}
         dataset = WindowDataset(split, min_window_size=1, max_window_size=1, offsets=offsets)
     else:
         dataset = WindowDataset(split, min_window_size=frames, max_window_size=frames)
     stream = WindowStream(dataset, "streaming", decoded_bytes=decoded_bytes)
-    return windows_per_second(WindowLoader(stream, batch_size=SAMPLES[frames][1]))
+    loader = WindowLoader(stream, batch_size=SAMPLES[frames][1])
+    return [windows_per_second(loader) for _ in range(2)]
 
 
 def lerobot_rates(python: Path, source: Path, runs: list[dict], windows_file: Path) -> list[float]:
     script = Path(__file__).with_name("lerobot_loader.py")
-    arguments = [str(python), "-I", str(script), str(source), json.dumps(runs), str(windows_file)]
+    arguments = [str(python), "-I", "-Wignore", str(script), str(source), json.dumps(runs), str(windows_file)]
     return json.loads(subprocess.run(arguments, check=True, stdout=subprocess.PIPE).stdout.splitlines()[-1])
 
 
@@ -91,9 +93,7 @@ def largest_difference(split: Split, windows_file: Path) -> float:
 @click.option(
     "--lerobot-backend", "backends", multiple=True, default=["torchcodec", "pyav"], show_default=True
 )
-@click.option(
-    "--lerobot-workers", "workers", multiple=True, type=int, help="By default the cores, and one more."
-)
+@click.option("--lerobot-workers", "workers", multiple=True, type=int, help="By default 1, 1.5 and 2 a core.")
 @click.option("--decoded-mib", default=1024, show_default=True, help="Keep it under a quarter of the frames.")
 @work_option
 @repeats_option
@@ -111,14 +111,15 @@ def main(
         {"frames": frames, "batch_size": batch_size, "workers": count, "backend": backend}
         for frames, (_, batch_size, _) in SAMPLES.items()
         for backend in backends
-        for count in workers or (cores, cores + 1)
+        for count in workers or (cores, cores * 3 // 2, cores * 2)
     ]
     found: dict[object, list[float]] = defaultdict(list)
     for _ in range(repeats):
         found["converting"].append(conversion_seconds(source, shards))
         found["decoding"].append(decoding_seconds(source, cores))
         for frames in SAMPLES:
-            found[frames].append(our_rate(shards / "train", frames, decoded_mib << 20))
+            for epoch, rate in zip(EPOCHS, our_rates(shards / "train", frames, decoded_mib << 20)):
+                found[frames, epoch].append(rate)
         if lerobot_python:
             for run, rate in zip(runs, lerobot_rates(lerobot_python, source, runs, windows_file)):
                 found[str(run)].append(rate)
@@ -141,19 +142,20 @@ def main(
         at_least=5,
     )
     for frames, (name, _, aim) in SAMPLES.items():
-        report(f"{name}: WindowLoader, samples/s", median[frames])
-        report(
-            f"{name}: share of the rate of decoding each frame once", median[frames] / limit, at_least=0.75
-        )
-        if lerobot_python:
-            rates = {(r["backend"], r["workers"]): median[str(r)] for r in runs if r["frames"] == frames}
-            for (backend, processes), rate in rates.items():
-                report(f"{name}: LeRobot with {backend} and {processes} workers, samples/s", rate)
+        click.echo(name)
+        theirs = [run for run in runs if lerobot_python and run["frames"] == frames]
+        for run in theirs:
             report(
-                f"{name}: WindowLoader / LeRobot at its best",
-                median[frames] / max(rates.values()),
-                at_least=aim,
+                f"  LeRobot with {run['backend']} and {run['workers']} workers, samples/s", median[str(run)]
             )
+        for epoch in EPOCHS:
+            rate = median[frames, epoch]
+            report(f"  WindowLoader's {epoch} epoch, samples/s", rate)
+            report("    / decoding each frame once", rate / limit, at_least=0.75)
+            if theirs:
+                report(
+                    "    / LeRobot at its best", rate / max(median[str(run)] for run in theirs), at_least=aim
+                )
     if lerobot_python:
         report(
             "largest difference from LeRobot's windows", largest_difference(split, windows_file), at_most=0
