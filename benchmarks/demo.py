@@ -1,4 +1,4 @@
-"""Record or take a dataset, convert it, stream it beside the npz baseline, draw windows, and score a policy."""
+"""Record or take a dataset, convert it, stream it beside npz files, draw windows, and score a policy."""
 
 import subprocess
 import sys
