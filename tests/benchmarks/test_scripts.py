@@ -11,7 +11,7 @@ from benchmarks import device, measuring, mixtures, scale, waves
 from playshards import WindowLoader, WindowStream
 
 pytestmark = pytest.mark.slow
-FRAMES = 2400
+FRAMES = 2800
 
 
 @pytest.fixture(scope="module")
