@@ -16,6 +16,7 @@ import click
 import torch
 from torch import nn
 
+from playshards import NormalizeVector, ShardError, Split, WindowDataset, WindowLoader, WindowStream, convert
 from playshards.envs import (
     CalvinEnvWrapper,
     PlayTableEnv,
@@ -25,9 +26,6 @@ from playshards.envs import (
     record,
     task_solved,
 )
-from playshards.pipeline import WindowDataset, WindowLoader, WindowStream
-from playshards.pipeline.transforms import NormalizeVector
-from playshards.shard_tools import ShardError, Split, convert
 
 OBS_SPACE = {
     "rgb_obs": [],

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from playshards.pipeline import WindowDataset
+from playshards import WindowDataset
 
 CHUNK = 10
 

@@ -6,13 +6,14 @@ torchrun --standalone --nproc-per-node 2 -m examples.train out/demo/shards/train
 import json
 import os
 from pathlib import Path
+from typing import Literal
 
 import click
 import torch
 import torch.distributed as dist
 
 from examples.policy import SmallPolicy, windows
-from playshards.pipeline import WindowLoader, WindowStream
+from playshards import Mixture, WindowLoader, WindowStream
 
 
 @click.command(help=__doc__)
@@ -22,12 +23,27 @@ from playshards.pipeline import WindowLoader, WindowStream
 @click.option("--batch-size", default=32)
 @click.option("--save-every", default=100, help="Steps between checkpoints.")
 @click.option("--shuffle", type=click.Choice(["global", "streaming"]), default="global")
-def main(shards: str, run: Path, epochs: int, batch_size: int, save_every: int, shuffle: str) -> None:
+@click.option("--decoded-bytes", type=int, help="Memory per rank for decoded frames.")
+@click.option(
+    "--mix", type=(str, float), multiple=True, metavar="SHARDS WEIGHT", help="Beside SHARDS, of weight 1."
+)
+def main(
+    shards: str,
+    run: Path,
+    epochs: int,
+    batch_size: int,
+    save_every: int,
+    shuffle: Literal["global", "streaming"],
+    decoded_bytes: int | None,
+    mix: tuple[tuple[str, float], ...],
+) -> None:
     device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.is_available() else "cpu")
     if device.type == "cuda":
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    stream = WindowStream(windows(shards), "streaming" if shuffle == "streaming" else "global")
+    weights = {shards: 1.0, **dict(mix)}
+    data = Mixture({name: windows(name) for name in weights}, weights) if mix else windows(shards)
+    stream = WindowStream(data, shuffle, decoded_bytes=decoded_bytes)
     loader = WindowLoader(stream, batch_size, device=device)
     policy = SmallPolicy().to(device)
     model = torch.nn.parallel.DistributedDataParallel(policy)
@@ -58,10 +74,16 @@ def main(shards: str, run: Path, epochs: int, batch_size: int, save_every: int, 
                 loss.backward()
                 optimizer.step()
                 step += 1
-                seen = batch["idx"][~batch["is_repeat"]].tolist()
-                print(
-                    json.dumps({"epoch": epoch, "step": step, "loss": loss.item(), "windows": seen}), file=log
-                )
+                fresh = (~batch["is_repeat"]).nonzero()[:, 0].tolist()
+                line = {
+                    "epoch": epoch,
+                    "step": step,
+                    "loss": loss.item(),
+                    "windows": batch["idx"][fresh].tolist(),
+                }
+                if mix:
+                    line["sources"] = [batch["source"][sample] for sample in fresh]
+                print(json.dumps(line), file=log)
                 if step % save_every == 0:
                     save()
             save()

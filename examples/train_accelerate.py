@@ -11,7 +11,7 @@ import torch
 from accelerate import Accelerator
 
 from examples.policy import SmallPolicy, windows
-from playshards.pipeline import WindowLoader, WindowStream
+from playshards import WindowLoader, WindowStream
 
 
 @click.command(help=__doc__)

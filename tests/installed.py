@@ -39,7 +39,8 @@ assert "torch" not in sys.modules
 
 ONE_NAME = """
 import pathlib, playshards, webdataset
-stream = playshards.WindowStream(playshards.WindowDataset("shards/training"), "streaming", decoded_bytes=1 << 20)
+windows = playshards.WindowDataset("shards/training")
+stream = playshards.WindowStream(windows, "streaming", decoded_bytes=1 << 20)
 assert sum(len(batch["idx"]) for batch in playshards.WindowLoader(stream)) == 182
 assert playshards.envs.PreprocessAgent and len(playshards.envs.calvin_chains(1)) == 1
 tars = [str(path) for path in pathlib.Path("shards/training").glob("*.tar")]

@@ -14,6 +14,8 @@ import torch
 from examples.policy import windows
 from tests.servers import HOST, free_ports
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -51,9 +53,8 @@ def assert_each_window_once(lines, count, epochs):
         )
 
 
-@pytest.mark.parametrize("shuffle", ["global", "streaming"])
-def test_two_nodes_are_killed_and_three_ranks_carry_on(shards, tmp_path, shuffle):
-    program = ["examples.train", shards / "training", tmp_path, "--save-every", 7, "--shuffle", shuffle]
+def killed_and_resumed(program, tmp_path):
+    """The steps of two nodes up to their last checkpoint, and those of three ranks from there."""
     job = launch(2, 1, *program, "--batch-size", 1)
     while not (tmp_path / "checkpoint.pt").exists():
         assert all(node.poll() is None for node in job)
@@ -68,7 +69,25 @@ def test_two_nodes_are_killed_and_three_ranks_carry_on(shards, tmp_path, shuffle
     finish(launch(1, 3, *program, "--batch-size", 8))
     before = [line for line in logged(tmp_path.glob("from-step-0-*")) if line["step"] <= saved["step"]]
     after = logged(tmp_path.glob(f"from-step-{saved['step']}-*"))
-    assert_each_window_once(before + after, len(windows(shards / "training")), epochs=2)
+    return before + after
+
+
+@pytest.mark.parametrize("shuffle", ["global", "streaming"])
+def test_two_nodes_are_killed_and_three_ranks_carry_on(shards, tmp_path, shuffle):
+    program = ["examples.train", shards / "training", tmp_path, "--save-every", 7, "--shuffle", shuffle]
+    assert_each_window_once(
+        killed_and_resumed(program, tmp_path), len(windows(shards / "training")), epochs=2
+    )
+
+
+def test_a_mixture_of_decoded_waves_is_killed_and_three_ranks_carry_on(shards, short_shards, tmp_path):
+    sizes = {str(folder): len(windows(folder)) for folder in (shards / "training", short_shards)}
+    (large, large_size), (small, small_size) = sizes.items()
+    program = ["examples.train", large, tmp_path, "--mix", small, small_size / large_size, "--epochs", 1]
+    program += ["--save-every", 7, "--shuffle", "streaming", "--decoded-bytes", 150_000]
+    lines = killed_and_resumed(program, tmp_path)
+    seen = [pair for line in lines for pair in zip(line["sources"], line["windows"], strict=True)]
+    assert sorted(seen) == sorted((name, idx) for name, size in sizes.items() for idx in range(size))
 
 
 def test_accelerate_resumes_on_other_ranks(shards, tmp_path):
