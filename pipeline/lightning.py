@@ -19,7 +19,8 @@ from playshards.pipeline.loading.loader import WindowLoader
 from playshards.pipeline.loading.stream import WindowStream
 from playshards.pipeline.transforms import build_transforms
 from playshards.shard_tools.format.split import Split
-from playshards.shard_tools.storage.locations import Location, join
+from playshards.shard_tools.storage.locations import Location, join, shown
+from playshards.shard_tools.storage.store import MissingFileError
 
 __all__ = ["WindowDataModule"]
 
@@ -54,8 +55,9 @@ class WindowDataModule(_DataModules):
     """Lightning loaders that reshuffle each epoch, and resume exactly on any number of ranks.
 
     Args:
-        root: A folder or URL with the splits `training` and `validation`. Or the training data itself, as a
-            `WindowDataset` or a `Mixture`, which then has its own key, transforms and so on.
+        root: A folder or URL with the splits `training` and `validation`, which may be named `train` and
+            `val`, or a single split. Or the training data itself, as a `WindowDataset` or a `Mixture`, which
+            then has its own key, transforms and so on.
         val_dataset: The validation data, if `root` is a dataset.
         key: "vis" or "lang". With both, a batch is `{"vis": ..., "lang": ...}`.
         batch_size: Windows per batch, for each rank and key.
@@ -63,7 +65,7 @@ class WindowDataModule(_DataModules):
             "streaming".
         seed: As for `WindowStream`.
         decoded_bytes: As for `WindowStream`, for each rank. Several keys share it equally. Validation takes
-            as much again while it runs.
+            as much again.
         pool_bytes: As for `WindowStream`, for each loader.
         batches_per_epoch: As for `WindowLoader`, for training only.
         drop_last: As for `WindowLoader`, for training only.
@@ -112,7 +114,7 @@ class WindowDataModule(_DataModules):
         inspect.signature(WindowDataset).bind(root, **dataset_keywords)
         if transforms and not set(transforms) <= {"train", "val"}:
             raise ValueError(f"transforms needs the sections 'train' and 'val', not {sorted(transforms)}")
-        self.modalities: list[Key] = [key] if isinstance(key, str) else list(key)  # type: ignore[list-item]
+        self.modalities: list[Key] = [key] if isinstance(key, str) else list(key)
         for name in self.modalities:
             check_choice("key", name, ("vis", "lang"))
         if isinstance(root, str | os.PathLike):
@@ -169,13 +171,15 @@ class WindowDataModule(_DataModules):
             if section == "val" and self._val_dataset is None:
                 raise ValueError("validation needs val_dataset, since root is a dataset")
             return {self.modalities[0]: self._root if section == "train" else self._val_dataset}
-        keywords, folder = dict(self._dataset_keywords), join(self._root, "training")
-        training = Split(folder, **{name: keywords[name] for name in _STORAGE_KEYWORDS if name in keywords})
+        keywords = dict(self._dataset_keywords)
+        folder, training = self._split(self._root, "training", "train", "")
         keywords["transforms"] = build_transforms(self._transforms.get(section), training)
         if keywords.get("holdout"):
             keywords["validation"] = section == "val"
         elif section == "val":
-            folder = join(self._root, "validation")
+            folder, split = self._split(self._root, "validation", "val", "valid")
+            if split.manifest.split in ("val", "valid"):
+                keywords.setdefault("validation", True)
             keywords.pop("starts", None)
             if not callable(keywords.get("episodes")):
                 keywords.pop("episodes", None)
@@ -185,6 +189,19 @@ class WindowDataModule(_DataModules):
             return WindowDataset(folder, key=key, **{k: v for k, v in keywords.items() if k not in unused})
 
         return {key: dataset(key) for key in self.modalities}
+
+    def _split(self, root: Location, *names: str) -> tuple[Location, Split]:
+        """The first of these splits that exists. The empty name stands for the root itself."""
+        storage = {name: value for name, value in self._dataset_keywords.items() if name in _STORAGE_KEYWORDS}
+        errors = []
+        for folder in (join(root, name) if name else root for name in names):
+            try:
+                return folder, Split(folder, **storage)
+            except MissingFileError as error:
+                errors.append(error)
+        if names[0] == "validation":
+            raise MissingFileError(f"{shown(root)} has no validation split: give holdout=0.1 to make one")
+        raise errors[0]
 
     def _loader(self, datasets: dict[str, Any], shuffle: Any, keywords: dict[str, Any]) -> "_LightningLoader":
         device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")

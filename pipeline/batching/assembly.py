@@ -1,7 +1,7 @@
 """Frames to tensors: transform and pad. A single window is a batch of one, so there is one path."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -98,9 +98,10 @@ class Assembly:
         return array.reshape(*array.shape[:2], array[0, 0].size).astype(np.float32)
 
     def _actions(self) -> torch.Tensor:
-        output = self._outputs.actions[0]
+        output, fields = self._outputs.actions[0], self._outputs.names["actions"]
         at, transforms = self._positions[output.layout], self._blueprint.transforms
-        stored, keys = self._floats(output), action_keys(transforms, output.field)
+        stored, keys = self._stored_actions.astype(np.float32), action_keys(transforms, fields)
+        stored = stored.reshape(*stored.shape[:2], stored[0, 0].size)
         if not keys:
             if self._blueprint.relative_actions:
                 stored[..., :-1][~at.real] = 0  # the last column is the gripper, which holds
@@ -116,14 +117,21 @@ class Assembly:
         if self._blueprint.relative_actions and not at.real.all():
             real = self._moved(at.real[:, : actions.shape[1]].copy())
             real = real.view(*real.shape, *[1] * (actions.ndim - 2))
-            still = standing_still(transforms, output.field, actions.shape[-1]).to(actions)
+            still = standing_still(transforms, fields, actions.shape[-1]).to(actions)
             actions[..., :-1] = torch.where(real, actions, still)[..., :-1]
         return self._padded(actions, output)
 
     def _action_pair(self, window: int, frames: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         """What CALVIN gives a transform under "actions": the actions and the robot's pose, as stored."""
-        actions, *pose = (self._arrays[output][window, frames] for output in self._outputs.actions)
-        return actions, pose[0] if pose else None
+        pose = [self._arrays[o] for o in self._outputs.actions[len(self._outputs.names["actions"]) :]]
+        return self._stored_actions[window, frames], pose[0][window, frames] if pose else None
+
+    @cached_property
+    def _stored_actions(self) -> np.ndarray:
+        parts = [self._arrays[o] for o in self._outputs.actions[: len(self._outputs.names["actions"])]]
+        if len(parts) == 1:
+            return parts[0]
+        return np.concatenate([part.reshape(*part.shape[:2], -1) for part in parts], axis=2)
 
     def _language(self) -> torch.Tensor:
         embeddings = self._blueprint.labels.embeddings(self._windows)

@@ -8,7 +8,7 @@ import numpy as np
 
 from playshards.pipeline.batching.casts import PixelRange
 from playshards.pipeline.transforms.base import runs_on_batches
-from playshards.pipeline.transforms.keys import Transforms, transform_for
+from playshards.pipeline.transforms.keys import Transforms, extra_key, transform_for
 from playshards.pipeline.windows.labels import Labels
 from playshards.pipeline.windows.outputs import Output
 from playshards.pipeline.windows.spec import WindowSpec
@@ -31,9 +31,8 @@ class Blueprint:
     pixel_ranges: Mapping[str, PixelRange]
 
     def transform(self, output: Output, group: str) -> Callable[[Any], Any] | None:
-        """An extra field that another group loads too leaves the transform under its name to that group."""
-        if group == "extra" and output.field in self.spec.outputs.processed:
-            return self.transforms.get(group)
+        if group == "extra":
+            return self.transforms.get(extra_key(self.transforms, output.field, self.spec.outputs.names))
         return transform_for(self.transforms, output.name, group)
 
     def window_bytes(self) -> int:

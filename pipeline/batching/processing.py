@@ -4,6 +4,7 @@ The first functions work on any leading axes, and serve single windows, batches 
 The `process_*` functions give them CALVIN's signatures, for an episode dict or a single frame.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 from playshards.pipeline.batching.casts import BYTES, PixelRange, check_whole_numbers, pixel_range
 from playshards.pipeline.transforms.base import runs_on_batches
 from playshards.pipeline.transforms.keys import Transforms, action_keys, transform_for
-from playshards.pipeline.windows.outputs import STATE_INFO
+from playshards.pipeline.windows.outputs import STATE_INFO, check_action_fields
 from playshards.shard_tools.format.field_roles import has_channels_first
 
 Episode = Mapping[str, Any]  # arrays, or tensors on any device
@@ -94,6 +95,13 @@ def _has_time_axis(name: str, episode: Episode, observation_space: ObsSpace) -> 
     return False if any(len(shape) <= 1 and shape != (length,) for shape in shapes) else None
 
 
+def _vectors(name: str, episode: Episode, observation_space: ObsSpace) -> Any:
+    """A field as (T, D). One axis is a single frame, unless the other vectors show it to be time."""
+    values = episode[name] if torch.is_tensor(episode[name]) else np.asarray(episode[name])
+    timed = values.ndim > 1 or (values.ndim == 1 and _has_time_axis(name, episode, observation_space))
+    return values.reshape(len(values), math.prod(values.shape[1:])) if timed else values.reshape(1, -1)
+
+
 def _is_one_image(name: str, episode: Episode, observation_space: ObsSpace, depth: bool) -> bool:
     """Three axes are either one frame with channels, or several frames without."""
     shape = episode[name].shape
@@ -105,7 +113,7 @@ def _is_one_image(name: str, episode: Episode, observation_space: ObsSpace, dept
         return not timed
     if depth:
         return shape[0] == 1 and name not in _FLAT_DEPTH
-    return shape[0] in (1, 3)
+    return shape[0] in (1, 3, 9)  # DrQ stacks three colour frames as channels
 
 
 def _applied(transform: Callable[[Any], Any] | None, tensor: torch.Tensor) -> torch.Tensor:
@@ -150,13 +158,10 @@ def process_state(
     if not names:
         return {"robot_obs": torch.empty(0)}
     for name in names:
-        values = episode[name] if torch.is_tensor(episode[name]) else np.asarray(episode[name])
-        if values.ndim < 2:
-            scalars = values.ndim and _has_time_axis(name, episode, observation_space)
-            values = values.reshape((-1, 1) if scalars else (1, -1))
+        values = _vectors(name, episode, observation_space)
         if isinstance(values, np.ndarray) and not np.can_cast(values.dtype, np.float32):
             check_whole_numbers(name, np.abs(values).max(initial=0), "state_obs")
-        raw.append(_frames(values, False, seq_idx, window_size).float().flatten(1))
+        raw.append(_frames(values, False, seq_idx, window_size).float())
     transformed = [
         _applied(transform_for(transforms, name, "state_obs"), tensor.clone())
         for name, tensor in zip(names, raw)
@@ -211,20 +216,23 @@ def process_actions(
     As in CALVIN, taking a slice skips a callable under "actions" that needs the pair `(actions, robot_obs)`.
 
     Returns:
-        `{"actions": float32 (T, A)}`, or (A,) for a single frame.
+        `{"actions": float32 (T, A)}`, or (A,) for a single frame of a single field.
 
     Raises:
-        ValueError: `observation_space` has no action field, or several.
+        ValueError: `observation_space` has no action, or several.
     """
     names, transforms = observation_space["actions"], transforms or {}
-    if len(names) != 1:
-        raise ValueError(f"obs_space needs exactly one field under 'actions', not {list(names)}")
-    actions = _frames(episode[names[0]], False, seq_idx, window_size).float()
-    for key in action_keys(transforms, names[0]):
+    check_action_fields(names)
+    stored = episode[names[0]]
+    if len(names) > 1:
+        parts = [_vectors(name, episode, observation_space) for name in names]
+        stored = torch.cat(parts, dim=1) if torch.is_tensor(stored) else np.concatenate(parts, axis=1)
+    actions = _frames(stored, False, seq_idx, window_size).float()
+    for key in action_keys(transforms, names):
         if key != "actions" or runs_on_batches(transforms[key]):
             actions = transforms[key](actions)
         elif not (seq_idx or window_size):
-            result = transforms[key]((episode[names[0]], episode.get("robot_obs")))
+            result = transforms[key]((stored, episode.get("robot_obs")))
             actions = (
                 result if torch.is_tensor(result) else _frames(np.asarray(result), False, 0, 0)
             ).float()

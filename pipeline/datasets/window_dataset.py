@@ -26,7 +26,7 @@ from playshards.pipeline.reading.stored_frames import StoredFrames
 from playshards.pipeline.transforms.keys import Transforms, bound_transforms
 from playshards.pipeline.windows.episodes import EpisodeChoice, chosen_episodes, held_out_episodes
 from playshards.pipeline.windows.indexing import StartRules, index_windows
-from playshards.pipeline.windows.outputs import Outputs
+from playshards.pipeline.windows.outputs import Outputs, check_action_fields
 from playshards.pipeline.windows.spec import WindowSpec
 from playshards.pipeline.windows.subsets import Subset
 from playshards.shard_tools import ranges
@@ -59,8 +59,9 @@ class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):
 
     Args:
         datasets_dir: A split's shard folder or URL, such as "shards/training".
-        obs_space: Lists of fields under "rgb_obs", "depth_obs", "state_obs", "actions" (exactly one) and
-            "extra". By default the cameras, state and actions are judged by their names and shapes.
+        obs_space: Lists of fields under "rgb_obs", "depth_obs", "state_obs", "actions" and "extra".
+            "actions" has one field, or the parts of one action, which are joined. By default the cameras,
+            state and actions are judged by their names and shapes.
         proprio_state: "keep_indices" lists the column slices of `robot_obs` to keep. "normalize": False skips
             the state's transforms, and "normalize_robot_orientation": False skips them for the columns in the
             slice "robot_orientation_idx".
@@ -191,8 +192,8 @@ class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):
             split, self.observation_space, offsets or {}, self.max_window_size, "actions" in transforms,
             self._aliases,
         )  # fmt: skip
-        if obs_space is not None and len(actions) != 1:
-            raise ValueError(f"obs_space needs exactly one field under 'actions', not {list(actions)}")
+        if obs_space is not None:
+            check_action_fields(actions)
         self.relative_actions = (
             any(map(is_relative, actions)) if relative_actions is None else relative_actions
         )

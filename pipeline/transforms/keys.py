@@ -14,6 +14,7 @@ from playshards.shard_tools.errors import listed
 from playshards.shard_tools.format.split import Split
 
 Transforms = Mapping[str, Callable[[Any], Any]]
+Loaded = Mapping[str, Sequence[str]]  # the fields of each group
 
 GROUPS = ("rgb_obs", "depth_obs", "state_obs", "actions", "extra")
 
@@ -30,15 +31,30 @@ def transform_for(transforms: Transforms | None, name: str, group: str) -> Calla
     return transforms.get(name if name in transforms else group) if transforms else None
 
 
-def action_keys(transforms: Transforms, name: str) -> list[str]:
-    """The keys whose transforms an action field gets, in their order."""
-    return [key for key in dict.fromkeys(("actions", name)) if transforms.get(key) is not None]
+def extra_key(transforms: Transforms, name: str, loaded: Loaded) -> str:
+    """The key of an extra field's transform."""
+    return name if name in transforms and not _spoken_for(name, loaded) else "extra"
 
 
-def standing_still(transforms: Transforms, name: str, width: int) -> torch.Tensor:
+def _spoken_for(name: str, loaded: Loaded) -> bool:
+    """Whether an extra field's name is also a group's, or that of a field in another group."""
+    return name in (*GROUPS, "language") or any(name in loaded[group] for group in loaded if group != "extra")
+
+
+def action_keys(transforms: Transforms, fields: Sequence[str]) -> list[str]:
+    """The keys whose transforms the actions get, in their order."""
+    keys = [key for key in dict.fromkeys(("actions", *fields)) if transforms.get(key) is not None]
+    if len(fields) > 1 and set(keys) - {"actions"}:
+        raise ValueError(
+            f'the parts of an action are joined first: move the transform of {keys[-1]!r} to "actions"'
+        )
+    return keys
+
+
+def standing_still(transforms: Transforms, fields: Sequence[str], width: int) -> torch.Tensor:
     """What the normalisers make of a relative action of zero."""
     action = torch.zeros(1)
-    for key in action_keys(transforms, name):
+    for key in action_keys(transforms, fields):
         for step in _steps(transforms[key]):
             if isinstance(step, Normalizer):
                 action = step.scaled(action.expand(max(len(action), *map(np.size, step.centre_and_scale()))))
@@ -50,38 +66,40 @@ def standing_still(transforms: Transforms, name: str, width: int) -> torch.Tenso
     )
 
 
-def bound_transforms(transforms: Transforms, loaded: Mapping[str, Sequence[str]], split: Split) -> Transforms:
+def bound_transforms(transforms: Transforms, loaded: Loaded, split: Split) -> Transforms:
     """Check `transforms` against the fields loaded in each group, and give statistics to bare normalisers.
 
     The result is `transforms` itself unless a normaliser needed them.
     """
     _warn_of_unknown_keys(transforms, loaded, split)
     fitted = {}
-    for group, names in loaded.items():
-        for name in names:
-            elsewhere = group == "extra" and any(name in loaded[other] for other in loaded if other != group)
-            own = name if name in transforms and not elsewhere else group
-            for key in action_keys(transforms, name) if group == "actions" else [own]:
-                transform = transforms.get(key)
-                if transform is not None and not callable(transform):
-                    raise TypeError(
-                        f"transforms[{key!r}] must be callable, not {transform!r}. "
-                        "Join steps with Compose, and give configurations to build_transforms"
-                    )
-                like_calvin = key == name and group not in ("actions", "extra")
-                if wanting := [step for step in _steps(transform) if _wants_statistics(step, like_calvin)]:
-                    if group == "actions":
-                        _refuse_after_relative_actions(transforms, name)
-                    steps = {id(step): _fitted(step, name, split) for step in wanting}
-                    if elsewhere:
-                        raise ValueError(
-                            f"{wanting[0]} under 'extra' cannot serve {name!r}: give it arguments"
-                        )
-                    fitted[key if group == "actions" else name] = _with_steps(transform, steps)
+    for group, key, fields in _uses(transforms, loaded):
+        transform = transforms.get(key)
+        if transform is not None and not callable(transform):
+            raise TypeError(
+                f"transforms[{key!r}] must be callable, not {transform!r}. "
+                "Join steps with Compose, and give configurations to build_transforms"
+            )
+        like_calvin = key in fields and group not in ("actions", "extra")
+        if wanting := [step for step in _steps(transform) if _wants_statistics(step, like_calvin)]:
+            own_key = key if group == "actions" else fields[0]
+            _check_can_be_fitted(group, own_key, transforms, loaded)
+            fitted[own_key] = _with_steps(
+                transform, {id(step): _fitted(step, fields, split) for step in wanting}
+            )
     return {**transforms, **fitted} if fitted else transforms
 
 
-def _warn_of_unknown_keys(transforms: Transforms, loaded: Mapping[str, Sequence[str]], split: Split) -> None:
+def _uses(transforms: Transforms, loaded: Loaded) -> Iterator[tuple[str, str, Sequence[str]]]:
+    """Each group, key and fields such that the key's transform is applied to these fields."""
+    for group in ("rgb_obs", "depth_obs", "state_obs"):
+        yield from ((group, name if name in transforms else group, [name]) for name in loaded[group])
+    yield from (("extra", extra_key(transforms, name, loaded), [name]) for name in loaded["extra"])
+    if loaded["actions"]:
+        yield from (("actions", key, loaded["actions"]) for key in action_keys(transforms, loaded["actions"]))
+
+
+def _warn_of_unknown_keys(transforms: Transforms, loaded: Loaded, split: Split) -> None:
     useful = [*(name for names in loaded.values() for name in names), *GROUPS, "language"]
     known = {*useful, *split.fields}
     if known & _CALVIN_FIELDS:
@@ -117,19 +135,20 @@ def _wants_statistics(step: Any, like_calvin: bool) -> bool:
     return step.lacks_statistics or step.candidates is not None
 
 
-def _refuse_after_relative_actions(transforms: Transforms, name: str) -> None:
-    if any(isinstance(step, RelativeActions) for step in _steps(transforms.get("actions"))):
-        raise ValueError(
-            f"the statistics of {name!r} do not describe what RelativeActions makes of it: "
-            "give the normaliser its arguments"
-        )
+def _check_can_be_fitted(group: str, key: str, transforms: Transforms, loaded: Loaded) -> None:
+    if group == "actions" and any(
+        isinstance(step, RelativeActions) for step in _steps(transforms.get(group))
+    ):
+        raise ValueError("no statistics describe what RelativeActions gives: give the normaliser arguments")
+    if group == "extra" and _spoken_for(key, loaded):
+        raise ValueError(f'{key!r} also names something else: give the normaliser under "extra" arguments')
 
 
-def _fitted(step: Normalizer, name: str, split: Split) -> Normalizer:
+def _fitted(step: Normalizer, fields: Sequence[str], split: Split) -> Normalizer:
     if step.candidates is None and split.manifest.split == "validation":
         warnings.warn(
-            f"{step} for {name!r} takes the statistics of the validation split. "
+            f"{step} for {listed(fields)} takes the statistics of the validation split. "
             "To normalise as in training, pass the training dataset's `transforms`",
             stacklevel=5,
         )
-    return step.fitted(split.statistics if step.candidates is None else step.candidates, name)
+    return step.fitted(split.statistics if step.candidates is None else step.candidates, *fields)

@@ -32,15 +32,17 @@ class Normalizer(FixedTransform):
     def lacks_statistics(self) -> bool:
         return getattr(self, self.STATISTICS[0]) is None
 
-    def fitted(self: Self, statistics: Statistics, name: str) -> Self:
-        """A copy with the statistics of one field."""
-        kind = type(self).__name__
-        if name not in statistics:
-            raise ValueError(f"{kind} needs arguments for {name!r}: only vectors have statistics")
-        values: dict[str, Any] = {key: statistics[name][key] for key in self.STATISTICS}
+    def fitted(self: Self, statistics: Statistics, *fields: str) -> Self:
+        """A copy with the statistics of these fields, side by side."""
+        kind, names = type(self).__name__, " and ".join(map(repr, fields))
+        if not all(name in statistics for name in fields):
+            raise ValueError(f"{kind} needs arguments for {names}: only vectors have statistics")
+        values: dict[str, Any] = {
+            key: [column for name in fields for column in statistics[name][key]] for key in self.STATISTICS
+        }
         if not np.isfinite(list(values.values())).all():
             warnings.warn(
-                f"{name!r} holds NaN or infinity, and so will {kind}: give it arguments", stacklevel=2
+                f"{kind} will give NaN, as {names} is not all finite: give it arguments", stacklevel=2
             )
         return replace(self, **values)
 

@@ -93,7 +93,7 @@ def chosen_episodes(split: Split, choice: EpisodeChoice | None, lang_folder: str
         return np.ones(count, bool)
     if callable(choice):
         catalogue = _Catalogue(split, lang_folder)
-        episodes = (Episode(n, *span, _catalogue=catalogue) for n, span in enumerate(split.episodes.tolist()))
+        episodes = (Episode(n, a, b, catalogue) for n, (a, b) in enumerate(split.episodes.tolist()))
         return np.array([_answer(choice, episode) for episode in episodes], bool)
     numbers = whole_numbers("episodes", choice, "episode numbers, or a function of an episode")
     if len(unknown := numbers[(numbers < 0) | (numbers >= count)]):

@@ -6,6 +6,7 @@ from typing import Any
 
 from playshards.pipeline.windows.offsets import WINDOW, Layout
 from playshards.shard_tools.errors import ShardError, listed
+from playshards.shard_tools.format.field_roles import ACTION_NAMES
 from playshards.shard_tools.format.split import Split
 
 STATE_INFO = ("robot_obs", "scene_obs")
@@ -43,7 +44,6 @@ class Outputs:
         aliases: Mapping[str, str],
     ) -> None:
         self.names = names = _checked_names(split, obs_space, aliases)
-        self.processed = {name for group in _GROUPS if group != "extra" for name in names[group]}
         given = {name: Layout.parse(value, name, max_size) for name, value in offsets.items()}
         allowed = [
             *_GROUPS,
@@ -75,6 +75,10 @@ class Outputs:
             self.reads += [output for output in dict.fromkeys(found) if output not in self.reads]
             return found
 
+        if len(names["actions"]) > 1 and (parts := set(names["actions"]) & set(given)):
+            raise ValueError(
+                f'the parts of an action share their offsets: move those of {listed(parts)} to "actions"'
+            )
         self.images = {
             group: [outputs([name], name, group)[0] for name in names[group]] for group in IMAGE_GROUPS
         }
@@ -100,6 +104,14 @@ class Outputs:
         images = {output.name: output for outputs in self.images.values() for output in outputs}
         named = images | {name: outputs[0] for name, outputs in groups.items() if outputs}
         return named | {f"extra/{o.field}" if o.field in named else o.field: o for o in self.extra}
+
+
+def check_action_fields(names: Sequence[str]) -> None:
+    """Several fields are joined, which makes sense for the parts of an action but not for two whole ones."""
+    if not names or len(set(names) & set(ACTION_NAMES)) > 1:
+        raise ValueError(
+            f"obs_space needs exactly one action under 'actions', whole or in parts, not {list(names)}"
+        )
 
 
 def _checked_names(

@@ -173,7 +173,13 @@ def test_a_cast_that_loses_whole_numbers_warns(tmp_path, group, values):
 @pytest.mark.parametrize("alone", [False, True])
 def test_the_process_functions_give_the_datasets_shapes(tmp_path, alone):
     shapes = {
-        "rgb_obs": {"grey": (8, 9), "first": (3, 8, 9), "last": (8, 9, 3), "one": (8, 9, 1)},
+        "rgb_obs": {
+            "grey": (8, 9),
+            "first": (3, 8, 9),
+            "last": (8, 9, 3),
+            "one": (8, 9, 1),
+            "stack": (9, 12, 12),
+        },
         "depth_obs": {"channel": (1, 8, 9), "depth_static": (8, 9), "trailing": (8, 9, 1)},
     }
     random = np.random.default_rng(0)

@@ -67,3 +67,13 @@ def test_bad_keywords_are_refused_at_construction(shards, keywords, message):
 def test_a_ready_dataset_takes_no_dataset_keywords(shards):
     with pytest.raises(ValueError, match="a dataset already"):
         data_module(WindowDataset(shards / "training"), min_window_size=3)
+
+
+def test_other_names_for_the_splits(shards, short_shards, tmp_path):
+    (tmp_path / "train").symlink_to(shards / "training")
+    (tmp_path / "val").symlink_to(short_shards)
+    data = data_module(tmp_path)
+    assert (len(data.train_datasets["vis"]), len(data.val_datasets["vis"])) == (682, 69)
+    assert len(data_module(short_shards).train_datasets["vis"]) == 69
+    with pytest.raises(playshards.ShardError, match="holdout"):
+        data_module(short_shards).val_dataloader()

@@ -5,7 +5,15 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from playshards import ShardError, ShardWriter, WindowDataset, WindowLoader, WindowStream, collate
+from playshards import (
+    ShardError,
+    ShardWriter,
+    WindowDataset,
+    WindowLoader,
+    WindowStream,
+    collate,
+    process_actions,
+)
 from playshards import transforms as t
 from tests.datasets import assert_same
 
@@ -78,3 +86,25 @@ def test_a_field_in_two_groups_stays_as_stored_under_extra(windows):
 def test_an_unknown_extra_is_refused(windows):
     with pytest.raises(ShardError, match=r"no field 'reward'. It has: .*next\.reward"):
         windows(["reward"])
+
+
+def test_an_extra_named_like_a_group_stays_as_stored(shards):
+    obs_space = {"actions": ["rel_actions"], "extra": ["actions"]}
+    dataset = WindowDataset(shards / "training", obs_space, transforms={"actions": t.NormalizeVector()})
+    assert np.array_equal(dataset[0]["extra"]["actions"][0], dataset.split.read("actions", 5200))
+
+
+def test_the_parts_of_an_action_are_joined(windows):
+    folder, obs_space = windows().abs_datasets_dir, {"actions": ["action", "obs/grip"]}
+    joined = torch.from_numpy(np.column_stack([FIELDS["action"], FIELDS["obs/grip"]])).float()
+    expected = joined[[*range(18), 17, 17]]
+    expected[18:, :2] = 0
+    keywords = {"max_window_size": 20, "relative_actions": True}
+    assert_same(WindowDataset(folder, obs_space, **keywords)[0, 18]["actions"], expected)
+    assert_same(process_actions(FIELDS, obs_space, {"actions": lambda pair: -pair[0]})["actions"], -joined)
+    scaled = WindowDataset(folder, obs_space, transforms={"actions": t.NormalizeMinMax()}, **keywords)
+    assert scaled.transforms["actions"].max == pytest.approx(joined.amax(0))
+    torch.testing.assert_close(scaled.transforms["actions"].inverse(scaled[0, 18]["actions"]), expected)
+    for keyword in ({"transforms": {"obs/grip": abs}}, {"offsets": {"obs/grip": [0]}}):
+        with pytest.raises(ValueError, match=r"parts of an action.*obs/grip"):
+            WindowDataset(folder, obs_space, **keyword)
