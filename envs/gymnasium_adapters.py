@@ -40,10 +40,19 @@ def translate_space(space: Any, library: Any) -> Any:
 
 
 class FromGymnasium(gym.Wrapper):
-    """Give a Gymnasium or gym 0.26 environment the calls that our wrappers use.
+    """Gives a Gymnasium or gym 0.26 environment the calls that our wrappers use.
 
     `done` is `terminated or truncated`, and `info["TimeLimit.truncated"]` tells which. Keywords of
     `reset` other than `seed` travel as its options. The info of the last reset is in `reset_info`.
+
+    Args:
+        env: An environment whose `reset` returns two values and whose `step` returns five.
+
+    Raises:
+        TypeError: One of its spaces has no counterpart in gym.
+
+    Example:
+        obs = FromGymnasium(gymnasium.make("CartPole-v1")).reset(seed=0)
     """
 
     def __init__(self, env: Any) -> None:
@@ -65,11 +74,20 @@ class FromGymnasium(gym.Wrapper):
 
 
 class ToGymnasium(gymnasium.Env):
-    """Present a finished stack as a Gymnasium environment.
+    """Presents a finished stack of wrappers as a Gymnasium environment.
 
     Observations become what their spaces describe: tensors turn into arrays and named tuples into
     tuples, and empty groups (`depth_obs` without depth cameras) are left out, as Gymnasium demands.
     The `options` of `reset` become keywords of the stack's `reset`.
+
+    Args:
+        env: An environment whose `step` returns four values, and which declares both spaces.
+
+    Raises:
+        TypeError: A space is missing, or has no counterpart in Gymnasium.
+
+    Example:
+        obs, info = ToGymnasium(PlayTableEnv()).reset(seed=0)
     """
 
     def __init__(self, env: Any) -> None:

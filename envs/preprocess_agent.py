@@ -12,10 +12,22 @@ NORM_TYPES = ("zero_mean", "imagenet")
 
 
 class PreprocessAgent:
-    """Hand `pose_agent` float32 inputs, with values under keys that contain "rgb" rescaled.
+    """Hands a YARR-style agent float32 inputs, and summarises them. The caller's dicts are never modified.
 
-    "zero_mean" maps 0..255 to -1..1. "imagenet" maps it to 0..1 and, despite its name, subtracts
-    no mean. The caller's dicts and tensors are never modified.
+    `build`, `reset`, `act_summaries`, `load_weights` and `save_weights` pass through.
+
+    Args:
+        pose_agent: The agent to wrap.
+        norm_rgb: Whether values under keys that contain "rgb" are rescaled.
+        norm_type: "zero_mean" maps 0..255 to -1..1. "imagenet" maps it to 0..1 and, despite its name,
+            subtracts no mean.
+
+    Raises:
+        ValueError: `norm_type` is neither.
+        TypeError: An input is not numeric.
+
+    Example:
+        result = PreprocessAgent(agent).act(0, {"front_rgb": image, "low_dim_state": state})
     """
 
     def __init__(self, pose_agent: Any, norm_rgb: bool = True, norm_type: str = "zero_mean") -> None:
@@ -32,6 +44,7 @@ class PreprocessAgent:
         return self._pose_agent.build(training, device)
 
     def update(self, step: int, replay_sample: Mapping[str, Any]) -> Any:
+        """Drop axis 1 where it has length 1 and is not the last, normalise, and call the inner agent."""
         sample = {
             key: value[:, 0] if value.ndim > 2 and value.shape[1] == 1 else value
             for key, value in self._normalised(replay_sample).items()
@@ -40,6 +53,7 @@ class PreprocessAgent:
         return self._pose_agent.update(step, sample)
 
     def act(self, step: int, observation: Mapping[str, Any], deterministic: bool = False) -> Any:
+        """Normalise, call the inner agent, and mark its result as no demonstration."""
         result = self._pose_agent.act(step, self._normalised(observation), deterministic)
         result.replay_elements["demo"] = False
         return result

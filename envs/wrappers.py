@@ -34,9 +34,17 @@ class FourValueWrapper(gym.Wrapper):
 
 
 class WarpFrame(FourValueWrapper):
-    """Turn RGB frames into grey 84x84x1 ones.
+    """Turns RGB frames into grey ones of shape (84, 84, 1) and dtype uint8, by OpenCV's area resize.
 
-    Over a simulator with CALVIN's observations, `camera` (such as "rgb_static") picks the frame.
+    Args:
+        env: An environment whose observations are uint8 frames (H, W, 3), or CALVIN's dicts.
+        camera: For CALVIN's dicts, the image to take, such as "rgb_static".
+
+    Raises:
+        ValueError: An observation lacks that camera, or is not such a frame.
+
+    Example:
+        frame = WarpFrame(PlayTableEnv(["static"]), camera="rgb_static").reset()
     """
 
     SIZE = 84
@@ -73,7 +81,19 @@ class WarpFrame(FourValueWrapper):
 
 
 class FrameStack(FourValueWrapper):
-    """Join the last `k` frames on the last axis, oldest first. Each observation is a new array."""
+    """Joins the last frames on the last axis, oldest first. Each observation is a new array.
+
+    Args:
+        env: An environment whose observation space is a Box with at least one axis.
+        k: How many frames. `reset` fills them all with the first.
+
+    Raises:
+        TypeError: The observation space is another kind.
+        ValueError: `k` is not a positive whole number.
+
+    Example:
+        frames = FrameStack(WarpFrame(PlayTableEnv(), camera="rgb_static"), 4).reset()  # (84, 84, 4)
+    """
 
     def __init__(self, env: Any, k: int) -> None:
         super().__init__(env)
@@ -105,7 +125,18 @@ class FrameStack(FourValueWrapper):
 
 
 class ActionRepeatWrapper(FourValueWrapper):
-    """Repeat each action `num_repeat` times, or until the episode ends, and sum the rewards."""
+    """Repeats each action, sums the rewards, and returns the last observation and info.
+
+    Args:
+        env: An environment whose `step` returns four values.
+        num_repeat: How often an action is taken, unless the episode ends first.
+
+    Raises:
+        ValueError: `num_repeat` is not a positive whole number.
+
+    Example:
+        at_ten_hertz = ActionRepeatWrapper(PlayTableEnv(), 3)
+    """
 
     def __init__(self, env: Any, num_repeat: int = 3) -> None:
         super().__init__(env)
@@ -128,7 +159,14 @@ class TrialState(NamedTuple):
 
 
 class TrialStateWrapper(FourValueWrapper):
-    """Give a plain environment the (observation, prev_reward, done) states of MultiEpisodeWrapper."""
+    """Turns observations into the named tuples (observation, prev_reward, done) of MultiEpisodeWrapper.
+
+    Args:
+        env: An environment whose `step` returns four values.
+
+    Example:
+        assert TrialStateWrapper(PlayTableEnv([])).reset().prev_reward == 0
+    """
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)
@@ -146,11 +184,21 @@ class TrialStateWrapper(FourValueWrapper):
 
 
 class MultiEpisodeWrapper(FourValueWrapper):
-    """An RL^2 trial: `episodes_per_trial` inner episodes make one outer episode.
+    """An RL^2 trial: several inner episodes make one outer episode.
 
-    States must be named tuples with `prev_reward` and `done`. When an inner episode ends, the state
-    returned is the next one's first, with the last `prev_reward` and `done=True`. Every inner reset
-    gets the arguments of the trial's reset, apart from `seed`.
+    When an inner episode ends, the state returned is the next one's first, with the last `prev_reward`
+    and `done=True`. Every inner reset gets the arguments of the trial's reset, apart from `seed`.
+
+    Args:
+        env: An environment whose states are named tuples with `prev_reward` and `done`.
+        episodes_per_trial: The inner episodes after which the outer `done` is true.
+
+    Raises:
+        TypeError: A state is not such a tuple.
+        ValueError: `episodes_per_trial` is not a positive whole number.
+
+    Example:
+        trials = MultiEpisodeWrapper(TrialStateWrapper(FromGymnasium(gymnasium.make("CartPole-v1"))), 2)
     """
 
     def __init__(self, env: Any, episodes_per_trial: int = 2) -> None:

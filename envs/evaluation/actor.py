@@ -36,8 +36,8 @@ class Actor:
     @torch.no_grad()
     def act(self, looks: Mapping[int, Look]) -> list[np.ndarray]:
         """A chunk of shape (T, A) for each row. A plain policy is given one row at a time."""
-        inputs = [self._inputs(row, look) for row, look in looks.items()]
         try:
+            inputs = [self._inputs(row, look) for row, look in looks.items()]
             outputs = (self._call_batched if self.policies.batched else self._call_plain)(looks, inputs)
         except Exception as error:
             place = traceback.extract_tb(error.__traceback__)[-1]

@@ -2,6 +2,7 @@
 
 import contextlib
 from pathlib import Path
+from typing import Any
 
 from playshards.envs.calvin_simulator import CONFIG
 from playshards.pipeline.datasets.local_files import local_files
@@ -13,24 +14,26 @@ from playshards.shard_tools.storage.folder import MissingFileError
 from playshards.shard_tools.storage.locations import Location, is_url, join, shown
 
 
-def configuration_and_goals(dataset: Location, lang_folder: str | None) -> tuple[Path, Goals]:
-    """A local folder with the split's `.hydra`, and its embeddings.npy. Of several splits, validation's."""
-    split, name = _find_split(dataset), lang_folder or DEFAULT_SET
+def configuration_folder(split: Split | Path) -> Path:
+    """A local folder with the split's `.hydra`."""
+    return split if isinstance(split, Path) else split.store.folder or local_files(split, DEFAULT_SET)
+
+
+def stored_goals(split: Split | Path, lang_folder: str | None, window_dataset: Any) -> Goals:
+    """The embeddings.npy of the set asked for, or else of the set that the policy was trained on."""
+    name = lang_folder or getattr(window_dataset, "lang_folder", DEFAULT_SET)
     goals: Goals = {}
     if isinstance(split, Split):
-        folder = split.store.folder or local_files(split, name)
         goals = split.goals(name) if name in split.annotation_sets else {}
-    else:
-        folder, path = split, split / name / GOALS_FILE
-        if path.exists():
-            goals = goals_from_calvin(load_npy(path.read_bytes(), str(path)), str(path))
+    elif (path := split / name / GOALS_FILE).exists():
+        goals = goals_from_calvin(load_npy(path.read_bytes(), str(path)), str(path))
     if lang_folder and not goals:
-        raise ValueError(f"{folder} has no {lang_folder}/{GOALS_FILE}")
-    return folder, goals
+        raise ValueError(f"The dataset has no {lang_folder}/{GOALS_FILE}")
+    return goals
 
 
-def _find_split(dataset: Location) -> Split | Path:
-    """Shards, or else a folder that was never converted."""
+def find_split(dataset: Location) -> Split | Path:
+    """Shards, or else a folder that was never converted. Of several splits, it takes validation."""
     for place in (join(dataset, "validation"), dataset):
         if is_url(place) or (Path(place) / MANIFEST).exists():
             with contextlib.suppress(MissingFileError):

@@ -23,7 +23,7 @@ from playshards.envs.arguments import checked_count
 from playshards.envs.evaluation.actor import Actor
 from playshards.envs.evaluation.benchmarks import benchmark_of
 from playshards.envs.evaluation.chain import Chain
-from playshards.envs.evaluation.dataset_files import configuration_and_goals
+from playshards.envs.evaluation.dataset_files import configuration_folder, find_split, stored_goals
 from playshards.envs.evaluation.goals import Goal, goals_of_chains
 from playshards.envs.evaluation.player import Episode, Player, Rules
 from playshards.envs.evaluation.policies import Policies
@@ -80,6 +80,7 @@ def evaluate(
         chains_file: An `eval_sequences.json` to read the chains from.
         sentences: A YAML or JSON file of sentences by task or by chain, in place of the dataset's.
         lang_folder: The annotation set whose embeddings.npy has the sentences and their embeddings.
+            By default that of `window_dataset`, or else "lang_annotations".
         processes: Simulators, each in a process of its own. With 0, one runs in the caller's process.
         batch_size: Rows per call of a batched policy, at most `processes`. By default a call takes
             the rows that are ready, after waiting for more as long as the last call took.
@@ -126,13 +127,14 @@ def evaluate(
     device = torch.device("cuda", gpu) if device.type == "cuda" else device
 
     # What can be refused without the policy comes first, since a policy may take minutes to load.
-    folder, stored_goals = configuration_and_goals(dataset, lang_folder)
-    benchmark = benchmark_of(folder)
+    split = find_split(dataset)
+    benchmark = benchmark_of(configuration_folder(split))
     chains = chosen_chains(benchmark, chains, chains_file)
-    goals = goals_of_chains(chains, stored_goals or benchmark.own_goals(), sentences)
 
     with keeping_global_generators(), contextlib.closing(Policies(policy, policy_options, seed)) as policies:
         batch_size = policies.checked_batch_size(batch_size, rows)
+        stored = stored_goals(split, lang_folder, policies.window_dataset) or benchmark.own_goals()
+        goals = goals_of_chains(chains, stored, sentences)
         cameras = chosen_cameras(benchmark, cameras, policies.window_dataset)
         use_egl = bool(cameras or videos) and _start_egl(use_egl, benchmark.config, gpu)
         renderer = f"EGL on {egl.driver_name()}" if use_egl else "CPU"
@@ -203,6 +205,11 @@ def _digest(chains: Sequence[Chain], goals: list[list[Goal]], config: dict[str, 
 def _tell_of_resuming(done: int, total: int, out: File | None, rules: Rules, progress: bool) -> None:
     if done and progress:
         tqdm.write(f"{done} of {total} chains are kept from the earlier run in {out}.", sys.stderr)
+    elif 0 < done == total:
+        warnings.warn(
+            f"{out} has all these chains already, so the policy is not run. New weights need a new folder.",
+            stacklevel=3,
+        )
     if rules.sequential and 0 < done < total:
         warnings.warn(
             f"This sequential run resumes at chain {done} in a new simulator, so it can differ from "

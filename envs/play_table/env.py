@@ -53,8 +53,23 @@ class PlayTableEnv(gym.Env):
     """A Panda at a table with a slider, a drawer, a button, a switch, two lights and three blocks.
 
     It shares CALVIN's interface, not its geometry or tasks: scores are not comparable with CALVIN's.
-    Only the `cameras` named are rendered, on the CPU unless `use_egl`. The reward is always 0 and
-    episodes never end; judge success with `task_solved`.
+    Observations have `rgb_obs` (uint8, H x W x 3), `depth_obs` (float32 metres, H x W), `robot_obs`
+    (15 float64) and `scene_obs` (24 float64). The reward is always 0 and episodes never end; judge
+    success with `task_solved`.
+
+    Args:
+        cameras: Which of "static" (200 x 200) and "gripper" (84 x 84) to render.
+        use_egl: Render through EGL instead of on the CPU. One table per process can.
+        show_gui: Open PyBullet's window.
+        seed: Seeds the random scenes.
+
+    Raises:
+        ValueError: A camera is unknown, or a state or action has the wrong length or is not finite.
+        RuntimeError: EGL cannot render here.
+
+    Example:
+        with PlayTableEnv(["gripper"], seed=0) as env:
+            obs, reward, done, info = env.step([0, 0, 1, 0, 0, 0, 1])
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": layout.CONTROL_HZ}  # noqa: RUF012
@@ -118,6 +133,7 @@ class PlayTableEnv(gym.Env):
         return self.get_obs(), 0.0, False, self.get_info()
 
     def get_obs(self) -> dict[str, Any]:
+        """Render the cameras and read both state vectors."""
         images = {name: photograph(self._bullet, name, self._robot, self._hardware) for name in self.cameras}
         return {
             "rgb_obs": {f"rgb_{name}": rgb for name, (rgb, _) in images.items()},
@@ -127,6 +143,7 @@ class PlayTableEnv(gym.Env):
         }
 
     def get_info(self) -> dict[str, Any]:
+        """The robot's and the scene's state by name, which `task_solved` compares."""
         state = self._robot.state().tolist()
         robot_info = {
             "tcp_pos": tuple(state[:3]),

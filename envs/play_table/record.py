@@ -76,11 +76,30 @@ def record(
     use_egl: bool = False,
     progress: bool = False,
 ) -> dict[str, int]:
-    """Write `dest/training` and `dest/validation`, and return each one's number of annotations.
+    """Record scripted, annotated play in CALVIN's npz layout.
 
-    Episodes have `frames` frames each. `noise` is the standard deviation added to the scripted
-    relative actions. The data depends on `seed`, never on `jobs`. Splits that exist are never
-    touched, and the new ones appear only when both are complete.
+    Args:
+        dest: Gets `training` and `validation`, which appear only when both are complete.
+        episodes: Training episodes.
+        validation_episodes: Validation episodes; with 0 there is no such split.
+        frames: Frames per episode. A task and the move to the next take about 60.
+        cameras: The cameras to record, each with depth.
+        tasks: The tasks to play, by default all eleven.
+        noise: The standard deviation added to the scripted relative actions.
+        seed: The data depends on it, and never on `jobs`.
+        jobs: Episodes to record at once.
+        use_egl: Render through EGL instead of on the CPU.
+        progress: Show a progress bar, if on a terminal.
+
+    Returns:
+        Each split's number of annotations.
+
+    Raises:
+        FileExistsError: `dest` has such a split already. It is left untouched.
+        ValueError: A count, camera or task is invalid.
+
+    Example:
+        record("play", episodes=4, cameras=["gripper"], jobs=2)
     """
     dest = Path(dest).absolute()
     counts = checked_count("episodes", episodes), checked_count("validation_episodes", validation_episodes, 0)

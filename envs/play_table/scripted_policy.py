@@ -103,12 +103,19 @@ class ScriptedPolicy:
 
     It takes the simulator's own observations, or a CalvinEnvWrapper's if its dataset has
     `state_obs=["robot_obs", "scene_obs"]` and leaves both as they are.
+
+    Raises:
+        ValueError: The task is unknown, or the observation does not hold the true state.
+
+    Example:
+        env.step(ScriptedPolicy().step(env.get_obs(), {"task": "open_drawer"}))
     """
 
     def reset(self, rows: Sequence[int] | None = None) -> None:
         """There is no memory to clear. Taking `rows` lets `evaluate` call this policy in batches."""
 
     def step(self, obs: dict[str, Any], goal: dict[str, Any]) -> np.ndarray:
+        """The next action as float64: (7,) for one task, or (B, 7) for a list of them."""
         robots, scenes = _true_states(obs)
         if isinstance(goal["task"], str):
             return scripted_action(robots[0], scenes[0], goal["task"])

@@ -97,5 +97,17 @@ def find_task(name: str) -> Task:
 
 
 def task_solved(start_info: Info, info: Info, task: str) -> bool:
-    """Whether `task` was done on a PlayTableEnv between two results of its `get_info()`."""
+    """Whether a task was done on a PlayTableEnv between two moments.
+
+    Args:
+        start_info: Its `get_info()` when the task began.
+        info: Its `get_info()` now.
+        task: A name such as "open_drawer".
+
+    Raises:
+        ValueError: The table has no such task. The message lists those it has.
+
+    Example:
+        solved = task_solved(start_info, env.get_info(), "open_drawer")
+    """
     return bool(find_task(task).solved(start_info, info))

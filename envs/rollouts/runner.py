@@ -23,13 +23,21 @@ from playshards.pipeline.ordering.ranks import resolve_rank
 
 
 class RolloutRunner:
-    """Runs policies in `processes` simulator processes, which stay up between runs until `close()`.
+    """Runs policies on single tasks in simulator processes, which stay up between runs until `close()`.
 
-    `make_env()` builds an environment, usually a CalvinEnvWrapper, and may be a lambda. `success` is
-    called as `success(start_info, info, task)` after every step, or is an instance of CALVIN's Tasks.
-    With `processes=0` everything runs in the caller's process, for debugging. A process that raises,
-    dies, or takes more than `timeout` seconds over one rollout (one step, when batched) gives a
-    RolloutError; the next run starts new processes.
+    Args:
+        make_env: Builds an environment, usually a CalvinEnvWrapper. It may be a lambda.
+        success: Called as `success(start_info, info, task)` after every step, or an instance of
+            CALVIN's Tasks.
+        processes: Simulator processes. With 0 everything runs in the caller's process, for debugging.
+        timeout: Seconds that a process may take over one rollout (one step, when batched), or None.
+
+    Raises:
+        TypeError: `make_env` or `success` cannot be called.
+
+    Example:
+        with RolloutRunner(lambda: PlayTableEnv([]), task_solved, processes=2) as runner:
+            report = runner.run(ScriptedPolicy(), starts)
     """
 
     def __init__(
@@ -65,15 +73,30 @@ class RolloutRunner:
         world_size: int | None = None,
         progress: bool = False,
     ) -> Report:
-        """Roll out `policy` from each start until it succeeds or has taken `max_steps`; return the report.
+        """Roll out a policy from each start, until it succeeds or runs out of steps.
 
-        Each process gets a copy of the policy. With `batch_size`, the policy instead stays here and is
-        called for that many environments at once. The report depends on neither the number of processes
-        nor of ranks, provided that `policy.reset()` clears the policy's memory and that its randomness
-        comes from the global generators of torch, NumPy or `random`.
+        The report depends on neither the number of processes nor of ranks, provided that `policy.reset()`
+        clears the policy's memory and that its randomness comes from the global generators.
 
-        Every rank must call this with the same starts. Under torch.distributed all get the whole report
-        and rank 0 writes `output`. Other ranks report their own share, to `<output>.rank-R-of-W.json`.
+        Args:
+            policy: Has `reset()` and `step(obs, goal)`. Each process gets a copy.
+            starts: The same list on every rank.
+            max_steps: The steps allowed for each rollout.
+            batch_size: Keep the policy in this process, and call it for this many environments at once.
+            seed: Seeds the generators of torch, NumPy and `random` for each rollout.
+            output: The JSON file to write or replace. Ranks without a process group each write their
+                share to `<output>.rank-R-of-W.json`.
+            videos: A folder for one MP4 per rollout.
+            rank: This rank, by default torch.distributed's or the launcher's.
+            world_size: The number of ranks, found likewise.
+            progress: Show a progress bar, if on a terminal.
+
+        Returns:
+            A dict with "rollouts", "successes", "success_rate", "tasks", "episodes", "settings" and
+            "complete". Under torch.distributed every rank gets the whole of it.
+
+        Raises:
+            RolloutError: A process raised, died or timed out. The next run starts new ones.
         """
         if not all(callable(getattr(policy, method, None)) for method in ("reset", "step")):
             raise TypeError(f"A policy needs reset() and step(obs, goal), got {type(policy).__name__}")
@@ -119,6 +142,7 @@ class RolloutRunner:
         return report
 
     def close(self) -> None:
+        """Stop the simulator processes."""
         self._stop()
 
     def __enter__(self) -> "RolloutRunner":

@@ -14,7 +14,19 @@ from playshards.pipeline.batching.processing import process_language
 
 @dataclass(frozen=True, eq=False)
 class Start:
-    """A state to reset to and the task to do from there. `lang` is an embedding of shape (D,)."""
+    """A state to reset to, and the task to do from there.
+
+    Attributes:
+        task: The name that the success check knows.
+        robot_obs: The robot's state, (15,).
+        scene_obs: The scene's state, (24,).
+        lang_text: The sentence that the policy is given.
+        lang: Its embedding, (D,).
+        frame: The id of the recorded frame that the state is from. The report repeats it.
+
+    Example:
+        start = Start("open_drawer", obs["robot_obs"], obs["scene_obs"], "open the drawer")
+    """
 
     task: str
     robot_obs: np.ndarray
@@ -27,10 +39,19 @@ class Start:
 def annotated_starts(
     dataset: Any, *, per_task: int | None = None, standard_goals: bool = False
 ) -> list[Start]:
-    """The first frame of each annotation of a `key="lang"` WindowDataset, in the dataset's order.
+    """The first frame of each annotation as a Start, in the dataset's order.
 
-    `per_task` keeps the first few of each task. The goal is the annotation's own sentence, or with
-    `standard_goals` its task's sentence from embeddings.npy, which CALVIN evaluates with.
+    Args:
+        dataset: A WindowDataset with `key="lang"`. Its filters and its language transform apply.
+        per_task: Keep only the first so many of each task.
+        standard_goals: Replace each annotation's sentence with its task's from embeddings.npy, which
+            CALVIN evaluates with.
+
+    Raises:
+        ValueError: The dataset has no annotations, no robot_obs or scene_obs, or no goal for a task.
+
+    Example:
+        starts = annotated_starts(WindowDataset("shards/validation", key="lang"), per_task=10)
     """
     if not dataset.with_lang:
         raise ValueError("Start states come from annotations: build the WindowDataset with key='lang'")

@@ -6,7 +6,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from playshards.envs.play_table.layout import CONTROL_HZ
+FRAMES_PER_SECOND = 30  # both simulators take a step this often
 
 
 def write_video(folder: Path, index: int, task: str, success: bool, frames: list[np.ndarray]) -> str:
@@ -16,7 +16,7 @@ def write_video(folder: Path, index: int, task: str, success: bool, frames: list
     path = folder / f"{index:05d}_{label}_{'success' if success else 'failure'}.mp4"
     height, width = frames[0].shape[:2]
     codec = cv2.VideoWriter.fourcc(*"mp4v")
-    writer = cv2.VideoWriter(str(path), cv2.CAP_FFMPEG, codec, CONTROL_HZ, (width, height))
+    writer = cv2.VideoWriter(str(path), cv2.CAP_FFMPEG, codec, FRAMES_PER_SECOND, (width, height))
     if not writer.isOpened():
         raise OSError(f"OpenCV cannot write {path}. Check that the folder is writable.")
     for frame in frames:

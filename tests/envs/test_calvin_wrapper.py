@@ -11,6 +11,7 @@ from envs import CalvinEnvWrapper, PlayTableEnv, ToGymnasium
 from pipeline import WindowDataset
 from pipeline.transforms import Compose, Normalize, NormalizeVector, Resize, ScaleImageTensor
 
+pytestmark = pytest.mark.slow
 EVERYTHING = {
     "rgb_obs": ["rgb_static", "rgb_gripper"],
     "depth_obs": ["depth_static", "depth_gripper"],

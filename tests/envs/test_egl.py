@@ -48,6 +48,7 @@ def test_each_cuda_device_gets_its_egl_device_and_our_own_choice_can_change(thre
     assert chosen == ["2", "3", "0", "2", "2"]
 
 
+@pytest.mark.slow
 def test_no_match_warns_and_uses_device_zero():
     with pytest.warns(UserWarning, match="No EGL device matches CUDA device 99"):
         CalvinEnvWrapper.set_egl_device("cuda:99")
@@ -61,11 +62,13 @@ def test_the_users_choice_is_kept(three_gpus, monkeypatch):
     assert os.environ["EGL_VISIBLE_DEVICES"] == "7"
 
 
+@pytest.mark.slow
 def test_asking_for_egl_without_a_driver_says_how_to_use_the_cpu(no_egl_driver):
     with pytest.raises(RuntimeError, match="use_egl=False"):
         PlayTableEnv(use_egl=True)
 
 
+@pytest.mark.slow
 def test_egl_sees_the_same_scene_as_the_cpu():
     if problem := egl.egl_problem():
         pytest.skip(f"EGL cannot render here: {problem}")

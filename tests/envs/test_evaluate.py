@@ -142,6 +142,19 @@ def test_a_policy_with_a_window_dataset_sees_what_the_wrapper_gives(shards):
         evaluate(shards, policy, cameras=["static"], **BRIEFLY)
 
 
+def test_embeddings_are_those_that_the_policy_was_trained_on(table, tmp_path):
+    shutil.copytree(table / "npz/validation", tmp_path / "validation")
+    goals = np.load(tmp_path / "validation/lang_annotations/embeddings.npy", allow_pickle=True).item()
+    (tmp_path / "validation/lang_short").mkdir()
+    short = {task: {**goal, "emb": goal["emb"][..., :5]} for task, goal in goals.items()}
+    np.save(tmp_path / "validation/lang_short/embeddings.npy", short)
+    policy = Fixed()
+    policy.window_dataset = WindowDataset(table / "shards/validation", lang_folder="lang_short")
+    for lang_folder, width in ((None, 5), ("lang_annotations", 384)):
+        evaluate(tmp_path, policy, lang_folder=lang_folder, **BRIEFLY)
+        assert policy.seen[-1][1]["lang"].shape == (1, width)
+
+
 def test_sentences_come_by_task_or_by_chain(shards, tmp_path):
     tasks = [each["tasks"] for each in evaluate(shards, Fixed(), **BRIEFLY)["episodes"]]
     (tmp_path / "tasks.yaml").write_text(
@@ -215,6 +228,8 @@ def test_a_folder_with_another_run_or_with_foreign_files_is_left_alone(shards, t
     evaluate(shards, Fixed, out=tmp_path / "run", **BRIEFLY)
     (tmp_path / "report.json").write_text("mine")
     before = contents()
+    with pytest.warns(UserWarning, match="the policy is not run"):
+        evaluate(shards, Fixed, out=tmp_path / "run", **BRIEFLY)
     for options, message in (
         ({"seed": 1}, "seed was 0, not 1"),
         ({"policy_options": {"action": 1}}, "options"),

@@ -34,6 +34,7 @@ def trial(env):
     ],
     ids=["table", "blind table", "table stack", "gymnasium", "gym 0.26"],
 )
+@pytest.mark.slow
 def test_stacks_pass_check_env(make_stack):
     with ToGymnasium(make_stack()) as env:
         check_env(env)

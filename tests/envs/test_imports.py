@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 import envs
 
 
@@ -9,6 +11,7 @@ def run_without_simulator_packages(code):
     return subprocess.run([sys.executable, "-c", block + code], capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_the_data_packages_and_the_agent_need_no_simulator_packages():
     result = run_without_simulator_packages(
         "from pipeline import *\nfrom shard_tools import *\nassert 'envs' not in sys.modules\n"
@@ -17,6 +20,7 @@ def test_the_data_packages_and_the_agent_need_no_simulator_packages():
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.slow
 def test_the_command_names_the_missing_extra(tmp_path):
     result = run_without_simulator_packages(
         f"from envs.__main__ import main; main(['record', {str(tmp_path)!r}])"

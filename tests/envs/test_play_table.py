@@ -94,6 +94,7 @@ def test_absolute_actions_reach_their_pose_and_work_the_gripper(env, as_quaterni
 
 
 @pytest.mark.parametrize("task", TASKS)
+@pytest.mark.slow
 def test_the_scripted_policy_solves_its_task_and_no_other(env, task):
     for _ in range(2):
         obs, start_info = reset_for(env, task), env.get_info()
@@ -102,6 +103,7 @@ def test_the_scripted_policy_solves_its_task_and_no_other(env, task):
         assert [name for name in TASKS if task_solved(start_info, info, name)] == [task]
 
 
+@pytest.mark.slow
 def test_standing_still_solves_nothing_and_moves_nothing(env):
     before, start_info = env.reset(), env.get_info()
     for _ in range(60):
@@ -111,6 +113,7 @@ def test_standing_still_solves_nothing_and_moves_nothing(env):
     np.testing.assert_allclose(after["robot_obs"][:3], before["robot_obs"][:3], atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_rollout_depends_on_neither_earlier_episodes_nor_other_tables(env):
     start = reset_for(env, "lift_red_block")
 

@@ -110,6 +110,7 @@ def test_bad_input_is_named(inner):
 @pytest.mark.parametrize(
     ("module", "owner"), [("agents/agent", "yarr.agents.agent"), ("feeds", "playshards.envs.summaries")]
 )
+@pytest.mark.slow
 def test_yarr_classes_are_used_where_they_exist_and_its_namesake_is_ignored(tmp_path, module, owner):
     path = tmp_path / "yarr" / f"{module}.py"
     path.parent.mkdir(parents=True)

@@ -11,6 +11,7 @@ from envs import PlayTableEnv, record, task_solved
 from playshards.envs.play_table.tasks import TASKS
 from shard_tools import Split
 
+pytestmark = pytest.mark.slow
 COMMAND = [sys.executable, "-m", "envs"]
 
 

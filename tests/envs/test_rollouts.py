@@ -24,6 +24,7 @@ from envs import (
 from pipeline import WindowDataset
 from playshards.envs.play_table.tasks import TASKS
 
+pytestmark = pytest.mark.slow
 STATE = {"rgb_obs": [], "depth_obs": [], "state_obs": ["robot_obs", "scene_obs"], "actions": ["rel_actions"]}
 
 
