@@ -1,7 +1,7 @@
 """The last steps of a batch: cutting it from a larger one, the user's hook, and NumPy arrays."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,17 +12,9 @@ from playshards.pipeline.batching.devices import Device, with_tensors
 Hook = Callable[[Batch], Any]
 
 
-def cut_up(batch: Batch, size: int) -> list[Batch]:
-    """Batches of `size` windows, as views of this one."""
-    firsts = range(0, len(batch["idx"]), size)
-
-    def parts(value: Any) -> Sequence[Any]:
-        if isinstance(value, dict):
-            columns = {name: parts(item) for name, item in value.items()}
-            return [{name: column[n] for name, column in columns.items()} for n in range(len(firsts))]
-        return [value[n : n + size] for n in firsts] if isinstance(value, list) else value.split(size)
-
-    return list(parts(batch))
+def sliced(batch: Batch, windows: slice) -> Batch:
+    """Some of a batch's windows, as views."""
+    return {name: sliced(v, windows) if isinstance(v, dict) else v[windows] for name, v in batch.items()}
 
 
 class Finishing:

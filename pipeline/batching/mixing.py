@@ -1,6 +1,6 @@
 """Batches from the parts of a mixture, joined into one."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,9 @@ def joined(
     sources: np.ndarray,
     batches: Mapping[int, Batch],
     bench: Workbench,
-    ready: Mapping[Path, torch.Tensor],
+    without: Collection[Path] = (),
 ) -> Batch:
-    """Sample n is the next one of `batches[sources[n]]`. The tensors in `ready` are whole already."""
+    """Sample n is the next one of `batches[sources[n]]`. The caller adds the cameras in `without`."""
     pieces: dict[Path, dict[int, Any]] = {path: {} for path in layout.leaves}
     for part, batch in batches.items():
         for path, value in leaves(batch, layout.renamed[part]):
@@ -35,10 +35,10 @@ def joined(
             texts = [text for part, own in places.items() for text in values.get(part, [""] * len(own))]
             _put(mixed, path, [texts[n] for n in back.tolist()])
             continue
-        if path in ready:
-            _put(mixed, path, ready[path])
-        elif path[0] in CAMERA_GROUPS:
-            _put(mixed, path, _images(leaf, values, places, len(sources), bench))
+        if path[0] in CAMERA_GROUPS:
+            # A list keeps a camera's place in the order of the keys.
+            images = [] if path in without else _images(leaf, values, places, len(sources), bench)
+            _put(mixed, path, images)
         else:
             stacked = torch.cat([_widened(leaf, values.get(p), len(own), bench) for p, own in places.items()])
             _put(mixed, path, stacked.index_select(0, index.to(stacked.device)))

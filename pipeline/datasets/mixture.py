@@ -86,7 +86,7 @@ class Mixture(torch.utils.data.Dataset[dict[str, Any]]):
         part = self.parts[self.layout.names[source]]
         idx = index % len(self) - int(self._ends[source]) + len(part)
         batch = _window(part, idx, int(np.random.randint(1 << 63, dtype=np.uint64)))
-        return separated(joined(self.layout, np.array([source]), {source: batch}, PLAIN, {}))[0]
+        return separated(joined(self.layout, np.array([source]), {source: batch}, PLAIN))[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         if self._weighted:

@@ -50,6 +50,10 @@ class DatasetPass:
         (request, part), is_repeat = self.plan(begin, end), self._itinerary.share.laps[begin:end] != 0
         return lambda bench: request.result(bench, part, is_repeat=is_repeat)
 
+    def horizon(self, begin: int, wanted: int) -> int:
+        """Up to which position, at most `wanted`, windows can be planned now at no cost."""
+        return self._supply.horizon(begin, wanted)
+
     def plan(self, begin: int, end: int) -> tuple[BatchRequest, slice]:
         """A request that covers these positions, and their place in it."""
         if self._planned is None or end > self._planned[0].stop:

@@ -65,7 +65,9 @@ class MixtureFeed:
             )
             for n, part in enumerate(self.parts)
         ]
-        return MixturePass(mixture.layout, blueprints, share, passes, route.begin, end)
+        return MixturePass(
+            mixture.layout, blueprints, share, passes, route.begin, end, resources.device.is_cpu
+        )
 
     def _own_legs(self, leg: Leg) -> list[Leg]:
         budgets = zip(
