@@ -31,6 +31,9 @@ class ShardDataset(WindowDataset):
     with a goal frame, those cameras are (1, C, H, W) from the future, and `future_frame_diff` says how far.
     Both hash validation sizes with "fnv1_32" by default, as the originals do.
 
+    `datasets_dir`, `obs_space`, `proprio_state`, `key`, `lang_folder`, `transforms`, `min_window_size`,
+    `max_window_size`, `pad` and `aux_lang_loss_window` are as for `WindowDataset`.
+
     Args:
         num_workers: Kept for the data module, which builds the DataLoader.
         batch_size: The same.
@@ -46,7 +49,7 @@ class ShardDataset(WindowDataset):
         use_extracted_rel_actions: The originals' shortcut for reading actions. Shards give the same actions
             without it, and need no extracted files.
         extracted_dir: Where those files would be.
-        **keywords: These, and the other arguments, are those of `WindowDataset`.
+        **keywords: Any other keywords of `WindowDataset`.
 
     Raises:
         ValueError: As for `WindowDataset`. Also if `decoded_bytes` holds no window or exceeds the memory, or

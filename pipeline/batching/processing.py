@@ -153,6 +153,10 @@ def process_state(
 
     Raises:
         KeyError: The episode lacks a field.
+
+    Example:
+        >>> process_state({"pose": np.zeros(15)}, {"state_obs": ["pose"]}, None, None)["robot_obs"].shape
+        torch.Size([1, 15])
     """
     names, raw = observation_space.get("state_obs") or (), []
     if not names:
@@ -176,13 +180,20 @@ def process_rgb(
     seq_idx: int = 0,
     window_size: int = 0,
 ) -> dict[str, dict[str, torch.Tensor]]:
-    """A window's `rgb_obs`. The arguments and errors are those of `process_state`.
+    """A window's `rgb_obs`.
+
+    `episode`, `observation_space`, `transforms`, `seq_idx` and `window_size` are as for `process_state`.
 
     Each camera is (T, H, W, C), (T, C, H, W) or grey (T, H, W), or a single frame without the T. Floats that
     all lie below 2 are scaled to 0..255.
 
     Returns:
         `{"rgb_obs": {name: uint8 (T, C, H, W)}}`, after each camera's transform.
+
+    Example:
+        >>> frame = {"top": np.zeros((48, 64, 3), np.uint8)}
+        >>> process_rgb(frame, {"rgb_obs": ["top"]}, None)["rgb_obs"]["top"].shape
+        torch.Size([1, 3, 48, 64])
     """
     return _images("rgb_obs", episode, observation_space, transforms, seq_idx, window_size)
 
@@ -194,12 +205,18 @@ def process_depth(
     seq_idx: int = 0,
     window_size: int = 0,
 ) -> dict[str, dict[str, torch.Tensor]]:
-    """A window's `depth_obs`. The arguments and errors are those of `process_state`.
+    """A window's `depth_obs`.
+
+    `episode`, `observation_space`, `transforms`, `seq_idx` and `window_size` are as for `process_state`.
 
     Each camera is (T, H, W), (T, H, W, C) or (T, C, H, W), or a single frame without the T.
 
     Returns:
         `{"depth_obs": {name: float32 (T, H, W) or (T, C, H, W)}}`, after each camera's transform.
+
+    Example:
+        >>> process_depth({"top": np.ones((48, 64))}, {"depth_obs": ["top"]}, None)["depth_obs"]["top"].shape
+        torch.Size([1, 48, 64])
     """
     return _images("depth_obs", episode, observation_space, transforms, seq_idx, window_size)
 
@@ -211,7 +228,9 @@ def process_actions(
     seq_idx: int = 0,
     window_size: int = 0,
 ) -> dict[str, torch.Tensor]:
-    """A window's `actions`. The arguments are those of `process_state`.
+    """A window's `actions`.
+
+    `episode`, `observation_space`, `transforms`, `seq_idx` and `window_size` are as for `process_state`.
 
     As in CALVIN, taking a slice skips a callable under "actions" that needs the pair `(actions, robot_obs)`.
 
@@ -220,6 +239,10 @@ def process_actions(
 
     Raises:
         ValueError: `observation_space` has no action, or several.
+
+    Example:
+        >>> process_actions({"action": np.zeros((20, 7))}, {"actions": ["action"]}, None)["actions"].shape
+        torch.Size([20, 7])
     """
     names, transforms = observation_space["actions"], transforms or {}
     check_action_fields(names)
@@ -251,6 +274,10 @@ def process_language(
 
     Returns:
         `{"lang": float32 (D,)}`, after the transform under "language".
+
+    Example:
+        >>> process_language({"language": np.ones(384)}, None, True)["lang"].shape
+        torch.Size([384])
     """
     if not with_lang:
         return {"lang": torch.empty(0)}
@@ -265,6 +292,10 @@ def get_state_info_dict(episode: Episode) -> dict[str, dict[str, torch.Tensor]]:
     Returns:
         `{"state_info": ...}` with the episode's `robot_obs` and `scene_obs`, where it has them, as tensors of
         the same shape and dtype.
+
+    Example:
+        >>> get_state_info_dict({"robot_obs": np.zeros(15)})["state_info"]["robot_obs"].dtype
+        torch.float64
     """
     return {
         "state_info": {name: _frames(episode[name], False, 0, 0) for name in STATE_INFO if name in episode}

@@ -89,6 +89,10 @@ class Compose(Transform):
 
     Raises:
         TypeError: A step is not callable.
+
+    Example:
+        >>> Compose([torch.abs, torch.sqrt])(torch.tensor([-4.0]))
+        tensor([2.])
     """
 
     def __init__(self, transforms: Iterable[Callable[[Any], Any]]) -> None:

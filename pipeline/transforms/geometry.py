@@ -48,6 +48,9 @@ class RandomShiftsAug(Transform):
 
     Raises:
         ValueError: `pad` is negative.
+
+    Example:
+        >>> shifted = RandomShiftsAug(4)(torch.zeros(32, 3, 84, 84, dtype=torch.uint8))
     """
 
     pad: int
@@ -71,6 +74,10 @@ class RandomCrop(Transform):
 
     Raises:
         ValueError: The size is not one or two positive numbers, or exceeds the images'.
+
+    Example:
+        >>> RandomCrop(64)(torch.zeros(8, 3, 70, 90)).shape
+        torch.Size([8, 3, 64, 64])
     """
 
     size: Size
@@ -102,6 +109,10 @@ class Resize(FixedTransform):
 
     Raises:
         ValueError: The size or the interpolation is none of these.
+
+    Example:
+        >>> Resize(24)(torch.zeros(8, 3, 48, 64)).shape
+        torch.Size([8, 3, 24, 32])
     """
 
     size: Size

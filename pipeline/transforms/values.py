@@ -11,7 +11,12 @@ from playshards.pipeline.transforms.normalizers import NormalizeVector as Normal
 
 @dataclass
 class ScaleImageTensor(FixedTransform):
-    """Turns images in 0..255, of any shape and dtype, into float32 in 0..1."""
+    """Turns images in 0..255, of any shape and dtype, into float32 in 0..1.
+
+    Example:
+        >>> ScaleImageTensor()(torch.tensor([0, 255], dtype=torch.uint8))
+        tensor([0., 1.])
+    """
 
     def __call__(self, frames: torch.Tensor) -> torch.Tensor:
         return frames / 255 if frames.dtype == torch.float32 else frames.float().div_(255)
@@ -29,6 +34,10 @@ class Normalize(FixedTransform):
     Raises:
         ValueError: `std` has a zero.
         TypeError: The images are not floats. Put `ScaleImageTensor` first.
+
+    Example:
+        >>> Normalize([0.5], [0.5])(torch.zeros(1, 1, 1, 1)).item()
+        -1.0
     """
 
     mean: Numbers
@@ -54,6 +63,9 @@ class AddGaussianNoise(Transform):
     Args:
         mean: One number, or one per column of the last axis.
         std: The same.
+
+    Example:
+        >>> noisy = AddGaussianNoise(std=0.01)(torch.zeros(32, 15))
     """
 
     mean: Numbers = 0.0
@@ -80,6 +92,9 @@ class AddDepthNoise(Transform):
 
     Raises:
         ValueError: An argument is not one number above 0.
+
+    Example:
+        >>> noisy = AddDepthNoise(1000.0, 1000.0)(torch.ones(32, 84, 84))
     """
 
     shape: Numbers = 1000.0
@@ -109,6 +124,10 @@ class RelativeActions:
 
     Raises:
         ValueError: An argument is not above 0, or it is not given both arrays.
+
+    Example:
+        >>> RelativeActions(0.02, 0.05)((np.full((1, 7), 0.01), np.zeros((1, 15))))[0, :4].round(2)
+        array([0.5, 0.5, 0.5, 0.2])
     """
 
     max_pos: float

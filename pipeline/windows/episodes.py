@@ -46,6 +46,7 @@ class Episode:
         values: What the source recorded once per episode, by name, such as a success flag.
         sentences: The sentences of its annotations in `lang_folder`, in time order.
         tasks: The tasks of those annotations.
+        catalogue: Where it looks these up. The dataset makes episodes, so you never need it.
 
     Example:
         >>> WindowDataset(folder, episodes=lambda e: e.read("reward").sum() > 0 and len(e) < 500)
@@ -54,24 +55,24 @@ class Episode:
     number: int
     first: int
     last: int
-    _catalogue: _Catalogue = field(repr=False)
+    catalogue: _Catalogue = field(repr=False)
 
     def __len__(self) -> int:
         return self.last - self.first + 1
 
     @property
     def values(self) -> dict[str, Any]:
-        return {name: column[self.number] for name, column in self._catalogue.split.episode_values.items()}
+        return {name: column[self.number] for name, column in self.catalogue.split.episode_values.items()}
 
     @property
     def sentences(self) -> list[str]:
-        texts = self._catalogue.annotations.texts
-        return [texts[row] for row in self._catalogue.rows_within(self.first, self.last)]
+        texts = self.catalogue.annotations.texts
+        return [texts[row] for row in self.catalogue.rows_within(self.first, self.last)]
 
     @property
     def tasks(self) -> list[str]:
-        tasks = self._catalogue.annotations.tasks
-        return [tasks[row] for row in self._catalogue.rows_within(self.first, self.last)]
+        tasks = self.catalogue.annotations.tasks
+        return [tasks[row] for row in self.catalogue.rows_within(self.first, self.last)]
 
     def read(self, name: str) -> np.ndarray:
         """A field's stored values, with a row for each frame that has one.
@@ -79,7 +80,7 @@ class Episode:
         Raises:
             ShardError: The split has no such field, or does not hold all of the episode's frames.
         """
-        split = self._catalogue.split
+        split = self.catalogue.split
         return split.read(name, np.arange(self.first, self.last + 1 - split.field(name).short))
 
 
