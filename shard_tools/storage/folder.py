@@ -71,6 +71,8 @@ class Folder:
                 return (self.folder / name).read_bytes()
             return self._connection().read_whole(name, limit, self.where(name))
 
+        content = b""
+
         def read_json() -> bytes:
             nonlocal content
             content = self._attempt(name, read)
@@ -81,7 +83,6 @@ class Folder:
         if self.folder or not name.endswith(".json"):
             return self._attempt(name, read)
         # Only its syntax tells whether a reply was cut short. If it stays broken, the caller says so.
-        content = b""
         with suppress(ValueError):
             with_retries(read_json, self._retries)
         return content

@@ -52,4 +52,5 @@ class OpenFiles(dict[str, OpenFile]):
         with suppress(IndexError):  # another thread took the last one
             while len(self._opened) > count:
                 owner, name = self._opened.popleft()
-                (owner() or {}).pop(name, None)
+                if files := owner():
+                    files.pop(name, None)

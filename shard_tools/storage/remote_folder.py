@@ -51,7 +51,7 @@ class RemoteFolder:
         self._is_shared = self.filesystem.async_impl or protocols[0] in _THREAD_SAFE
         self._turn, self._failed = _turns.setdefault(os.getpid(), threading.RLock()), False
         # fsspec can only interrupt its asynchronous back ends. The others would read ahead by megabytes.
-        self._deadline = {"timeout": timeout} if self.filesystem.async_impl else {}
+        self._deadline: dict[str, Any] = {"timeout": timeout} if self.filesystem.async_impl else {}
         self._read_options = self._deadline or {"cache_type": "none"}
 
     def run(self, request: Callable[..., T], *args: Any) -> T:

@@ -54,7 +54,7 @@ class EpisodeMaker:
             else:
                 self._findings.lost_arrays.add(name)
 
-        starts, markers = [], []
+        starts, markers = list[int](), list[str]()
         if not group.path:
             shapes = {name: array.shape for name, array in group.arrays.items()}
             found, markers = episode_starts(shapes, read, group.steps, group.where)

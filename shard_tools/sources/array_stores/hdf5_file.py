@@ -78,7 +78,8 @@ class Group:
 
 def episode_groups(root: Any, where: str) -> tuple[list[str], dict[str, Any]]:
     """The paths of a file's episodes, and the arrays that lie outside them."""
-    paths, outside = [], {}
+    paths: list[str] = []
+    outside: dict[str, Any] = {}
 
     def search(group: Any, path: str) -> None:
         _check_nesting(path, len(outside), where)
@@ -110,7 +111,7 @@ def survey(file: Hdf5File, root: Any, path: str, shared: Mapping[str, Any], not_
                 arrays[name] = _describe(name, entry, where)
         own = values.kept(found, not_carried)
         lengths = Counter(a.shape[0] for a in arrays.values() if a.field and a.shape[0] > 1)
-        name = next((name for name in ACTIONS if name in arrays and arrays[name].shape), None)
+        name = next((name for name in ACTIONS if name in arrays and arrays[name].shape), "")
         if name:
             steps = arrays[name].shape[0]
         elif isinstance(own.get("num_samples"), int):

@@ -84,4 +84,6 @@ def _chunk_bytes(array: Any) -> int:
 
 
 def _as_bytes(value: Any) -> bytes:
-    return bytes(value) if isinstance(value, bytes | np.ndarray | np.void) else b""
+    if isinstance(value, np.ndarray | np.void):
+        return value.tobytes()
+    return value if isinstance(value, bytes) else b""
