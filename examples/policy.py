@@ -29,8 +29,7 @@ class SmallPolicy(nn.Module):
         self.head = nn.Sequential(nn.Linear(16 * 8 * 8 + 15, 128), nn.ReLU(), nn.Linear(128, CHUNK * 7))
 
     def forward(self, batch: Mapping[str, Any]) -> torch.Tensor:
-        """The batch's loss. Windows that only even out the ranks count for nothing."""
+        """The batch's loss."""
         seen = self.eyes(batch["rgb_obs"]["rgb_static"][:, 0] / 255)
         actions = self.head(torch.cat([seen, batch["robot_obs"][:, 0]], dim=1)).view(-1, CHUNK, 7)
-        errors = (actions - batch["actions"]).square().mean(dim=(1, 2))
-        return (errors * ~batch["is_repeat"]).mean()
+        return (actions - batch["actions"]).square().mean()

@@ -37,7 +37,7 @@ def joined(
             continue
         if path[0] in CAMERA_GROUPS:
             # A list keeps a camera's place in the order of the keys.
-            images = [] if path in without else _images(leaf, values, places, len(sources), bench)
+            images: Any = [] if path in without else _images(leaf, values, places, len(sources), bench)
             _put(mixed, path, images)
         else:
             stacked = torch.cat([_widened(leaf, values.get(p), len(own), bench) for p, own in places.items()])

@@ -98,8 +98,8 @@ class CacheSupply:
         if field not in self._cache.tables:
             return direct(rows)
         table = self._cache.tables[field]
-        held = table.slots.holds(rows).all(axis=1)
-        return divided(table.field, rows, held.astype(np.int64), [direct, partial(self._gather, table)])
+        held = np.asarray(table.slots.holds(rows).all(axis=1), np.int64)
+        return divided(table.field, rows, held, [direct, partial(self._gather, table)])
 
     def _gather(self, table: DecodedField, rows: np.ndarray) -> Read:
         slots = table.slots.of(rows)
