@@ -99,7 +99,7 @@ class Ownership:
         """Remove all that is ours and that the manifest does not list, and then the claims."""
         if self._claimed:
             self._read()  # other parts have claims and drafts too
-        if not self.manifest:
+        if not self.manifest or not (self._claimed or self._recognised or self._entries):
             return
         destination, surplus = self.destination, self.names - listed_names(self.manifest)
         bases = {PurePosixPath(name).name for name in self.names} if self._entries else set()

@@ -61,7 +61,7 @@ def publish(ownership: Ownership, manifest: Manifest, files: Files) -> None:
     for file, content in missing.items():
         destination.write(file.name, content)
     if manifest != ownership.manifest:
-        ownership.check_free([MANIFEST])
+        ownership.check_free([] if ownership.manifest else [MANIFEST])
         destination.write(MANIFEST, manifest.to_bytes())
     ownership.manifest = manifest
     ownership.release()

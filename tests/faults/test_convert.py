@@ -112,7 +112,7 @@ def test_a_failed_overwrite_leaves_the_old_dataset_whole(small, out, tmp_path):
     other = small_split(tmp_path / "other/training", seed=1)
     os.truncate(datasets.frame_path(other, 30), 100)
     with pytest.raises(ShardError, match="episode_0000030"):
-        convert(other, out, overwrite=True)
+        convert(other, out, profile="small", overwrite=True)
     assert verify(out, small) == []
 
 
