@@ -104,6 +104,11 @@ def main() -> None:
 def convert_command(source: str, dest: str, **options: Any) -> None:
     """Convert a dataset of any known format. Run it again to carry on or to repair."""
     began = time.monotonic()
+    jobs_given = (
+        click.get_current_context().get_parameter_source("jobs") != click.core.ParameterSource.DEFAULT
+    )
+    if options["backend"] == "ray" and not jobs_given:
+        options["jobs"] = 1
     for report in convert(source, dest, progress=True, **options):
         state = split_info.size_text(report.stored_bytes) if report.finished else "waiting for other parts"
         click.echo(
@@ -164,6 +169,7 @@ def info_command(dest: str, as_json: bool) -> None:
 @click.option("--lang-folder", help="The annotation set. [default: lang_annotations, or the first]")
 @click.option("--min-window-size", "min_size", type=click.IntRange(1, 1024), default=16)
 @click.option("--max-window-size", "max_size", type=click.IntRange(1, 1024), default=32)
+@click.option("--overwrite", is_flag=True, help="Replace a file that is not an earlier preview.")
 def preview_command(
     dest: str,
     out: Path,
@@ -172,12 +178,13 @@ def preview_command(
     lang_folder: str | None,
     min_size: int,
     max_size: int,
+    overwrite: bool,
 ) -> None:
     """Draw windows with their cameras, depth, actions, padding and sentence."""
-    from playshards.shard_tools.commands.preview import (
-        preview,  # keeps Pillow out of every conversion process
-    )
+    from playshards.shard_tools.commands import preview  # keeps Pillow's drawing out of conversion processes
 
+    if not (overwrite or preview.may_write(out)):
+        raise ShardError(f"{out} exists, and is not a preview. Give another --out, or pass --overwrite.")
     if min_size > max_size:
         raise click.BadParameter(f"--min-window-size {min_size} is above --max-window-size {max_size}")
     if key == "vis" and lang_folder:
@@ -186,7 +193,7 @@ def preview_command(
     sets = [name for name, entry in split.manifest.annotations.items() if entry.sentences]
     if lang_folder is None and (sets or key == "lang"):
         lang_folder = sets[0] if sets and DEFAULT_SET not in sets else DEFAULT_SET
-    preview(split, out, windows, None if key == "vis" else lang_folder, min_size, max_size)
+    preview.preview(split, out, windows, None if key == "vis" else lang_folder, min_size, max_size)
     click.echo(f"wrote {out}, from {split.store.where('')}")
 
 

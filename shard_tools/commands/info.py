@@ -88,5 +88,6 @@ def as_text(info: dict[str, Any]) -> str:
             f"  {name}: {counted(found['count'], 'annotation')}, embeddings of {found['embedding_size']}, "
             f"{found['rollout_goals']} rollout goals"
         )
-        lines.append(f"    tasks: {listed(f'{task} ({count})' for task, count in found['tasks'].items())}")
+        if tasks := [f"{task} ({count})" for task, count in found["tasks"].items() if task]:
+            lines.append(f"    tasks: {listed(tasks)}")
     return "\n".join([*lines, *(f"  {left_out_text(entry)}" for entry in info["left_out"])])

@@ -3,16 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
+from playshards.shard_tools import limits
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.format.field_roles import channels_last, default_obs_space, is_relative
 from playshards.shard_tools.format.split import Split
 from playshards.shard_tools.format.window_table import WindowTable, hashed
 
 _TILE, _GAP, _LABELS, _TITLE, _PLOT, _COLUMNS = 112, 4, 120, 30, 84, 9
+_SIGNATURE = b"drawn by playshards preview"  # in the file's metadata: the record that it is ours
 _PADDING = (255, 226, 194)
 _LINES = ("#d62728", "#2ca02c", "#1f77b4", "#e377c2", "#bcbd22", "#17becf", "#000000")
 _DEPTH_RAMP = np.array([(253, 231, 37), (53, 183, 121), (49, 104, 142), (68, 1, 84)])  # near to far
@@ -26,6 +29,13 @@ class _Window:
     cameras: dict[str, np.ndarray]  # (length, H, W, 3) uint8
     action_field: str | None
     actions: np.ndarray
+
+
+def may_write(out: Path) -> bool:
+    """Whether the path is free, or holds an empty file or an earlier preview."""
+    if not out.exists() or not out.stat().st_size:
+        return True
+    return out.stat().st_size <= limits.METADATA_BYTES and _SIGNATURE in out.read_bytes()
 
 
 def preview(
@@ -60,11 +70,17 @@ def preview(
         windows.append(_read(split, title, start, size, max_size))
 
     out.parent.mkdir(parents=True, exist_ok=True)
+    (text := PngImagePlugin.PngInfo()).add_text("Software", _SIGNATURE)
+    signed: dict[str, Any] = {
+        "pnginfo": text,
+        "comment": _SIGNATURE,
+        "xmp": _SIGNATURE,
+    }  # each format takes its own
     if out.suffix.lower() in (".gif", ".webp"):
         first, *rest = (_stacked([_moment(window, step) for window in windows]) for step in range(max_size))
-        first.save(out, save_all=True, append_images=rest, duration=100, loop=0)
+        first.save(out, save_all=True, append_images=rest, duration=100, loop=0, **signed)
     else:
-        _stacked([_strip(window) for window in windows]).save(out)
+        _stacked([_strip(window) for window in windows]).save(out, **signed)
 
 
 def _read(split: Split, title: str, start: int, size: int, length: int) -> _Window:

@@ -51,17 +51,21 @@ class SourceCheck:
             for field in manifest.fields
             if field.lossy
         ]
-        gaps += [
+        return [f"{manifest.split}: {gap}" for gap in gaps]
+
+    def notes(self) -> list[str]:
+        manifest = self._manifest
+        notes = [
             f"{name} was added later, so only its checksums were checked" for name in added_fields(manifest)
         ]
-        gaps += [
+        notes += [
             f"only the source holds its own {name}: `annotate` has changed that set"
-            for name, found in source.annotations.items()
+            for name, found in self._source.annotations.items()
             if (entry := manifest.annotations.get(name))
             and entry.attached
             and entry.content != found.entry({}, attached=False).content
         ]
-        return [f"{manifest.split}: {gap}" for gap in gaps]
+        return [f"{manifest.split}: {note}" for note in (*self._source.notes, *notes)]
 
     def _held_in_place(self) -> Iterator[str]:
         """For a split that is the conversion of this source, under the source's frame ids."""

@@ -101,7 +101,7 @@ def verify(
                 check = SourceCheck(split, origin, pool, progress)
                 faults += check.faults()
                 faults.gaps += check.gaps()
-                faults.notes += origin.notes
+                faults.notes += check.notes()
     return faults
 
 

@@ -46,16 +46,15 @@ def fields_to_append(
 def check_takes_episodes(store: Store, earlier: Manifest, fields: Sequence[Field], where: str) -> None:
     if earlier.language_only:
         raise ShardError(f"{store.where('')} is language-only, so it takes no episodes")
-    if odd := set(fields) ^ set(earlier.fields):
-        ours, theirs = ([f for f in side if f in odd] for side in (earlier.fields, fields))
+    if (given := set(fields)) != (stored := set(earlier.fields)):
         raise ShardError(
             f"{where} does not have the fields of {store.where('')}: it would give "
-            f"{listed(map(_described, theirs))} where the dataset has {listed(map(_described, ours))}"
+            f"{described(given - stored)} where the dataset has {described(stored - given)}"
         )
 
 
-def _described(field: Field) -> str:
-    return f"{field} as {field.describe_codec()}{', a step short' * field.short}"
+def described(fields: set[Field]) -> str:
+    return listed(sorted(f"{f} as {f.describe_codec()}{', a step short' * f.short}" for f in fields))
 
 
 def next_frame_id(split: Split, own_scenes: Mapping[str, list[int]] | None = None) -> int:

@@ -7,10 +7,12 @@ from typing import Any
 from playshards.shard_tools.conversion.adding_fields import added_fields
 from playshards.shard_tools.conversion.assignment import Assignment
 from playshards.shard_tools.conversion.backends import Workers
+from playshards.shard_tools.conversion.extending import described
 from playshards.shard_tools.conversion.ownership import Ownership, unfinished_plan
 from playshards.shard_tools.conversion.publishing import add_side_files, unstaged
 from playshards.shard_tools.conversion.shard_task import BadFrames
 from playshards.shard_tools.errors import ShardError, listed
+from playshards.shard_tools.fields import Field
 from playshards.shard_tools.format.contents import add_episodes
 from playshards.shard_tools.format.manifest import MANIFEST, SHARD_NAME, Manifest, checksum_of
 from playshards.shard_tools.format.tables import stored_tables
@@ -47,20 +49,19 @@ def _refusal(job: Assignment, state: str, difference: str) -> OtherDataError:
 
 
 def _check_identity(job: Assignment, found: dict[str, Any], state: str) -> None:
-    def field_text(field: dict[str, Any]) -> str:
-        storage = [
-            str(value) for key, value in field.items() if key not in ("name", "dtype", "shape", "short")
-        ]
-        return " ".join([field["name"], f"{field['dtype']}{field['shape']}", *storage])
-
-    def shown(value: Any) -> str:
-        return listed(map(field_text, value)) if isinstance(value, list) else value
-
     for key, value in found.items():
         if value != (ours := job.plan.identity.get(key)):
             if key in ("episodes", "frames"):  # checksums, which would say nothing
                 raise _refusal(job, state, f"other {key}")
-            raise _refusal(job, state, f"{key} {shown(value)}, not {shown(ours)}")
+            if key == "fields":
+                value, ours = _field_differences(list(map(Field.from_json, value)), job.plan.fields)
+            raise _refusal(job, state, f"{key} {value}, not {ours}")
+
+
+def _field_differences(found: list[Field], planned: list[Field]) -> tuple[str, str]:
+    if [field.name for field in found] != [field.name for field in planned]:
+        return listed(field.name for field in found), listed(field.name for field in planned)
+    return described(set(found) - set(planned)), described(set(planned) - set(found))
 
 
 def check_metadata(job: Assignment, published: Manifest) -> None:

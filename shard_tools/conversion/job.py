@@ -1,5 +1,6 @@
 """`convert`: a whole source to shard folders."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -73,7 +74,7 @@ def convert(
         ValueError: An argument is wrong, or two cannot be combined.
 
     Example:
-        >>> convert("recordings", "shards", codec={"rgb_static": "jpeg:90"})  # doctest: +SKIP
+        convert("recordings", "shards", codec={"rgb_static": "jpeg:90"})
     """
     index, parts = part
     check_profile(profile or "fast")
@@ -83,6 +84,10 @@ def convert(
         raise ValueError(f"part {index}/{parts} does not exist: parts count from 0 to N-1")
     if jobs < 1:
         raise ValueError(f"jobs={jobs} must be at least 1")
+    if backend == "ray" and jobs > 1:
+        warnings.warn(
+            f"jobs={jobs} has no effect on Ray, which uses the whole cluster: leave it out", stacklevel=2
+        )
     if isinstance(fields, str) or (fields is not None and not fields):
         raise ValueError(f"fields={fields!r} must be a list of one or more names")
     if (overwrite or append) and parts > 1:

@@ -73,6 +73,17 @@ def test_a_lookalike_does_not_open_a_folder_to_overwriting(small, tmp_path, name
     assert datasets.contents(tmp_path / "out") == {name: b"mine"}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["figure.png", "figure.jpg", "figure.gif", "figure.webp"])
+def test_preview_replaces_only_its_own_pictures(out, tmp_path, command, name):
+    arguments = ["preview", out, "--out", tmp_path / name, "--min-window-size", 2, "--max-window-size", 2]
+    (tmp_path / name).write_text("mine")
+    assert "is not a preview" in command(*arguments, fails=True)
+    assert (tmp_path / name).read_text() == "mine"
+    command(*arguments, "--overwrite")
+    command(*arguments)
+
+
 def test_verify_lists_frames_that_arrived_after_they_were_skipped(small, tmp_path, command):
     for frame_id in range(10, 40):
         datasets.frame_path(small, frame_id).unlink()

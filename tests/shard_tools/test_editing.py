@@ -168,7 +168,7 @@ def test_an_added_field_leaves_the_tars_and_open_readers_alone(npz, shards, tmp_
         assert split.statistics["value"]["max"] == doubled(reader, ids).max(0).tolist()
     faults = verify(out, npz)
     assert faults == []
-    assert "training: value was added later" in faults.gaps[0]
+    assert "training: value was added later" in faults.notes[0]
 
     min(out.glob("training/shard-*")).unlink()
     (out / "training" / reader.manifest.clips.name).unlink()

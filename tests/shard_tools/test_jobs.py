@@ -271,6 +271,7 @@ import sys, ray
 from shard_tools import ShardError, convert
 ray.init("local", num_cpus=2, num_gpus=0, include_dashboard=False, object_store_memory=80 << 20)
 convert(sys.argv[1], sys.argv[2], backend="ray")
+convert(sys.argv[1], sys.argv[2] + "-jpeg", backend="ray", codec={"rgb_static": "jpeg"})
 try:
     convert(sys.argv[3], sys.argv[4], backend="ray")
 except ShardError as error:
@@ -291,4 +292,6 @@ def test_ray_gives_the_same_shards_and_plain_errors(npz, shards, source, tmp_pat
     arguments = [sys.executable, "-c", ON_RAY, npz, tmp_path / "out", source, tmp_path / "bad"]
     output = subprocess.check_output(arguments, env=os.environ | on_loopback, text=True)
     assert datasets.contents(tmp_path / "out") == datasets.contents(shards)
+    assert Split(tmp_path / "out-jpeg/training").fields["rgb_static"].lossy
+    assert verify(tmp_path / "out-jpeg", npz) == []
     assert f"refused: {source}/episode_0000333.npz cannot be read: it is empty" in output
