@@ -57,7 +57,7 @@ def main(data: Path, loose: bool) -> None:
         split = find_splits(data)[0]
         found = islice(split.frames.part(split.episodes[:1]).frames(), 384)
         frames = [frame for _, frame in found if not isinstance(frame, Exception)]
-    for field in (name for name in frames[0] if frames[0][name].ndim > 1):
+    for field in (name for name in frames[0] if len(frames[0][name].shape) > 1):
         stacked = np.stack([frame[field] for frame in frames])
         click.echo(f"\n{field}, {stacked[0].nbytes / 1e3:.0f} kB raw\n")
         click.echo("| Setting | Frames per chunk | kB | Encode, us | Decode, us |\n|---|---|---|---|---|")

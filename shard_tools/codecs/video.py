@@ -38,6 +38,7 @@ PACKET = np.dtype([*CHUNK.descr, ("first", "u4"), ("lead", "u4"), ("stream", "u4
 
 _LONGEST_SKIP = 32  # packets that are copied though no frame needs them, rather than starting a new clip
 _DECODERS_PER_THREAD = 4
+_FULL_RANGE, _NO_MATRIX = 2, 2  # FFmpeg's AVCOL_RANGE_JPEG and AVCOL_SPC_UNSPECIFIED
 
 
 def stream_key(number: int) -> str:
@@ -85,7 +86,10 @@ class VideoEncoder(Encoder):
     def _start(self, video: VideoFile) -> None:
         self._video, self._file = video, io.BytesIO()
         self._tick = 1 / Fraction(video.stream.average_rate or 30).limit_denominator(1001)
-        self._mp4 = pyav().open(self._file, "w", "mp4", container_options={"fflags": "+bitexact"})
+        # Unless it is told to, the muxer drops colours that are described only in part.
+        described = video.settings["color_range"] == _FULL_RANGE or video.settings["colorspace"] != _NO_MATRIX
+        options = {"fflags": "+bitexact", "movflags": "+write_colr" if described else "0"}
+        self._mp4 = pyav().open(self._file, "w", "mp4", container_options=options)
         try:
             self._stream = self._mp4.add_stream_from_template(video.stream, opaque=True)
         except ValueError as error:
@@ -101,8 +105,9 @@ class VideoEncoder(Encoder):
         # The muxer may rewrite packets and settings, so the index describes what it wrote.
         options = {"ignore_editlist": "1", "skip_frame": "all"}
         with av.open(io.BytesIO(content), "r", "mp4", options=options) as mp4:
-            settings = {**settings_of(mp4.streams.video[0]), "reorder_depth": packets.reorder_depth}
+            extradata = settings_of(mp4.streams.video[0])["extradata"]
             written = [(packet.pos, bytes(packet)) for packet in mp4.demux(video=0) if packet.size]
+        settings = {**self._video.settings, "extradata": extradata, "reorder_depth": packets.reorder_depth}
         numbers = np.arange(self._first, self._end)
         if len(written) != len(numbers):
             raise ShardError(f"{self._video.where} is damaged: its frames cannot be copied")
@@ -166,9 +171,8 @@ class VideoDecoder(Decoder):
         for number, size in enumerate([*sizes, 0]):
             for frame in decoder.decode(data[begin : begin + size] if size else None, number):
                 if targets := waiting.pop(frame.pts, None):
-                    pixels = decoder.rgb(frame)
-                    for slot in targets:
-                        slots.frames[slot - slots.first] = pixels
+                    # Freed at once: with two RGB frames alive, malloc keeps returning and refaulting pages.
+                    slots.frames[np.subtract(targets, slots.first)] = decoder.rgb(frame)
             begin += size
         if waiting:
             raise UndecodableError("a packet gives no frame, so the source's video was damaged")

@@ -74,8 +74,8 @@ class VideoFile:
         if self.stream is None or not self.stream.codec_context or not self.stream.codec_context.width:
             self._container.close()
             raise ShardError(f"{where} is truncated, or holds no video that PyAV can decode")
-        self._settings = settings_of(self.stream)
-        self.shape = (self._settings["height"], self._settings["width"], 3)
+        self.settings = settings_of(self.stream)
+        self.shape = (self.settings["height"], self.settings["width"], 3)
         self._demuxed: Iterator[Any] = iter(())
         self._next_packet: int | None = None
         self._decoded: dict[int, Any] = {}
@@ -140,7 +140,7 @@ class VideoFile:
 
     @cached_property
     def _decoder(self) -> PacketDecoder:
-        return PacketDecoder({**self._settings, "reorder_depth": self.packets.reorder_depth})
+        return PacketDecoder({**self.settings, "reorder_depth": self.packets.reorder_depth})
 
     def _scan(self) -> Packets:
         rows: list[tuple[int, ...]] = []
@@ -161,13 +161,13 @@ class VideoFile:
             table = np.array(rows, _PACKET)
             if table["hidden"].all() or len(table) < len(self.stream.index_entries):
                 raise ShardError(f"{self.where} is truncated: it ends after {len(table):,} frames")
-            if second_key and self._settings["decoder"] == "h264" and not self._stands_alone(second_key):
+            if second_key and self.settings["decoder"] == "h264" and not self._stands_alone(second_key):
                 table["key"] = False
         return Packets.of(table)
 
     def _stands_alone(self, key: bytes) -> bool:
         """H.264 with intra refresh marks frames as key frames that hold only a part of the picture."""
-        decoder = PacketDecoder({**self._settings, "reorder_depth": 0})
+        decoder = PacketDecoder({**self.settings, "reorder_depth": 0})
         return bool(decoder.decode(key) + decoder.decode(None))
 
     def _seek(self, pts: int) -> None:

@@ -116,15 +116,15 @@ def read_sentences(store: Store, file: StoredFile) -> Annotations:
     embeddings = np.empty((0, 1, 0), np.float32)
     if rows:
         # Every row has the same header, and parsing it once saves a second on ABCD.
-        first = np.load(io.BytesIO(rows[0]))
+        first = _from_npy(rows[0], store.where(file.name))
         values = bytearray().join(row[len(row) - first.nbytes :] for row in rows)
         embeddings = np.frombuffer(values, first.dtype).reshape(len(rows), *first.shape)
     return Annotations(ranges, table["text"].to_pylist(), table["task"].to_pylist(), embeddings)
 
 
 def read_goals(store: Store, file: StoredFile) -> Goals:
-    rows = read_table(store, file).to_pylist()
-    return {row["task"]: {"ann": row["texts"], "emb": np.load(io.BytesIO(row["embedding"]))} for row in rows}
+    rows, where = read_table(store, file).to_pylist(), store.where(file.name)
+    return {row["task"]: {"ann": row["texts"], "emb": _from_npy(row["embedding"], where)} for row in rows}
 
 
 def _strings(values: Any, where: str) -> list[str]:
@@ -159,6 +159,13 @@ def _npy(array: np.ndarray) -> bytes:
     packed = io.BytesIO()
     np.save(packed, array)
     return packed.getvalue()
+
+
+def _from_npy(content: bytes, where: str) -> np.ndarray:
+    try:
+        return np.lib.format.read_array(io.BytesIO(content))
+    except (ValueError, MemoryError):  # its header may claim any size
+        raise ShardError(f"{where} is damaged: an embedding is not a whole array") from None
 
 
 def _binary(values: Sequence[bytes]) -> pa.Array:

@@ -213,8 +213,7 @@ def _check_sound(manifest: Manifest, where: str) -> None:
         type(file.size) is int and file.size >= 0 for file in (*manifest.shards, *manifest.small_files())
     ):
         raise ValueError("a file's size is not a whole number")
-    for positions in manifest.field_shards.values():
-        if len(positions) != len(manifest.shards_of(manifest.fields[0].name)) or {*positions} - {
-            *range(len(manifest.shards))
-        }:
-            raise ValueError("a field names shards that are not listed")
+    listed, count = set(range(len(manifest.shards))), len(manifest.shards_of(manifest.fields[0].name))
+    for each in manifest.fields if manifest.field_shards else ():
+        if len(positions := manifest.shards_of(each.name)) != count or not listed.issuperset(positions):
+            raise ValueError(f"{each.name!r} names shards that are not listed")

@@ -43,8 +43,11 @@ class PacketIndex(ChunkIndex):
         pieces: list[Piece] = []
         window_reads = [0]
         for window, packets in enumerate(self._packets[rows]):
-            # Spans that only touch stay apart: it costs nothing, and each read then lies in one member.
-            spans = ranges.union(np.stack([packets - self._leads[packets], packets], 1), join_adjacent=False)
+            # Spans that touch share a read, which spares restarting the decoder, but only within a clip.
+            apart = np.searchsorted(self._clip_starts, packets, side="right")[:, None] * len(self._sizes)
+            spans = ranges.union(np.stack([packets - self._leads[packets], packets], 1) + apart) % len(
+                self._sizes
+            )
             wanted: list[dict[int, list[int]]] = [{} for _ in spans]
             owners = np.searchsorted(spans[:, 0], packets, side="right") - 1
             places = zip(owners.tolist(), (packets - spans[owners, 0]).tolist())

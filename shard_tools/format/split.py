@@ -32,7 +32,7 @@ from playshards.shard_tools.format.manifest import (
 )
 from playshards.shard_tools.format.quantiles import WithQuantiles, measure_quantiles
 from playshards.shard_tools.format.statistics import Moments
-from playshards.shard_tools.format.tables import read_columns, read_table
+from playshards.shard_tools.format.tables import frame_ranges, read_columns, read_table
 from playshards.shard_tools.storage.destination import Destination
 from playshards.shard_tools.storage.disk_cache import DiskCache
 from playshards.shard_tools.storage.locations import is_web
@@ -66,7 +66,32 @@ def split_locations(dest: Location, storage_options: Mapping[str, Any] | None = 
 
 
 class Split:
-    """The frames, episodes and annotations of one split, by path or fsspec URL. Tables load on first use."""
+    """The frames, episodes and annotations of one split.
+
+    Opening reads only the manifest, and tables load on first use. A `Split` keeps the dataset as it opened
+    it: open another to see episodes or fields that were added since. Threads may share one, and it can be
+    forked and pickled.
+
+    Args:
+        location: The split's shard folder, such as "shards/training", as a path or an fsspec URL.
+        storage_options: Passed to fsspec, for a URL.
+        timeout: Seconds that one remote request may take.
+        retries: How often a failed remote request is repeated.
+        cache_dir: A local folder in which to keep the bytes that were fetched.
+        cache_bytes: The most that `cache_dir` may hold.
+
+    Attributes:
+        fields: Each field's name to its `dtype`, its `shape` in one frame and its `codec`.
+        manifest: The contents of manifest.json.
+
+    Raises:
+        ShardError: The folder holds no split, or a damaged one, or one from a newer playshards.
+
+    Example:
+        split = Split("shards/training")
+        first, last = split.episodes[0]
+        actions = split.read("actions", range(first, last + 1))
+    """
 
     def __init__(
         self,
@@ -99,14 +124,21 @@ class Split:
 
     @cached_property
     def episodes(self) -> np.ndarray:
-        """Rows of (first, last) frame id, in the source's order."""
-        columns = self._columns(0)
-        return np.stack([columns["first"], columns["last"]], axis=1)
+        """An int64 array with a row of (first, last) frame id per episode, in the source's order."""
+        where = self.store.where(self.manifest.episodes.name)
+        episodes = frame_ranges(self._columns(0), where)
+        if not (self.manifest.language_only or ranges.covered(episodes, self.clips.ranges).all()):
+            raise ShardError(f"{where} is damaged: it has frames that no clip holds")
+        return episodes
 
     @cached_property
     def clips(self) -> Clips:
-        columns = self._columns(1)
-        return Clips(np.stack([columns["first"], columns["last"]], axis=1), columns["shard"])
+        """The runs of frames that are stored together. `clips.ranges` covers every stored frame id."""
+        columns, where = self._columns(1), self.store.where(self.manifest.clips.name)
+        spans, shards = frame_ranges(columns, where), columns.get("shard", np.array([-1]))
+        if not np.isin(shards, np.arange(len(self.manifest.frame_shards))).all():
+            raise ShardError(f"{where} is damaged: it names shards that are not listed")
+        return Clips(spans, shards)
 
     @property
     def scenes(self) -> dict[str, list[int]]:
@@ -148,6 +180,7 @@ class Split:
 
     @property
     def annotation_sets(self) -> list[str]:
+        """The names of the sets of sentences, such as "lang_annotations"."""
         return list(self.manifest.annotations)
 
     def annotation_set(self, name: str) -> str:
@@ -159,6 +192,11 @@ class Split:
         raise ShardError(f"{self.store.where('')} has no annotation set {name!r}. It has: {listed(present)}")
 
     def annotations(self, name: str = DEFAULT_SET) -> Annotations:
+        """A set's `ranges` (N, 2) of frame ids, `texts`, `tasks` and `embeddings` (N, 1, D).
+
+        Raises:
+            ShardError: There is no such set.
+        """
         file = self.manifest.annotations[self.annotation_set(name)].sentences
         assert file is not None
         return read_sentences(self.store, file)
@@ -176,6 +214,7 @@ class Split:
         )
 
     def field(self, name: str) -> Field:
+        """A field by name, or a `ShardError` that lists the fields."""
         if name not in self.fields:
             raise ShardError(f"{self.store.where('')} has no field {name!r}. It has: {listed(self.fields)}")
         return self.fields[name]
@@ -191,6 +230,7 @@ class Split:
         return self.journal.extended(table, columns) if self.journal else columns
 
     def reader(self, name: str) -> FieldReader:
+        """What loaders read a field through: by row instead of frame id, and into their own arrays."""
         if name not in self._readers:
             field = self.field(name)
             columns = self.index_columns(name)
@@ -199,14 +239,32 @@ class Split:
         return self._readers[name]
 
     def quantiles(self, name: str) -> dict[str, list[float]]:
-        """`q01` and `q99` of a low-dimensional field, computed from its stored frames on the first call."""
+        """`q01` and `q99` of a field, each with a number per component. The first call reads the field.
+
+        Raises:
+            ShardError: There is no such field, or it is not a vector of up to 1,024 real numbers.
+        """
         if name not in self._quantiles:
             self._quantiles[name] = measure_quantiles(self.reader(name), self.clips, self.episodes)
         return self._quantiles[name]
 
     def read(self, field: str, frame_ids: ArrayLike) -> np.ndarray:
-        """One field of the frames with these ids, exactly as the source had it."""
+        """One field of some frames, exactly as the source had it unless a lossy codec was asked for.
+
+        Args:
+            field: The field's name.
+            frame_ids: Whole numbers, in any shape and order. Consecutive ids are the quickest to read.
+
+        Returns:
+            A new array of shape (*shape of frame_ids, *field shape), in the field's dtype.
+
+        Raises:
+            ShardError: The field or a frame is not stored, or its bytes are damaged.
+            ValueError: An id is not a whole number.
+        """
         reader, ids = self.reader(field), np.asarray(frame_ids, dtype=np.int64)
+        if (given := np.asarray(frame_ids)).dtype.kind == "f" and (given != ids).any():
+            raise ValueError(f"frame ids must be whole numbers, unlike {given[given != ids].flat[0]}")
         flat = ids.ravel()
         stored = ranges.covered(np.stack([flat, flat], axis=1), self.clips.ranges)
         if not stored.all():

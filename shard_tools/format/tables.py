@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from zlib_ng.zlib_ng import crc32
 
-from playshards.shard_tools import limits
+from playshards.shard_tools import limits, ranges
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.storage.destination import Destination
 from playshards.shard_tools.storage.store import Store
@@ -71,3 +71,12 @@ def read_columns(store: Store, file: StoredFile) -> dict[str, np.ndarray]:
     del table
     pa.default_memory_pool().release_unused()
     return columns
+
+
+def frame_ranges(columns: Mapping[str, np.ndarray], where: str) -> np.ndarray:
+    """The (first, last) rows of a table, checked before anything is made for each of their frames."""
+    if not columns.keys() >= {"first", "last"}:
+        raise ShardError(f"{where} is not a playshards table: it has no frame ids")
+    spans = ranges.parse_ranges(np.stack([columns["first"], columns["last"]], axis=1), where)
+    limits.check_count(int(ranges.lengths(spans).sum(dtype=np.float64)), limits.FRAMES, "frames", where)
+    return spans

@@ -38,6 +38,7 @@ VIDEOS = {
         "encoder": "mpeg4", "options": {"bf": "2"},
         "color_range": 2, "colorspace": 1, "color_primaries": 1, "color_trc": 1,
     },
+    "some_colours_only_in_the_container.mkv": {"encoder": "mpeg4", "color_range": 2, "colorspace": 1},
 }  # fmt: skip
 
 
