@@ -16,6 +16,7 @@ VALUE_NUMBERS, VALUE_CHARACTERS = 1024, 4096  # of one value of an episode; larg
 FRAME_ID = 10**15
 EPISODES = 2_000_000  # in one split; the largest in Open X-Embodiment has under a million
 ARRAYS = 16 * FIELDS  # in one npz, of which --fields may choose some
+RECORD_FILES = 99_999  # in one RLDS split, whose names count them in five digits
 FOLDER_DEPTH = 64
 SIDE_FILES, SIDE_BYTES = 10_000, 128 * MIB  # CALVIN has five, of a few kB
 UNPACKED_BYTES, UNPACKED_RATIO = 128 * MIB, 500  # beyond the first, only constant data shrinks that much

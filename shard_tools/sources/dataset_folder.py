@@ -1,5 +1,6 @@
 """Finding the folder of a dataset that describes itself, and the files that its description names."""
 
+import re
 from collections.abc import Callable, Iterator
 
 from playshards.shard_tools.errors import ShardError, listed
@@ -9,6 +10,7 @@ from playshards.shard_tools.sources.zip_format import Member
 from playshards.shard_tools.storage.store import is_url
 
 _DEPTH = 3  # enough for an archive's top folder, and owner/name or name/version below it
+_TEMPLATE = re.compile(r"(?:[^{}]|\{\w+(?::0?\d{0,2}d?)?\}){1,1000}")
 
 
 def dataset_folders(source: Source, is_dataset: Callable[[Browser, str], bool]) -> list[str]:
@@ -46,6 +48,13 @@ def find_file(browser: Browser, name: str) -> Member | None:
             return None
         folder += f"{parent}/"
     return browser[folder].files.get(last)
+
+
+def file_name(template: str, **values: object) -> str:
+    """Fill in a description's template, in which a value may be padded to under 100 places, and no more."""
+    if not _TEMPLATE.fullmatch(template):
+        raise ValueError(f"{template[:200]!r} is not a template for file names")
+    return template.format(**values)
 
 
 def needed_file(browser: Browser, name: str) -> Member:

@@ -279,6 +279,7 @@ SPOILED_DESCRIPTIONS = {
     "old version": (lambda source: set_info(source, codebase_version="v1.6"), "version v1.6"),
     "no rate": (lambda source: set_info(source, fps=None), "info.json is not as LeRobot writes it"),
     "unlisted": (lambda source: set_info(source, total_episodes=10**12), "does not list 3-999999999999"),
+    "wide path": (lambda source: set_info(source, data_path="{episode_index:0900000000d}"), "not a template"),
     "path outside": (lambda source: set_info(source, data_path="../a.parquet"), "a.parquet is missing"),
     "split outside": (lambda source: set_info(source, splits={"..": "0:3"}), "outside its folder"),
 }
@@ -290,6 +291,16 @@ def test_a_spoiled_description_is_named(v2, case):
     spoil(v2)
     with pytest.raises(ShardError, match=cause):
         converted(v2)
+
+
+def test_a_dataset_that_has_grown_can_be_appended(tmp_path):
+    source = write_lerobot(tmp_path / "source", LENGTHS[:2])
+    converted(source)
+    split = converted(write_lerobot(source, LENGTHS), append=True)
+    assert split.episode_values["episode_index"].tolist() == [0, 1, 2]
+    assert np.array_equal(
+        whole(split, CAMERA), np.concatenate([*map(decoded, sorted(source.rglob("*.mp4")))])
+    )
 
 
 def test_a_folder_of_datasets_is_not_taken_for_one(tmp_path):

@@ -159,6 +159,12 @@ def test_other_records_are_called_by_their_name(toy):
         find_splits(toy)
 
 
+def test_too_many_files_are_refused(toy):
+    edit(toy / "dataset_info.json", lambda info: info["splits"][0].update(shardLengths=["1"] * 100_000))
+    with pytest.raises(ShardError, match="100,000 files, above the limit"):
+        find_splits(toy)
+
+
 def test_a_missing_extra_is_named(toy, monkeypatch):
     monkeypatch.setitem(sys.modules, "google_crc32c", None)
     with pytest.raises(ShardError, match=r"^this needs google_crc32c.*pip install '\.\[rlds\]'"):

@@ -11,7 +11,7 @@ import pyarrow as pa
 from playshards.shard_tools import limits
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.sources.browser import Browser
-from playshards.shard_tools.sources.dataset_folder import files_below, needed_file
+from playshards.shard_tools.sources.dataset_folder import file_name, files_below, needed_file
 from playshards.shard_tools.sources.lerobot.parquet_rows import open_parquet
 from playshards.shard_tools.sources.tree import reading
 from playshards.shard_tools.sources.zip_format import Member
@@ -95,9 +95,11 @@ def _in_own_files(row: dict[str, Any], info: dict[str, Any], cameras: list[str])
     index = int(row["episode_index"])
     place = {"episode_index": index, "episode_chunk": index // int(info.get("chunks_size", 1000))}
     videos = {
-        name: (info["video_path"].format(video_key=name, **place), 0.0, float("inf")) for name in cameras
+        name: (file_name(info["video_path"], video_key=name, **place), 0.0, float("inf")) for name in cameras
     }
-    return ListedEpisode(index, int(row["length"]), info["data_path"].format(**place), videos, _values(row))
+    return ListedEpisode(
+        index, int(row["length"]), file_name(info["data_path"], **place), videos, _values(row)
+    )
 
 
 def _in_shared_files(row: dict[str, Any], info: dict[str, Any], cameras: list[str]) -> ListedEpisode:
@@ -106,13 +108,13 @@ def _in_shared_files(row: dict[str, Any], info: dict[str, Any], cameras: list[st
 
     videos = {
         name: (
-            info["video_path"].format(video_key=name, **place(f"videos/{name}")),
+            file_name(info["video_path"], video_key=name, **place(f"videos/{name}")),
             float(row[f"videos/{name}/from_timestamp"]),
             float(row[f"videos/{name}/to_timestamp"]),
         )
         for name in cameras
     }
-    data_file = info["data_path"].format(**place("data"))
+    data_file = file_name(info["data_path"], **place("data"))
     return ListedEpisode(int(row["episode_index"]), int(row["length"]), data_file, videos, _values(row))
 
 

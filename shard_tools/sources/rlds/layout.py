@@ -10,7 +10,7 @@ from playshards.shard_tools.errors import ShardError, counted, listed
 from playshards.shard_tools.extras import require
 from playshards.shard_tools.format.manifest import check_name
 from playshards.shard_tools.sources.browser import Browser
-from playshards.shard_tools.sources.dataset_folder import dataset_folders, needed_file, only_folder
+from playshards.shard_tools.sources.dataset_folder import dataset_folders, file_name, needed_file, only_folder
 from playshards.shard_tools.sources.episode_list import Episode, split_of
 from playshards.shard_tools.sources.rlds.episodes import EpisodeReader
 from playshards.shard_tools.sources.rlds.features import features_of
@@ -97,8 +97,11 @@ def _files_by_split(info: dict[str, Any]) -> dict[str, dict[str, int]]:
     splits: dict[str, dict[str, int]] = {}
     for split in info["splits"]:
         counts, files = split.get("shardLengths", []), splits.setdefault(split["name"], {})
+        if len(counts) > limits.RECORD_FILES:
+            raise ValueError(f"a split has {len(counts):,} files, above the limit of {limits.RECORD_FILES:,}")
         for number, count in enumerate(counts):
-            name = split.get("filepathTemplate", _FILE_NAMES).format(
+            name = file_name(
+                split.get("filepathTemplate", _FILE_NAMES),
                 DATASET=info["name"],
                 SPLIT=split["name"],
                 FILEFORMAT=kind,
