@@ -35,6 +35,6 @@ def find_splits(
         location = hub.download(location)
     source = Source(location, wanted, storage_options, npz_layout)
     name = next(name for name, known in FORMATS.items() if known.recognises(source))
-    if npz_layout != "auto" and name != "npz":
+    if npz_layout != "auto" and name != "npz" and (name, npz_layout) != ("HDF5", "whole"):
         raise ValueError(f"npz_layout={npz_layout!r} is for npz files, but the source is {name}")
     return FORMATS[name].find_splits(source)

@@ -187,8 +187,11 @@ def test_home_made_files(tmp_path, zipped):
 
 def test_no_episode_crosses_a_reset_in_a_flat_file(tmp_path):
     arrays = {"actions": random.normal(size=(30, 2)), "timeouts": np.arange(30) % 10 == 9}
-    convert(write(tmp_path / "flat.hdf5", arrays), tmp_path / "dest")
-    assert_holds(tmp_path / "dest", [{k: v[n : n + 10] for k, v in arrays.items()} for n in (0, 10, 20)])
+    convert(path := write(tmp_path / "flat.hdf5", {**arrays, "seed": [7, 8, 9]}), tmp_path / "cut")
+    pieces = [{name: array[n : n + 10] for name, array in arrays.items()} for n in (0, 10, 20)]
+    assert assert_holds(tmp_path / "cut", pieces).episode_values["seed"].tolist() == [7, 8, 9]
+    convert(path, tmp_path / "whole", npz_layout="whole")
+    assert_holds(tmp_path / "whole", [arrays])
 
 
 def truncate(path):

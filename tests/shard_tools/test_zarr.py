@@ -85,6 +85,7 @@ def test_cameras_compressed_by_imagecodecs(tmp_path, compressor, codec):
     archive = datasets.zipped(store, tmp_path / "umi.zarr.zip", lambda name: name, zipfile.ZIP_STORED)
     convert(archive, tmp_path / "dest")
     assert assert_holds(tmp_path / "dest", episodes_of(store, [64])).fields["img"].codec == codec
+    assert ("--codec img=jpeg" in notes(archive)) == (codec == "lossless")
 
 
 @pytest.mark.parametrize("chunk", ["img/3.0.0.0", "action/3.0"])
@@ -104,6 +105,14 @@ def test_chunks_that_zarr_left_out_as_empty_are_counted(tmp_path):
     assert "data/reward lacks 7 chunks: its 56 rows there hold the fill value" in notes(store)
     convert(store, tmp_path / "dest")
     assert_holds(tmp_path / "dest", episodes_of(store))
+
+
+def test_stores_in_one_folder_are_joined_and_keep_their_own_sentences(tmp_path):
+    stores = [write_store(tmp_path / f"all/day{day}.zarr") for day in (2, 10)]
+    zarr.open_group(stores[0]).attrs["task"] = "push"
+    convert(tmp_path / "all", tmp_path / "dest")
+    assert_holds(tmp_path / "dest", episodes_of(stores[0]) + episodes_of(stores[1]))
+    assert sentences(tmp_path / "dest") == ["push"] * 3
 
 
 def rewrite_header(path, **changes):

@@ -62,7 +62,7 @@ def find_splits(source: Source) -> list[SourceSplit]:
             findings.faults[split_in(file.member.name)].append(str(error))
 
     findings.metadata = _metadata(groups)
-    maker = EpisodeMaker(groups, source.wanted, findings)
+    maker = EpisodeMaker(groups, source, findings)
     with closing(OpenFiles()) as open_files:
         for group in groups:
             within = {name: _demo(group.path) in demos for name, demos in masks[group.file].items()}

@@ -20,13 +20,15 @@ from playshards.shard_tools.sources.array_stores.hdf5_file import ACTIONS, Array
 from playshards.shard_tools.sources.array_stores.rows import parsing
 from playshards.shard_tools.sources.episode_list import Episode, OpenFiles, plain
 from playshards.shard_tools.sources.npz.resets import episode_starts
+from playshards.shard_tools.sources.source import Source
 
 _PICTURE_SIZES = "compress_len"  # ALOHA's, of shape (cameras, time). A picture knows where it ends
 
 
 class EpisodeMaker:
-    def __init__(self, groups: Sequence[Group], wanted: Sequence[str] | None, findings: Findings) -> None:
-        self._surplus, self._wanted, self._findings = _surplus_rows(groups), wanted, findings
+    def __init__(self, groups: Sequence[Group], source: Source, findings: Findings) -> None:
+        self._surplus, self._wanted, self._findings = _surplus_rows(groups), source.wanted, findings
+        self._cuts_files = source.npz_layout != "whole"
         self._is_alone = len(groups) == 1
 
     def episodes(self, group: Group, more_values: Mapping[str, Any], files: OpenFiles) -> list[Episode]:
@@ -55,7 +57,7 @@ class EpisodeMaker:
                 self._findings.lost_arrays.add(name)
 
         starts, markers = list[int](), list[str]()
-        if not group.path:
+        if self._cuts_files and not group.path:
             shapes = {name: array.shape for name, array in group.arrays.items()}
             found, markers = episode_starts(shapes, read, group.steps, group.where)
             starts = found.tolist()
@@ -63,6 +65,9 @@ class EpisodeMaker:
             raise ShardError(f"{group.where} marks resets in {markers[0]}, but its arrays differ in length")
         if starts:
             self._findings.notes.append(f"files were cut into episodes by {' and '.join(markers)}")
+        columns = [
+            name for name in constants if starts and group.arrays[name].shape[:1] == (len(starts) + 1,)
+        ]
         return [
             Episode(
                 f"{group.where}, from row {first}" if starts else group.where,
@@ -70,9 +75,9 @@ class EpisodeMaker:
                 fields,
                 GroupSteps(group.file, group.path, first, end - 1),
                 sentences[first:end] or sentence,
-                own,
+                own | {name: constants[name][number] for name in columns},
             )
-            for first, end in pairwise([0, *starts, length])
+            for number, (first, end) in enumerate(pairwise([0, *starts, length]))
         ]
 
     def _fields(self, group: Group, in_time: Mapping[str, Array], length: int) -> Iterator[Field]:

@@ -107,23 +107,26 @@ def _episodes(
     if _ENDS not in arrays:
         raise ShardError(f"{store.where} is a Zarr store, but has no {_ENDS} to say where its episodes end")
     ends = _read_ends(arrays.pop(_ENDS))
-    fields, columns, sentences = _sort_arrays(arrays, ends, wanted, findings)
+    fields, columns, constants, sentences = _sort_arrays(arrays, ends, findings)
     used = {name: arrays[f"data/{name}"] for name in fields if not wanted or name in wanted}
     holes = {name: _holes(array, fields[name], findings) for name, array in used.items()}
     for array in used.values():
         if array.array.shape[0] > ends[-1]:
             yield f"{array.where} has {array.array.shape[0]:,} rows, but {_ENDS} accounts for {ends[-1]:,}"
     header = read_header(browser, store.folder, (".zattrs", "zarr.json"))
-    attributes = values.kept(
-        header.get("attributes", {}) if "node_type" in header else header, findings.not_carried
-    )
-    findings.metadata |= {name: value for name, value in attributes.items() if name not in ("fps", "names")}
-    if rate := values.rate_in(findings.metadata | attributes):
+    constants |= header.get("attributes", {}) if "node_type" in header else header
+    shared = values.kept(constants, findings.not_carried)
+    findings.metadata |= {name: value for name, value in shared.items() if name not in ("fps", "names")}
+    if rate := values.rate_in(shared):
         findings.metadata["fps"] = rate
-    sentence, uses_imagecodecs = (
-        values.sentence_in(findings.metadata),
-        any(a.uses_imagecodecs for a in used.values()),
+    sentence = values.sentence_in(shared)
+    unpacked = [name for name in used if used[name].uses_imagecodecs and fields[name].codec == "lossless"]
+    findings.notes += (
+        f"{name} is in a picture format that shards cannot hold. Without --codec {name}=jpeg:95 it is "
+        "stored decoded, with no further loss, and takes several times the space"
+        for name in unpacked
     )
+    uses_imagecodecs = any(array.uses_imagecodecs for array in used.values())
     all_fields = list(fields.values())
     for number, (first, end) in enumerate(pairwise([0, *ends])):
         where = f"{store.where}, episode {number}"
@@ -158,10 +161,10 @@ def _read_ends(stored: StoredArray) -> list[int]:
 
 
 def _sort_arrays(
-    arrays: Mapping[str, StoredArray], ends: list[int], wanted: Sequence[str] | None, findings: Findings
-) -> tuple[dict[str, Field], dict[str, Any], list[str]]:
-    """The fields, the arrays with a value for each episode, and the sentence of each step."""
-    fields, columns, sentences = {}, {}, list[str]()
+    arrays: Mapping[str, StoredArray], ends: list[int], findings: Findings
+) -> tuple[dict[str, Field], dict[str, Any], dict[str, Any], list[str]]:
+    """The fields, the arrays with a value for each episode, other small ones, and each step's sentence."""
+    fields, columns, constants, sentences = {}, {}, {}, list[str]()
     for path, stored in arrays.items():
         name, shape = path.partition("/")[2] or path, stored.array.shape
         is_per_episode = shape[:1] == (len(ends),) and not (
@@ -170,7 +173,7 @@ def _sort_arrays(
         if is_per_episode and values.is_small(shape[1:]):
             columns[name] = stored.read()
         elif not path.startswith("data/") and values.is_small(shape):
-            findings.metadata |= values.kept({name: stored.read()}, findings.not_carried)
+            constants[name] = stored.read()
         elif not path.startswith("data/") or is_per_episode:
             findings.lost_arrays.add(path)
         elif field := stored.field(name):
@@ -179,7 +182,7 @@ def _sort_arrays(
             sentences = [str(text) for text in plain(stored.read())]
         else:
             findings.lost_arrays.add(path)
-    return fields, columns, sentences
+    return fields, columns, constants, sentences
 
 
 def _holes(stored: StoredArray, field: Field, findings: Findings) -> np.ndarray:
