@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from playshards.pipeline.batching.processing import PROPRIO_KEYS
+from playshards.pipeline.windows.outputs import Outputs
 from playshards.shard_tools.errors import listed
 
 LANGUAGE_DEFAULTS = {"skip_frames": 1, "pretrain": False, "aux_lang_loss_window": 1}
@@ -11,13 +12,15 @@ LANGUAGE_DEFAULTS = {"skip_frames": 1, "pretrain": False, "aux_lang_loss_window"
 _FOR_MODELS = "n_state_obs"  # CALVIN's models read it from the same configuration
 
 
-def idle_settings(dataset: Any) -> Iterator[str]:
+def idle_settings(dataset: Any, outputs: Outputs) -> Iterator[str]:
     """A sentence for each, which says what to do instead."""
     for name, default in LANGUAGE_DEFAULTS.items():
         if not dataset.with_lang and getattr(dataset, name) != default:
             yield f'{name} has no effect without key="lang". For fewer episode windows, use starts='
     if dataset.pad_with == "zeros" and not dataset.pad and not dataset.offsets:
         yield 'pad_with="zeros" has no effect with pad=False. Drop one of them'
+    if not dataset.pad and any(len(set(layout.sized)) > 1 for layout in outputs.layouts):
+        yield 'pad=False has no effect on offsets that add frames to "window". Use the mask to find padding'
     if {"robot_obs", "state_obs"} <= set(dataset.offsets or ()):
         yield 'offsets["state_obs"] has no effect beside offsets["robot_obs"]. Give one of them'
     if dataset.observation_space.get("language") not in (None, [], (), ["language"], ("language",)):

@@ -201,7 +201,7 @@ class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):
         self._proprio = plain_settings(self.proprio_state)
         self.transforms = bound_transforms(transforms, outputs.names, split)
         self._pixel_ranges = check_casts(split, outputs)
-        for message in idle_settings(self):
+        for message in idle_settings(self, outputs):
             warnings.warn(message, stacklevel=2)
 
         chosen = chosen_episodes(split, episodes, lang_folder)

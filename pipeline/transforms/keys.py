@@ -139,7 +139,11 @@ def _check_can_be_fitted(group: str, key: str, transforms: Transforms, loaded: L
     if group == "actions" and any(
         isinstance(step, RelativeActions) for step in _steps(transforms.get(group))
     ):
-        raise ValueError("no statistics describe what RelativeActions gives: give the normaliser arguments")
+        warnings.warn(
+            "the normaliser after RelativeActions takes the statistics of the stored actions, which do not "
+            "describe the relative ones: give it arguments",
+            stacklevel=4,
+        )
     if group == "extra" and _spoken_for(key, loaded):
         raise ValueError(f'{key!r} also names something else: give the normaliser under "extra" arguments')
 

@@ -93,6 +93,7 @@ def test_a_groups_fields_get_its_transform_unless_they_have_their_own(shards):
         ({"pretrain": True}, 'pretrain.*key="lang"'),
         ({"aux_lang_loss_window": 8}, 'aux_lang_loss_window.*key="lang"'),
         ({"pad": False, "pad_with": "zeros"}, "pad_with"),
+        ({"pad": False, "offsets": {"rgb_obs": ["window", 40]}}, "pad=False"),
         ({"offsets": {"robot_obs": [0], "state_obs": [1]}}, "state_obs"),
         ({"obs_space": {**STATE_ONLY, "language": ["lang_other"]}}, "lang_folder"),
     ],

@@ -58,9 +58,12 @@ def test_extra_fields_come_as_stored(windows, pad_with):
 
 
 @pytest.mark.parametrize("shuffle", ["global", "streaming"])
-def test_the_loader_equals_the_stream(windows, shuffle):
+@pytest.mark.parametrize("decoded_bytes", [None, 1 << 20])
+def test_the_loader_equals_the_stream(windows, shuffle, decoded_bytes):
     transforms = {CAMERA: t.RandomShiftsAug(1), "obs/grip": t.NormalizeMinMax()}
-    stream = WindowStream(windows(transforms=transforms), shuffle)
+    stream = WindowStream(windows(transforms=transforms), shuffle, decoded_bytes=decoded_bytes)
+    first = next(iter(WindowLoader(stream, 4)))
+    assert np.array_equal(first["extra"]["segments"][:, 0], EXTRA["segments"][first["idx"]])
     assert_same(list(WindowLoader(stream, 4)), list(DataLoader(stream, 4, collate_fn=collate)))
 
 

@@ -87,7 +87,7 @@ def test_constant_columns_and_refusals(shards):
     with pytest.raises(ValueError, match="only vectors have statistics"):
         WindowDataset(shards / "training", transforms={"rgb_obs": t.NormalizeMinMax()})
     relative = t.Compose([t.RelativeActions(1, 1), t.NormalizeVector()])
-    with pytest.raises(ValueError, match="RelativeActions"):
+    with pytest.warns(UserWarning, match="RelativeActions"):
         WindowDataset(shards / "training", transforms={"actions": relative})
 
 

@@ -1,10 +1,11 @@
 """Choosing episodes and start frames."""
 
+import h5py
 import numpy as np
 import pytest
 from omegaconf import OmegaConf
 
-from playshards import ShardError, ShardWriter, WindowDataset, WindowLoader, WindowStream
+from playshards import ShardError, ShardWriter, WindowDataset, WindowLoader, WindowStream, convert
 from tests.datasets import ANNOTATIONS, EPISODES, STATE_ONLY, assert_same, read_npz
 
 
@@ -39,6 +40,15 @@ def test_episodes_by_predicate(npz, subset):
     assert (seen[1].tasks, seen[2].sentences, len(seen[2]), seen[2].values) == (["task_1"], [], 12, {})
     assert np.array_equal(seen[2].read("actions"), read_npz(npz / "training", "actions", range(1070, 1082)))
     assert episodes_of(subset(episodes=lambda e: "do thing 3" in e.sentences or len(e) > 500)) == [0, 3]
+
+
+def test_episodes_by_the_values_that_their_source_recorded(tmp_path):
+    with h5py.File(tmp_path / "demos.hdf5", "w") as file:
+        for number, success in enumerate([True, False, True]):
+            demo = file.create_group(f"data/demo_{number}")
+            demo["actions"], demo.attrs["success"] = np.zeros((20, 7)), success
+    convert(tmp_path / "demos.hdf5", tmp_path / "out")
+    assert episodes_of(WindowDataset(tmp_path / "out", episodes=lambda e: e.values["success"])) == [0, 2]
 
 
 def test_a_holdout_splits_the_episodes(tmp_path):
