@@ -42,7 +42,7 @@ def fidelity(frames: np.ndarray, original: np.ndarray) -> str:
 @measuring.repeats_option
 def main(source: str, camera: str, frames: int, repeats: int) -> None:
     with tempfile.TemporaryDirectory() as work:
-        splits = {}
+        splits: dict[str, Split] = {}
         for codec, profile in CHOICES:
             name = f"{codec}, {profile}" if codec == "lossless" else codec
             try:

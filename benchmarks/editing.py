@@ -4,6 +4,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import click
 import numpy as np
@@ -14,7 +15,7 @@ from playshards import ShardWriter, Split, add_field, convert, verify
 SCALE = 10
 
 
-def episode(number: int, steps: int) -> dict[str, np.ndarray]:
+def episode(number: int, steps: int) -> dict[str, Any]:
     random = np.random.default_rng(number)
     return {
         "image": random.integers(256, size=(steps, 16, 16, 3), dtype=np.uint8),

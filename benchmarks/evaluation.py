@@ -98,8 +98,9 @@ class Comparison:
         policy, episodes, began = OneActionAtATime(sentences), [], time.perf_counter()
         for chain in chains:
             policy.steps = []
-            arguments = chain, chain.tasks, sentences, defaultdict(list), False
-            solved = script.evaluate_sequence(env, policy, checker, *arguments)
+            solved = script.evaluate_sequence(
+                env, policy, checker, chain, chain.tasks, sentences, defaultdict(list), False
+            )
             end_state = state_digest(env.get_state_obs())
             episodes.append({"solved": solved, "steps": policy.steps, "end_state": end_state})
         seconds = time.perf_counter() - began

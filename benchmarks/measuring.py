@@ -68,9 +68,10 @@ def decoded_budget(windows: WindowDataset) -> int:
 
 def itinerary(stream: WindowStream, rank: int = 0, ranks: int = 1) -> Itinerary:
     """A rank's windows and waves in the first epoch, from the index alone."""
-    order = stream.schedule.feed.order(stream.seed, 0)
+    (feed,) = stream.schedule.feed.parts
+    order = feed.order(stream.seed, 0)
     share = order.share([replace(stream.schedule.leg(), world_size=ranks)], rank)
-    return Itinerary(stream.dataset.blueprint().spec, order, share)
+    return Itinerary(feed.dataset.blueprint().spec, order, share)
 
 
 def in_fresh_process(function: Callable[..., T], *arguments: object) -> T:

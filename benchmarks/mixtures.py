@@ -39,10 +39,8 @@ def main(data: Path, work: Path, frames: int, repeats: int, parts: int) -> None:
         "decoded waves": {"shuffle": "streaming", "decoded_bytes": budget},
     }
     for name, order in orders.items():
-        loaders = {
-            what: WindowLoader(WindowStream(windows, **order), batches_per_epoch=len(one) // 32)
-            for what, windows in {"one": one, "mixture": mixture}.items()
-        }
+        streams = {"one": WindowStream(one, **order), "mixture": WindowStream(mixture, **order)}
+        loaders = {what: WindowLoader(it, batches_per_epoch=len(one) // 32) for what, it in streams.items()}
         rates = medians(
             {what: partial(measuring.windows_per_second, it) for what, it in loaders.items()}, repeats
         )

@@ -84,7 +84,7 @@ def open_and_plan(folder: Path, order: str, resume: bool) -> tuple[float, float]
     if resume:  # from halfway through an epoch on 64 ranks, which is the costly kind
         legs.insert(0, replace(legs[0], world_size=64, taken=len(stream.dataset) // 128))
     WindowLoader(stream)
-    stream.schedule.feed.order(stream.seed, 0).share(legs, rank=3)
+    stream.schedule.feed.parts[0].order(stream.seed, 0).share(legs, rank=3)
     return time.perf_counter() - began, peak_megabytes() - imports
 
 
@@ -104,7 +104,7 @@ def planning(folders: list[Path], repeats: int) -> None:
 
 def passes_over_the_data(stream: WindowStream, plan: Itinerary) -> float:
     """What one rank's waves fetch or, with `decoded_bytes`, decode, as a share of all that is stored."""
-    stored, waves = stream.dataset.stored_frames, pairwise([*plan.share.waves, len(plan.share)])
+    stored, waves = stream.schedule.feed.parts[0].stored, pairwise([*plan.share.waves, len(plan.share)])
     if not stream.schedule.decoded_bytes:
         fetched = sum(wave_reads(plan.spec, stored, plan.share.idx[a:b])[:, 1].sum() for a, b in waves)
         return fetched / sum(int(reader.index.sizes.sum()) for reader in stored.readers.values())

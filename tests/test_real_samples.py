@@ -12,6 +12,7 @@ from playshards.shard_tools.sources.npz.npy_format import load_npy
 from shard_tools import Split, annotate, convert, verify
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("profile", ["fast", "small"])
 def test_calvin_with_all_ten_fields(samples, tmp_path, profile):
     real, source = samples / "real/calvin", tmp_path / "training"
@@ -51,6 +52,7 @@ def test_calvin_with_all_ten_fields(samples, tmp_path, profile):
     assert batch["task"] == ["open_drawer"] * 4
 
 
+@pytest.mark.slow
 def test_taco(samples, tmp_path):
     real = samples / "real/taco"
     (source := tmp_path / "taco").mkdir()
@@ -86,6 +88,7 @@ def test_drq(samples, tmp_path):
     assert np.array_equal(dataset[-1]["actions"], episode["action"][-5:])
 
 
+@pytest.mark.slow
 def test_the_simulators_zip(samples, tmp_path):
     convert(samples / "calvin_sim.zip", tmp_path)
     assert verify(tmp_path, samples / "calvin_sim.zip") == []

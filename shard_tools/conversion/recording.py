@@ -113,10 +113,10 @@ class Recording:
         else:
             journal = StoredFile.of(journal_name(self._episodes - 1), line)
             files = {journal: line}
+        streams = {key: value for record in records for key, value in record.streams.items()}
         manifest = replace(
             earlier, shards=shards, field_shards=field_shards, journal=journal, extras=self._extras(earlier),
-            episodes_content=crc32(b"]", self._episodes_crc),
-            streams={key: value for each in (earlier, *records) for key, value in each.streams.items()},
+            episodes_content=crc32(b"]", self._episodes_crc), streams={**earlier.streams, **streams},
         )  # fmt: skip
         publish(self._ownership, manifest, files)
         self._journaled += 1

@@ -43,6 +43,7 @@ LOOKALIKES = [
 ]  # fmt: skip
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LOOKALIKES)
 def test_a_file_is_not_ours_by_its_name(small, out, name):
     (out / name).parent.mkdir(exist_ok=True)

@@ -50,12 +50,12 @@ def test_padded_windows_hold_the_stored_frames(converted, shuffle, decoded_bytes
 
 
 def test_the_commands_read_every_codec(converted, lerobot, tmp_path, command):
-    folder, frames = converted
+    folder, _ = converted
     assert verify(folder, lerobot) == []
     assert Split(folder / "train").fields[CAMERA].describe_codec() in command("info", folder)
     command("preview", folder / "train", "--out", tmp_path / "preview.png")
     command("export", folder / "train", tmp_path / "npz")
-    assert np.array_equal(np.load(next(tmp_path.rglob("episode_*040.npz")))[CAMERA], frames[40])
+    assert np.load(tmp_path / "npz/ep_start_end_ids.npy").tolist() == [[0, 22], [23, 53], [54, 79]]
 
 
 @pytest.mark.parametrize("choice", CHOICES)

@@ -16,6 +16,7 @@ def data_module(*arguments, **keywords):
     return playshards.lightning.WindowDataModule(*arguments, **keywords)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shuffle", ["global", "streaming"])
 def test_keys_share_the_decoded_bytes(shards, shuffle):
     data = data_module(shards, key=("vis", "lang"), shuffle=shuffle, decoded_bytes=1 << 20, seed=3)

@@ -72,6 +72,7 @@ def decoded_frames(monkeypatch):
     return rows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("shuffle", SHUFFLES)
 def test_every_window_equals_the_one_read_directly(shards, shuffle, recipe):
@@ -86,6 +87,7 @@ def test_every_window_equals_the_one_read_directly(shards, shuffle, recipe):
     assert_same(list(on_device(WindowLoader(stream, 24, threads=2))), batches)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shuffle", SHUFFLES)
 def test_threads_batch_sizes_and_the_dataloader_change_nothing(shards, shuffle):
     dataset = WindowDataset(shards / "training", OBS_SPACE, fraction=0.3)
@@ -136,6 +138,7 @@ def test_two_passes_at_once_do_not_share_waves(dataset, shuffle):
     assert_same([list(pair) for pair in zip(loader, loader)], [list(pair) for pair in expected])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shuffle", SHUFFLES)
 def test_resuming_gives_the_remainder_and_other_jobs_give_each_window_once(dataset, shuffle):
     def loaders(ranks, budget, state=None):

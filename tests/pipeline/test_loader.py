@@ -95,6 +95,7 @@ def test_epochs_of_a_fixed_length(short_shards, shuffle, batches):
     assert len(fresh) == len(set(fresh)) == min(len(dataset), 16 * batches)
 
 
+@pytest.mark.slow
 def test_a_vis_and_a_lang_batch_per_step(shards):
     def joint():
         streams = {key: WindowStream(WindowDataset(shards / "training", key=key)) for key in ("vis", "lang")}
@@ -170,6 +171,7 @@ class SlowDevice(Device):
             ctypes.memmove(*copy)
 
 
+@pytest.mark.slow
 def test_a_host_buffer_is_not_reused_while_a_copy_from_it_is_in_flight(shards):
     stream = WindowStream(WindowDataset(shards / "training", transforms={"rgb_static": lambda x: x.flip(0)}))
     loader = WindowLoader(stream, 16, prefetch=4)
@@ -223,6 +225,7 @@ def test_leaving_a_loop_early_stops_the_threads(dataset):
     assert not our_threads()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "code"),
     [("for _ in batches: pass", -signal.SIGINT), ("", 0)],
@@ -255,6 +258,7 @@ def python_calls(action):
     return calls
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["loader", "stream", "collate"])
 def test_dropping_a_batch_runs_no_finalizer_that_could_swallow_ctrl_c(dataset, kind, monkeypatch):
     monkeypatch.setattr("playshards.pipeline.batching.collation._SMALLEST_SHARED_BYTES", 0)
@@ -278,6 +282,7 @@ def test_closing_a_shard_runs_no_finalizer_that_could_swallow_ctrl_c(dataset):
         os.fstat(descriptor)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shuffle", ["global", "streaming"])
 def test_ctrl_c_in_any_call_of_a_step_reaches_the_caller(short_shards, shuffle):
     stream = WindowStream(WindowDataset(short_shards), shuffle)
@@ -309,6 +314,7 @@ def test_ctrl_c_in_any_call_of_a_step_reaches_the_caller(short_shards, shuffle):
     assert not our_threads()
 
 
+@pytest.mark.slow
 def test_ctrl_c_while_a_loop_is_being_left_is_not_lost(shards):
     program = """
 import os, signal, sys, threading, time; from pipeline import *

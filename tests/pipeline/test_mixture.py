@@ -72,6 +72,7 @@ def check_sample(sample, parts):
     assert sample["window_size"] == own["window_size"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keywords", STREAMS)
 def test_each_window_comes_once_padded_and_masked(parts, keywords):
     stream = WindowStream(Mixture(parts, rename=RENAME), **keywords)
@@ -104,6 +105,7 @@ def test_parts_keep_their_own_transforms(short_shards, arm_shards):
         check_sample(sample, parts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keywords", STREAMS)
 def test_weights_hold_and_other_ranks_carry_on(parts, keywords):
     mixture = Mixture(parts, {"calvin": 1, "arm": 4}, rename=RENAME)

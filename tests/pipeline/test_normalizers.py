@@ -122,6 +122,7 @@ def test_colour_jitter_refuses_what_it_would_ruin():
         t.Compose([t.RandomShiftsAug(1), t.ColorJitter(0.1)])(torch.full((1, 3, 4, 4), 200))
 
 
+@pytest.mark.slow
 def test_windows_and_whole_batches_agree_on_any_device(shards):
     jitter = {
         "_target_": "torchvision.transforms.ColorJitter",

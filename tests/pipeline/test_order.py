@@ -18,6 +18,7 @@ def random_order(random, shuffle):
     return EpochOrder(count, shuffle, int(random.integers(9)), int(random.integers(9)), clips)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shuffle", SHUFFLES)
 def test_ranks_and_workers_take_equal_steps_and_each_window_once(shuffle):
     random = np.random.default_rng(0)
@@ -35,6 +36,7 @@ def test_ranks_and_workers_take_equal_steps_and_each_window_once(shuffle):
         assert length * world - order.windows < world
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shuffle", SHUFFLES)
 def test_any_history_of_job_sizes_gives_each_window_once(shuffle):
     random = np.random.default_rng(1)
@@ -62,6 +64,7 @@ def test_two_waves_fit_in_the_pool_and_batches_mix_clips():
     assert np.mean([len(set(batch)) for batch in clips.of_window[share.idx].reshape(-1, 25)]) > 24
 
 
+@pytest.mark.slow
 def test_the_global_shuffle_is_uniform_and_seeds_share_no_epochs():
     orders = [tuple(EpochOrder(4, "global", 0, epoch).share([Leg(1)], 0).idx) for epoch in range(2400)]
     _, counts = np.unique(orders, axis=0, return_counts=True)

@@ -44,6 +44,7 @@ def open_case(parity, case, kind=WindowDataset):
     return kind(parity / case["split"], **{**case["arguments"], "transforms": transforms})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [WindowDataset, ShardDataset])
 @pytest.mark.parametrize("name", CASES)
 def test_random_access(parity, name, kind):
@@ -55,6 +56,7 @@ def test_random_access(parity, name, kind):
     assert [digest(dataset[key]) for key in keys] == case["digests"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shuffle", ["global", "streaming"])
 @pytest.mark.parametrize("name", [name for name in CASES if CASES[name]["split"] == "validation"])
 def test_the_loader(parity, name, shuffle):

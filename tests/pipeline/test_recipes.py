@@ -126,6 +126,7 @@ def ranges_of(name, dataset):
     return play if name == "seer_play" else datasets.EPISODES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_every_window_equals_a_plain_reading(recipes, files, name):
     dataset = recipes[name]
@@ -141,6 +142,7 @@ def test_every_window_equals_a_plain_reading(recipes, files, name):
         assert window.get("lang_text") == (f"do thing {row}" if dataset.with_lang else None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shuffle", ["global", "streaming"])
 @pytest.mark.parametrize("name", NAMES)
 def test_the_loader_equals_the_stream_and_resumes(recipes, name, shuffle):

@@ -48,6 +48,7 @@ def batches(shuffle="global", **keywords):
     return list(WindowLoader(WindowStream(WindowDataset(**keywords), shuffle)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shuffle", ["global", "streaming"])
 def test_a_url_gives_the_same_batches(remote, shards, shuffle):
     _, keywords = remote
@@ -57,6 +58,7 @@ def test_a_url_gives_the_same_batches(remote, shards, shuffle):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("context", ["fork", "spawn"])
 def test_random_access_and_workers(remote, shards, context):
     _, keywords = remote
@@ -67,12 +69,14 @@ def test_random_access_and_workers(remote, shards, context):
     assert (there.abs_datasets_dir / ".hydra/merged_config.yaml").read_text() == "env: {}\n"
 
 
+@pytest.mark.slow
 def test_the_tools_take_urls(nginx, command):
     assert verify(nginx) == []
     assert "742 frames" in command("info", nginx)
     assert "manifest.json is missing" in command("info", f"{nginx}/nothing", fails=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [*FAULTS, "garbled"])
 def test_passing_faults_end_in_the_right_batches(remote, shards, fault):
     proxy, keywords = remote
@@ -81,6 +85,7 @@ def test_passing_faults_end_in_the_right_batches(remote, shards, fault):
     assert_same(batches("streaming", **keywords, **SPARSE, timeout=2), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shuffle", ["global", "streaming"])
 @pytest.mark.parametrize("fault", [*FAULTS, "garbled"])
 def test_lasting_faults_end_in_an_error_that_names_the_shard(remote, fault, shuffle):
@@ -93,11 +98,13 @@ def test_lasting_faults_end_in_an_error_that_names_the_shard(remote, fault, shuf
         list(loader)
 
 
+@pytest.mark.slow
 def test_a_server_that_ignores_range_is_refused(nginx):
     with pytest.raises(ShardError, match=r"shard-00000\d\.tar: the server ignores Range"):
         batches(datasets_dir=f"{nginx}-no-ranges/training")
 
 
+@pytest.mark.slow
 def test_a_stalled_server_holds_up_neither_a_break_nor_the_exit(nginx):
     program = """
 import sys, os, signal, threading; from pipeline import *
@@ -112,6 +119,7 @@ except KeyboardInterrupt: print("stopped")"""
     assert output == b"stopped\n"
 
 
+@pytest.mark.slow
 def test_streaming_fetches_the_wanted_fields_about_once(nginx, shards):
     space = {**datasets.STATE_ONLY, "rgb_obs": ["rgb_gripper"]}
     with FaultyProxy(nginx) as proxy:
@@ -124,6 +132,7 @@ def test_streaming_fetches_the_wanted_fields_about_once(nginx, shards):
     assert len(spans) <= 4 * 10
 
 
+@pytest.mark.slow
 def test_a_warm_cache_needs_no_shard_requests_and_heals(nginx, shards, tmp_path):
     expected = batches(datasets_dir=shards / "training", **SPARSE)
     with FaultyProxy(nginx) as proxy:
@@ -154,6 +163,7 @@ for n in itertools.count():
 """
 
 
+@pytest.mark.slow
 def test_the_cache_stays_bounded_and_sound_when_its_writers_are_killed(tmp_path):
     for delay in np.random.default_rng(0).random(3) * 0.05:
         writers = [

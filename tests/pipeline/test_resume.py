@@ -21,6 +21,7 @@ def loaders(dataset, shuffle, world, batch_size, state=None, **keywords):
     return made
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keywords", [{}, {"drop_last": True}, {"batches_per_epoch": 12}])
 @pytest.mark.parametrize("shuffle", SHUFFLES)
 def test_restoring_at_every_step_gives_the_whole_remainder(shards, shuffle, keywords):
@@ -42,6 +43,7 @@ def test_restoring_at_every_step_gives_the_whole_remainder(shards, shuffle, keyw
     assert len(json.dumps(states[-1])) < 700
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shuffle", SHUFFLES)
 @pytest.mark.parametrize(
     "jobs", [[(2, 16, 5), (3, 16, None)], [(5, 8, 3), (1, 50, 2), (5, 8, 1), (64, 3, None)]]
@@ -60,6 +62,7 @@ def test_other_ranks_get_each_remaining_window_once(shards, shuffle, jobs):
     assert sorted(windows) == sorted(seen(loaders(dataset, shuffle, 1, 32)[0]))
 
 
+@pytest.mark.slow
 def test_restoring_reads_nothing_of_what_came_before(shards):
     calls = []
     dataset = WindowDataset(shards / "training", transforms={"rgb_static": lambda x: calls.append(1) or x})
@@ -88,6 +91,7 @@ def test_other_window_settings_are_refused(shards, keywords, difference):
         WindowLoader(WindowStream(WindowDataset(shards / "training", **keywords))).load_state_dict(state)
 
 
+@pytest.mark.slow
 def test_other_data_seeds_and_states_are_refused(short_shards, tmp_path):
     def loader(folder, key="vis", **keywords):
         return WindowLoader(WindowStream(WindowDataset(folder, key=key), **keywords))

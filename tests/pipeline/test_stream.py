@@ -24,6 +24,7 @@ def epoch_orders(dataset, count):
     return [seen(loader) for _ in range(count)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shuffle", ["global", "streaming"])
 @pytest.mark.parametrize(("workers", "batch_size"), [(0, 32), (2, 50), (3, 7), (5, 128)])
 def test_len_is_exact_and_each_window_comes_once(shards, shuffle, workers, batch_size):
@@ -36,6 +37,7 @@ def test_len_is_exact_and_each_window_comes_once(shards, shuffle, workers, batch
     assert sorted(windows) == sorted(seen(WindowLoader(WindowStream(dataset))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [None, 1])
 @pytest.mark.parametrize(
     "options",
@@ -67,6 +69,7 @@ def test_copies_count_their_own_epochs(dataset):
     assert seen(DataLoader(stream, 8)) == seen(DataLoader(twin, 8)) != first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shuffle", ["global", "streaming"])
 @pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}])
 def test_stateful_dataloader_resumes_at_every_step(dataset, shuffle, options):
@@ -101,6 +104,7 @@ def halved_images(windows):
     return {**batch, "rgb_obs": {"rgb_static": batch["rgb_obs"]["rgb_static"][:, ::2]}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "options"),
     [
@@ -131,6 +135,7 @@ def count_blocks(windows):
     return collate(windows), len(collation._blocks)
 
 
+@pytest.mark.slow
 def test_our_collate_reuses_its_shared_memory(shards):
     dataset = WindowDataset(shards / "training", transforms={"rgb_static": enlarged})
     counts = [
@@ -139,6 +144,7 @@ def test_our_collate_reuses_its_shared_memory(shards):
     assert 1 <= counts[-1] <= 8 < len(counts)
 
 
+@pytest.mark.slow
 def test_a_dataloader_over_the_dataset_equals_single_windows_and_respects_subclasses(shards):
     class Labelled(WindowDataset):
         def __getitem__(self, index):
@@ -150,6 +156,7 @@ def test_a_dataloader_over_the_dataset_equals_single_windows_and_respects_subcla
         assert_same(batches[1], default_collate([dataset[idx] for idx in range(50, 100)]))
 
 
+@pytest.mark.slow
 def test_the_stream_works_in_a_webdataset_pipeline(dataset):
     stages = WindowStream(dataset, batch_size=8), webdataset.to_tuple("idx", "actions"), webdataset.batched(8)
     batches = list(webdataset.WebLoader(webdataset.DataPipeline(*stages), batch_size=None, num_workers=2))

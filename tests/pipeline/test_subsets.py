@@ -51,6 +51,7 @@ def test_episodes_by_the_values_that_their_source_recorded(tmp_path):
     assert episodes_of(WindowDataset(tmp_path / "out", episodes=lambda e: e.values["success"])) == [0, 2]
 
 
+@pytest.mark.slow
 def test_a_holdout_splits_the_episodes(tmp_path):
     writer = ShardWriter(tmp_path)
     for _ in range(20):
@@ -84,6 +85,7 @@ def test_given_starts_keep_their_full_windows(subset):
         assert len(subset(starts=[1003, 1060])) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shuffle", ["global", "streaming"])
 @pytest.mark.parametrize(
     ("one", "other"),

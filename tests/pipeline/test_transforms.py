@@ -54,6 +54,7 @@ def test_resize_filters_as_pillow_does_and_keeps_the_aspect():
     assert np.abs(found.numpy().astype(int) - expected).max() <= 1
 
 
+@pytest.mark.slow
 def test_deterministic_transforms_agree_per_window_and_per_batch(shards):
     dataset = open_with(shards, DETERMINISTIC)
     opaque = {name: lambda x, steps=steps: steps(x) for name, steps in dataset.transforms.items()}
@@ -65,6 +66,7 @@ def test_deterministic_transforms_agree_per_window_and_per_batch(shards):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", [DETERMINISTIC, RANDOM])
 def test_the_whole_batch_path_of_a_gpu_equals_the_stream(shards, config):
     stream = WindowStream(open_with(shards, config))
@@ -93,6 +95,7 @@ def test_cuda_equals_the_cpu(shards):
             torch.testing.assert_close(found[key], expected[key], check_device=False, atol=0.02, rtol=0)
 
 
+@pytest.mark.slow
 def test_padding_survives_augmentation_and_epochs_differ(shards):
     loader = WindowLoader(WindowStream(open_with(shards, RANDOM, validation=True), None), 64)
     batch, next_epoch = next(iter(loader)), next(iter(loader))
@@ -102,6 +105,7 @@ def test_padding_survives_augmentation_and_epochs_differ(shards):
     assert not torch.equal(batch["robot_obs"], next_epoch["robot_obs"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("per_window", [False, True])
 def test_shifts_are_uniform_whole_pixels_with_repeated_edges(per_window):
     torch.manual_seed(0)
@@ -129,6 +133,7 @@ def test_a_crop_is_uniform_and_the_same_for_a_whole_window():
     assert counts.min() > 70
 
 
+@pytest.mark.slow
 def test_noise_distributions():
     torch.manual_seed(0)
     noise = t.AddGaussianNoise([1.0], [0.5])(torch.zeros(4, 20_000))
@@ -169,6 +174,7 @@ def test_computed_statistics_stand_in_for_a_missing_file(short_shards):
 PLAIN = "robot_obs:\n- _target_: a.NormalizeVector\n  mean: [1e-3, 2]\n  std: [1, 1]\naction_min_bound: [0]\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_statistics_as_editors_save_them(source, tmp_path, encoding):
     (source / "statistics.yaml").write_text(PLAIN, encoding, newline="\r\n")
@@ -179,6 +185,7 @@ def test_statistics_as_editors_save_them(source, tmp_path, encoding):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "text",
     [

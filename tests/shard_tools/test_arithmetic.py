@@ -19,6 +19,7 @@ def as_set(rows):
     return {i for first, last in rows for i in range(first, last + 1)}
 
 
+@pytest.mark.slow
 def test_range_operations_equal_set_operations():
     random = np.random.default_rng(0)
     for _ in range(300):
@@ -69,6 +70,7 @@ def test_clips_hold_each_frame_once_and_stay_inside_an_episode():
         assert set(stored[:, 0]) <= set(clips[:, 0])
 
 
+@pytest.mark.slow
 def test_a_read_plan_fills_every_slot_from_just_the_chunks_needed():
     random = np.random.default_rng(3)
     for _ in range(300):

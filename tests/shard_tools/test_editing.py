@@ -108,6 +108,7 @@ def test_damage_to_the_open_shard_is_found_even_if_it_has_grown(tmp_path):
     assert "shard-000000.tar is damaged" in verify(tmp_path)[0]
 
 
+@pytest.mark.slow
 def test_the_writer_changes_no_converted_tar_and_no_linked_copy(out, tmp_path):
     before = tars(out)
     ShardWriter(out).add_episode([datasets.frame(1)])
@@ -121,6 +122,7 @@ def test_the_writer_changes_no_converted_tar_and_no_linked_copy(out, tmp_path):
     assert_tidy(out)
 
 
+@pytest.mark.slow
 def test_a_second_editor_is_refused_while_an_episode_is_written(tmp_path):
     def recording():
         yield from steps(5, 2)
@@ -132,6 +134,7 @@ def test_a_second_editor_is_refused_while_an_episode_is_written(tmp_path):
     assert_holds(Split(tmp_path), 7)
 
 
+@pytest.mark.slow
 def test_the_writers_options_take_effect_or_are_answered(tmp_path):
     def jpeg(value):
         Image.new("RGB", (16, 8), (value, 0, 0)).save(packed := io.BytesIO(), "JPEG")
@@ -156,6 +159,7 @@ def test_the_writers_options_take_effect_or_are_answered(tmp_path):
     assert_tidy(tmp_path)
 
 
+@pytest.mark.slow
 def test_an_added_field_leaves_the_tars_and_open_readers_alone(npz, shards, tmp_path):
     out = shutil.copytree(shards, tmp_path / "out")
     before, reader = tars(out), Split(out / "training")
@@ -177,6 +181,7 @@ def test_an_added_field_leaves_the_tars_and_open_readers_alone(npz, shards, tmp_
     assert_tidy(out / "training")
 
 
+@pytest.mark.slow
 def test_an_added_field_is_replaced_only_on_request(out, source):
     add_field(out, "first", lambda split, ids: ids)
     add_field(out, "second", lambda split, ids: ids)
@@ -268,6 +273,7 @@ def test_append_gives_another_sources_episodes_new_ids(out, source, tmp_path):
     assert "lacks 1 episode" in verify(out, other)[0]
 
 
+@pytest.mark.slow
 def test_append_converts_around_bad_frames_once(out, tmp_path):
     other = datasets.write_split(tmp_path / "other", [(0, 9)])
     datasets.frame_path(other, 4).write_bytes(b"")
@@ -301,6 +307,7 @@ def test_append_refuses_what_does_not_fit(out, tmp_path, command, flags, message
     assert datasets.stamps(out) == before
 
 
+@pytest.mark.slow
 def test_old_annotation_tables_do_not_pile_up(out):
     for number in range(20):
         annotate(out, [(100, 101 + number)], ["more"], name="lang_more", append=True)

@@ -70,6 +70,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_is_named(source, tmp_path, command, fault):
     spoil, file, cause = FAULTS[fault]
@@ -107,6 +108,7 @@ def test_missing_frames_of_all_splits_are_reported_before_any_work(source, tmp_p
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_bad_frames_can_be_converted_around(source, tmp_path, command):
     datasets.frame_path(source, 350).unlink()
     (source / FRAME).write_bytes(b"")

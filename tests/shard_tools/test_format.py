@@ -15,6 +15,7 @@ from shard_tools import ShardError, ShardWriter, Split, convert, decode_member
 from tests import datasets
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("profile", ["fast", "small"])
 def test_every_frame_comes_back_exactly_and_stock_webdataset_reads_it_once(npz, tmp_path, profile):
     convert(npz / "training", tmp_path, profile=profile)
@@ -57,6 +58,7 @@ def test_everything_else_is_carried_over(npz, shards):
     assert not list(shards.rglob("*.npy"))
 
 
+@pytest.mark.slow
 def test_statistics_are_those_of_the_frames(npz, shards):
     values = datasets.read_npz(npz / "training", "robot_obs", datasets.ids_of(datasets.EPISODES))
     statistics = Split(shards / "training").statistics
@@ -65,6 +67,7 @@ def test_statistics_are_those_of_the_frames(npz, shards):
         assert found == pytest.approx(getattr(values, name)(axis=0), rel=1e-12)
 
 
+@pytest.mark.slow
 def test_jobs_and_zipping_do_not_change_a_byte(npz, shards, tmp_path):
     convert(datasets.zipped(npz, tmp_path / "all.zip"), tmp_path / "out", jobs=2)
     assert datasets.contents(tmp_path / "out") == datasets.contents(shards)
@@ -131,6 +134,7 @@ def test_frames_that_are_not_stored_are_refused(short_shards):
         Split(short_shards).read("actions", [99, 100, 148])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("modules", "absent"),
     [

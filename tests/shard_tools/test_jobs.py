@@ -33,6 +33,7 @@ convert(sys.argv[1], sys.argv[2], overwrite=True)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", sorted(np.random.default_rng(0).choice(48, 8, replace=False)))
 @pytest.mark.parametrize("over_other_data", [False, True])
 def test_a_kill_at_any_step_is_carried_on_from(npz, shards, short_shards, tmp_path, step, over_other_data):
@@ -47,6 +48,7 @@ def test_a_kill_at_any_step_is_carried_on_from(npz, shards, short_shards, tmp_pa
     assert datasets.contents(out) == datasets.contents(shards / "training")
 
 
+@pytest.mark.slow
 def test_a_killed_parallel_job_leaves_no_worker_and_keeps_its_shards(npz, shards, tmp_path):
     job = subprocess.Popen([*CONVERT, npz, tmp_path, "--jobs", "2"], stderr=subprocess.DEVNULL)
     while not list(tmp_path.glob("training/unfinished/*.receipt")) and job.poll() is None:
@@ -67,6 +69,7 @@ def test_a_killed_parallel_job_leaves_no_worker_and_keeps_its_shards(npz, shards
     assert datasets.contents(tmp_path) == datasets.contents(shards)
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_named_and_carried_on_from(npz, shards, tmp_path):
     def limit_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
@@ -79,6 +82,7 @@ def test_a_full_disk_is_named_and_carried_on_from(npz, shards, tmp_path):
     assert datasets.contents(tmp_path) == datasets.contents(shards)
 
 
+@pytest.mark.slow
 def test_a_source_mended_halfway_is_converted_as_it_is_now(tmp_path):
     source = datasets.write_split(tmp_path / "npz", [(0, 600)])
     datasets.frame_path(source, 590).write_bytes(b"")
@@ -90,6 +94,7 @@ def test_a_source_mended_halfway_is_converted_as_it_is_now(tmp_path):
     assert verify(tmp_path / "out", source) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parts", [2, 3, 8])
 def test_parts_at_the_same_time(npz, shards, tmp_path, parts):
     commands = [[*CONVERT, npz, tmp_path, "--jobs", "1", "--part", f"{n}/{parts}"] for n in range(parts)]
@@ -100,6 +105,7 @@ def test_parts_at_the_same_time(npz, shards, tmp_path, parts):
     assert datasets.contents(tmp_path) == datasets.contents(shards)
 
 
+@pytest.mark.slow
 def test_the_last_part_publishes_and_repeats_change_nothing(npz, shards, tmp_path):
     for part in (2, 0, 0):
         assert not convert(npz / "training", tmp_path, part=(part, 3))[0].finished
@@ -129,6 +135,7 @@ OTHER_DATA = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("difference", OTHER_DATA)
 def test_a_finished_destination_is_replaced_only_on_request(source, tmp_path, difference):
     convert(source, tmp_path / "out")
@@ -156,6 +163,7 @@ OTHER_THAN_UNLISTED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("difference", OTHER_THAN_UNLISTED)
 @pytest.mark.parametrize("loss", [os.unlink, datasets.flip_byte])
 def test_losing_the_manifest_does_not_open_a_destination_to_other_data(source, tmp_path, difference, loss):
@@ -172,6 +180,7 @@ def test_losing_the_manifest_does_not_open_a_destination_to_other_data(source, t
     assert verify(tmp_path / "out", source) == []
 
 
+@pytest.mark.slow
 def test_a_rebuilt_manifest_keeps_annotations_added_later(npz, shards, tmp_path):
     out = shutil.copytree(shards / "training", tmp_path / "out")
     annotate(out, [(1000, 1040)], ["new"], ["task"], [[1.0, 2.0]], name="lang_new")
@@ -211,6 +220,7 @@ KINDS = ["shard-000001.tar", "manifest.json", "statistics.yaml", ".hydra/*", "pl
 KINDS += [f"tables/{table}-*" for table in ("index", "clips", "episodes", "statistics", "sentences", "goals")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("kind", KINDS)
 def test_damage_is_named_and_only_it_is_repaired(npz, shards, tmp_path, kind, damage):
@@ -228,6 +238,7 @@ def test_damage_is_named_and_only_it_is_repaired(npz, shards, tmp_path, kind, da
     assert others.items() <= datasets.stamps(out).items()
 
 
+@pytest.mark.slow
 def test_a_repair_keeps_annotations_added_later(npz, shards, tmp_path):
     out = shutil.copytree(shards / "training", tmp_path / "out")
     annotate(out, [(1000, 1040)], ["new"], name="lang_new")
@@ -241,6 +252,7 @@ def test_a_repair_keeps_annotations_added_later(npz, shards, tmp_path):
     assert verify(out, npz / "training") == []
 
 
+@pytest.mark.slow
 def test_conversion_to_s3_in_parts_and_repair(npz, shards, s3):
     import s3fs
 
@@ -261,6 +273,7 @@ def test_conversion_to_s3_in_parts_and_repair(npz, shards, s3):
     assert stored() == datasets.contents(shards)
 
 
+@pytest.mark.slow
 def test_conversion_to_a_file_url(source, short_shards, tmp_path):
     convert(source, f"file://{tmp_path}/out")
     assert datasets.contents(tmp_path / "out") == datasets.contents(short_shards)
@@ -279,6 +292,7 @@ except ShardError as error:
 """
 
 
+@pytest.mark.slow
 def test_ray_gives_the_same_shards_and_plain_errors(npz, shards, source, tmp_path):
     pytest.importorskip("ray")
     datasets.frame_path(source, 333).write_bytes(b"")

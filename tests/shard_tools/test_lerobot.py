@@ -61,6 +61,7 @@ def cut(path, share=0.6):
     path.write_bytes(path.read_bytes()[: int(path.stat().st_size * share)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", ["v2.1", "v3.0"])
 @pytest.mark.parametrize("zipped", [False, True])
 def test_what_lerobot_wrote_reads_as_lerobot_reads_it(version, zipped, tmp_path):
@@ -131,6 +132,7 @@ def test_any_rows_can_be_read_in_any_order(tmp_path, monkeypatch):
         assert [int(frame["row"]) for frame in rows.read(start, stop)] == list(range(start, stop))
 
 
+@pytest.mark.slow
 def test_the_files_are_trusted_over_the_declared_types(v2):
     features = {CAMERA: {"dtype": "video", "shape": [3, 480, 640]}, "action": {"dtype": "int8", "shape": [9]}}
     set_info(
@@ -188,6 +190,7 @@ def test_a_merged_dataset_may_name_the_wrong_data_file(v3):
     assert split.annotations().texts == ["Fold."] * 3
 
 
+@pytest.mark.slow
 def test_a_camera_that_was_not_downloaded_is_named(v3, command):
     shutil.rmtree(v3 / "videos")
     assert f"{CAMERA} is not carried over" in command("convert", v3, v3.parent / "shards", "--jobs", 1)
@@ -204,6 +207,7 @@ def test_data_that_meta_does_not_list_is_named(v2):
     assert split.notes == ["not carried over: norms.npz"]
 
 
+@pytest.mark.slow
 def test_depth_in_tiff_files_keeps_its_values(tmp_path):
     source, depth = (
         write_lerobot(tmp_path / "source", [2]),
@@ -260,6 +264,7 @@ SPOILED_EPISODES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", SPOILED_EPISODES)
 def test_a_spoiled_episode_is_named_and_can_be_skipped(v2, case):
     name, spoil, cause = SPOILED_EPISODES[case]

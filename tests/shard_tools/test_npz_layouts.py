@@ -256,6 +256,7 @@ def tarred(folder, target, mode):
     return target
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["w", "w:gz", "w:bz2", "w:xz"])
 def test_a_tar_gives_the_same_shards_and_leaves_nothing_behind(tmp_path, mode, monkeypatch):
     first = saved(tmp_path / "eps/ep_1.npz", **steps(28), terminals=flags([6, 18, 27]))
@@ -297,6 +298,7 @@ def test_an_unsupported_file_is_called_by_its_name(tmp_path, head, kind):
             find_splits(source)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_LZMA])
 def test_rows_are_read_from_anywhere_in_any_order(tmp_path, method, monkeypatch):
     monkeypatch.setattr(npz_file, "_PIECE", 5000)

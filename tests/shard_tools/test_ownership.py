@@ -180,6 +180,7 @@ def test_a_kill_anywhere_leaves_the_old_or_the_new_and_is_carried_on_from(source
 VERSION_1 = Path(__file__).parents[1] / "data/version1/training"
 
 
+@pytest.mark.slow
 def test_a_dataset_of_the_first_release_is_annotated_extended_and_overwritten(sources, tmp_path):
     out = shutil.copytree(VERSION_1, tmp_path / "out")
     split = Split(out)

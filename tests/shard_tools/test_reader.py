@@ -36,6 +36,7 @@ def test_a_raw_chunk_is_a_zstd_frame(size):
     assert zstandard.decompress(raw_chunk(memoryview(content))) == content
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SIDES)
 def test_any_rows_fill_their_slots_and_nothing_else(fields, folder, name):
     reader, random = Split(folder).reader(name), np.random.default_rng(1)
@@ -59,6 +60,7 @@ def test_raw_chunks_are_read_without_zstd(fields, folder, name, monkeypatch):
     assert np.array_equal(Split(folder).read(name, range(8, 24)), fields[name][8:24])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SIDES)
 def test_damage_in_any_kind_of_chunk_is_named(folder, tmp_path, name):
     split = Split(shutil.copytree(folder, tmp_path / "copy"))

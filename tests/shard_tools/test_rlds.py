@@ -35,6 +35,7 @@ def step_features(description):
     return description["featuresDict"]["features"]["steps"]["sequence"]["feature"]["featuresDict"]["features"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("zipped", [False, True])
 def test_what_tensorflow_datasets_wrote_reads_as_it_reads_it(zipped, tmp_path):
     source = shutil.make_archive(tmp_path / "source", "zip", WRITTEN, "rlds") if zipped else WRITTEN / "rlds"
@@ -122,6 +123,7 @@ SPOILED_FILES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", SPOILED_FILES)
 def test_a_spoiled_file_is_named_and_its_whole_episodes_can_be_kept(toy, case):
     spoil, cause, lengths = SPOILED_FILES[case]

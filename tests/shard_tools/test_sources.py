@@ -105,6 +105,7 @@ def assert_same_shards(found, clean):
     assert manifests[0]["annotations"] == manifests[1]["annotations"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rename", "method"),
     [
@@ -124,6 +125,7 @@ def test_any_way_of_zipping_gives_the_same_shards(source, short_shards, tmp_path
     assert_same_shards(tmp_path / "out/training", short_shards)
 
 
+@pytest.mark.slow
 def test_zip64_with_data_before_it(source, short_shards, tmp_path, monkeypatch):
     monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 100)
     archive = datasets.zipped(source.parent, tmp_path / "data.zip")
@@ -133,6 +135,7 @@ def test_zip64_with_data_before_it(source, short_shards, tmp_path, monkeypatch):
     assert_same_shards(tmp_path / "out/training", short_shards)
 
 
+@pytest.mark.slow
 def test_deflate64_as_windows_writes_it(source, short_shards, tmp_path, monkeypatch):
     class Deflater:
         def __init__(self):
@@ -173,6 +176,7 @@ def test_annotations_in_the_split_folder_answer_to_any_name(source, tmp_path):
     assert Split(tmp_path / "out").annotations("lang_whatever").texts == ["do thing 0", "do thing 1"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_split_json_divides_frames_and_annotations(source, tmp_path, encoding):
     folder = source.rename(tmp_path / "taco")

@@ -11,6 +11,7 @@ from shard_tools import ShardError, ShardWriter, Split, annotate, convert, verif
 from tests import datasets
 
 
+@pytest.mark.slow
 def test_verify_compares_every_frame_with_the_source(source, tmp_path, command):
     convert(source, tmp_path / "out")
     assert "every frame equals the source" in command("verify", tmp_path / "out", source, "--jobs", 2)
@@ -23,6 +24,7 @@ def test_verify_compares_every_frame_with_the_source(source, tmp_path, command):
     assert "differ in lang_new" in output
 
 
+@pytest.mark.slow
 def test_verify_does_not_pass_a_source_that_lacks_frames_or_has_more_splits(source, tmp_path):
     convert(source.parent, tmp_path / "out")
     datasets.write_split(source.with_name("validation"))
@@ -32,6 +34,7 @@ def test_verify_does_not_pass_a_source_that_lacks_frames_or_has_more_splits(sour
     assert "differ in the episodes" in verify(tmp_path / "out", source)[0]
 
 
+@pytest.mark.slow
 def test_verify_notices_an_unfinished_split(npz, tmp_path, command):
     convert(npz / "training", tmp_path / "training")
     convert(npz / "validation", tmp_path / "validation", part=(1, 2))
@@ -54,6 +57,7 @@ def test_info_is_valid_json_when_the_data_has_nan(tmp_path, command):
     assert info["statistics"]["x"]["mean"] == [None, 1.0]
 
 
+@pytest.mark.slow
 def test_preview_shows_the_frames_and_marks_padding(tmp_path, command):
     red = np.broadcast_to(np.array([255, 0, 0], np.uint8), (20, 20, 3))
     ShardWriter(tmp_path / "out").add_episode(
@@ -89,6 +93,7 @@ def test_annotations_are_added_and_replaced_without_touching_a_shard(shards, tmp
         annotate(out, [(1140, 1160)], ["too far"], name="lang_bad")
 
 
+@pytest.mark.slow
 def test_converting_again_adds_a_set_that_the_source_has_gained(source, tmp_path):
     convert(source, tmp_path / "out")
     datasets.write_annotations(source / "lang_new", [(100, 120)])
@@ -113,6 +118,7 @@ def test_export_gives_calvins_files_back(npz, shards, tmp_path, command):
     assert "exists with other content" in command("export", shards, tmp_path, fails=True)
 
 
+@pytest.mark.slow
 def test_the_writer_appends_and_an_error_loses_only_its_episode(tmp_path):
     def recording(ids):
         reused = datasets.frame(0)  # recorders fill the same arrays again and again
