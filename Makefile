@@ -5,22 +5,26 @@ BIN := .venv/bin
 export PLAYSHARDS_DEMO_DATA := $(value DATA)
 unexport DATA
 
+# The tests start hundreds of processes, which should neither compile the source anew nor compete with torch's threads.
+unexport PYTHONDONTWRITEBYTECODE
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --dist worksteal
+
 .PHONY: demo test quick lint wheel-test
 
 demo: .venv/installed
 	$(BIN)/python -m benchmarks.demo
 
 test: lint
-	$(BIN)/pytest -n 2
+	$(PYTEST) -n 3
 
 quick: .venv/installed
-	$(BIN)/pytest -n 2 -m "not slow"
+	$(PYTEST) -n 2 -m "not slow"
 
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 wheel-test: .venv/installed
 	$(BIN)/python -m tests.installed wheel
