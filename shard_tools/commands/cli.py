@@ -14,6 +14,7 @@ from playshards.shard_tools.commands.annotating import annotate_from_files
 from playshards.shard_tools.commands.verification import verify
 from playshards.shard_tools.conversion.backends import BACKENDS
 from playshards.shard_tools.conversion.job import convert
+from playshards.shard_tools.conversion.report import left_out_lines
 from playshards.shard_tools.errors import ShardError, counted
 from playshards.shard_tools.format.annotations import DEFAULT_SET
 from playshards.shard_tools.format.calvin_files import export
@@ -115,7 +116,7 @@ def convert_command(source: str, dest: str, **options: Any) -> None:
             f"{report.destination}: {counted(report.frames, 'frame')} in {counted(report.shards, 'shard')} "
             f"({report.shards_written:,} written now), {state}"
         )
-        for line in (*report.notes, *map(split_info.left_out_text, report.left_out)):
+        for line in (*report.notes, *left_out_lines(report.left_out)):
             click.echo(f"  {line}")
     click.echo(f"took {time.monotonic() - began:.1f} s")
 

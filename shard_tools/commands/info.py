@@ -6,6 +6,7 @@ from collections import Counter
 from typing import Any
 
 from playshards.shard_tools import ranges
+from playshards.shard_tools.conversion.report import left_out_lines
 from playshards.shard_tools.errors import counted, listed
 from playshards.shard_tools.format.split import Split
 
@@ -59,11 +60,6 @@ def size_text(count: float) -> str:
     return f"{count / 1000**unit:.{1 if unit else 0}f} {('B', 'kB', 'MB', 'GB', 'TB')[unit]}"
 
 
-def left_out_text(entry: dict[str, Any]) -> str:
-    span = "" if entry["first"] is None else f" {entry['first']}-{entry['last']}"
-    return f"left out: {entry['kind']}{span}: {entry['cause']}"
-
-
 def as_text(info: dict[str, Any]) -> str:
     kind = f"{info['split']}, {info['profile']} profile" + ", language only" * info["language_only"]
     counts = [counted(info[f"{thing}s"], thing) for thing in ("frame", "episode", "shard")]
@@ -90,4 +86,4 @@ def as_text(info: dict[str, Any]) -> str:
         )
         if tasks := [f"{task} ({count})" for task, count in found["tasks"].items() if task]:
             lines.append(f"    tasks: {listed(tasks)}")
-    return "\n".join([*lines, *(f"  {left_out_text(entry)}" for entry in info["left_out"])])
+    return "\n".join([*lines, *(f"  {line}" for line in left_out_lines(info["left_out"]))])

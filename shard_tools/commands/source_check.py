@@ -7,13 +7,12 @@ import numpy as np
 from tqdm import tqdm
 
 from playshards.shard_tools import ranges
-from playshards.shard_tools.commands.info import left_out_text
 from playshards.shard_tools.conversion.adding_fields import added_fields
 from playshards.shard_tools.conversion.backends import Workers
 from playshards.shard_tools.conversion.comparison import Comparison, differences
 from playshards.shard_tools.conversion.extending import APPENDED
 from playshards.shard_tools.conversion.plan import Plan, annotated_frames, as_bad_frames, for_language_only
-from playshards.shard_tools.conversion.report import only_in_source
+from playshards.shard_tools.conversion.report import left_out_lines, only_in_source
 from playshards.shard_tools.errors import ShardError, counted, listed
 from playshards.shard_tools.format.annotations import AnnotationSet
 from playshards.shard_tools.format.split import Split
@@ -42,7 +41,7 @@ class SourceCheck:
 
     def gaps(self) -> list[str]:
         manifest, source = self._manifest, self._source
-        gaps = [*only_in_source(source), *map(left_out_text, manifest.left_out), *self._uncompared]
+        gaps = [*only_in_source(source), *left_out_lines(manifest.left_out), *self._uncompared]
         if manifest.language_only and len(rest := ranges.subtract(source.episodes, self._split.clips.ranges)):
             count = ranges.lengths(ranges.union(rest)).sum()
             gaps.append(f"only the source holds the {counted(count, 'frame')} that have no annotation")
@@ -112,7 +111,7 @@ class SourceCheck:
         if len(bad := comparison.unreadable(episodes[rows < 0])):
             episodes, annotations, left_out = self._plan.outcome(as_bad_frames(bad))
             rows = comparison.find(episodes)
-        self._uncompared += [f"of the source, {left_out_text(entry)}" for entry in left_out]
+        self._uncompared += [f"of the source, {line}" for line in left_out_lines(left_out)]
         if len(lacking := episodes[rows < 0]):
             yield self._lacks(counted(len(lacking), "episode"), lacking, "--append")
             return

@@ -12,7 +12,7 @@ from playshards.shard_tools.conversion.backends import BACKENDS, workers
 from playshards.shard_tools.conversion.extending import fields_to_append
 from playshards.shard_tools.conversion.ownership import find_manifest
 from playshards.shard_tools.conversion.plan import SKIP_HINT, faults_of, for_language_only, make_plan
-from playshards.shard_tools.conversion.report import SplitReport
+from playshards.shard_tools.conversion.report import SplitReport, condensed
 from playshards.shard_tools.conversion.split_job import SplitJob
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.format.manifest import MANIFEST
@@ -100,7 +100,7 @@ def convert(
     splits = find_splits(source, fields, npz_layout=npz_layout)
     splits = [for_language_only(split) if language_only else split for split in splits]
     if not skip_bad_frames and (faults := [fault for split in splits for fault in faults_of(split)]):
-        raise ShardError("\n".join([*faults, SKIP_HINT]))
+        raise ShardError("\n".join([*condensed(faults), SKIP_HINT]))
     if splits[0].subfolder and Destination(dest, storage_options).exists(MANIFEST):
         raise ShardError(
             f"{shown(dest)} is one split's shard folder, but the source has splits. Give another destination."

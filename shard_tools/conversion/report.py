@@ -1,11 +1,20 @@
 """What `convert` tells of its work."""
 
+import re
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
+from playshards.shard_tools import ranges
 from playshards.shard_tools.errors import listed
 from playshards.shard_tools.sources.episode_list import EpisodeFrames
 from playshards.shard_tools.sources.source import SourceSplit
+
+_MOST_ALIKE = 10
+_EPISODE = re.compile(r"\bepisode (\d{1,15}): ")
 
 
 @dataclass
@@ -30,6 +39,28 @@ class SplitReport:
     stored_bytes: int = 0
     left_out: list[dict[str, Any]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+
+def left_out_lines(entries: Iterable[dict[str, Any]]) -> list[str]:
+    def line(kind: str, first: int | None, last: int | None, cause: str) -> str:
+        return f"left out: {kind}{'' if first is None else f' {first}-{last}'}: {cause}"
+
+    return condensed(line(**entry) for entry in entries)
+
+
+def condensed(messages: Iterable[str]) -> list[str]:
+    """One message for many episodes with the same fault, of which a partial download has thousands."""
+    kinds: dict[object, list[str]] = defaultdict(list)
+    for place, message in enumerate(messages):
+        kinds[re.sub(r"\d[\d,]*", "0", message) if _EPISODE.search(message) else place].append(message)
+    lines = []
+    for first, *others in kinds.values():
+        if len(others) < _MOST_ALIKE:
+            lines += [first, *others]
+        else:
+            numbers = np.unique([int(_EPISODE.findall(message)[0]) for message in others])
+            lines.append(f"{first}; likewise episodes {listed(ranges.described(ranges.runs(numbers)), 1000)}")
+    return lines
 
 
 def notes_on(source: SourceSplit) -> list[str]:

@@ -96,7 +96,7 @@ def test_values_names_and_what_is_left_out_are_reported():
 def test_the_real_sample_is_refused_as_partial_and_then_gives_its_own_windows(samples, tmp_path, command):
     source = samples / "real/lerobot"
     refusal = command("convert", source, tmp_path / "shards", fails=True)
-    assert "episode_000000.parquet is missing" in refusal
+    assert "episode_000000.parquet is missing; likewise episodes 1-9, 11-99" in refusal
     assert "--skip-bad-frames" in refusal
     command("convert", source, tmp_path / "shards", "--skip-bad-frames", "--jobs", 1)
 
@@ -196,6 +196,25 @@ def test_a_camera_that_was_not_downloaded_is_named(v3, command):
     assert f"{CAMERA} is not carried over" in command("convert", v3, v3.parent / "shards", "--jobs", 1)
     with pytest.raises(ShardError, match="none of its videos"):
         find_splits(v3, [CAMERA])
+    verdict = command("verify", v3.parent / "shards", v3, "--jobs", 1)
+    assert "none of its videos" in verdict and "only the source holds" not in verdict
+
+
+@pytest.mark.slow
+def test_many_missing_episodes_are_named_in_one_line(tmp_path, command):
+    source, shards = write_lerobot(tmp_path / "source", [3] * 30), tmp_path / "shards"
+    for number in {*range(2, 30)} - {20}:
+        (source / f"data/chunk-000/episode_{number:06d}.parquet").unlink()
+    outputs = [
+        command("convert", source, shards, fails=True),
+        command("convert", source, shards, "--skip-bad-frames", "--jobs", 1),
+        command("info", shards),
+        command("verify", shards, source, "--jobs", 1),
+    ]
+    for output in outputs:
+        assert output.count("is missing") == 1
+        assert "episode_000002.parquet is missing; likewise episodes 3-19, 21-29" in output
+    assert len(Split(shards / "train").manifest.left_out) == 27
 
 
 def test_data_that_meta_does_not_list_is_named(v2):

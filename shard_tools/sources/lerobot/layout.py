@@ -71,7 +71,7 @@ class _Dataset:
             raise ShardError("\n".join([f"{self._where} has no episode that can be read", *faults[:20]]))
         homeless = [fault for name in sorted(bad.keys() - episodes.keys()) for fault in bad[name]]
         bad[next(iter(episodes))] += homeless + self._unlisted_episodes()
-        others = sorted(self._present - set(self._wanted)) if self._wanted else []
+        others = sorted(self._present - {*self._wanted, *self._lost_cameras}) if self._wanted else []
         splits = (
             split_of(
                 found,
@@ -178,16 +178,14 @@ class _Dataset:
     def _find_cameras(self) -> list[Field]:
         cameras = []
         for name in self._description.cameras:
-            if self._wanted and name not in self._wanted:
-                continue
             files = dict.fromkeys(self._root + entry.videos[name][0] for entry in self._description.episodes)
             members = [member for file in files if (member := find_file(self._browser, file))]
             if _is_depth(self._description.features[name]) or not members:
                 cause = "it is a video of depth" if members else "the source has none of its videos"
-                if self._wanted:
+                if name in (self._wanted or ()):
                     raise ShardError(f"{self._where}: the camera {name} cannot be converted: {cause}")
                 self._lost_cameras[name] = cause
-            else:
+            elif not self._wanted or name in self._wanted:
                 cameras.append(Field(name, np.dtype(np.uint8), self._video_shape(members), codec="video"))
         return cameras
 
