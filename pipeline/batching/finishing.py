@@ -17,6 +17,19 @@ def sliced(batch: Batch, windows: slice) -> Batch:
     return {name: sliced(v, windows) if isinstance(v, dict) else v[windows] for name, v in batch.items()}
 
 
+def in_batches(group: Batch, size: int) -> list[Batch]:
+    """Views of `size` windows each. Every torch call may hand the GIL over, so each tensor takes only one."""
+    firsts = range(0, len(group["idx"]), size)
+
+    def parts(value: Any) -> Any:
+        if isinstance(value, dict):
+            columns = {name: parts(item) for name, item in value.items()}
+            return [{name: column[n] for name, column in columns.items()} for n in range(len(firsts))]
+        return [value[n : n + size] for n in firsts] if isinstance(value, list) else value.unsafe_split(size)
+
+    return parts(group)
+
+
 class Finishing:
     """For one pass."""
 

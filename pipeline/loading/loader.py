@@ -25,7 +25,7 @@ from playshards.pipeline.arguments import at_least
 from playshards.pipeline.batching.assembly import Batch
 from playshards.pipeline.batching.buffers import BufferPool
 from playshards.pipeline.batching.devices import open_device
-from playshards.pipeline.batching.finishing import Finishing, Hook, sliced
+from playshards.pipeline.batching.finishing import Finishing, Hook, in_batches
 from playshards.pipeline.batching.workbench import Workbench
 from playshards.pipeline.loading.cursor import Cursor, Position
 from playshards.pipeline.loading.epoch_pass import Maker
@@ -250,7 +250,4 @@ class WindowLoader:
 
         with self._device.preparing():
             made = maker(Workbench(allocate, threads.run, threads.shares, self._device))
-            if self._together == 1:
-                return deque([finish(made)])
-            firsts = range(0, len(made["idx"]), self.batch_size)
-            return deque(finish(sliced(made, slice(n, n + self.batch_size))) for n in firsts)
+            return deque(map(finish, [made] if self._together == 1 else in_batches(made, self.batch_size)))

@@ -23,7 +23,8 @@ from playshards.pipeline.threads import Job, ThreadPool
 from playshards.shard_tools.format.field_reader import Fetcher
 
 _ALIGNMENT = 64
-_PIECE_BYTES, _PIECES_PER_BUDGET = 16 << 20, 20
+_PIECE_BYTES, _PIECES_PER_BUDGET = 16 << 20, 20  # where a piece needs memory of its own on the way
+_IN_PLACE_BYTES, _PIECES_PER_THREAD = 32 << 20, 4
 _DECODED_BY = 0.75  # the share of a wave that is served by the time the next has been handed out
 _MOST_PIECES_AHEAD = 64  # remote pieces fetched before their turn; a tenth of the budget at most
 
@@ -110,7 +111,16 @@ class DecodedWaves:
         self._threads, self._fetcher = threads, fetcher
         self._begins = itinerary.share.wave_begins(begin, end)
         self._ends = [*self._begins[1:], end]
-        self._fields = [name for name, reader in stored.readers.items() if reader.field.frame_bytes]
+        # Planning a piece or a field holds the GIL however small it is, which light windows would notice.
+        self._piece_bytes = min(_PIECE_BYTES, memory.budget // _PIECES_PER_BUDGET)
+        kept = stored.resident if not fetcher and stored.resident_needs() <= self._piece_bytes else {}
+        self._fields = [
+            n for n, reader in stored.readers.items() if reader.field.frame_bytes and n not in kept
+        ]
+        if not fetcher and not memory.device_fields:
+            self._piece_bytes = min(
+                _IN_PLACE_BYTES, memory.budget // _PIECES_PER_THREAD // max(2, threads.size)
+            )
         self._plans: dict[int, Job[dict[str, Slots]]] = {}
         self._waves: dict[int, _Wave] = {}
         self._requested = begin
@@ -172,5 +182,6 @@ class DecodedWaves:
 
     def _plan(self, number: int) -> dict[str, Slots]:
         spans = self._itinerary.rows_read(self._begins[number], self._ends[number])
-        size = min(_PIECE_BYTES, self._memory.budget // _PIECES_PER_BUDGET)
-        return {name: Slots(spans[name], self._stored.readers[name], size) for name in self._fields}
+        return {
+            name: Slots(spans[name], self._stored.readers[name], self._piece_bytes) for name in self._fields
+        }
