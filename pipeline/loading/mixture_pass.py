@@ -21,6 +21,7 @@ from playshards.pipeline.reading.batch_request import BatchRequest
 from playshards.pipeline.reading.frames import Read, is_on_device
 from playshards.pipeline.threads import Task
 from playshards.pipeline.windows.outputs import Output
+from playshards.shard_tools.format.field_reader import FrameRequest
 
 _PLANNED_WINDOWS = 512
 
@@ -44,6 +45,17 @@ def _shared_cameras(layout: MixedLayout, blueprints: Sequence[Blueprint]) -> dic
         if leaf and leaf.mask is not None and leaf.mask.sum() == len(outputs) and len(shapes) == 1:
             shared[path] = _SharedCamera(outputs, (leaf.shape[0], *shapes.pop()))
     return shared
+
+
+def _fill(out: np.ndarray, windows: Sequence[tuple[Read | None, int]]) -> None:
+    """Backwards, so that a decoder can use the places before its window as it does within one dataset."""
+    for place, (read, window) in reversed(list(enumerate(windows))):
+        if read is None:
+            out[place] = 0
+        elif isinstance(read, FrameRequest):
+            read.fill(out[: place + 1], window, spare=place)
+        else:
+            read.fill(out[place : place + 1], window)
 
 
 class _Plan:
@@ -75,10 +87,8 @@ class _Plan:
         tasks: list[Task] = []
         for path, (camera, reads) in self._cameras.items():
             out = frames[path] = bench.allocate((len(samples), *camera.window_shape), np.uint8)
-            for target, (part, window) in zip(out[:, None], samples):
-                tasks.append(
-                    partial(reads[part].fill, target, window) if part in reads else partial(target.fill, 0)
-                )
+            own, step = [(reads.get(part), window) for part, window in samples], -(-len(out) // bench.shares)
+            tasks += [partial(_fill, out[n : n + step], own[n : n + step]) for n in range(0, len(out), step)]
         bench.run(tasks)
         with self._making_rest:
             self._rest = self._rest or self._make_rest(bench)

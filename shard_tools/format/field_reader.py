@@ -83,15 +83,18 @@ class FrameRequest:
         self.fill(frames, first)
         return frames
 
-    def fill(self, out: np.ndarray, first_window: int) -> None:
-        """Fill a contiguous array with as many windows as it holds, from this one on. It fills backwards."""
+    def fill(self, out: np.ndarray, first_window: int, spare: int = 0) -> None:
+        """Fill a contiguous array with as many windows as it holds, from this one on. It fills backwards.
+
+        The first `spare` places of `out` get no window, but may be scribbled on, which saves a copy.
+        """
         if not out.size:
             return
         plan, decoder, field = self._plan, self._decoder, self._decoder.field
         memory = out.reshape(-1).view(np.uint8).data
         frames = np.frombuffer(memory, field.dtype).reshape(-1, *field.shape)
-        slots = Slots(frames, memory, field.frame_bytes, first_window * self.shape[1])
-        numbers = range(plan.window_reads[first_window], plan.window_reads[first_window + len(out)])
+        slots = Slots(frames, memory, field.frame_bytes, (first_window - spare) * self.shape[1])
+        numbers = range(plan.window_reads[first_window], plan.window_reads[first_window + len(out) - spare])
         reads = CheckedReads(self._store, self._shards, plan, self._pending, numbers.start)
         for number in reversed(numbers):
             address, size, _, _, first_piece, end_piece = plan.reads[number]
