@@ -31,6 +31,7 @@ from playshards.shard_tools.conversion.shard_file import CLIP_FRAMES, ShardRecor
 from playshards.shard_tools.fields import Field
 from playshards.shard_tools.format.contents import Contents
 from playshards.shard_tools.format.manifest import Shard, shard_name
+from playshards.shard_tools.format.statistics import Moments
 from playshards.shard_tools.format.tables import Files
 from playshards.shard_tools.storage.destination import Destination
 
@@ -55,6 +56,9 @@ def write_index(folder: Path, times: int) -> None:
     ends = np.round(np.cumsum(weights) / weights.sum() * ABCD_FRAMES * times).astype(np.int64)
     episodes = np.stack([np.r_[0, ends[:-1]], ends - 1], axis=1)
     contents = Contents(list(STORED_BYTES))
+    moments = {
+        field.name: Moments.of(np.zeros((1, *field.shape))) for field in STORED_BYTES if field.low_dimensional
+    }
     for number, clips in enumerate(deal_clips(episodes, CLIP_FRAMES)):
         chunks, lengths = [], ranges.lengths(clips)
         for position, (field, size) in enumerate(STORED_BYTES.items()):
@@ -67,7 +71,7 @@ def write_index(folder: Path, times: int) -> None:
             rows["offset"] = (position << 32) + headers + np.cumsum(rows["size"]) - rows["size"]
             rows["crc32"] = random.integers(1 << 32, size=len(rows))
             chunks.append(rows)
-        contents.add(ShardRecord(Shard(shard_name(number), 0, 0, number), clips, chunks, {}))
+        contents.add(ShardRecord(Shard(shard_name(number), 0, 0, number), clips, chunks, moments))
     files: Files = {}
     manifest = contents.manifest(
         files, random.permutation(episodes), split="training", profile="fast", language_only=False,

@@ -1,4 +1,4 @@
-"""The command line: python -m envs record | merge."""
+"""The command line: python -m playshards.envs record | merge."""
 
 import contextlib
 import signal
@@ -80,4 +80,4 @@ def merge(parts: tuple[Path, ...], output: Path) -> None:
 if __name__ == "__main__":
     # gym prints advice to migrate on import, which the user of this command cannot act on.
     sys.modules["gym_notices"] = None  # type: ignore[assignment]
-    main(prog_name="python -m envs")
+    main(prog_name="python -m playshards.envs")

@@ -26,7 +26,7 @@ def _import_calvin(module: str = "") -> Any:
         raise ModuleNotFoundError(
             "CALVIN's simulator (calvin_env) is not installed. Install it from "
             "https://github.com/mees/calvin_env, as docs/evaluation.md shows. "
-            "For data from `python -m envs record`, use env=PlayTableEnv() and task_solved instead.",
+            "For data recorded on the play table, use env=PlayTableEnv() and task_solved instead.",
             name="calvin_env",
         ) from error
 

@@ -37,7 +37,7 @@ from playshards.shard_tools.machine import available_cores
 
 _MOST_THREADS = 16  # by default; memory bandwidth runs out before that
 _TOGETHER_BYTES, _TOGETHER_WINDOWS = 40 << 20, 256
-_TOGETHER_PER_BUDGET = 8  # so that the batches in flight span less than a wave
+_TOGETHER_PER_BUDGET = 12  # so that the groups in flight span less than a wave, and add little to the budget
 
 
 @contextmanager

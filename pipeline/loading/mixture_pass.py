@@ -18,10 +18,9 @@ from playshards.pipeline.batching.workbench import Workbench
 from playshards.pipeline.loading.epoch_pass import DatasetPass, Maker
 from playshards.pipeline.ordering.mixture_order import MixedShare
 from playshards.pipeline.reading.batch_request import BatchRequest
-from playshards.pipeline.reading.frames import Read, is_on_device
+from playshards.pipeline.reading.frames import Read, fill_end, is_on_device
 from playshards.pipeline.threads import Task
 from playshards.pipeline.windows.outputs import Output
-from playshards.shard_tools.format.field_reader import FrameRequest
 
 _PLANNED_WINDOWS = 512
 
@@ -48,14 +47,11 @@ def _shared_cameras(layout: MixedLayout, blueprints: Sequence[Blueprint]) -> dic
 
 
 def _fill(out: np.ndarray, windows: Sequence[tuple[Read | None, int]]) -> None:
-    """Backwards, so that a decoder can use the places before its window as it does within one dataset."""
     for place, (read, window) in reversed(list(enumerate(windows))):
         if read is None:
             out[place] = 0
-        elif isinstance(read, FrameRequest):
-            read.fill(out[: place + 1], window, spare=place)
         else:
-            read.fill(out[place : place + 1], window)
+            fill_end(read, out[: place + 1], place, window)
 
 
 class _Plan:

@@ -7,7 +7,7 @@ import torch
 
 from playshards.pipeline.batching.workbench import Workbench
 from playshards.pipeline.ordering.waves import runs
-from playshards.pipeline.reading.frames import DeviceRead, Read, filling, is_on_device
+from playshards.pipeline.reading.frames import DeviceRead, Read, fill_end, filling, is_on_device
 from playshards.shard_tools.fields import Field
 
 
@@ -38,9 +38,9 @@ class _DividedRead(DeviceRead):
 
     def fill(self, out: np.ndarray, first_window: int) -> None:
         places = self._places[first_window : first_window + len(out)]
-        for begin, count in np.transpose(runs(places)).tolist():
+        for begin, count in np.transpose(runs(places))[::-1].tolist():
             read = self._reads[places[begin]]
-            read.fill(out[begin : begin + count], int(self._numbers[first_window + begin]))
+            fill_end(read, out[: begin + count], begin, int(self._numbers[first_window + begin]))
 
     def device_result(self, windows: slice, bench: Workbench) -> torch.Tensor:
         places, numbers, parts = self._places[windows], self._numbers[windows], []

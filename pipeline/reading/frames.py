@@ -10,6 +10,7 @@ import torch
 
 from playshards.pipeline.batching.workbench import Workbench
 from playshards.pipeline.threads import Task
+from playshards.shard_tools.format.field_reader import FrameRequest
 
 
 class Read(Protocol):
@@ -41,6 +42,14 @@ def filling(read: Read, out: np.ndarray, first_window: int, shares: int) -> list
     """At most `shares` tasks that together fill `out`."""
     step = -(-len(out) // shares)
     return [partial(read.fill, out[n : n + step], first_window + n) for n in range(0, len(out), step)]
+
+
+def fill_end(read: Read, out: np.ndarray, begin: int, first_window: int) -> None:
+    """Fill `out[begin:]`. A decoder saves a copy by scribbling on the places before, so fill those later."""
+    if isinstance(read, FrameRequest):
+        read.fill(out, first_window, spare=begin)
+    else:
+        read.fill(out[begin:], first_window)
 
 
 Frames = Callable[[str, np.ndarray], Read]

@@ -84,3 +84,9 @@ def test_the_index_alone_tells_the_order_and_the_decodes(source, work):
     assert plan.share.idx.tolist() == [idx for batch in WindowLoader(stream) for idx in batch["idx"].tolist()]
     # One wave holds all, and no window reads the last of an episode's 40 frames.
     assert scale.passes_over_the_data(stream, plan) == 39 / 40
+
+
+def test_waves_on_an_index_of_abcds_size_decode_little_twice(tmp_path):
+    scale.write_index(tmp_path, 1)
+    stream = WindowStream(measuring.design_windows(tmp_path), "streaming", decoded_bytes=8 << 30)
+    assert 1 < 64 * scale.passes_over_the_data(stream, measuring.itinerary(stream, 5, 64)) <= 1.3
