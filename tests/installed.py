@@ -66,7 +66,10 @@ def oldest_versions():
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
     extras = setup["options.extras_require"]
-    wanted = [setup["options"]["install_requires"], extras["s3"]]
+    wanted = [
+        setup["options"]["install_requires"],
+        *(extras[name] for name in ("s3", "hdf5", "rlds", "video")),
+    ]
     return [f"{name}=={version}" for name, version in re.findall(r"(\S+)>=(\S+)", "\n".join(wanted))]
 
 

@@ -23,7 +23,9 @@ EXTRA = {
     "time/stamp": 1_700_000_000_000_000_001 + np.arange(20),
     "next.reward": RANDOM.normal(size=20),
     "done": np.arange(20) % 3 == 0,
-    "idx": RANDOM.integers(1 << 16, size=(20, 3), dtype=np.uint16),
+    "idx": RANDOM.integers(1 << 16, size=(20, 3), dtype=np.uint16).view(
+        "u2" if hasattr(torch, "uint16") else "i2"
+    ),
     "segments": RANDOM.integers(9, size=(20, 5, 6, 2), dtype=np.int32),
 }
 FIELDS = EXTRA | {
