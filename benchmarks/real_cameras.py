@@ -17,16 +17,13 @@ import click
 import numpy as np
 
 from benchmarks.measuring import repeats_option, report, windows_per_second, work_option
+from benchmarks.throughput.loaders import folder_bytes
 from playshards import Split, WindowDataset, WindowLoader, WindowStream, convert
 from playshards.shard_tools.machine import available_cores
 
 # Frames in a sample: its name, the batch size, and how many times LeRobot's rate is aimed at.
 SAMPLES = {1: ("one frame and ten actions", 32, 1.5), 16: ("16-frame windows", 8, 8)}
 EPOCHS = ("first", "second")
-
-
-def folder_bytes(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
 def conversion_seconds(source: Path, shards: Path) -> float:

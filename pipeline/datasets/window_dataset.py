@@ -35,7 +35,7 @@ from playshards.shard_tools.format.field_roles import default_obs_space, is_rela
 from playshards.shard_tools.format.manifest import checksum_of
 from playshards.shard_tools.format.split import Split
 from playshards.shard_tools.format.window_table import WINDOW_HASHES
-from playshards.shard_tools.storage.store import Location
+from playshards.shard_tools.storage.locations import Location
 
 
 class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):

@@ -15,7 +15,7 @@ from playshards.shard_tools import limits
 from playshards.shard_tools.errors import ShardError, listed
 from playshards.shard_tools.format.calvin_names import STATISTICS_FILE
 from playshards.shard_tools.format.split import Split
-from playshards.shard_tools.storage.store import Location
+from playshards.shard_tools.storage.locations import Location
 
 _KNOWN: dict[str, Callable[..., Any]] = {
     transform.__name__: transform

@@ -24,7 +24,7 @@ from playshards.shard_tools.format.tables import Files
 from playshards.shard_tools.sources.npz.layout import read_annotation_set
 from playshards.shard_tools.sources.tree import Tree
 from playshards.shard_tools.sources.zip_format import Member
-from playshards.shard_tools.storage.store import Location
+from playshards.shard_tools.storage.locations import Location
 
 
 @dataclass(frozen=True)

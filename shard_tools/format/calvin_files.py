@@ -18,7 +18,7 @@ from playshards.shard_tools.format.calvin_names import MARKER, RANGES_FILE, SCEN
 from playshards.shard_tools.format.manifest import WORK_FOLDER
 from playshards.shard_tools.format.split import ROOT_SET, Split
 from playshards.shard_tools.storage.destination import Destination
-from playshards.shard_tools.storage.store import Location
+from playshards.shard_tools.storage.locations import Location
 from playshards.shard_tools.storage.stored_file import StoredFile
 
 

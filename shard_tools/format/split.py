@@ -35,8 +35,8 @@ from playshards.shard_tools.format.statistics import Moments
 from playshards.shard_tools.format.tables import frame_ranges, read_columns, read_table
 from playshards.shard_tools.storage.destination import Destination
 from playshards.shard_tools.storage.disk_cache import DiskCache
-from playshards.shard_tools.storage.locations import is_web
-from playshards.shard_tools.storage.store import Location, MissingFileError, Store, join
+from playshards.shard_tools.storage.locations import Location, is_web, join
+from playshards.shard_tools.storage.store import MissingFileError, Store
 
 ROOT_SET = "auto_lang_ann"  # the set whose file lay directly in the split's folder
 CACHE_BYTES = 50 << 30

@@ -16,9 +16,9 @@ from playshards.shard_tools import limits
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.format.manifest import check_name
 from playshards.shard_tools.sources import tar_format, zip_format
-from playshards.shard_tools.sources.tree import Tree, file_head, local_path, reading
+from playshards.shard_tools.sources.tree import Tree, file_head, reading
 from playshards.shard_tools.sources.zip_format import Member
-from playshards.shard_tools.storage.store import Location, is_url
+from playshards.shard_tools.storage.locations import Location, absolute_path, is_url
 
 _NUMBERED = re.compile(r"(.*\D|)([0-9]{1,15})(\.npz)", re.IGNORECASE | re.DOTALL)
 _DESKTOP_LITTER = re.compile(
@@ -92,7 +92,7 @@ class Browser:
     def __init__(self, source: Location) -> None:
         if is_url(source):
             raise ShardError("the source must be a local folder or file, not a URL: download it first")
-        self.path = path = local_path(source)
+        self.path = path = absolute_path(source)
         if not path.exists():
             raise ShardError(f"{path} does not exist")
         self.tree = Tree(path, zipped=not path.is_dir())

@@ -7,7 +7,7 @@ from playshards.shard_tools.errors import ShardError, listed
 from playshards.shard_tools.sources.browser import Browser
 from playshards.shard_tools.sources.source import Source
 from playshards.shard_tools.sources.zip_format import Member
-from playshards.shard_tools.storage.store import is_url
+from playshards.shard_tools.storage.locations import is_url
 
 _DEPTH = 3  # enough for an archive's top folder, and owner/name or name/version below it
 _TEMPLATE = re.compile(r"(?:[^{}]|\{\w+(?::0?\d{0,2}d?)?\}){1,1000}")

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass, field, replace
 from itertools import groupby, repeat
@@ -127,6 +127,11 @@ def split_of(
         other_fields=sorted(present - {f.name for f in fields}) if wanted else [],
         notes=notes,
     )
+
+
+def lost_arrays_gap(names: Collection[str]) -> list[str]:
+    lost = listed(sorted(names), 10)
+    return [f"not carried over, being neither numbers per step nor small values: {lost}"] if names else []
 
 
 def unlike(where: str, own: Sequence[Field], usual: Sequence[Field]) -> str:

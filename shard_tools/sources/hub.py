@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.extras import require
-from playshards.shard_tools.storage.store import Location
+from playshards.shard_tools.storage.locations import Location
 
 _ADDRESS = re.compile(r"hf://(?:datasets/)?([\w.-]+/[\w.-]+)(?:@([^/]+))?(?:/(.*?))?/?")
 

@@ -12,8 +12,8 @@ from playshards.shard_tools.errors import ShardError, listed
 from playshards.shard_tools.fields import Field, Frame
 from playshards.shard_tools.format.annotations import AnnotationSet
 from playshards.shard_tools.sources.browser import Browser
-from playshards.shard_tools.sources.tree import file_head, local_path
-from playshards.shard_tools.storage.store import Location, is_url
+from playshards.shard_tools.sources.tree import file_head
+from playshards.shard_tools.storage.locations import Location, absolute_path, is_url
 
 # How to read npz files of episodes: by what they mark, each as one episode, or as (episodes, time, ...).
 NPZ_LAYOUTS = ("auto", "whole", "stacked")
@@ -36,9 +36,9 @@ class Source:
     @cached_property
     def head(self) -> bytes:
         """The first bytes of a source that is one local file; otherwise empty."""
-        if is_url(self.location) or not local_path(self.location).is_file():
+        if is_url(self.location) or not absolute_path(self.location).is_file():
             return b""
-        return file_head(local_path(self.location))
+        return file_head(absolute_path(self.location))
 
 
 class FrameSource(Protocol):

@@ -9,7 +9,7 @@ from playshards.shard_tools.sources.lerobot import layout as lerobot
 from playshards.shard_tools.sources.npz import layout as npz
 from playshards.shard_tools.sources.rlds import layout as rlds
 from playshards.shard_tools.sources.source import NPZ_LAYOUTS, Format, Source, SourceSplit
-from playshards.shard_tools.storage.store import Location
+from playshards.shard_tools.storage.locations import Location
 
 # The first to recognise a source reads it. npz comes last, and explains a source that is none of these.
 FORMATS: dict[str, Format] = {

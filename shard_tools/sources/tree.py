@@ -15,7 +15,6 @@ from playshards.shard_tools import limits
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.sources import tar_format, zip_format
 from playshards.shard_tools.sources.zip_format import Member
-from playshards.shard_tools.storage.store import Location
 
 
 @contextmanager
@@ -29,10 +28,6 @@ def reading(where: str) -> Iterator[None]:
         raise ShardError(f"{where} cannot be read: {error.strerror or error}") from None
     except (RecursionError, MemoryError):
         raise ShardError(f"{where} cannot be read: it nests too deeply or claims too much memory") from None
-
-
-def local_path(location: Location) -> Path:
-    return Path(os.path.abspath(Path(location).expanduser()))  # noqa: PTH100
 
 
 def file_head(path: Path) -> bytes:

@@ -25,6 +25,10 @@ def local_path(location: Location) -> Path | None:
         scheme, _, location = str(location).partition("://")
         if scheme not in ("file", "local"):
             return None
+    return absolute_path(location)
+
+
+def absolute_path(location: Location) -> Path:
     return Path(os.path.abspath(Path(location).expanduser()))  # noqa: PTH100 (links stay as they are)
 
 

@@ -14,8 +14,6 @@ from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.storage.disk_cache import BLOCK_BYTES, DiskCache
 from playshards.shard_tools.storage.folder import REQUEST_BYTES, Folder, MissingFileError
 from playshards.shard_tools.storage.locations import Location
-from playshards.shard_tools.storage.locations import is_url as is_url
-from playshards.shard_tools.storage.locations import join as join
 from playshards.shard_tools.storage.remote_folder import TIMEOUT
 from playshards.shard_tools.storage.stored_file import StoredFile
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 from typing import Any
 
-from playshards.shard_tools.errors import ShardError, listed
+from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.format.calvin_names import RANGES_FILE
 from playshards.shard_tools.format.manifest import MANIFEST
 from playshards.shard_tools.sources.browser import Browser, Listing
-from playshards.shard_tools.sources.episode_list import Episode, split_of
+from playshards.shard_tools.sources.episode_list import Episode, lost_arrays_gap, split_of
 from playshards.shard_tools.sources.source import Source, SourceSplit
 
 SPLIT_NAMES = ("train", "training", "val", "valid", "validation", "test")
@@ -75,9 +75,7 @@ class Findings:
     def splits(self, source: Source, where: str) -> list[SourceSplit]:
         names = sorted(name for name, episodes in self.episodes.items() if episodes) or [""]
         homeless = [fault for name, faults in self.faults.items() if name not in names for fault in faults]
-        lost = listed(sorted(self.lost_arrays), 10)
-        gaps = [f"not carried over, being neither numbers per step nor small values: {lost}"]
-        splits, gaps = [], gaps if self.lost_arrays else []
+        splits = []
         for name in names:
             subfolder = name or (_NO_SPLIT if len(names) > 1 else "")
             unsplit = ["these episodes belong to none of the source's splits"] * (subfolder == _NO_SPLIT)
@@ -92,5 +90,5 @@ class Findings:
                 metadata=self.metadata,
                 notes=[*unsplit, *dict.fromkeys(self.notes)],
             )
-            splits.append(replace(split, gaps=gaps))
+            splits.append(replace(split, gaps=lost_arrays_gap(self.lost_arrays)))
         return splits

@@ -13,7 +13,7 @@ from typing import Any
 
 from playshards.shard_tools import limits
 from playshards.shard_tools.errors import ShardError
-from playshards.shard_tools.fields import Field
+from playshards.shard_tools.fields import LOSSLESS, Field
 from playshards.shard_tools.sources.array_stores import values
 from playshards.shard_tools.sources.array_stores.folders import Findings
 from playshards.shard_tools.sources.array_stores.hdf5_file import ACTIONS, Array, Group, GroupSteps, opened
@@ -111,7 +111,7 @@ class EpisodeMaker:
             is_picture = len(shape) == 3 and shape[2] in (1, 3, 4) and min(shape[:2]) >= 16
             is_series = len(shape) > 1 and (shape[0] > 16 or (len(shape) > 3 and shape[0] > 1))
             is_series = (is_series and not is_picture) or (
-                isinstance(field, Field) and field.codec != "lossless"
+                isinstance(field, Field) and field.codec != LOSSLESS
             )
             if is_series and self._is_alone and self._is_wanted(name):  # another rate, or cut short
                 raise _unequal(group, name)

@@ -13,7 +13,7 @@ import numpy as np
 from playshards.shard_tools import limits, ranges
 from playshards.shard_tools.errors import ShardError, counted
 from playshards.shard_tools.extras import require
-from playshards.shard_tools.fields import Field
+from playshards.shard_tools.fields import LOSSLESS, Field
 from playshards.shard_tools.sources.array_stores import values
 from playshards.shard_tools.sources.array_stores.folders import (
     Findings,
@@ -120,7 +120,7 @@ def _episodes(
     if rate := values.rate_in(shared):
         findings.metadata["fps"] = rate
     sentence = values.sentence_in(shared)
-    unpacked = [name for name in used if used[name].uses_imagecodecs and fields[name].codec == "lossless"]
+    unpacked = [name for name in used if used[name].uses_imagecodecs and fields[name].codec == LOSSLESS]
     findings.notes += (
         f"{name} is in a picture format that shards cannot hold. Without --codec {name}=jpeg:95 it is "
         "stored decoded, with no further loss, and takes several times the space"
@@ -136,7 +136,7 @@ def _episodes(
         pictures = {
             name: {row: array.chunks[row][0] for row in range(first, end)}
             for name, array in used.items()
-            if fields[name].codec != "lossless" and array.holds_picture_files
+            if fields[name].codec != LOSSLESS and array.holds_picture_files
         }
         stamp = sum(array.stamp(first, end - 1) for array in used.values())
         own = values.kept({name: column[number] for name, column in columns.items()}, findings.not_carried)

@@ -10,7 +10,7 @@ import numpy as np
 from playshards.shard_tools import limits
 from playshards.shard_tools.codecs.images import StoredImage, is_image
 from playshards.shard_tools.errors import ShardError
-from playshards.shard_tools.fields import Field, Frame
+from playshards.shard_tools.fields import LOSSLESS, Field, Frame
 
 _LEAST_BLOCK, _MOST_BLOCK = 4 * limits.MIB, 96 * limits.MIB
 _PICTURES_PER_BLOCK = 16
@@ -33,7 +33,7 @@ def field_of(name: str, array: Any, where: str, *, bgr: bool = False) -> Field |
     dtype, shape = np.dtype(array.dtype), tuple(array.shape)
     if not shape or not math.prod(shape):
         return None
-    limits.check_size(_chunk_bytes(array), limits.CHUNK_BYTES, f"{where}: a chunk of {name}")
+    limits.check_size(chunk_bytes(array), limits.CHUNK_BYTES, f"{where}: a chunk of {name}")
     limits.check_size(_row_bytes(array), limits.FRAME_BYTES, f"{where}: one step of {name}")
     padded = dtype == np.uint8 and len(shape) == 2 and shape[1] > 64
     holds_bytes = padded or (dtype.kind in "OSV" and len(shape) == 1)
@@ -49,8 +49,8 @@ class Rows:
     def __init__(self, array: Any, field: Field, where: str) -> None:
         self._array, self._field, self._where = array, field, f"{where}: {field.name}"
         chunk_rows, row_bytes = (array.chunks or (1,))[0], max(1, _row_bytes(array))
-        wanted = _LEAST_BLOCK // row_bytes if field.codec == "lossless" else _PICTURES_PER_BLOCK
-        affordable = max(_MOST_BLOCK, _chunk_bytes(array), row_bytes) // row_bytes
+        wanted = _LEAST_BLOCK // row_bytes if field.codec == LOSSLESS else _PICTURES_PER_BLOCK
+        affordable = max(_MOST_BLOCK, chunk_bytes(array), row_bytes) // row_bytes
         self._size = min(max(1, wanted // chunk_rows) * chunk_rows, affordable)
         self._first, self._block = 0, np.empty(0)
 
@@ -62,7 +62,7 @@ class Rows:
         if row - self._first >= len(self._block):
             raise ShardError(f"{self._where} has no row {row}: it has changed since the conversion began")
         value = self._block[row - self._first]
-        if self._field.codec != "lossless":
+        if self._field.codec != LOSSLESS:
             bgr = self._field.codec.endswith("_bgr")
             return StoredImage(_as_bytes(value), f"{self._where}, row {row}", bgr=bgr)
         return np.array(value, value.dtype.newbyteorder("="))  # a view would keep its block alive
@@ -79,7 +79,7 @@ def _row_bytes(array: Any) -> int:
     return math.prod(array.shape[1:]) * np.dtype(array.dtype).itemsize
 
 
-def _chunk_bytes(array: Any) -> int:
+def chunk_bytes(array: Any) -> int:
     return math.prod(array.chunks or (0,)) * np.dtype(array.dtype).itemsize
 
 

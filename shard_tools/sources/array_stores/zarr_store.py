@@ -18,7 +18,7 @@ from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.extras import require
 from playshards.shard_tools.fields import Field, Frame
 from playshards.shard_tools.format.manifest import checksum_of
-from playshards.shard_tools.sources.array_stores.rows import Rows, field_of, frames_of, parsing
+from playshards.shard_tools.sources.array_stores.rows import Rows, chunk_bytes, field_of, frames_of, parsing
 from playshards.shard_tools.sources.browser import Browser
 from playshards.shard_tools.sources.episode_list import OpenFiles
 from playshards.shard_tools.sources.tree import Tree, file_stamp
@@ -71,8 +71,7 @@ class StoredArray:
     @cached_property
     def array(self) -> Any:
         array = self._store.open(self.name, self.uses_imagecodecs)
-        size = math.prod(array.chunks) * np.dtype(array.dtype).itemsize
-        limits.check_size(size, limits.CHUNK_BYTES, f"a chunk of {self.where}")
+        limits.check_size(chunk_bytes(array), limits.CHUNK_BYTES, f"a chunk of {self.where}")
         return array
 
     @property

@@ -12,7 +12,7 @@ from playshards.shard_tools import limits
 from playshards.shard_tools.errors import ShardError, listed
 from playshards.shard_tools.format.calvin_names import MARKER, RANGES_FILE
 from playshards.shard_tools.sources.browser import NumberedFiles
-from playshards.shard_tools.sources.episode_list import natural_key, split_of
+from playshards.shard_tools.sources.episode_list import lost_arrays_gap, natural_key, split_of
 from playshards.shard_tools.sources.npz import episode_file, step_folders
 from playshards.shard_tools.sources.npz.arrays import open_arrays
 from playshards.shard_tools.sources.npz.episode_file import Findings
@@ -191,6 +191,5 @@ class EpisodeFolder:
         )
         arrays = {array for findings in kept for array in findings.arrays}
         unread = sorted(arrays - {field.name for field in split.frames.fields})
-        lost = sorted({array for findings in kept for array in findings.not_carried})
-        gaps = [f"not carried over, being neither numbers per step nor small values: {listed(lost, 10)}"]
-        return replace(split, other_fields=unread if self._source.wanted else [], gaps=gaps if lost else [])
+        gaps = lost_arrays_gap({array for findings in kept for array in findings.not_carried})
+        return replace(split, other_fields=unread if self._source.wanted else [], gaps=gaps)
