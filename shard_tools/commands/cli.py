@@ -20,6 +20,7 @@ from playshards.shard_tools.format.annotations import DEFAULT_SET
 from playshards.shard_tools.format.calvin_files import export
 from playshards.shard_tools.format.split import Split, split_locations
 from playshards.shard_tools.machine import available_cores
+from playshards.shard_tools.sizes import describe_size
 from playshards.shard_tools.sources.source import NPZ_LAYOUTS
 from playshards.shard_tools.storage.locations import shown
 
@@ -111,7 +112,7 @@ def convert_command(source: str, dest: str, **options: Any) -> None:
     if options["backend"] == "ray" and not jobs_given:
         options["jobs"] = 1
     for report in convert(source, dest, progress=True, **options):
-        state = split_info.size_text(report.stored_bytes) if report.finished else "waiting for other parts"
+        state = describe_size(report.stored_bytes) if report.finished else "waiting for other parts"
         click.echo(
             f"{report.destination}: {counted(report.frames, 'frame')} in {counted(report.shards, 'shard')} "
             f"({report.shards_written:,} written now), {state}"

@@ -1,5 +1,7 @@
 """Which frames go into which shard. Every part of a job derives the same plan from the source alone."""
 
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -101,6 +103,21 @@ def stray_annotations(spans: np.ndarray, cover: np.ndarray) -> str:
     return (
         listed(f"number {row} (frames {spans[row, 0]}-{spans[row, 1]})" for row in rows) if len(rows) else ""
     )
+
+
+def chosen_episodes(episodes: str | Iterable[int], count: int, where: str) -> np.ndarray:
+    """The numbers that text such as "0,3,5-9" or a list names, sorted and each once, out of `count`."""
+    spans = []
+    for item in episodes.split(",") if isinstance(episodes, str) else episodes:
+        match = re.fullmatch(r"\s*(\d{1,15})\s*(?:-\s*(\d{1,15})\s*)?", str(item))
+        if not match or (last := int(match[2] or match[1])) < int(match[1]):
+            raise ValueError(f"episodes={episodes!r:.80} must be numbers from 0 and ranges, such as 0,3,5-9")
+        if last >= count:
+            raise ShardError(f"{where} has no episode {last}: it has {count:,}, counted from 0")
+        spans.append([int(match[1]), last])
+    if not spans:
+        raise ValueError("episodes is empty: name at least one, or leave it out")
+    return ranges.frame_ids(ranges.union(ranges.as_ranges(spans)))
 
 
 def annotated_frames(source: SourceSplit) -> np.ndarray:

@@ -17,6 +17,7 @@ from pathlib import Path
 from filelock import FileLock
 from zlib_ng.zlib_ng import crc32
 
+from playshards.shard_tools.sizes import parse_size
 from playshards.shard_tools.storage.eviction_queue import Entry, EvictionQueue
 
 BLOCK_BYTES = 256 << 10
@@ -29,11 +30,11 @@ _warned: dict[Path, Warning] = {}
 
 
 class DiskCache:
-    def __init__(self, folder: str | os.PathLike[str], max_bytes: int) -> None:
-        if max_bytes < 2 * BLOCK_BYTES:
-            raise ValueError(f"cache_bytes={max_bytes} is too small; give at least {2 * BLOCK_BYTES}")
+    def __init__(self, folder: str | os.PathLike[str], max_bytes: int | str) -> None:
+        self._max_bytes = parse_size(max_bytes, "cache_bytes")
+        if self._max_bytes < 2 * BLOCK_BYTES:
+            raise ValueError(f"cache_bytes={max_bytes!r} is too small; give at least {2 * BLOCK_BYTES}")
         self._folder = Path(folder).expanduser().absolute() / "playshards-blocks"
-        self._max_bytes = max_bytes
         self._resting_until = 0.0
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
