@@ -8,6 +8,7 @@ from typing import Any
 from playshards.shard_tools import ranges
 from playshards.shard_tools.conversion.report import left_out_lines
 from playshards.shard_tools.errors import counted, listed
+from playshards.shard_tools.format.field_roles import choice_lines, obs_space_of
 from playshards.shard_tools.format.split import Split
 
 
@@ -43,6 +44,8 @@ def describe(split: Split) -> dict[str, Any]:
         "shards": len(manifest.shards),
         "bytes": manifest.stored_bytes,
         "fields": fields,
+        "obs_space": obs_space_of(manifest, warn=False),
+        "chosen": choice_lines(manifest),
         "scenes": manifest.scenes,
         "annotations": annotations,
         "statistics": {
@@ -74,6 +77,7 @@ def as_text(info: dict[str, Any]) -> str:
         lines.append(f"  {name:<{width}}  {field['dtype']:<8} {shape:<12} {sizes}  {field['codec']}")
     if lossy := [name for name, field in info["fields"].items() if field["lossy"]]:
         lines.append(f"  lossy, so not the source's values: {listed(lossy)}")
+    lines += [f"  {line}" for line in info["chosen"]]
     if rate := info["metadata"].get("fps"):
         lines.append(f"  {rate} frames a second")
     if info["episode_values"]:

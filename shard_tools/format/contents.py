@@ -12,6 +12,7 @@ from playshards.shard_tools import ranges
 from playshards.shard_tools.codecs.interface import Streams
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.fields import Field, check_fields
+from playshards.shard_tools.format.conventions import EDITION
 from playshards.shard_tools.format.episode_values import EpisodeValues, add_episode_values
 from playshards.shard_tools.format.manifest import Manifest, Shard, checksum_of
 from playshards.shard_tools.format.split import Split
@@ -60,6 +61,7 @@ class Contents:
         self._chunks: list[list[np.ndarray]] = [[] for _ in fields]
         self._moments: dict[str, Moments] = {}
         self._streams: dict[str, dict[str, Any]] = {}
+        self._choices: dict[str, Any] = {"edition": EDITION}
 
     @classmethod
     def of(cls, split: Split) -> "Contents":
@@ -73,6 +75,7 @@ class Contents:
             dtype = [(name, column.dtype) for name, column in columns.items()]
             chunks.append(np.rec.fromarrays(list(columns.values()), dtype))
         contents._moments, contents._streams = dict(split.moments), dict(manifest.streams)
+        contents._choices = manifest.choices
         return contents
 
     def add(self, record: ShardRecord) -> None:
@@ -125,7 +128,7 @@ class Contents:
             episodes=add_episodes(files, episodes),
             episodes_content=checksum_of(episodes.tolist()),
             episode_values=add_episode_values(files, episode_values or {}, len(episodes)),
-            **entries,
+            **{"choices": self._choices, **entries},
         )
 
     def _take(self, record: ShardRecord, indexes: list[list[np.ndarray]]) -> None:

@@ -1,45 +1,56 @@
-"""What a field is for, judged by its name and shape, where the user has not said."""
+"""Which fields are the cameras, the state and the action: those the user named, or else the usual ones."""
 
 import re
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from playshards.shard_tools.errors import listed
 from playshards.shard_tools.fields import Field
+from playshards.shard_tools.format import conventions
+from playshards.shard_tools.format.conventions import ACTION_NAMES, EDITION
+from playshards.shard_tools.format.manifest import Manifest
 
-ACTION_NAMES = ("rel_actions", "actions", "action", "acts", "act")
-# The first row whose fields all exist is the state. What the robot measures comes before a simulator's state.
-_STATES = (
-    ("observation.state",),  # LeRobot
-    ("observation/state",),  # RLDS
-    ("observation/proprio",),
-    ("observation/robot_obs",),
-    ("observation/robot_state",),
-    ("observation/cartesian_position", "observation/gripper_position"),  # DROID
-    ("observation/base_pose_tool_reached", "observation/gripper_closed"),  # RT-1
-    ("observations/qpos",),  # ALOHA
-    ("obs/robot0_eef_pos", "obs/robot0_eef_quat", "obs/robot0_gripper_qpos"),  # robomimic
-    ("obs/ee_states", "obs/gripper_states"),  # LIBERO
-    ("obs/eef_pos", "obs/eef_quat", "obs/gripper_pos"),  # Isaac Lab
-    ("robot0_eef_pos", "robot0_eef_rot_axis_angle", "robot0_gripper_width"),  # UMI
-    ("robot_eef_pose",),  # Diffusion Policy
-)
-# Failing those, a field whose name is one of these, or ends in one after "/" or ".".
-_STATE_NAMES = (
-    "state", "proprio", "agent_pos", "observations", "observation", "obs", "qpos", "joint_pos",
-    "joint_position", "joint_positions", "joint_states", "eef_pos", "states",
-)  # fmt: skip
-_CAMERA_NAME = re.compile(r"rgb|image|img|cam|pixel|frame|^obs(ervation)?s?$", re.IGNORECASE)
-_NOT_COLOUR = re.compile(r"point|xyz|normal|flow|seg|mask|feature|embed", re.IGNORECASE)
+ObsSpace = dict[str, list[str]]
 
 
-def default_obs_space(fields: Mapping[str, Field]) -> dict[str, list[str]]:
-    images = {name: field for name, field in fields.items() if len(field.shape) in (2, 3)}
+def obs_space_of(manifest: Manifest, *, warn: bool = True) -> ObsSpace:
+    """What a dataset's windows hold unless the user gives an `obs_space`."""
+    fields, choices = {field.name: field for field in manifest.fields}, manifest.choices
+    space, today = default_obs_space(fields, choices.get("edition", 1)), default_obs_space(fields)
+    for flag, group in (("cameras", "rgb_obs"), ("state", "state_obs"), ("action", "actions")):
+        if flag in choices:
+            named = {group: list(choices[flag])}
+            if flag == "cameras":
+                depth = [name for name in choices[flag] if "depth" in name]
+                named = {group: [name for name in choices[flag] if name not in depth], "depth_obs": depth}
+            space, today = space | named, today | named
+    if warn and (unfit := [name for group in space for name in space[group] if name not in today[group]]):
+        warnings.warn(
+            f"an earlier playshards wrote this dataset, so its default inputs still hold {listed(unfit)}, "
+            "which a policy should not see. Pass an obs_space, or convert again with --cameras and --state",
+            stacklevel=3,
+        )
+    return space
+
+
+def default_obs_space(fields: Mapping[str, Field], edition: int = EDITION) -> ObsSpace:
+    """The fields that the conventions choose."""
+    inputs = [f for name, f in fields.items() if edition < 2 or not conventions.NO_INPUT.search(name)]
+    images = [field for field in inputs if len(field.shape) in (2, 3)]
+    state = _state([f for f in inputs if edition < 2 or not conventions.COMMAND.search(f.name)])
+    parts = [name for name in fields if re.match(r"actions?[/.]", name)]
+    # Of several parts, none is the whole action.
+    actions = [name for name in ACTION_NAMES if name in fields][:1] or parts * (len(parts) == 1)
+    if edition > 1:
+        state = state or _first_row(conventions.LAST_STATES, fields)
+        actions = actions or _first_row(conventions.LAST_ACTIONS, fields)
     return {
-        "rgb_obs": [name for name, field in images.items() if "depth" not in name and _is_camera(field)],
-        "depth_obs": [name for name in images if "depth" in name],
-        "state_obs": _state(fields),
-        "actions": _actions(fields),
+        "rgb_obs": [field.name for field in images if "depth" not in field.name and _is_camera(field)],
+        "depth_obs": [field.name for field in images if "depth" in field.name],
+        "state_obs": state,
+        "actions": actions,
     }
 
 
@@ -47,28 +58,57 @@ def _is_camera(field: Field) -> bool:
     shape = field.shape
     if field.name.startswith("rgb") or (field.dtype == np.uint8 and len(shape) == 3):
         return True
-    if not _CAMERA_NAME.search(field.name) or _NOT_COLOUR.search(field.name):
+    if not conventions.CAMERA.search(field.name) or conventions.NOT_COLOUR.search(field.name):
         return False
     if len(shape) == 2:
         return field.dtype == np.uint8 and min(shape) > 4  # grey, and no camera's matrix
     return 3 in (shape[0], shape[2]) and sorted(shape)[1] > 4
 
 
-def _state(fields: Mapping[str, Field]) -> list[str]:
-    if own := [name for name in ("robot_obs", "state") if name in fields]:
-        return own[:1]
-    vectors = [name for name, field in fields.items() if len(field.shape) <= 1]
-    if row := next((row for row in _STATES if set(row) <= set(vectors)), None):
-        return list(row)
+def _state(fields: list[Field]) -> list[str]:
+    vectors = [field.name for field in fields if len(field.shape) <= 1]
     observed = sorted((name for name in vectors if not name.startswith(("next", "act", "goal"))), key=len)
-    return [name for usual in _STATE_NAMES for name in observed if re.split(r"[/.]", name)[-1] == usual][:1]
+    usual = (
+        name for end in conventions.STATE_NAMES for name in observed if re.split("[/.]", name)[-1] == end
+    )
+    own = _first_row([("robot_obs",), ("state",)], [field.name for field in fields])
+    return own or _first_row(conventions.STATES, vectors) or list(usual)[:1]
 
 
-def _actions(fields: Mapping[str, Field]) -> list[str]:
-    if usual := [name for name in ACTION_NAMES if name in fields]:
-        return usual[:1]
-    parts = [name for name in fields if re.match(r"actions?[/.]", name)]
-    return parts if len(parts) == 1 else []  # of several parts, none is the whole action
+def _first_row(rows: Iterable[tuple[str, ...]], names: Iterable[str]) -> list[str]:
+    return next((list(row) for row in rows if set(row) <= set(names)), [])
+
+
+def choice_lines(manifest: Manifest) -> list[str]:
+    """What was chosen, as `convert` and `info` print it."""
+    space, choices = obs_space_of(manifest, warn=False), manifest.choices
+    fields, found = {field.name: field for field in manifest.fields}, choices.get("found", {})
+    cameras = [f"{name} ({_channel_order(fields[name], choices)})" for name in space["rgb_obs"]]
+    cameras += [f"{name} (depth)" for name in space["depth_obs"]]
+    passed_over = [
+        name for name, field in fields.items() if len(field.shape) in (2, 3) and _is_camera(field)
+        and not any(name in names for names in space.values())
+    ]  # fmt: skip
+    sets = [name for name, entry in manifest.annotations.items() if entry.sentences]
+    origin = f", from {found['sentences']}" if "sentences" in found else ""
+    return [
+        f"cameras: {listed(cameras)}" + f"; not chosen: {listed(passed_over)}" * bool(passed_over),
+        f"state: {' + '.join(space['state_obs']) or 'none, so windows have no state. --state names one'}",
+        f"action: {' + '.join(space['actions']) or 'none, so windows have no actions. --action names one'}",
+        f"sentences: {listed(sets) + origin if sets else 'none. --sentences names their text'}",
+        *([f"episodes: {found['episodes']}"] if "episodes" in found else []),
+    ]
+
+
+def _channel_order(field: Field, choices: Mapping[str, dict[str, str]]) -> str:
+    if not is_colour(field):
+        return "not colour" if len(field.shape) == 3 and min(field.shape) > 1 else "grey"
+    swapped = field.codec.endswith("_bgr") or field.name in choices.get("found", {}).get("bgr", ())
+    return "BGR in the source, read as RGB" if swapped else "RGB"
+
+
+def is_colour(field: Field) -> bool:
+    return len(field.shape) == 3 and field.shape[0 if has_channels_first(field.shape) else 2] in (3, 4)
 
 
 def is_relative(action_field: str) -> bool:

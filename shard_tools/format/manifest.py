@@ -20,7 +20,7 @@ PLAN_FILE = f"{WORK_FOLDER}/plan.json"
 FORMAT = "playshards"
 VERSION = 2  # the newest that is read; a dataset gets the oldest that can hold it
 SPLITS = ("training", "validation")
-_OPTIONAL = ("streams", "episode_values", "metadata", "extras", "retired", "journal")
+_OPTIONAL = ("streams", "episode_values", "metadata", "choices", "extras", "retired", "journal")
 SHARD_NAME = re.compile(r"shard-\d{6,}\.tar")
 
 
@@ -90,6 +90,7 @@ class Manifest:
     streams: dict[str, dict[str, Any]] = field(default_factory=dict)  # what video decoders are set up with
     episode_values: StoredFile | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
+    choices: dict[str, Any] = field(default_factory=dict)  # the roles of fields, and how the source was read
     extras: dict[str, Any] = field(default_factory=dict)  # a writer's notes, which readers ignore
     retired: list[StoredFile] = field(default_factory=list)  # superseded tables, kept for open readers
     journal: StoredFile | None = None  # rows that were appended after the tables were written
@@ -196,6 +197,7 @@ class Manifest:
             streams=body.get("streams", {}),
             episode_values=optional(body.get("episode_values")),
             metadata=body.get("metadata", {}),
+            choices=dict(body.get("choices", {})),
             extras=body.get("extras", {}),
             retired=[StoredFile(**file) for file in body.get("retired", ())],
             journal=optional(body.get("journal")),

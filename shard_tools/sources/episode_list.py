@@ -20,6 +20,15 @@ from playshards.shard_tools.sources.tree import reading
 
 T = TypeVar("T")
 
+_USE_THE_LAST_STEP = (
+    "by CALVIN's rule no window holds an episode's last step, where a final reward may lie; "
+    "load with include_last_frame=True to use it"
+)
+_LEAVE_THE_LAST_STEP = (
+    "no window holds an episode's last step, which is right here: as in RLDS, the action where is_last is "
+    "set is not valid, so do not train on it"
+)
+
 
 class OpenFiles:
     """Keeps a file open for as long as one episode after another asks for it."""
@@ -65,6 +74,7 @@ class Episode:
     steps: Steps
     sentence: str | Sequence[str] = ""  # one for the episode, or one for each step
     values: Mapping[str, Any] = field(default_factory=dict)  # numbers, text, or small arrays of these
+    sentence_from: str = ""  # the name of its text in the source
 
 
 def natural_key(name: str) -> tuple[list[Any], str]:
@@ -85,6 +95,8 @@ def split_of(
     not_carried: Iterable[str] = (),
     metadata: Mapping[str, Any] | None = None,
     notes: Iterable[str] = (),
+    cut: str = "as the source lists them",
+    last_action_is_valid: bool = True,
 ) -> SourceSplit:
     """Put episodes in natural order, unless they are `in_order`, and number their frames from 0.
 
@@ -121,11 +133,14 @@ def split_of(
         spans,
         EpisodeFrames(fields, [(episode.where, episode.steps) for episode in found], spans, spans),
         bad_files=bad,
-        annotations=_annotations(found, spans, where),
+        annotations=annotations_of([episode.sentence for episode in found], spans, where),
         episode_values={key: [plain(episode.values.get(key)) for episode in found] for key in keys},
         metadata=plain(metadata or {}),
         other_fields=sorted(present - {f.name for f in fields}) if wanted else [],
         notes=notes,
+        cut=cut,
+        sentences_from=", ".join(sorted({episode.sentence_from for episode in found} - {""})),
+        advice=_USE_THE_LAST_STEP if last_action_is_valid else _LEAVE_THE_LAST_STEP,
     )
 
 
@@ -153,21 +168,23 @@ def plain(value: Any) -> Any:
     return value if value is None or isinstance(value, str | int | float) else str(value)
 
 
-def _annotations(episodes: list[Episode], spans: np.ndarray, where: str) -> dict[str, AnnotationSet]:
+def annotations_of(
+    sentences: Sequence[str | Sequence[str]], episodes: np.ndarray, where: str
+) -> dict[str, AnnotationSet]:
     """An annotation for each run of steps that have the same sentence."""
     rows, texts = [], []
-    for episode, first in zip(episodes, spans[:, 0].tolist()):
-        if isinstance(episode.sentence, str):
-            runs = [(episode.sentence, episode.length)]
+    for sentence, first, length in zip(sentences, episodes[:, 0].tolist(), ranges.lengths(episodes).tolist()):
+        if isinstance(sentence, str):
+            runs = [(sentence, length)]
         else:
-            runs = [(text, len(list(run))) for text, run in groupby(episode.sentence[: episode.length])]
+            runs = [(text, len(list(run))) for text, run in groupby(sentence[:length])]
         for text, count in runs:
             if text.strip():
                 rows.append((first, first + count - 1))
                 texts.append(text)
             first += count
-    sentences = Annotations.checked(rows, texts, None, None, where)
-    return {DEFAULT_SET: AnnotationSet(sentences, None)} if rows else {}
+    found = Annotations.checked(rows, texts, None, None, where)
+    return {DEFAULT_SET: AnnotationSet(found, None)} if rows else {}
 
 
 @dataclass(frozen=True)

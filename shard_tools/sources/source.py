@@ -1,7 +1,7 @@
 """What a format is given, and what it tells a conversion."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -27,6 +27,7 @@ class Source:
     wanted: Sequence[str] | None = None  # the fields to read; by default all
     storage_options: Mapping[str, Any] | None = None
     npz_layout: str = "auto"
+    sentences: str | None = None  # the name of their text; by default the conventions choose
 
     @cached_property
     def browser(self) -> Browser:
@@ -81,6 +82,16 @@ class SourceSplit:
     other_fields: list[str] = field(default_factory=list)  # the fields that were not asked for
     notes: list[str] = field(default_factory=list)  # for the summary: remarks, and side files left behind
     gaps: list[str] = field(default_factory=list)  # as notes, about data that is not converted
+    cut: str = ""  # how the episodes were told apart, such as "one for each file"
+    sentences_from: str = ""  # the name of their text in the source
+    advice: str = ""  # whether to train on an episode's last step
+    choices: dict[str, Any] = field(default_factory=dict)  # the manifest's
+
+    def needing(self, frames: np.ndarray) -> "SourceSplit":
+        """The split, with only these sorted, disjoint ranges counted as missing where they have no file."""
+        needed = [len(ranges.intersect(row[None], frames)) > 0 for row in self.missing]
+        names = [name for name, is_needed in zip(self.missing_names, needed) if is_needed]
+        return replace(self, missing=ranges.intersect(self.missing, frames), missing_names=names)
 
     def annotation_file(self, name: str) -> str:
         return self.annotation_files.get(name, self.where)

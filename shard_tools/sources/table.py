@@ -3,8 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from playshards.shard_tools.errors import ShardError, listed
 from playshards.shard_tools.sources import hub
 from playshards.shard_tools.sources.array_stores import hdf5, replay_buffer
+from playshards.shard_tools.sources.choices import checked, with_choices
 from playshards.shard_tools.sources.lerobot import layout as lerobot
 from playshards.shard_tools.sources.npz import layout as npz
 from playshards.shard_tools.sources.rlds import layout as rlds
@@ -27,14 +29,26 @@ def find_splits(
     *,
     storage_options: Mapping[str, Any] | None = None,
     npz_layout: str = "auto",
+    choices: Mapping[str, Any] | None = None,
 ) -> list[SourceSplit]:
-    """The splits of a source of any format, with the `wanted` fields or all."""
+    """The splits of a source of any format, with the `wanted` fields or all.
+
+    `choices` has `convert`'s arguments cameras, state, action, sentences, channels and episodes, by name.
+    """
+    choices = checked({**(choices or {}), **({} if npz_layout == "auto" else {"npz_layout": npz_layout})})
+    npz_layout = choices.get("npz_layout", "auto")
     if npz_layout not in NPZ_LAYOUTS:
         raise ValueError(f"npz_layout={npz_layout!r} must be one of {NPZ_LAYOUTS}")
     if hub.is_on_hub(location):
         location = hub.download(location)
-    source = Source(location, wanted, storage_options, npz_layout)
+    source = Source(location, wanted, storage_options, npz_layout, choices.get("sentences") or None)
     name = next(name for name, known in FORMATS.items() if known.recognises(source))
     if npz_layout != "auto" and name != "npz" and (name, npz_layout) != ("HDF5", "whole"):
         raise ValueError(f"npz_layout={npz_layout!r} is for npz files, but the source is {name}")
-    return FORMATS[name].find_splits(source)
+    splits = FORMATS[name].find_splits(source)
+    if "episodes" in choices and len(splits) > 1:
+        names = listed(split.name for split in splits)
+        raise ShardError(
+            f"--episodes counts within one split, but the source has {names}. Give one's folder."
+        )
+    return [with_choices(split, choices) for split in splits]
