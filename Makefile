@@ -9,6 +9,9 @@ unexport DATA
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --dist worksteal
 
+# mypy and import-linter look for a package's parts inside its folder. Nothing else needs these links.
+LINKS := playshards/envs playshards/pipeline playshards/shard_tools
+
 .PHONY: demo test quick lint wheel-test
 
 demo: .venv/installed
@@ -29,7 +32,10 @@ lint: .venv/installed
 wheel-test: .venv/installed
 	$(BIN)/python -m tests.installed wheel
 
-.venv/installed: requirements-dev.txt setup.cfg
+$(LINKS):
+	ln -s ../$(@F) $@
+
+.venv/installed: requirements-dev.txt setup.cfg | $(LINKS)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -r requirements-dev.txt -e .
 	touch $@

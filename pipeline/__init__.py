@@ -2,43 +2,45 @@
 
 from typing import TYPE_CHECKING
 
-from playshards.bare_names import serve_bare_name
-from playshards.lazy_names import lazy_names
+from playshards.aliases import serve_bare_name
+from playshards.lazy_names import lazy_exports
 
 if TYPE_CHECKING:
-    from playshards.pipeline.batching.collation import collate
-    from playshards.pipeline.batching.processing import (
-        get_state_info_dict,
-        process_actions,
-        process_depth,
-        process_language,
-        process_rgb,
-        process_state,
+    from playshards.pipeline.batching.collation import collate as collate
+    from playshards.pipeline.batching.processing import get_state_info_dict as get_state_info_dict
+    from playshards.pipeline.batching.processing import process_actions as process_actions
+    from playshards.pipeline.batching.processing import process_depth as process_depth
+    from playshards.pipeline.batching.processing import process_language as process_language
+    from playshards.pipeline.batching.processing import process_rgb as process_rgb
+    from playshards.pipeline.batching.processing import process_state as process_state
+    from playshards.pipeline.datasets.mixture import Mixture as Mixture
+    from playshards.pipeline.datasets.window_dataset import WindowDataset as WindowDataset
+    from playshards.pipeline.loading.joint_loader import JointLoader as JointLoader
+    from playshards.pipeline.loading.loader import WindowLoader as WindowLoader
+    from playshards.pipeline.loading.stream import WindowStream as WindowStream
+    from playshards.pipeline.windows.episodes import Episode as Episode
+    from playshards.pipeline.windows.offsets import Goal as Goal
+else:
+    __all__, __getattr__, __dir__ = lazy_exports(
+        __name__,
+        {
+            "batching.collation": ["collate"],
+            "batching.processing": [
+                "get_state_info_dict",
+                "process_actions",
+                "process_depth",
+                "process_language",
+                "process_rgb",
+                "process_state",
+            ],
+            "datasets.mixture": ["Mixture"],
+            "datasets.window_dataset": ["WindowDataset"],
+            "loading.joint_loader": ["JointLoader"],
+            "loading.loader": ["WindowLoader"],
+            "loading.stream": ["WindowStream"],
+            "windows.episodes": ["Episode"],
+            "windows.offsets": ["Goal"],
+        },
     )
-    from playshards.pipeline.datasets.mixture import Mixture
-    from playshards.pipeline.datasets.window_dataset import WindowDataset
-    from playshards.pipeline.loading.joint_loader import JointLoader
-    from playshards.pipeline.loading.loader import WindowLoader
-    from playshards.pipeline.loading.stream import WindowStream
-    from playshards.pipeline.windows.episodes import Episode
-    from playshards.pipeline.windows.offsets import Goal
 
-__all__ = [
-    "Episode",
-    "Goal",
-    "JointLoader",
-    "Mixture",
-    "WindowDataset",
-    "WindowLoader",
-    "WindowStream",
-    "collate",
-    "get_state_info_dict",
-    "process_actions",
-    "process_depth",
-    "process_language",
-    "process_rgb",
-    "process_state",
-]
-
-__getattr__, __dir__ = lazy_names(globals())
 serve_bare_name(globals())

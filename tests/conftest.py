@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
+from playshards import convert
 from playshards.shard_tools.commands.cli import main
-from shard_tools import convert
 from tests import datasets, servers
 
 

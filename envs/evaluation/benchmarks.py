@@ -1,6 +1,5 @@
 """The two simulators that chains run on, behind one interface. Simulator processes get a copy."""
 
-import importlib.metadata
 import os
 import warnings
 from collections.abc import Callable, Collection, Sequence
@@ -8,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from playshards import __version__
 from playshards.envs import calvin_simulator
 from playshards.envs.evaluation.calvin_chains import calvin_chains
 from playshards.envs.evaluation.chain import Chain
@@ -82,7 +82,7 @@ class PlayTableBenchmark:
         return standard_goals()
 
     def version(self) -> str:
-        return f"play table of playshards {importlib.metadata.version('playshards')}"
+        return f"play table of playshards {__version__}"
 
     def build(self, cameras: Sequence[str], use_egl: bool) -> tuple[Any, SuccessCheck]:
         return PlayTableEnv(cameras, use_egl=use_egl), task_solved

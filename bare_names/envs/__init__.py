@@ -1,0 +1,10 @@
+"""`playshards.envs`, under the name that it had in the first release."""
+
+from typing import TYPE_CHECKING
+
+from playshards.aliases import serve_bare_name
+
+if TYPE_CHECKING:
+    from playshards.envs import *  # noqa: F403
+
+serve_bare_name(globals())
