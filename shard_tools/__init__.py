@@ -7,11 +7,11 @@ from playshards.lazy_names import lazy_names
 
 if TYPE_CHECKING:
     from playshards.shard_tools.codecs.table import decode_member
-    from playshards.shard_tools.commands.annotating import annotate
     from playshards.shard_tools.commands.verification import verify
-    from playshards.shard_tools.conversion.adding_fields import add_field
-    from playshards.shard_tools.conversion.job import convert
-    from playshards.shard_tools.conversion.writer import ShardWriter
+    from playshards.shard_tools.conversion.convert import convert
+    from playshards.shard_tools.editing.added_fields import add_field
+    from playshards.shard_tools.editing.annotation_sets import annotate
+    from playshards.shard_tools.editing.writer import ShardWriter
     from playshards.shard_tools.errors import ShardError
     from playshards.shard_tools.format.split import Split
 

@@ -10,11 +10,11 @@ import click
 
 from playshards.shard_tools.codecs.lossless import PROFILES
 from playshards.shard_tools.commands import info as split_info
-from playshards.shard_tools.commands.annotating import annotate_from_files
 from playshards.shard_tools.commands.verification import verify
 from playshards.shard_tools.conversion.backends import BACKENDS
-from playshards.shard_tools.conversion.job import convert
+from playshards.shard_tools.conversion.convert import convert
 from playshards.shard_tools.conversion.report import left_out_lines
+from playshards.shard_tools.editing.annotation_sets import annotate_from_files
 from playshards.shard_tools.errors import ShardError, counted
 from playshards.shard_tools.format.annotations import DEFAULT_SET
 from playshards.shard_tools.format.calvin_files import export

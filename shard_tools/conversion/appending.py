@@ -7,21 +7,17 @@ from typing import Any
 import numpy as np
 
 from playshards.shard_tools import ranges
-from playshards.shard_tools.conversion.assignment import Assignment
-from playshards.shard_tools.conversion.backends import Workers
-from playshards.shard_tools.conversion.building import build, gather, names_needed
 from playshards.shard_tools.conversion.comparison import Comparison
-from playshards.shard_tools.conversion.extending import (
+from playshards.shard_tools.conversion.plan import as_bad_frames, left_out_entry, make_plan
+from playshards.shard_tools.conversion.report import SplitReport, notes_on
+from playshards.shard_tools.conversion.shard_builder import ShardBuilder
+from playshards.shard_tools.editing.annotation_sets import joined_sets
+from playshards.shard_tools.editing.new_episodes import (
     check_takes_episodes,
     extended_manifest,
-    joined_sets,
     next_frame_id,
     next_shard_number,
 )
-from playshards.shard_tools.conversion.ownership import Ownership
-from playshards.shard_tools.conversion.plan import as_bad_frames, left_out_entry, make_plan
-from playshards.shard_tools.conversion.publishing import check_unchanged, publish_edit, settle
-from playshards.shard_tools.conversion.report import SplitReport, notes_on
 from playshards.shard_tools.errors import ShardError, counted
 from playshards.shard_tools.fields import Field, Frame
 from playshards.shard_tools.format.annotations import AnnotationSet
@@ -30,6 +26,8 @@ from playshards.shard_tools.format.manifest import Manifest
 from playshards.shard_tools.format.split import Split
 from playshards.shard_tools.format.tables import Files
 from playshards.shard_tools.sources.source import FrameSource, SourceSplit
+from playshards.shard_tools.writing.ownership import Ownership
+from playshards.shard_tools.writing.publishing import check_unchanged, publish_edit, settle
 
 
 @dataclass(frozen=True)
@@ -53,17 +51,17 @@ class ShiftedFrames:
         return self.source.stamp() + self.shift
 
 
-class AppendJob:
-    def __init__(self, job: Assignment, workers: Workers) -> None:
+class SplitAppend:
+    def __init__(self, job: ShardBuilder) -> None:
         """Finds the new episodes, and writes nothing yet. `job` would convert the whole source."""
-        self._workers, self._ownership = workers, Ownership(job.destination)
+        self._ownership = Ownership(job.destination)
         split, plan, source = Split.of(job.destination), job.plan, job.plan.source
         self._notes = notes_on(source)
         check_takes_episodes(split.store, split.manifest, plan.fields, source.where)
         if (rate := source.metadata.get("fps")) and split.manifest.metadata.get("fps", rate) != rate:
             raise ShardError(f"{source.where} has {rate} frames a second, which {job.where} does not")
 
-        comparison = Comparison(split, source.frames, workers, job.progress)
+        comparison = Comparison(split, source.frames, job.workers, job.progress)
         bad = as_bad_frames(comparison.unreadable(np.concatenate(plan.shards))) if job.skip_bad_frames else []
         episodes, annotations, self._left_out = plan.outcome(bad)
         new = episodes[comparison.find(episodes) < 0]
@@ -81,7 +79,7 @@ class AppendJob:
             plan = make_plan(addition, plan.fields, plan.profile, False, next_shard_number(self._ownership))
             self._job = replace(job, plan=plan, own=list(range(len(plan.shards))), skip_bad_frames=False)
             joined_sets(split, addition.annotations, {})  # refuses now what it would refuse at the end
-            self._ownership.check_free(names_needed(self._job))
+            self._ownership.check_free(self._job.names_needed())
         self._has_work = bool(len(new))
         for name, content in source.side_files.items():
             if split.side_file(name) != content:
@@ -93,7 +91,7 @@ class AppendJob:
             check_unchanged(ownership)
             settle(ownership)
             if self._has_work:
-                written = build(job, ownership, self._workers)
+                written = job.build(ownership)
                 files: Files = {}
                 publish_edit(ownership, self._manifest(Split.of(job.destination), files), files)
             ownership.release()
@@ -106,7 +104,7 @@ class AppendJob:
 
     def _manifest(self, split: Split, files: Files) -> Manifest:
         addition, contents, earlier = self._job.plan.source, Contents.of(split), split.manifest
-        gather(self._job, contents)
+        self._job.gather(contents)
         lost = list(map(_without_ids, self._left_out))
         return extended_manifest(
             split, contents, files, addition.episodes, addition.episode_values,

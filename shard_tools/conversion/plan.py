@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from playshards.shard_tools import ranges
-from playshards.shard_tools.conversion.shard_file import CLIPS_PER_SHARD, clip_length, fewest_clips
+from playshards.shard_tools.editing.annotation_sets import stray_annotations
 from playshards.shard_tools.errors import ShardError, counted, listed
 from playshards.shard_tools.fields import Field
 from playshards.shard_tools.format.annotations import AnnotationSet
 from playshards.shard_tools.format.manifest import checksum_of, shard_name
 from playshards.shard_tools.sources.source import SourceSplit
+from playshards.shard_tools.writing.shard_file import CLIPS_PER_SHARD, clip_length, fewest_clips
 
 SKIP_HINT = "Fix the source, or pass --skip-bad-frames to convert without them."
 _ENOUGH_SHARDS = 32  # small datasets get smaller shards, so that they too convert in parallel
@@ -96,13 +97,6 @@ def faults_of(source: SourceSplit) -> list[str]:
         if found.sentences and (outside := stray_annotations(found.sentences.ranges, source.episodes)):
             faults.append(f"{source.annotation_file(name)} has annotations outside every episode: {outside}")
     return faults
-
-
-def stray_annotations(spans: np.ndarray, cover: np.ndarray) -> str:
-    rows = np.flatnonzero(~ranges.covered(spans, cover))
-    return (
-        listed(f"number {row} (frames {spans[row, 0]}-{spans[row, 1]})" for row in rows) if len(rows) else ""
-    )
 
 
 def chosen_episodes(episodes: str | Iterable[int], count: int, where: str) -> np.ndarray:

@@ -12,8 +12,7 @@ import numpy as np
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.format.statistics import Moments
 from playshards.shard_tools.format.tables import TABLES
-from playshards.shard_tools.storage.store import Store
-from playshards.shard_tools.storage.stored_file import StoredFile
+from playshards.shard_tools.storage.store import Store, StoredFile
 
 
 def journal_name(first_episode: int) -> str:

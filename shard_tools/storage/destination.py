@@ -9,12 +9,10 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from playshards.shard_tools.errors import ShardError
-from playshards.shard_tools.storage.folder import REQUEST_BYTES, MissingFileError
-from playshards.shard_tools.storage.store import Store
-from playshards.shard_tools.storage.stored_file import StoredFile
+from playshards.shard_tools.storage.store import REQUEST_BYTES, MissingFileError, Store, StoredFile
 
 _DRAFT = re.compile(r"\.(.+)\.[0-9a-f]{8}\.draft")
 
@@ -26,10 +24,6 @@ def drafted(entry: str) -> str | None:
 
 class Destination(Store):
     """A folder that is written to. It removes single files only, and `Ownership` says which it may."""
-
-    @property
-    def options(self) -> dict[str, Any]:
-        return self._options
 
     def exists(self, name: str) -> bool:
         try:

@@ -1,29 +1,53 @@
-"""Reading the files that a manifest lists: checked, and through the disk cache if there is one."""
+"""Reading the files of a folder, local or remote: checked, retried, and through the disk cache if any."""
 
+import json
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 from zlib_ng.zlib_ng import crc32
 
 from playshards.shard_tools import limits
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.storage.disk_cache import BLOCK_BYTES, DiskCache
-from playshards.shard_tools.storage.folder import REQUEST_BYTES, Folder, MissingFileError
-from playshards.shard_tools.storage.locations import Location
-from playshards.shard_tools.storage.remote_folder import TIMEOUT
-from playshards.shard_tools.storage.stored_file import StoredFile
+from playshards.shard_tools.storage.locations import Location, is_web, local_path, shown, without_credentials
+from playshards.shard_tools.storage.open_files import OpenFiles
+from playshards.shard_tools.storage.remote import TIMEOUT, RefusedError, RemoteFolder, WebFolder, with_retries
 
+T = TypeVar("T")
 Buffer = bytes | memoryview
 
+REQUEST_BYTES = 16 * limits.MIB
 _NO_WAIT = getattr(os, "RWF_NOWAIT", 0)  # Linux only
 
 
-class Store(Folder):
-    """A shard folder. The size and checksum of each of its files are known before it is read."""
+class MissingFileError(ShardError):
+    """A file is not there, as opposed to being damaged or out of reach."""
+
+
+@dataclass(frozen=True)
+class StoredFile:
+    """A file as a manifest records it: enough to tell whether the bytes under its name are right."""
+
+    name: str
+    size: int
+    crc32: int
+
+    @classmethod
+    def of(cls, name: str, content: bytes) -> "StoredFile":
+        return cls(name, len(content), crc32(content))
+
+
+class Store:
+    """Safe to share between threads, to fork and to pickle: each process opens what it needs itself.
+
+    `location` may hold credentials. Messages use `where`, which does not.
+    """
 
     def __init__(
         self,
@@ -34,9 +58,62 @@ class Store(Folder):
         retries: int = 4,
         cache: DiskCache | None = None,
     ) -> None:
-        super().__init__(location, storage_options, timeout=timeout, retries=retries)
-        self._cache = cache
+        if timeout <= 0 or retries < 0:
+            raise ValueError(f"timeout={timeout} must be positive and retries={retries} not negative")
+        self.folder = local_path(location)
+        self.location = str(self.folder or location)
+        self.options = dict(storage_options or {})
+        self._timeout, self._retries, self._cache = timeout, retries, cache
         self.direct = self.folder is not None and cache is None  # reads go straight to a local file
+        self._forget_handles()
+
+    def _forget_handles(self) -> None:
+        self._files = OpenFiles(self.folder or Path())
+        self._connections: dict[int, RemoteFolder] = {}  # by process
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key not in ("_files", "_connections")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._forget_handles()
+
+    def where(self, name: str) -> str:
+        return f"{shown(self.location).rstrip('/')}/{name}"
+
+    def read_unlisted(self, name: str, limit: int = limits.METADATA_BYTES) -> bytes:
+        """A whole file whose size and checksum are not known beforehand."""
+
+        def read() -> bytes:
+            if self.folder:
+                limits.check_size((self.folder / name).stat().st_size, limit, self.where(name))
+                return (self.folder / name).read_bytes()
+            return self._connection().read_whole(name, limit, self.where(name))
+
+        content = b""
+
+        def read_json() -> bytes:
+            nonlocal content
+            content = self._attempt(name, read)
+            with suppress(RecursionError):
+                json.loads(content)
+            return content
+
+        if self.folder or not name.endswith(".json"):
+            return self._attempt(name, read)
+        # Only its syntax tells whether a reply was cut short. If it stays broken, the caller says so.
+        with suppress(ValueError):
+            with_retries(read_json, self._retries)
+        return content
+
+    def size(self, name: str) -> int:
+        def size() -> int:
+            try:
+                return (self.folder / name).stat().st_size if self.folder else self._connection().size(name)
+            except RefusedError as error:
+                raise MissingFileError(f"{self.where(name)} is missing or forbidden: {error}") from None
+
+        return self._attempt(name, size)
 
     def read_file(self, file: StoredFile) -> bytes:
         """A whole table or side file, checked."""
@@ -121,3 +198,60 @@ class Store(Folder):
         # Keyed by content, so that a dataset replaced under the same URL never meets stale blocks.
         numbers = range(offset // BLOCK_BYTES, -(-(offset + size) // BLOCK_BYTES))
         return {number: f"{file.crc32:08x}-{file.size:x}-{number}" for number in numbers}
+
+    def _read_through(self, file: StoredFile, offset: int, size: int, stop: threading.Event | None) -> bytes:
+        def read(begin: int, count: int) -> bytes:
+            if self.folder:
+                opened = self._files[file.name]
+                data = os.pread(opened.fileno(), count, begin)
+            else:
+                data = self._connection().read_range(file.name, begin, begin + count, file.size)
+            if len(data) != count:
+                self._files.pop(file.name, None)
+                raise OSError(
+                    f"got {len(data):,} of {count:,} bytes at offset {begin:,}; it may be truncated"
+                )
+            return data
+
+        pieces = [
+            (b, min(REQUEST_BYTES, offset + size - b)) for b in range(offset, offset + size, REQUEST_BYTES)
+        ]
+        return b"".join([self._attempt(file.name, read, *piece, stop=stop) for piece in pieces])
+
+    def _connection(self) -> RemoteFolder:
+        if os.getpid() not in self._connections:
+            kind = WebFolder if is_web(self.location) else RemoteFolder
+            try:
+                connection = kind(self.location, self.options, self._timeout)
+            except (ImportError, ValueError, TypeError, ShardError) as error:
+                cause = without_credentials(str(error), self.location)
+                raise ShardError(f"cannot open {self.where('')}: {cause}") from None
+            self._connections.setdefault(os.getpid(), connection)
+        return self._connections[os.getpid()]
+
+    def _remote(self, name: str) -> tuple[Any, str]:
+        """fsspec's file system, and a file's path in it."""
+        return self._connection().filesystem, self._connection().path(name)
+
+    def _attempt(
+        self, name: str, action: Callable[..., T], *args: Any, stop: threading.Event | None = None
+    ) -> T:
+        """Run one request with bounded retries, and turn its failure into an error that names the file."""
+        try:
+            if self.folder:
+                return action(*args)
+            return with_retries(lambda: self._connection().run(action, *args), self._retries, stop)
+        except ShardError as error:
+            failure = error
+        except (FileNotFoundError, NotADirectoryError):
+            failure = MissingFileError(f"{self.where(name)} is missing")
+        except Exception as error:  # each back end has its own exception classes
+            failure = ShardError(f"cannot access {self.where(name)}: {self._cause(error)}")
+        failure.__context__ = None  # the back end's own error may quote a signed URL
+        raise failure
+
+    def _cause(self, error: Exception) -> str:
+        text = without_credentials(str(error), self.location)
+        if not text and "Timeout" in type(error).__name__:
+            return f"no answer within timeout={self._timeout:g} seconds"
+        return text if isinstance(error, OSError) and text else f"{type(error).__name__}: {text}"

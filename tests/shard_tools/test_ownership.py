@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 from playshards import ShardError, ShardWriter, Split, add_field, annotate, convert, verify
-from playshards.shard_tools.conversion import recording
+from playshards.shard_tools.editing import recording
 from tests import datasets
 
 CHANGES_TO_DISK = {"write", "truncate", "fsync", "replace", "unlink", "rmdir", "link", "mkdir"}

@@ -5,8 +5,7 @@ from collections import deque
 import numpy as np
 import pytest
 
-from playshards.shard_tools.storage.disk_cache import BLOCK_BYTES, DiskCache
-from playshards.shard_tools.storage.eviction_queue import Entry, EvictionQueue
+from playshards.shard_tools.storage.disk_cache import BLOCK_BYTES, DiskCache, Entry, EvictionQueue
 from playshards.shard_tools.storage.locations import join, shown, without_credentials
 
 

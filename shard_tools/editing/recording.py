@@ -11,16 +11,12 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from playshards.shard_tools import limits, ranges
-from playshards.shard_tools.conversion.extending import (
+from playshards.shard_tools.editing.new_episodes import (
     APPENDED,
     extended_manifest,
     next_frame_id,
     next_shard_number,
 )
-from playshards.shard_tools.conversion.growth import OPEN_SHARD, TAR_END
-from playshards.shard_tools.conversion.ownership import Ownership
-from playshards.shard_tools.conversion.publishing import add_side_files, publish, publish_edit
-from playshards.shard_tools.conversion.shard_file import CLIPS_PER_SHARD, ShardFile, clip_length
 from playshards.shard_tools.fields import Field, Frame
 from playshards.shard_tools.format.contents import Contents, ShardRecord
 from playshards.shard_tools.format.journal import journal_line, journal_name
@@ -28,7 +24,16 @@ from playshards.shard_tools.format.manifest import Manifest, Shard, shard_name
 from playshards.shard_tools.format.split import Split
 from playshards.shard_tools.format.statistics import merge_into
 from playshards.shard_tools.format.tables import Files
-from playshards.shard_tools.storage.stored_file import StoredFile
+from playshards.shard_tools.storage.store import StoredFile
+from playshards.shard_tools.writing.ownership import Ownership
+from playshards.shard_tools.writing.publishing import (
+    OPEN_SHARD,
+    TAR_END,
+    add_side_files,
+    publish,
+    publish_edit,
+)
+from playshards.shard_tools.writing.shard_file import CLIPS_PER_SHARD, ShardFile, clip_length
 
 EPISODES_WITHOUT_JOURNAL = 16  # tables this short cost no more to rewrite, and keep the split at version 1
 JOURNAL_BYTES = 16 * limits.MIB  # which takes a reader half a second

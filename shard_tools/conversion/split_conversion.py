@@ -8,17 +8,29 @@ Parts run this at the same time. That is safe because every write is atomic, any
 the same file write the same bytes, and nothing is removed before the dataset is published.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from playshards.shard_tools import ranges
-from playshards.shard_tools.conversion.adding_fields import added_fields
-from playshards.shard_tools.conversion.assignment import Assignment
-from playshards.shard_tools.conversion.backends import Workers
-from playshards.shard_tools.conversion.building import build, gather, names_needed
-from playshards.shard_tools.conversion.inspection import OtherDataError, check_metadata, inspect
-from playshards.shard_tools.conversion.keeping import recovered_sets, set_aside, sets_that_still_hold
-from playshards.shard_tools.conversion.ownership import Ownership, find_manifest
-from playshards.shard_tools.conversion.publishing import (
+from playshards.shard_tools.conversion.earlier_dataset import (
+    OtherDataError,
+    check_metadata,
+    inspect,
+    recovered_sets,
+    set_aside,
+    sets_that_still_hold,
+)
+from playshards.shard_tools.conversion.report import SplitReport, notes_on
+from playshards.shard_tools.conversion.shard_builder import ShardBuilder
+from playshards.shard_tools.editing.added_fields import added_fields
+from playshards.shard_tools.errors import ShardError
+from playshards.shard_tools.format.contents import Contents, add_episodes
+from playshards.shard_tools.format.manifest import MANIFEST, AnnotationEntry, Manifest
+from playshards.shard_tools.format.split import Split
+from playshards.shard_tools.format.tables import Files
+from playshards.shard_tools.writing.ownership import Ownership, find_manifest
+from playshards.shard_tools.writing.publishing import (
     add_side_files,
     check_unchanged,
     current_files,
@@ -26,24 +38,17 @@ from playshards.shard_tools.conversion.publishing import (
     settle,
     staged,
 )
-from playshards.shard_tools.conversion.repair import check_added_fields, repair_shards, with_sources_files
-from playshards.shard_tools.conversion.report import SplitReport, notes_on
-from playshards.shard_tools.errors import ShardError
-from playshards.shard_tools.format.contents import Contents
-from playshards.shard_tools.format.manifest import MANIFEST, AnnotationEntry, Manifest
-from playshards.shard_tools.format.split import Split
-from playshards.shard_tools.format.tables import Files
 
 
-class SplitJob:
-    def __init__(self, job: Assignment, workers: Workers, overwrite: bool) -> None:
+class SplitConversion:
+    def __init__(self, job: ShardBuilder, overwrite: bool) -> None:
         """Inspects the destination, and writes nothing yet."""
-        self._job, self._workers, self._ownership = job, workers, Ownership(job.destination)
+        self._job, self._ownership = job, Ownership(job.destination)
         shards, source = range(len(job.plan.shards)), job.plan.source
         notes = notes_on(source)
         self._report = SplitReport(job.where, job.frames(shards), len(shards), notes=notes)
         try:
-            self._damaged, self._replacing = inspect(job, self._ownership, workers), False
+            self._damaged, self._replacing = inspect(job, self._ownership), False
         except OtherDataError:
             if not overwrite:
                 raise
@@ -79,7 +84,7 @@ class SplitJob:
                     ownership.adopt(file.name)
                 elif self._replacing:
                     self._unrecorded.append(file.name)
-        names = {MANIFEST, *names_needed(self._job), *(file.name for file in side_files)}
+        names = {MANIFEST, *self._job.names_needed(), *(file.name for file in side_files)}
         ownership.check_free(names - set(self._unrecorded))
 
     def _convert(self) -> Manifest | None:
@@ -100,11 +105,7 @@ class SplitJob:
 
     def _replace(self) -> Manifest:
         job, notes, files = self._job, self._report.notes, Files()
-        kept = (
-            sets_that_still_hold(job, Split.of(job.destination), self._workers, notes)
-            if self._published
-            else {}
-        )
+        kept = sets_that_still_hold(job, Split.of(job.destination), notes) if self._published else {}
         manifest = self._build(files, kept, state="half replaced")
         assert manifest  # there are no other parts
         notes += set_aside(self._ownership, self._unrecorded)
@@ -114,7 +115,7 @@ class SplitJob:
         job, report, published, files = self._job, self._report, self._ownership.manifest, Files()
         assert published
         check_added_fields(job, published)
-        report.shards_written = repair_shards(job, published, self._damaged, self._workers)
+        report.shards_written = repair_shards(job, published, self._damaged)
         manifest = with_sources_files(job, published, files, report.notes)
         damaged = [file for file in current_files(manifest) if job.destination.fault(file)]
         if report.shards_written < len(self._damaged) or not files.keys() >= set(damaged):
@@ -137,9 +138,9 @@ class SplitJob:
     def _build(self, files: Files, kept: dict[str, AnnotationEntry], **remarks: str) -> Manifest | None:
         """The manifest of the whole conversion, with its small files. None while other parts are at work."""
         job, plan, source = self._job, self._job.plan, self._job.plan.source
-        self._report.shards_written += build(job, self._ownership, self._workers, **remarks)
+        self._report.shards_written += job.build(self._ownership, **remarks)
         contents = Contents(plan.fields)
-        if (bad := gather(job, contents)) is None:
+        if (bad := job.gather(contents)) is None:
             return None
         episodes, annotations, left_out = plan.outcome(bad)
         entries = {name: annotations[name].entry(files, attached=False) for name in annotations.keys() - kept}
@@ -168,3 +169,39 @@ class SplitJob:
         settle(ownership)
         assert ownership.manifest
         return ownership.manifest
+
+
+def repair_shards(job: ShardBuilder, published: Manifest, damaged: list[int]) -> int:
+    """Returns how many of the damaged shards have their published bytes again."""
+
+    def repair(number: int) -> Callable[[], bool]:
+        return partial(job.task(number).repair, published.frame_shards[number])
+
+    return sum(same for _, same in job.each("repairing", damaged, repair))
+
+
+def with_sources_files(job: ShardBuilder, published: Manifest, files: Files, notes: list[str]) -> Manifest:
+    """Put the small files that need no frames into `files`, with any annotation set that is new."""
+    destination = job.destination
+    episodes, annotations, _ = job.plan.outcome(published.bad_frames)
+    add_episodes(files, episodes)
+    add_side_files(files, job.plan.source.side_files)
+    entries = dict(published.annotations)
+    for name, entry in published.annotations.items():
+        if any(destination.fault(file) for file in filter(None, (entry.sentences, entry.goals))):
+            if entry.attached or name not in annotations:
+                raise ShardError(
+                    f"{job.where}: the annotation set {name} is damaged, and is not the source's. "
+                    "Restore it with `playshards annotate --replace`, then convert again."
+                )
+            del entries[name]
+    for name in sorted(annotations.keys() - entries.keys()):
+        entries[name] = annotations[name].entry(files, attached=False)
+        notes.append(f"wrote the annotation set {name}")
+    return replace(published, annotations=entries)
+
+
+def check_added_fields(job: ShardBuilder, published: Manifest) -> None:
+    for shard in sorted(set(published.shards) - set(published.frame_shards), key=lambda shard: shard.name):
+        if fault := job.destination.fault(shard):
+            raise ShardError(f"{fault}. It is not from the source: call add_field(..., replace=True) again.")

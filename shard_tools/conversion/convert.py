@@ -1,0 +1,133 @@
+"""`convert`: a whole source to shard folders."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from playshards.shard_tools.codecs.choices import stored_fields
+from playshards.shard_tools.codecs.lossless import check_profile
+from playshards.shard_tools.conversion.appending import SplitAppend
+from playshards.shard_tools.conversion.backends import BACKENDS, workers
+from playshards.shard_tools.conversion.plan import SKIP_HINT, faults_of, for_language_only, make_plan
+from playshards.shard_tools.conversion.report import SplitReport, condensed
+from playshards.shard_tools.conversion.shard_builder import ShardBuilder
+from playshards.shard_tools.conversion.split_conversion import SplitConversion
+from playshards.shard_tools.editing.new_episodes import fields_to_append
+from playshards.shard_tools.errors import ShardError
+from playshards.shard_tools.format.manifest import MANIFEST
+from playshards.shard_tools.format.split import split_locations
+from playshards.shard_tools.sources.table import find_splits
+from playshards.shard_tools.storage.destination import Destination
+from playshards.shard_tools.storage.locations import Location, join, shown
+from playshards.shard_tools.writing.ownership import find_manifest
+
+
+def convert(
+    source: Location,
+    dest: Location,
+    *,
+    fields: Sequence[str] | None = None,
+    codec: Mapping[str, str] | None = None,
+    resize: Mapping[str, str | tuple[int, int]] | None = None,
+    profile: str | None = None,
+    npz_layout: str = "auto",
+    jobs: int = 1,
+    part: tuple[int, int] = (0, 1),
+    backend: str = "local",
+    language_only: bool = False,
+    skip_bad_frames: bool = False,
+    overwrite: bool = False,
+    append: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    progress: bool = False,
+) -> list[SplitReport]:
+    """Convert a dataset to shards, or carry on with, repair, replace or extend an earlier conversion.
+
+    The keywords are the flags of `playshards convert`. No file that playshards did not write is touched.
+
+    Args:
+        source: A folder, file or archive. Its format is recognised from its content.
+        dest: A folder or an fsspec URL. It gets a folder for each split, or is the split itself.
+        fields: The fields to keep. By default all.
+        codec: For each field named, "lossless", "jpeg", "jpeg:QUALITY" or "source". Cameras that are
+            compressed already default to "source", and all else to "lossless".
+        resize: For each camera named, its new (height, width), or "HxW".
+        profile: "fast", the default, or "small". Both are lossless.
+        npz_layout: "auto" cuts npz files at the resets that they mark, "whole" takes each file as one
+            episode, and "stacked" reads arrays as (episodes, time, ...).
+        jobs: The number of processes. Above 1 they are spawned, so a script must call this under
+            `if __name__ == "__main__"`.
+        part: (I, N) does share I of N, counted from 0. The last part to finish publishes the dataset.
+        backend: "local", or "ray" for the cluster at RAY_ADDRESS.
+        language_only: Keep only the annotated frames.
+        skip_bad_frames: Convert around missing or unreadable frames, and list them.
+        overwrite: Replace a conversion of other data or options. It stays whole until the new one is.
+        append: Add the source's episodes that `dest` does not hold yet, stored as its own are.
+        storage_options: Passed to fsspec for `dest`.
+        progress: Show progress bars.
+
+    Returns:
+        A report for each split. Its `notes` and `left_out` name whatever was not carried over.
+
+    Raises:
+        ShardError: The source is at fault, or `dest` holds something else or cannot be written.
+        ValueError: An argument is wrong, or two cannot be combined.
+
+    Example:
+        convert("recordings", "shards", codec={"rgb_static": "jpeg:90"})
+    """
+    index, parts = part
+    check_profile(profile or "fast")
+    if backend not in BACKENDS:
+        raise ValueError(f"backend={backend!r} must be one of {BACKENDS}")
+    if not 0 <= index < parts:
+        raise ValueError(f"part {index}/{parts} does not exist: parts count from 0 to N-1")
+    if jobs < 1:
+        raise ValueError(f"jobs={jobs} must be at least 1")
+    if backend == "ray" and jobs > 1:
+        warnings.warn(
+            f"jobs={jobs} has no effect on Ray, which uses the whole cluster: leave it out", stacklevel=2
+        )
+    if isinstance(fields, str) or (fields is not None and not fields):
+        raise ValueError(f"fields={fields!r} must be a list of one or more names")
+    if (overwrite or append) and parts > 1:
+        raise ValueError(
+            f"{'append' if append else 'overwrite'} cannot be shared between parts: run it as one job"
+        )
+    if append and (overwrite or language_only):
+        raise ValueError(f"append cannot be combined with {'overwrite' if overwrite else 'language_only'}")
+
+    splits = find_splits(source, fields, npz_layout=npz_layout)
+    splits = [for_language_only(split) if language_only else split for split in splits]
+    if not skip_bad_frames and (faults := [fault for split in splits for fault in faults_of(split)]):
+        raise ShardError("\n".join([*condensed(faults), SKIP_HINT]))
+    if splits[0].subfolder and Destination(dest, storage_options).exists(MANIFEST):
+        raise ShardError(
+            f"{shown(dest)} is one split's shard folder, but the source has splits. Give another destination."
+        )
+
+    plans = []
+    for split in splits:
+        destination = Destination(join(dest, split.subfolder), storage_options)
+        if earlier := find_manifest(destination) if append else None:
+            if profile not in (None, earlier.profile):
+                raise ShardError(f"{destination.where('')} has the profile {earlier.profile}, not {profile}")
+            stored = fields_to_append(earlier, split.frames.fields, codec, resize)
+        else:
+            stored = stored_fields(split.frames.fields, codec, resize)
+        plan = make_plan(split, stored, earlier.profile if earlier else profile or "fast", language_only)
+        plans.append((plan, destination, earlier))
+    with workers(backend, min(jobs, -(-sum(len(plan.shards) for plan, _, _ in plans) // parts))) as pool:
+        inspected: list[SplitAppend | SplitConversion] = []  # all, before any is written to
+        for plan, destination, earlier in plans:
+            own = list(range(index % parts, len(plan.shards), parts))
+            index -= len(plan.shards)
+            job = ShardBuilder(plan, destination, pool, own, parts == 1, skip_bad_frames, progress)
+            inspected.append(SplitAppend(job) if earlier else SplitConversion(job, overwrite))
+        reports = [job.run() for job in inspected]
+    if splits[0].subfolder:
+        converted = {report.destination for report in reports}
+        for location in split_locations(dest, storage_options):
+            if location != dest and (other := Destination(location).where("")[:-1]) not in converted:
+                reports[-1].notes.append(f"{other} is not in this source, and was left as it is")
+    return reports

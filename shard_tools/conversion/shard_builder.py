@@ -1,0 +1,191 @@
+"""Building a plan's shards: a task for each, which a worker runs, and the gathering of their results.
+
+A finished shard leaves a receipt in the work folder. Receipts are how a later run knows what to skip,
+and how parts that never talk to each other find out that the last shard is done.
+"""
+
+import json
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+import numpy as np
+from tqdm import tqdm
+
+from playshards.shard_tools import ranges
+from playshards.shard_tools.conversion.backends import Workers
+from playshards.shard_tools.conversion.plan import SKIP_HINT, Plan, left_out_entry
+from playshards.shard_tools.errors import ShardError
+from playshards.shard_tools.fields import Field, Frame
+from playshards.shard_tools.format.contents import Contents
+from playshards.shard_tools.format.manifest import PLAN_FILE, Shard, checksum_of
+from playshards.shard_tools.sources.npz.npy_format import load_npz
+from playshards.shard_tools.sources.source import FrameSource
+from playshards.shard_tools.storage.destination import Destination
+from playshards.shard_tools.writing.ownership import Ownership
+from playshards.shard_tools.writing.publishing import staged
+from playshards.shard_tools.writing.shard_file import ShardFile, ShardRecord, continued_content
+
+T = TypeVar("T")
+BadFrames = list[dict[str, Any]]
+
+
+def receipt_name(shard: str) -> str:
+    return staged(f"{shard}.receipt")
+
+
+@dataclass(frozen=True)
+class ShardTask:
+    destination: Destination
+    name: str
+    clips: np.ndarray
+    source: FrameSource
+    fields: list[Field]  # as they are stored
+    profile: str
+    skip_bad_frames: bool
+    plan_checksum: int
+    staging: bool
+
+    def receipt(self) -> tuple[ShardRecord, BadFrames] | None:
+        """The record and the frames left out, if the shard and its source files are as they were left."""
+        try:
+            content = self.destination.read_unlisted(receipt_name(self.name))
+            record, notes = ShardRecord.from_arrays(load_npz(content, receipt_name(self.name)))
+            size = self.destination.size(record.file.name)
+        except (ShardError, KeyError):
+            return None
+        current = self.plan_checksum, self.source.stamp(), size
+        if (notes["plan"], notes["stamp"], record.file.size) != current:
+            return None
+        return None if notes["bad"] and not self.skip_bad_frames else (record, notes["bad"])
+
+    def convert(self) -> bool:
+        """Build the shard unless an earlier run did. Returns whether it was written."""
+        if (receipt := self.receipt()) and not self.destination.fault(receipt[0].file):
+            return False
+        stamp = self.source.stamp()
+        bad: BadFrames = []
+        record, written = self._build(bad)
+        self.destination.write(
+            receipt_name(self.name), record.to_bytes({"plan": self.plan_checksum, "stamp": stamp, "bad": bad})
+        )
+        return written
+
+    def compare(self, published: Shard) -> tuple[bool, bool]:
+        """Whether the source still holds a published shard's frames, and whether the shard is intact."""
+        content = 0
+        for frame_id, frame in self._good_frames([]):
+            content = continued_content(content, frame_id, frame, self.fields)
+        return content == published.content, self.destination.fault(published) is None
+
+    def repair(self, published: Shard) -> bool:
+        """Rebuild a damaged shard. False if the bytes would differ, as they can under another zstd."""
+        return self._build([], only_as=published)[0].file == published
+
+    def rehearse(self) -> tuple[bool, BadFrames]:
+        """Whether the shard in the destination is the one that would be built, and the frames left out."""
+        bad: BadFrames = []
+        with Path(os.devnull).open("wb") as nowhere:
+            return self.destination.fault(self._encode(nowhere, bad).file) is None, bad
+
+    def _encode(self, file: BinaryIO, bad: BadFrames) -> ShardRecord:
+        clip_starts, expected = set(self.clips[:, 0].tolist()), -1
+        shard = ShardFile(file, self.name, self.fields, self.profile)
+        for frame_id, frame in self._good_frames(bad):
+            if frame_id in clip_starts or frame_id != expected:
+                shard.end_clip()
+            shard.add(frame_id, frame)
+            expected = frame_id + 1
+        return shard.finish()
+
+    def _build(self, bad: BadFrames, only_as: Shard | None = None) -> tuple[ShardRecord, bool]:
+        with self.destination.draft(self.name) as (file, commit):
+            record = self._encode(file, bad)
+            needed = only_as in (None, record.file) and self.destination.fault(record.file) is not None
+            if needed and self.staging:
+                record = replace(record, file=replace(record.file, name=staged(self.name)))
+            if needed:
+                commit(record.file.name)
+        return record, needed
+
+    def _good_frames(self, bad: BadFrames) -> Iterator[tuple[int, Frame]]:
+        for frame_id, frame in self.source.frames():
+            if not isinstance(frame, ShardError):
+                yield frame_id, frame
+            elif not self.skip_bad_frames:
+                raise ShardError(f"{frame}\n{SKIP_HINT}")
+            elif bad and (bad[-1]["last"] + 1, bad[-1]["cause"]) == (frame_id, str(frame)):
+                bad[-1]["last"] = frame_id
+            else:
+                bad.append(left_out_entry("frames", frame_id, frame_id, str(frame)))
+
+
+@dataclass(frozen=True)
+class ShardBuilder:
+    """What one run of `convert` answers for in one split."""
+
+    plan: Plan
+    destination: Destination
+    workers: Workers
+    own: list[int]  # the shards that this part answers for
+    whole: bool  # whether there are no other parts
+    skip_bad_frames: bool
+    progress: bool
+    staging: bool = False  # whether the destination's files must stay as they are until all is built
+
+    @property
+    def where(self) -> str:
+        return self.destination.where("")[:-1]
+
+    def frames(self, numbers: Sequence[int]) -> int:
+        return sum(int(ranges.lengths(self.plan.shards[number]).sum()) for number in numbers)
+
+    def task(self, number: int) -> ShardTask:
+        clips = self.plan.shards[number]
+        return ShardTask(
+            self.destination, self.plan.shard_name(number), clips, self.plan.source.frames.part(clips),
+            self.plan.fields, self.plan.profile, self.skip_bad_frames, checksum_of(self.plan.identity),
+            self.staging,
+        )  # fmt: skip
+
+    def each(
+        self, verb: str, numbers: Sequence[int], call: Callable[[int], Callable[[], T]]
+    ) -> Iterator[tuple[int, T]]:
+        """Each shard's number and result as it finishes, under a progress bar."""
+        total, label = self.frames(numbers), f"{verb} {self.plan.source.name}"
+        with tqdm(desc=label, total=total, unit="frame", disable=not (self.progress and total)) as bar:
+            for position, result in self.workers.run(map(call, numbers)):
+                bar.update(self.frames([numbers[position]]))
+                yield numbers[position], result
+
+    def names_needed(self) -> list[str]:
+        """Those of every part, so that whichever publishes may remove the work files of all."""
+        shards = [self.plan.shard_name(number) for number in range(len(self.plan.shards))]
+        return [PLAN_FILE, *shards, *map(receipt_name, shards), *map(staged, shards if self.staging else ())]
+
+    def build(self, ownership: Ownership, **remarks: str) -> int:
+        """Build those of the part's shards that have no receipt. Returns how many were written."""
+        ownership.claim(self.names_needed())
+        self.destination.write(PLAN_FILE, json.dumps({**self.plan.identity, **remarks}).encode())
+        done = self.each("converting", self.own, lambda number: self.task(number).convert)
+        return sum(written for _, written in done)
+
+    def gather(self, contents: Contents) -> BadFrames | None:
+        """Add every shard to `contents`, and return the frames left out. None while other parts work."""
+        plan, numbers = self.plan, range(len(self.plan.shards))
+        bad: BadFrames = []
+        if len(self.destination.taken(receipt_name(plan.shard_name(n)) for n in numbers)) == len(numbers):
+            for number in numbers:
+                if not (receipt := self.task(number).receipt()):
+                    break
+                contents.add(receipt[0])
+                bad += [{**frames, "cause": plan.relative(frames["cause"])} for frames in receipt[1]]
+            else:
+                return bad
+        if self.whole:
+            raise ShardError(
+                f"{plan.source.where} or the shards changed meanwhile. Run the same command again."
+            )
+        return None

@@ -1,0 +1,1 @@
+"""Adding episodes, fields and sentences to a finished split from Python."""

@@ -1,0 +1,145 @@
+"""`add_field`: a computed field, in tars of its own beside the existing ones."""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from itertools import chain, count
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from tqdm import tqdm
+
+from playshards.shard_tools import ranges
+from playshards.shard_tools.editing.new_episodes import extended_manifest
+from playshards.shard_tools.errors import ShardError
+from playshards.shard_tools.fields import Field, Frame, check_fields, check_frame, fields_of
+from playshards.shard_tools.format.contents import Contents, ShardRecord
+from playshards.shard_tools.format.manifest import Manifest, added_shard_name
+from playshards.shard_tools.format.split import Split, split_locations
+from playshards.shard_tools.format.tables import Files
+from playshards.shard_tools.sources.npz.npy_format import native
+from playshards.shard_tools.storage.locations import Location
+from playshards.shard_tools.writing.ownership import Ownership
+from playshards.shard_tools.writing.publishing import editing, publish_edit
+from playshards.shard_tools.writing.shard_file import CLIP_FRAMES, ShardFile
+
+Compute = Callable[[Split, np.ndarray], ArrayLike]
+
+
+def add_field(
+    folder: Location,
+    name: str,
+    compute: Compute,
+    *,
+    replace: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    progress: bool = False,
+) -> None:
+    """Add a computed field, such as a value or an embedding, and leave the existing tars untouched.
+
+    A split gains the field in one step at the end, so an error or a kill leaves it as it was. A `Split`
+    that is open keeps the dataset as it opened it.
+
+    Args:
+        folder: A split, or a folder of splits, each of which gets the field. It may be an fsspec URL.
+        name: The new field's name.
+        compute: Called in this process with the open `Split` and up to 256 consecutive int64 frame ids,
+            in rising order. It returns an array with a row for each id, always of one shape and dtype.
+        replace: Compute a field anew that `add_field` had added.
+        storage_options: Passed to fsspec.
+        progress: Show a progress bar.
+
+    Raises:
+        ShardError: The name is taken, or `compute` returns rows that do not fit.
+
+    Example:
+        add_field("shards", "speed", lambda split, ids: np.linalg.norm(split.read("actions", ids), axis=1))
+    """
+    if not isinstance(name, str) or not name:
+        raise ValueError(f"name={name!r} must be a field's name")
+    wanting, having = [], []
+    for location in split_locations(folder, storage_options):
+        split = Split(location, storage_options=storage_options)
+        if name in split.fields and name not in added_fields(split.manifest):
+            raise ShardError(
+                f"{split.store.where('')} has a field {name!r} from its source. Choose another name."
+            )
+        if name in split.fields and not replace:
+            having.append(
+                f"{split.store.where('')} has the field {name!r}. Pass replace=True to compute it anew."
+            )
+        else:
+            wanting.append(location)
+    if not wanting:
+        raise ShardError(having[0])
+    for message in having:  # an earlier call was killed between two splits
+        warnings.warn(message, stacklevel=2)
+    for location in wanting:
+        with editing(location, storage_options) as (ownership, split):
+            try:
+                _add(ownership, split, name, compute, progress)
+            except BaseException:
+                with suppress(ShardError):
+                    ownership.release()
+                raise
+
+
+def added_fields(manifest: Manifest) -> list[str]:
+    first = manifest.shards_of(manifest.fields[0].name)[0]
+    return [name for name, positions in manifest.field_shards.items() if positions[0] != first]
+
+
+def _add(ownership: Ownership, split: Split, name: str, compute: Compute, progress: bool) -> None:
+    numbers, contents = range(len(split.manifest.frame_shards)), Contents.of(split)
+    if name in split.fields:
+        contents.remove_field(name)
+    with tqdm(desc=f"computing {name}", total=int(split.clips.first_rows[-1]), disable=not progress) as bar:
+        frames = _computed(split, name, compute, bar)
+        (field,) = fields_of(first := next(frames), "the result of compute")
+        check_fields([*contents.fields, field], f"with {name!r}, {split.store.where('')}")
+        names = _free_names(ownership, len(contents.fields), numbers)
+        ownership.claim(names)
+        frames = chain([first], frames)
+        records = [_write(ownership, split, names[number], number, field, frames) for number in numbers]
+    files: Files = {}
+    manifest = extended_manifest(split, contents, files, ranges.as_ranges([]), {})
+    publish_edit(ownership, contents.with_field(manifest, files, field, records), files)
+
+
+def _computed(split: Split, name: str, compute: Compute, bar: tqdm) -> Iterator[Frame]:
+    for first, last in split.clips.ranges.tolist():
+        for begin in range(first, last + 1, CLIP_FRAMES):
+            end = min(last + 1, begin + CLIP_FRAMES)
+            rows = native(np.asarray(compute(split, np.arange(begin, end))))
+            if rows.shape[:1] != (end - begin,):
+                raise ShardError(
+                    f"compute returned the shape {rows.shape} for frames {begin}-{end - 1}, "
+                    f"but must return a row for each of the {end - begin}"
+                )
+            yield from ({name: rows[row, ...]} for row in range(len(rows)))
+            bar.update(len(rows))
+
+
+def _free_names(ownership: Ownership, field_number: int, numbers: range) -> list[str]:
+    assert ownership.manifest
+    listed = {file.name for file in (*ownership.manifest.shards, *ownership.manifest.retired)}
+    used = listed | (set(ownership.destination.names()) - ownership.names)
+    choices = ([added_shard_name(choice, number) for number in numbers] for choice in count(field_number))
+    return next(filter(used.isdisjoint, choices))
+
+
+def _write(
+    ownership: Ownership, split: Split, tar: str, number: int, field: Field, frames: Iterator[Frame]
+) -> ShardRecord:
+    """The field's tar for the clips of one shard."""
+    with ownership.destination.draft(tar) as (file, commit):
+        shard = ShardFile(file, tar, [field], split.manifest.profile)
+        for first, last in split.clips.ranges[split.clips.shards == number].tolist():
+            for frame_id, frame in zip(range(first, last + 1), frames):
+                check_frame(frame, [field], f"the result of compute for frame {frame_id}")
+                shard.add(frame_id, frame)
+            shard.end_clip()
+        record = shard.finish()
+        commit()
+    return record

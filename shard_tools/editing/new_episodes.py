@@ -1,0 +1,93 @@
+"""What `ShardWriter` and `convert --append` share: fitting new episodes into a finished split."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from playshards.shard_tools.codecs.choices import Size, stored_fields
+from playshards.shard_tools.codecs.resizing import height_axis
+from playshards.shard_tools.errors import ShardError, listed
+from playshards.shard_tools.fields import LOSSLESS, Field
+from playshards.shard_tools.format.contents import Contents
+from playshards.shard_tools.format.manifest import SHARD_NAME, Manifest
+from playshards.shard_tools.format.split import Split
+from playshards.shard_tools.format.tables import Files
+from playshards.shard_tools.storage.store import Store
+from playshards.shard_tools.writing.ownership import Ownership, listed_names
+from playshards.shard_tools.writing.publishing import OPEN_SHARD
+
+APPENDED = "appended"  # in a manifest's extras: the split is no longer the conversion of one source
+
+_KEPT = ("split", "profile", "language_only", "scenes", "annotations", "side_files", "left_out", "metadata")
+
+
+def fields_to_append(
+    earlier: Manifest,
+    given: Sequence[Field],
+    codec: Mapping[str, str] | None,
+    resize: Mapping[str, Size] | None,
+) -> list[Field]:
+    """New frames' fields in the dataset's order, and stored as its own are unless asked otherwise."""
+    places = {field.name: place for place, field in enumerate(earlier.fields)}
+    offered, codecs, sizes = {field.as_given for field in given}, {}, {}
+    for field in (field for field in earlier.fields if field.as_given in offered):
+        if field.quality or field.codec == LOSSLESS:
+            codecs[field.name] = f"jpeg:{field.quality}" if field.quality else LOSSLESS
+        if field.resized_from:
+            sizes[field.name] = field.shape[height_axis(field.resized_from) :][:2]
+    stored = stored_fields(given, {**codecs, **(codec or {})}, {**sizes, **(resize or {})})
+    return sorted(stored, key=lambda field: places.get(field.name, len(places)))
+
+
+def check_takes_episodes(store: Store, earlier: Manifest, fields: Sequence[Field], where: str) -> None:
+    if earlier.language_only:
+        raise ShardError(f"{store.where('')} is language-only, so it takes no episodes")
+    if (given := set(fields)) != (stored := set(earlier.fields)):
+        raise ShardError(
+            f"{where} does not have the fields of {store.where('')}: it would give "
+            f"{described(given - stored)} where the dataset has {described(stored - given)}"
+        )
+
+
+def described(fields: set[Field]) -> str:
+    return listed(sorted(f"{f} as {f.describe_codec()}{', a step short' * f.short}" for f in fields))
+
+
+def next_frame_id(split: Split, own_scenes: Mapping[str, list[int]] | None = None) -> int:
+    """The first id after the stored frames, and after any scene that would wrongly take the new ones in."""
+    ends = [
+        span[1] for name, span in split.scenes.items() if own_scenes is not None and name not in own_scenes
+    ]
+    return max([int(split.episodes.max()), *ends]) + 1
+
+
+def next_shard_number(ownership: Ownership, written: Sequence[str] = ()) -> int:
+    """Past the listed shards, and past any file that is named like one but is not ours."""
+    listed_here = {name.rpartition("/")[2] for name in listed_names(ownership.manifest)}
+    names = listed_here | set(written) | (set(ownership.destination.names()) - ownership.names)
+    return max((int(re.sub(r"\D", "", n)) + 1 for n in filter(SHARD_NAME.fullmatch, names)), default=0)
+
+
+def extended_manifest(
+    split: Split,
+    contents: Contents,
+    files: Files,
+    episodes: np.ndarray,
+    values: Mapping[str, list[Any]],
+    **changes: Any,
+) -> Manifest:
+    """The split's manifest with further episodes, whose shards `contents` has gained, and their values."""
+    earlier, before, after = split.episode_values, [None] * len(split.episodes), [None] * len(episodes)
+    manifest = contents.manifest(
+        files,
+        np.concatenate([split.episodes, episodes]),
+        episode_values={
+            k: [*earlier.get(k, before), *values.get(k, after)] for k in sorted({*earlier, *values})
+        },
+        **{key: getattr(split.manifest, key) for key in _KEPT},
+    )
+    extras = {key: value for key, value in split.manifest.extras.items() if key != OPEN_SHARD}
+    return replace(manifest, extras=extras | ({APPENDED: True} if len(episodes) else {}), **changes)
