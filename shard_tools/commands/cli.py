@@ -42,6 +42,8 @@ def _parse_part(_: click.Context, __: click.Parameter, text: str) -> tuple[int, 
 
 
 def _parse_names(_: click.Context, __: click.Parameter, text: str | None) -> list[str] | None:
+    if text == "none":
+        return []
     return None if text is None else [name.strip() for name in text.split(",") if name.strip()]
 
 
@@ -83,6 +85,7 @@ def main() -> None:
 @click.argument("source")
 @click.argument("dest")
 @click.option("--fields", callback=_parse_names, metavar="A,B", help="Keep only these fields.")
+@click.option("--episodes", metavar="0,3,5-9", help="Keep only these episodes, counted from 0.")
 @click.option(
     "--codec", multiple=True, callback=_parse_pairs, metavar="FIELD=lossless|jpeg[:QUALITY]|source",
     help="How to store a field. [default: source for compressed cameras, else lossless]",
@@ -90,6 +93,14 @@ def main() -> None:
 @click.option("--resize", multiple=True, callback=_parse_pairs, metavar="FIELD=HxW", help="Resize a camera.")
 @click.option("--profile", type=click.Choice(PROFILES), help="Decode faster, or store less. [default: fast]")
 @_npz_layout
+@click.option("--cameras", callback=_parse_names, metavar="A,B|none", help="The cameras that windows hold.")
+@click.option("--state", callback=_parse_names, metavar="A,B|none", help="The fields that form the state.")
+@click.option("--action", callback=_parse_names, metavar="A,B|none", help="The fields that form the action.")
+@click.option("--sentences", metavar="NAME|none", help="The text that holds the sentences.")
+@click.option(
+    "--channels", multiple=True, callback=_parse_pairs, metavar="FIELD=rgb|bgr",
+    help="The order of a camera's colours in the source.",
+)  # fmt: skip
 @_jobs
 @click.option(
     "--part", default="0/1", callback=_parse_part, metavar="I/N", help="Do one of N shares, from 0."
@@ -111,13 +122,16 @@ def convert_command(source: str, dest: str, **options: Any) -> None:
     )
     if options["backend"] == "ray" and not jobs_given:
         options["jobs"] = 1
+    options["channels"] = options["channels"] or None
+    if options["sentences"] == "none":
+        options["sentences"] = ""
     for report in convert(source, dest, progress=True, **options):
         state = describe_size(report.stored_bytes) if report.finished else "waiting for other parts"
         click.echo(
             f"{report.destination}: {counted(report.frames, 'frame')} in {counted(report.shards, 'shard')} "
             f"({report.shards_written:,} written now), {state}"
         )
-        for line in (*report.notes, *left_out_lines(report.left_out)):
+        for line in (*report.chosen, *report.notes, *left_out_lines(report.left_out)):
             click.echo(f"  {line}")
     click.echo(f"took {time.monotonic() - began:.1f} s")
 

@@ -9,7 +9,7 @@ import numpy as np
 from playshards.shard_tools import ranges
 from playshards.shard_tools.conversion.comparison import Comparison
 from playshards.shard_tools.conversion.plan import as_bad_frames, left_out_entry, make_plan
-from playshards.shard_tools.conversion.report import SplitReport, notes_on
+from playshards.shard_tools.conversion.report import SplitReport, finish, notes_on
 from playshards.shard_tools.conversion.shard_builder import ShardBuilder
 from playshards.shard_tools.editing.annotation_sets import joined_sets
 from playshards.shard_tools.editing.new_episodes import (
@@ -52,11 +52,12 @@ class ShiftedFrames:
 
 
 class SplitAppend:
-    def __init__(self, job: ShardBuilder) -> None:
+    def __init__(self, job: ShardBuilder, roles: list[str]) -> None:
         """Finds the new episodes, and writes nothing yet. `job` would convert the whole source."""
         self._ownership = Ownership(job.destination)
         split, plan, source = Split.of(job.destination), job.plan, job.plan.source
         self._notes = notes_on(source)
+        self._choices = split.manifest.choices | {role: source.choices[role] for role in roles}
         check_takes_episodes(split.store, split.manifest, plan.fields, source.where)
         if (rate := source.metadata.get("fps")) and split.manifest.metadata.get("fps", rate) != rate:
             raise ShardError(f"{source.where} has {rate} frames a second, which {job.where} does not")
@@ -90,17 +91,15 @@ class SplitAppend:
         with job.destination.locked():
             check_unchanged(ownership)
             settle(ownership)
+            files: Files = {}
+            manifest = ownership.manifest
+            assert manifest
             if self._has_work:
                 written = job.build(ownership)
-                files: Files = {}
-                publish_edit(ownership, self._manifest(Split.of(job.destination), files), files)
-            ownership.release()
-            split = Split.of(job.destination)
-        frames, manifest = int(ranges.lengths(split.clips.ranges).sum()), split.manifest
-        return SplitReport(
-            job.where, frames, len(manifest.frame_shards), written, True, manifest.stored_bytes,
-            self._left_out, self._notes,
-        )  # fmt: skip
+                manifest = self._manifest(Split.of(job.destination), files)
+            publish_edit(ownership, replace(manifest, choices=self._choices), files)
+            report = SplitReport(job.where, 0, 0, written, left_out=self._left_out, notes=self._notes)
+            return finish(report, Split.of(job.destination))
 
     def _manifest(self, split: Split, files: Files) -> Manifest:
         addition, contents, earlier = self._job.plan.source, Contents.of(split), split.manifest

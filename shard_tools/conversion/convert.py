@@ -1,14 +1,21 @@
 """`convert`: a whole source to shard folders."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from playshards.shard_tools import limits
 from playshards.shard_tools.codecs.choices import stored_fields
 from playshards.shard_tools.codecs.lossless import check_profile
 from playshards.shard_tools.conversion.appending import SplitAppend
 from playshards.shard_tools.conversion.backends import BACKENDS, workers
-from playshards.shard_tools.conversion.plan import SKIP_HINT, faults_of, for_language_only, make_plan
+from playshards.shard_tools.conversion.plan import (
+    SKIP_HINT,
+    annotated_frames,
+    chosen_episodes,
+    faults_of,
+    make_plan,
+)
 from playshards.shard_tools.conversion.report import SplitReport, condensed
 from playshards.shard_tools.conversion.shard_builder import ShardBuilder
 from playshards.shard_tools.conversion.split_conversion import SplitConversion
@@ -16,9 +23,10 @@ from playshards.shard_tools.editing.new_episodes import fields_to_append
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.format.manifest import MANIFEST
 from playshards.shard_tools.format.split import split_locations
+from playshards.shard_tools.sources.choices import ROLES, remembered
 from playshards.shard_tools.sources.table import find_splits
 from playshards.shard_tools.storage.destination import Destination
-from playshards.shard_tools.storage.locations import Location, join, shown
+from playshards.shard_tools.storage.locations import Location, join, local_path, shown
 from playshards.shard_tools.writing.ownership import find_manifest
 
 
@@ -27,10 +35,16 @@ def convert(
     dest: Location,
     *,
     fields: Sequence[str] | None = None,
+    episodes: str | Iterable[int] | None = None,
     codec: Mapping[str, str] | None = None,
     resize: Mapping[str, str | tuple[int, int]] | None = None,
     profile: str | None = None,
     npz_layout: str = "auto",
+    cameras: Sequence[str] | None = None,
+    state: Sequence[str] | None = None,
+    action: Sequence[str] | None = None,
+    sentences: str | None = None,
+    channels: Mapping[str, str] | None = None,
     jobs: int = 1,
     part: tuple[int, int] = (0, 1),
     backend: str = "local",
@@ -49,12 +63,17 @@ def convert(
         source: A folder, file or archive. Its format is recognised from its content.
         dest: A folder or an fsspec URL. It gets a folder for each split, or is the split itself.
         fields: The fields to keep. By default all.
+        episodes: The episodes to keep, counted from 0 in the source's one split: a list, or "0,3,5-9".
         codec: For each field named, "lossless", "jpeg", "jpeg:QUALITY" or "source". Cameras that are
             compressed already default to "source", and all else to "lossless".
         resize: For each camera named, its new (height, width), or "HxW".
         profile: "fast", the default, or "small". Both are lossless.
         npz_layout: "auto" cuts npz files at the resets that they mark, "whole" takes each file as one
             episode, and "stacked" reads arrays as (episodes, time, ...).
+        cameras, state, action: The fields that windows hold in each role by default; an empty list for none.
+            The dataset remembers them, and converting again with others rewrites no shard.
+        sentences: The name of the text that holds the sentences, or "" for none.
+        channels: For each camera named, the source's order, "rgb" or "bgr". Windows get RGB.
         jobs: The number of processes. Above 1 they are spawned, so a script must call this under
             `if __name__ == "__main__"`.
         part: (I, N) does share I of N, counted from 0. The last part to finish publishes the dataset.
@@ -97,8 +116,19 @@ def convert(
     if append and (overwrite or language_only):
         raise ValueError(f"append cannot be combined with {'overwrite' if overwrite else 'language_only'}")
 
-    splits = find_splits(source, fields, npz_layout=npz_layout)
-    splits = [for_language_only(split) if language_only else split for split in splits]
+    if isinstance(episodes, str):
+        episodes = chosen_episodes(episodes, limits.EPISODES, "a split").tolist()
+    choices = {
+        "episodes": episodes, "cameras": cameras, "state": state, "action": action, "sentences": sentences,
+        "channels": channels,
+    }  # fmt: skip
+    choices = {name: value for name, value in choices.items() if value is not None}
+    held = [Destination(location, storage_options) for location in split_locations(dest, storage_options)]
+    _check_is_another_folder(source, [Destination(dest, storage_options), *held])
+    earlier_choices = {} if overwrite else remembered(find_manifest(held[0]))
+    splits = find_splits(source, fields, npz_layout=npz_layout, choices=earlier_choices | choices)
+    if language_only:
+        splits = [split.needing(annotated_frames(split)) for split in splits]
     if not skip_bad_frames and (faults := [fault for split in splits for fault in faults_of(split)]):
         raise ShardError("\n".join([*condensed(faults), SKIP_HINT]))
     if splits[0].subfolder and Destination(dest, storage_options).exists(MANIFEST):
@@ -123,11 +153,20 @@ def convert(
             own = list(range(index % parts, len(plan.shards), parts))
             index -= len(plan.shards)
             job = ShardBuilder(plan, destination, pool, own, parts == 1, skip_bad_frames, progress)
-            inspected.append(SplitAppend(job) if earlier else SplitConversion(job, overwrite))
+            roles = [role for role in ROLES if role in choices]
+            inspected.append(SplitAppend(job, roles) if earlier else SplitConversion(job, overwrite, roles))
         reports = [job.run() for job in inspected]
-    if splits[0].subfolder:
-        converted = {report.destination for report in reports}
-        for location in split_locations(dest, storage_options):
-            if location != dest and (other := Destination(location).where("")[:-1]) not in converted:
-                reports[-1].notes.append(f"{other} is not in this source, and was left as it is")
+    others = {folder.where("")[:-1] for folder in held if folder.exists(MANIFEST)}
+    for other in sorted(others - {report.destination for report in reports}):
+        reports[-1].notes.append(f"{other} is not in this source, and was left as it is")
     return reports
+
+
+def _check_is_another_folder(source: Location, folders: list[Destination]) -> None:
+    path = local_path(source)
+    for folder in folders:
+        same = (
+            path.resolve() == folder.folder.resolve() if path and folder.folder else source == folder.location
+        )
+        if same and any(each.exists(MANIFEST) for each in folders):
+            raise ShardError(f"{shown(source)} cannot be converted into itself. Give another destination.")

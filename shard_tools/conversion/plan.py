@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -121,10 +121,7 @@ def annotated_frames(source: SourceSplit) -> np.ndarray:
 
 def for_language_only(source: SourceSplit) -> SourceSplit:
     """The source, with only its annotated frames counted as missing."""
-    annotated = annotated_frames(source)
-    needed = [len(ranges.intersect(row[None], annotated)) > 0 for row in source.missing]
-    names = [name for name, is_needed in zip(source.missing_names, needed) if is_needed]
-    return replace(source, missing=ranges.intersect(source.missing, annotated), missing_names=names)
+    return source.needing(annotated_frames(source))
 
 
 def make_plan(

@@ -10,7 +10,8 @@ import numpy as np
 
 from playshards.shard_tools import ranges
 from playshards.shard_tools.errors import listed
-from playshards.shard_tools.sources.episode_list import EpisodeFrames
+from playshards.shard_tools.format.field_roles import choice_lines
+from playshards.shard_tools.format.split import Split
 from playshards.shard_tools.sources.source import SourceSplit
 
 _MOST_ALIKE = 10
@@ -29,6 +30,7 @@ class SplitReport:
         stored_bytes: The size of a finished split.
         left_out: What `skip_bad_frames` dropped, as `{"kind", "first", "last", "cause"}`.
         notes: Sentences on all else that was not carried over, or was kept, dropped or repaired.
+        chosen: A line each on the cameras, state, action, sentences and episodes that were chosen.
     """
 
     destination: str
@@ -39,6 +41,15 @@ class SplitReport:
     stored_bytes: int = 0
     left_out: list[dict[str, Any]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    chosen: list[str] = field(default_factory=list)
+
+
+def finish(report: SplitReport, split: Split) -> SplitReport:
+    """Fill in what the published split says."""
+    manifest, report.finished = split.manifest, True
+    report.frames, report.shards = int(ranges.lengths(split.clips.ranges).sum()), len(manifest.frame_shards)
+    report.stored_bytes, report.chosen = manifest.stored_bytes, choice_lines(manifest)
+    return report
 
 
 def left_out_lines(entries: Iterable[dict[str, Any]]) -> list[str]:
@@ -64,13 +75,7 @@ def condensed(messages: Iterable[str]) -> list[str]:
 
 
 def notes_on(source: SourceSplit) -> list[str]:
-    notes = [*source.notes, *only_in_source(source)]
-    if isinstance(source.frames, EpisodeFrames):
-        notes.append(
-            "by CALVIN's rule no window holds an episode's last step, where a final reward may lie; "
-            "load with include_last_frame=True to use it"
-        )
-    return notes
+    return [*source.notes, *only_in_source(source), *filter(None, [source.advice])]
 
 
 def only_in_source(source: SourceSplit) -> list[str]:

@@ -12,7 +12,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from playshards.shard_tools import ranges
 from playshards.shard_tools.conversion.earlier_dataset import (
     OtherDataError,
     check_metadata,
@@ -21,7 +20,7 @@ from playshards.shard_tools.conversion.earlier_dataset import (
     set_aside,
     sets_that_still_hold,
 )
-from playshards.shard_tools.conversion.report import SplitReport, notes_on
+from playshards.shard_tools.conversion.report import SplitReport, finish, notes_on
 from playshards.shard_tools.conversion.shard_builder import ShardBuilder
 from playshards.shard_tools.editing.added_fields import added_fields
 from playshards.shard_tools.errors import ShardError
@@ -41,8 +40,9 @@ from playshards.shard_tools.writing.publishing import (
 
 
 class SplitConversion:
-    def __init__(self, job: ShardBuilder, overwrite: bool) -> None:
-        """Inspects the destination, and writes nothing yet."""
+    def __init__(self, job: ShardBuilder, overwrite: bool, roles: list[str]) -> None:
+        """Inspects the destination, and writes nothing yet. `roles` are those that the user has named."""
+        self._chooses_anew = overwrite or bool(roles)
         self._job, self._ownership = job, Ownership(job.destination)
         shards, source = range(len(job.plan.shards)), job.plan.source
         notes = notes_on(source)
@@ -68,11 +68,10 @@ class SplitConversion:
                 manifest: Manifest | None = self._replace()
             else:
                 manifest = self._repair() if self._published else self._convert()
-        if manifest:
-            report.finished, report.left_out = True, manifest.left_out
-            report.stored_bytes = manifest.stored_bytes
-            report.frames = int(ranges.lengths(Split.of(self._job.destination).clips.ranges).sum())
-        return report
+        if not manifest:
+            return report
+        report.left_out = manifest.left_out
+        return finish(report, Split.of(self._job.destination))
 
     def _check_names(self) -> None:
         """Refuse now, and not after hours of work, if a file of somebody else's is in the way."""
@@ -133,6 +132,9 @@ class SplitConversion:
                     )
                 manifest = rebuilt
         report.notes += [f"wrote {file.name}" for file in damaged if file in files]
+        manifest = replace(
+            manifest, choices=job.plan.source.choices if self._chooses_anew else published.choices
+        )
         return self._publish(manifest, files)
 
     def _build(self, files: Files, kept: dict[str, AnnotationEntry], **remarks: str) -> Manifest | None:
@@ -149,6 +151,7 @@ class SplitConversion:
             episodes,
             episode_values=plan.episode_values(episodes),
             metadata=source.metadata,
+            choices=source.choices,
             split=source.name,
             profile=plan.profile,
             language_only=plan.language_only,
