@@ -6,11 +6,12 @@ ends, and `shape` is the field's.
 
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import numpy as np
-from PIL import Image
+import simplejpeg
+from PIL import ExifTags, Image, ImageOps
 
 from playshards.shard_tools import limits
 from playshards.shard_tools.codecs.interface import (
@@ -53,9 +54,12 @@ class StoredImage(StoredFrame):
 
     Colour is (H, W, 3), or (H, W, 4) with transparency, and grey is (H, W), unless `channels` says otherwise.
     `bgr` gives the channels in OpenCV's order, for a file that OpenCV wrote from an array.
+    A picture whose EXIF says that it is turned becomes an upright PNG, unless `upright` is false.
     """
 
-    def __init__(self, data: bytes, where: str, channels: int | None = None, bgr: bool = False) -> None:
+    def __init__(
+        self, data: bytes, where: str, channels: int | None = None, bgr: bool = False, upright: bool = True
+    ) -> None:
         self.data = data = bytes(data).rstrip(b"\0")  # recorders pad pictures to one length
         is_png = data.startswith(_PNG)
         try:
@@ -67,6 +71,13 @@ class StoredImage(StoredFrame):
                     own = 4 if "transparency" in image.info else 3
                 image.draft(None, (1, 1))  # a JPEG is then checked at an eighth of its size
                 image.load()
+                turned = upright and image.getexif().get(ExifTags.Base.Orientation) in range(2, 9)
+            if turned:
+                with _opened(data) as image:
+                    picture = ImageOps.exif_transpose(image)
+                    picture = picture.convert("RGB") if picture.mode == "CMYK" else picture
+                    picture.save(file := io.BytesIO(), "PNG", exif=b"")
+                self.data, (width, height) = file.getvalue(), picture.size
         except UndecodableError as error:
             raise ShardError(f"{where} is not a whole JPEG or PNG picture: {error}") from None
         deep = is_png and data[_PNG_DEPTH_AND_COLOUR][0] == 16
@@ -87,7 +98,7 @@ class StoredImage(StoredFrame):
 
 
 def after_jpeg(field: Field, array: np.ndarray) -> np.ndarray:
-    return _decoded(_encoded(array, field.quality, bgr=False), field.shape, bgr=False)
+    return _decoded(encode_image(array, field.quality, bgr=False), field.shape, bgr=False)
 
 
 def _channels(shape: tuple[int, ...]) -> int:
@@ -119,7 +130,7 @@ def _decoded(data: bytes | memoryview, shape: tuple[int, ...], bgr: bool) -> np.
     return np.moveaxis(np.atleast_3d(array), 2, 0) if axis else array.reshape(shape)
 
 
-def _encoded(array: np.ndarray, quality: int | None, bgr: bool) -> bytes:
+def encode_image(array: np.ndarray, quality: int | None, bgr: bool) -> bytes:
     """A JPEG of this quality, or without one a PNG, which loses nothing."""
     array = np.moveaxis(array, 0, 2) if height_axis(array.shape) else np.atleast_3d(array)
     image = Image.fromarray(array[..., 0] if array.shape[2] == 1 else _swapped(array) if bgr else array)
@@ -145,7 +156,7 @@ class ImageEncoder(Encoder):
         if isinstance(value, StoredImage) and quality is None and value.bgr == self._bgr:
             self._pictures.append(value.data)
         else:
-            self._pictures.append(_encoded(np.asarray(value), quality, self._bgr))
+            self._pictures.append(encode_image(np.asarray(value), quality, self._bgr))
 
     def finish(self) -> Member:
         pictures, self._pictures = self._pictures, []
@@ -161,13 +172,28 @@ class ImageEncoder(Encoder):
 class ImageDecoder(Decoder):
     def __init__(self, field: Field, bgr: bool) -> None:
         super().__init__(field)
-        self._bgr = bgr
+        self._bgr, grey = bgr, _channels(field.shape) == 1
+        self._order = "GRAY" if grey else "BGR" if bgr else "RGB"
+        plain = fits_jpeg(field) and not height_axis(field.shape)
+        self._ordinary = (*field.shape[:2], "Gray" if grey else "YCbCr") if plain else None
 
     def decode(self, data: memoryview | None, pieces: list[Piece], slots: Slots) -> None:
         assert data is not None
         for begin, end, _, _, _, slot, repeats in pieces:
             slot -= slots.first
-            slots.frames[slot : slot + 1 + repeats] = _decoded(data[begin:end], self.field.shape, self._bgr)
+            if not self._straight_into(slots.frames[slot], data[begin:end]):
+                slots.frames[slot] = _decoded(data[begin:end], self.field.shape, self._bgr)
+            if repeats:
+                slots.frames[slot + 1 : slot + 1 + repeats] = slots.frames[slot]
+
+    def _straight_into(self, frame: np.ndarray, data: memoryview) -> bool:
+        """Decode an ordinary JPEG without Pillow's copies. Both use libjpeg-turbo, so pixels are equal."""
+        if self._ordinary and data[:3] == _JPEG:
+            with suppress(ValueError):  # Pillow takes what is unusual, and says what is wrong
+                if simplejpeg.decode_jpeg_header(data)[:3] == self._ordinary:
+                    simplejpeg.decode_jpeg(data, self._order, buffer=frame)
+                    return True
+        return False
 
 
 def _decode_member(content: bytes, bgr: bool) -> np.ndarray:

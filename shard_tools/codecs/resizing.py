@@ -17,9 +17,9 @@ def resized(field: Field, value: Value) -> Value:
     Bytes and colour are averaged. Anything else, such as depth or labels, takes the nearest pixel, since
     an average across an edge is a value that nothing in the scene has.
     """
-    if field.resized_from is None:
+    if value.shape == field.shape:
         return value
-    axis = height_axis(field.resized_from)
+    axis = height_axis(value.shape)
     height, width = field.shape[axis : axis + 2]
     array = np.asarray(value)
     planes = array if axis else np.moveaxis(np.atleast_3d(array), 2, 0)

@@ -7,10 +7,9 @@ comment lists the times of the clip's own frames. The field's index has a row pe
 import io
 import json
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from fractions import Fraction
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
@@ -27,7 +26,16 @@ from playshards.shard_tools.codecs.interface import (
     UndecodableError,
     chunk_rows,
 )
-from playshards.shard_tools.codecs.video_decoding import PacketDecoder, pyav, settings_of
+from playshards.shard_tools.codecs.video_decoding import (
+    FULL_RANGE,
+    NO_MATRIX,
+    PacketDecoder,
+    check_whole,
+    frame_shape,
+    new_packet,
+    pyav,
+    settings_of,
+)
 from playshards.shard_tools.codecs.video_file import VideoFile, VideoFrame
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.fields import Field, Value
@@ -37,8 +45,7 @@ from playshards.shard_tools.fields import Field, Value
 PACKET = np.dtype([*CHUNK.descr, ("first", "u4"), ("lead", "u4"), ("stream", "u4")])
 
 _LONGEST_SKIP = 32  # packets that are copied though no frame needs them, rather than starting a new clip
-_DECODERS_PER_THREAD = 4
-_FULL_RANGE, _NO_MATRIX = 2, 2  # FFmpeg's AVCOL_RANGE_JPEG and AVCOL_SPC_UNSPECIFIED
+_DECODERS_PER_THREAD = 8
 
 
 def stream_key(number: int) -> str:
@@ -87,7 +94,7 @@ class VideoEncoder(Encoder):
         self._video, self._file = video, io.BytesIO()
         self._tick = 1 / Fraction(video.stream.average_rate or 30).limit_denominator(1001)
         # Unless it is told to, the muxer drops colours that are described only in part.
-        described = video.settings["color_range"] == _FULL_RANGE or video.settings["colorspace"] != _NO_MATRIX
+        described = video.settings["color_range"] == FULL_RANGE or video.settings["colorspace"] != NO_MATRIX
         options = {"fflags": "+bitexact", "movflags": "+write_colr" if described else "0"}
         self._mp4 = pyav().open(self._file, "w", "mp4", container_options=options)
         try:
@@ -133,15 +140,18 @@ class VideoEncoder(Encoder):
         own = packets.ranks[self._frames] - origin
         breaks = np.flatnonzero(np.diff(own) != 1)
         runs = np.stack([own[np.r_[0, breaks + 1]], own[np.r_[breaks, -1]]], axis=1)
-        self._mp4.metadata["comment"] = json.dumps({"tick": str(self._tick), "frames": runs.tolist()})
+        notes = {key: value for key, value in self._video.settings.items() if key in ("pixels", "turns")}
+        self._mp4.metadata["comment"] = json.dumps(
+            {"tick": str(self._tick), "frames": runs.tolist(), **notes}
+        )
         keys = (packets.entries[self._first : self._end] == np.arange(self._first, self._end)).tolist()
+        keys[0] = True  # with intra refresh, it is not its own entry
         try:
             with self._mp4:
                 for number, (data, time, key) in enumerate(zip(self._copied, times.tolist(), keys)):
-                    packet = av.Packet(len(data))
-                    packet.update(data)
+                    packet = new_packet(av, data, time)
                     packet.stream, packet.time_base, packet.is_keyframe = self._stream, self._tick, key
-                    packet.pts, packet.dts, packet.duration = time, number - delay, 1
+                    packet.dts, packet.duration = number - delay, 1
                     self._mp4.mux_one(packet)
         except av.FFmpegError as error:
             raise ShardError(
@@ -168,23 +178,43 @@ class VideoDecoder(Decoder):
         [(settings, sizes, wanted)] = pieces
         decoder, waiting, begin = _per_thread.decoder(tuple(settings.items())), dict(wanted), 0
         decoder.restart()
+        whole = False  # frames that are shown before the key frame lack what they refer to
         for number, size in enumerate([*sizes, 0]):
             for frame in decoder.decode(data[begin : begin + size] if size else None, number):
-                if targets := waiting.pop(frame.pts, None):
+                targets = waiting.pop(frame.pts, None)
+                if whole := whole or bool(targets) or not frame.pts:
+                    check_whole(frame)
+                if targets:
                     # Freed at once: with two RGB frames alive, malloc keeps returning and refaulting pages.
-                    slots.frames[np.subtract(targets, slots.first)] = decoder.rgb(frame)
+                    first = slots.frames[targets[0] - slots.first]
+                    first[...] = decoder.pixels(frame)
+                    for slot in targets[1:]:
+                        slots.frames[slot - slots.first] = first
             begin += size
         if waiting:
-            raise UndecodableError("a packet gives no frame, so the source's video was damaged")
+            raise UndecodableError("a frame of the video is damaged: its packet gives no picture")
 
 
 def _decode_member(content: bytes) -> np.ndarray:
     with pyav().open(io.BytesIO(content), "r", "mp4") as mp4:
-        notes = json.loads(mp4.metadata["comment"])
-        tick, frames = Fraction(notes["tick"]), dict[int, Any]()
-        for frame in mp4.decode(video=0):
-            frames[round(frame.pts * frame.time_base / tick)] = frame.to_ndarray(format="rgb24")
-    return np.stack([frames[time] for time in ranges.frame_ids(np.array(notes["frames"])).tolist()])
+        notes, stream = json.loads(mp4.metadata["comment"]), mp4.streams.video[0]
+        scale, settings = stream.time_base / Fraction(notes["tick"]), settings_of(stream)
+        packets = [(round(packet.pts * scale), bytes(packet)) for packet in mp4.demux(stream) if packet.size]
+    times = [time for time, _ in packets]
+    depth = int(np.max(np.arange(len(times)) - np.argsort(np.argsort(times))))
+    numbers, wanted = {time: number for number, time in enumerate(times)}, defaultdict(list)
+    for slot, time in enumerate(shown := ranges.frame_ids(np.array(notes.pop("frames"))).tolist()):
+        wanted[numbers[time]].append(slot)
+    settings |= {**notes, "reorder_depth": depth}
+    frames = np.empty((len(shown), *frame_shape(settings)), np.uint16 if "pixels" in notes else np.uint8)
+    piece = [settings, [len(data) for _, data in packets], wanted]
+    try:
+        VideoDecoder(Field("", frames.dtype, frames.shape[1:])).decode(
+            memoryview(b"".join(data for _, data in packets)), [piece], Slots(frames, frames.data, 0, 0)
+        )
+    except UndecodableError as error:
+        raise ShardError(f"the member cannot be decoded: {error}") from None
+    return frames
 
 
 CODEC = Codec(".mp4", VideoEncoder, VideoDecoder, _decode_member)

@@ -1,6 +1,7 @@
-"""Video packets to RGB frames, through PyAV. Shards and sources are decoded by this one class."""
+"""Video packets to frames, through PyAV. Shards and sources are decoded by this one class."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,11 @@ import numpy as np
 from playshards.shard_tools.codecs.interface import UndecodableError
 from playshards.shard_tools.extras import require
 
+RGB, FULL_RANGE, NO_MATRIX = "rgb24", 2, 2  # the last two are FFmpeg's AVCOL_RANGE_JPEG and _SPC_UNSPECIFIED
 _COPIED = ("width", "height", "color_range", "colorspace")
+_CONTEXTS = 2  # for each decoder
+
+Buffer = bytes | memoryview
 
 
 def pyav() -> Any:
@@ -22,42 +27,148 @@ def settings_of(stream: Any) -> dict[str, Any]:
     return {"decoder": context.name, "extradata": (context.extradata or b"").hex(), **copied}
 
 
+def frame_shape(settings: Mapping[str, Any]) -> tuple[int, ...]:
+    size = (settings["height"], settings["width"])[:: -1 if settings.get("turns", 0) % 2 else 1]
+    return size if "pixels" in settings else (*size, 3)
+
+
+def new_packet(av: Any, data: Buffer, time: int) -> Any:
+    packet = av.Packet(len(data))  # FFmpeg reads past a packet's end, so it must own the memory
+    packet.update(data)
+    packet.pts = time
+    return packet
+
+
+class Bitstream:
+    """The little that must be known of a packet before it is decoded, from its H.264, HEVC or AV1 headers."""
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        self._codec, self._extradata = settings["decoder"], bytes.fromhex(settings["extradata"])
+        place = {"h264": 4, "hevc": 21}.get(self._codec, len(self._extradata))
+        self._length_bytes = (self._extradata[place] & 3) + 1 if place < len(self._extradata) else 0
+
+    def own_header(self, data: Buffer) -> bytes | None:
+        """The sequence header that a packet carries, if any. It is empty if it only repeats the stream's."""
+        if "av1" in self._codec or self._codec == "libdav1d":
+            data = data[2:] if data[:2] == b"\x12\x00" else data  # a temporal delimiter
+            sets = [bytes(data[: 2 + data[1]])] if len(data) > 1 and data[0] == 0x0A else []
+        else:
+            first, kinds = (7, (7, 8)) if self._codec == "h264" else (33, (33, 34))
+            units = [(kind, bytes(unit)) for kind, unit in self._units(data) if kind in kinds]
+            sets = [unit for _, unit in units] if units and units[0][0] == first else []
+        if not sets:
+            return None
+        return b"" if all(each in self._extradata for each in sets) else sets[0]
+
+    def recovery(self, key: Buffer) -> int | None:
+        """How many reference frames follow a key frame until the picture is whole. None if it never says.
+
+        With intra refresh, H.264 marks frames as key frames that hold only a strip of the picture.
+        """
+        for kind, unit in self._units(key):
+            if kind in ((5,) if self._codec == "h264" else range(16, 24)):
+                return 0
+            if self._codec == "h264" and kind == 6 and (message := _recovery_message(bytes(unit))):
+                bits = f"{int.from_bytes(message, 'big'):0{8 * len(message)}b}"
+                end = 2 * bits.find("1") + 1  # of an Exp-Golomb number, after which a flag says "exact"
+                if end > 0 and (end == 1 or bits[end : end + 1] == "1"):
+                    return int(bits[:end], 2) - 1
+        return None if self._length_bytes else 0
+
+    def is_reference(self, data: Buffer) -> bool:
+        return any(kind in (1, 5) and unit[0] & 0x60 for kind, unit in self._units(data))
+
+    def _units(self, data: Buffer) -> Iterator[tuple[int, memoryview]]:
+        """The type and the bytes of each NAL unit."""
+        view, step = memoryview(data), self._length_bytes
+        while step and len(view) > step:
+            end = step + int.from_bytes(view[:step], "big")
+            yield (view[step] & 31 if self._codec == "h264" else view[step] >> 1 & 63), view[step:end]
+            view = view[end:]
+
+
+def _recovery_message(unit: bytes) -> bytes:
+    messages = unit[1:].replace(b"\0\0\3", b"\0\0")
+    while len(messages) > 2 and 255 not in messages[:2]:  # longer messages come after it
+        if messages[0] == 6:
+            return messages[2 : 2 + messages[1]]
+        messages = messages[2 + messages[1] :]
+    return b""
+
+
 class PacketDecoder:
-    """Belongs to one thread, and starts none: callers decode in parallel, and may fork."""
+    """Belongs to one thread, and starts none: callers decode in parallel, and may fork.
+
+    FFmpeg remembers colours and parameter sets across a flush. So each header that a stream changes to has
+    a context of its own, and a frame never depends on what was read before.
+    """
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self._av = av = pyav()
-        try:
-            self._context = context = av.CodecContext.create(settings["decoder"], "r")
-        except ValueError:
-            raise UndecodableError(f"this build of PyAV lacks the decoder {settings['decoder']}") from None
-        context.extradata = bytes.fromhex(settings["extradata"]) or None
-        context.thread_count = 1
-        for key in (*_COPIED, "reorder_depth"):
-            setattr(context, key, settings[key])
-        self._shape = (settings["height"], settings["width"], 3)
-        self._reformat = av.video.reformatter.VideoReformatter().reformat
+        self._settings, self._bitstream = settings, Bitstream(settings)
+        self._context_for = lru_cache(_CONTEXTS)(partial(_new_context, av, settings))
+        self._context: Any = None
+        self._header = b""
+        self._format = settings.get("pixels", RGB)
+        self._reformat = partial(av.video.reformatter.VideoReformatter().reformat, format=self._format)
+        self._follows_colours = int(av.__version__.split(".")[0]) >= 17
 
     def restart(self) -> None:
         """Forget all packets. The next must be a key frame."""
-        if self._context.is_open:
+        if self._context and self._context.is_open:
             self._context.flush_buffers()
+        self._context = None
 
-    def decode(self, data: bytes | memoryview | None, label: int = 0) -> list[Any]:
+    def decode(self, data: Buffer | None, label: int = 0) -> list[Any]:
         """The frames that a packet releases, each with its own packet's label as `pts`. None drains."""
-        packet = None
-        if data is not None:
-            packet = self._av.Packet(len(data))  # FFmpeg reads past a packet's end, so it must own the memory
-            packet.update(data)
-            packet.pts = label
+        frames = []
         try:
-            return self._context.decode(packet)
+            if data is None:
+                return self._context.decode(None) if self._context else []
+            header = self._bitstream.own_header(data)
+            if self._context and header not in (None, self._header):
+                frames = self._context.decode(None)
+                self.restart()
+            if not self._context:
+                self._header = header or b""
+                self._context = self._context_for(self._header)
+            return frames + self._context.decode(new_packet(self._av, data, label))
         except self._av.FFmpegError as error:
-            raise UndecodableError(error) from None
+            raise UndecodableError(f"a frame of the video is damaged: {error}") from None
 
-    def rgb(self, frame: Any) -> np.ndarray:
-        """The same values as `frame.to_ndarray(format="rgb24")`."""
-        pixels = self._reformat(frame, format="rgb24", threads=1).to_ndarray()
-        if pixels.shape != self._shape:
-            raise UndecodableError(f"a frame has the shape {pixels.shape}, and the video {self._shape}")
-        return pixels
+    def pixels(self, frame: Any) -> np.ndarray:
+        """What `frame.to_ndarray` gives under the newest PyAV, turned upright."""
+        if (frame.height, frame.width) != (size := (self._settings["height"], self._settings["width"])):
+            raise UndecodableError(f"a frame has the size {frame.height, frame.width}, and the video {size}")
+        if self._follows_colours:
+            array = self._reformat(frame, threads=1).to_ndarray()
+        elif frame.format.name == self._format:
+            array = frame.to_ndarray()
+        else:
+            # Older ones heed a matrix and a range only if the target's differ, and take 5 for "unchanged".
+            matrix = 6 if frame.colorspace == 5 else frame.colorspace
+            source_range = FULL_RANGE if frame.format.name.startswith("gray") else frame.color_range
+            array = self._reformat(
+                frame, src_colorspace=matrix, dst_colorspace=5,
+                src_color_range=source_range, dst_color_range=FULL_RANGE,
+            ).to_ndarray()  # fmt: skip
+        return np.rot90(array, turns) if (turns := self._settings.get("turns")) else array
+
+
+def _new_context(av: Any, settings: Mapping[str, Any], header: bytes) -> Any:
+    try:
+        context = av.CodecContext.create(settings["decoder"], "r")
+    except ValueError:
+        raise UndecodableError(f"this build of PyAV lacks the decoder {settings['decoder']}") from None
+    context.extradata = bytes.fromhex(settings["extradata"]) or None
+    context.thread_count = 1
+    # An H.264 decoder that must guess how many frames to hold back drops some.
+    context.options = {"has_b_frames": str(settings["reorder_depth"])}
+    for key in _COPIED:
+        setattr(context, key, settings[key])
+    return context
+
+
+def check_whole(frame: Any) -> None:
+    if frame.is_corrupt:
+        raise UndecodableError("a frame of the video is damaged, and FFmpeg could only guess parts of it")

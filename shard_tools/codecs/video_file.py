@@ -3,10 +3,13 @@
 *Packets* are numbered in stored order, and *frames* in the order in which they are shown.
 """
 
+import io
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import struct
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -15,13 +18,23 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from playshards.shard_tools.codecs.interface import UndecodableError
-from playshards.shard_tools.codecs.video_decoding import PacketDecoder, pyav, settings_of
+from playshards.shard_tools.codecs.video_decoding import (
+    Bitstream,
+    PacketDecoder,
+    check_whole,
+    frame_shape,
+    pyav,
+    settings_of,
+)
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.fields import StoredFrame
 
-_PACKET = np.dtype(
-    [("pts", "i8"), ("position", "i8"), ("size", "u4"), ("crc32", "u4"), ("key", "?"), ("hidden", "?")]
-)
+# `recovery` is as in `Bitstream.recovery` where decoding can start, and -1 elsewhere.
+_PACKET = np.dtype([
+    ("pts", "i8"), ("position", "i8"), ("size", "u4"), ("crc32", "u4"),
+    ("hidden", "?"), ("recovery", "i4"), ("reference", "?"),
+])  # fmt: skip
+_TO_SAMPLE_DESCRIPTIONS = (b"moov", b"trak", b"mdia", b"minf", b"stbl")
 _NEAR_PACKETS = 64  # reading on is cheaper than seeking
 _REMEMBERED_FILES = 8
 
@@ -39,10 +52,16 @@ class Packets:
     def of(cls, table: np.ndarray) -> "Packets":
         order = np.argsort(table["pts"], kind="stable")
         ranks = np.argsort(order)
-        keys = np.union1d([0], np.flatnonzero(table["key"]))
-        latest = np.searchsorted(keys, np.arange(len(table)), side="right") - 1
-        # In an open GOP, the frames stored after a key frame but shown before it need the GOP before.
-        entries = keys[np.maximum(0, latest - (ranks < ranks[keys[latest]]))]
+        keys = np.union1d([0], np.flatnonzero(table["recovery"] >= 0))
+        # A key frame serves the frames that are shown from some point on. In an open GOP, that excludes some
+        # that are stored after it. With intra refresh, it excludes all until the picture is whole.
+        serves, waits = ranks[keys], table["recovery"][keys]
+        references = np.flatnonzero(table["reference"])
+        whole = np.minimum(references.searchsorted(keys) + waits + 1, len(references))
+        serves = np.where(waits > 0, np.append(ranks[references], len(table))[whole], serves)
+        serving = np.minimum.accumulate(serves[::-1])[::-1].searchsorted(ranks, "right")
+        stored_before = keys.searchsorted(np.arange(len(table)), "right")
+        entries = keys[np.maximum(0, np.minimum(serving, stored_before) - 1)]
         return cls(table, ranks, entries, order[~table["hidden"][order]])
 
     @cached_property
@@ -52,11 +71,13 @@ class Packets:
 
 
 class VideoFile:
-    """The first video stream of a file, given by path or as a seekable binary file. For one thread."""
+    """The first video stream of a file, given by path or as a seekable binary file. For one thread.
 
-    dtype = np.dtype(np.uint8)
+    Frames are RGB bytes. If they have over 8 `bits` and are grey, or are said to be `depth`, they are one
+    channel of uint16.
+    """
 
-    def __init__(self, file: str | os.PathLike[str] | BinaryIO, where: str) -> None:
+    def __init__(self, file: str | os.PathLike[str] | BinaryIO, where: str, depth: bool = False) -> None:
         self.where = where
         self._identity: tuple[object, ...] | None = None
         with self._reading():
@@ -67,6 +88,9 @@ class VideoFile:
                     (path, status.st_size, status.st_mtime_ns, status.st_ctime_ns),
                     str(path),
                 )
+            with Path(file).open("rb") if isinstance(file, str) else nullcontext(file) as content:
+                _check_boxes(content, 0, content.seek(0, os.SEEK_END), where)
+                content.seek(0)
             # These record when each frame is shown. A playlist would also make FFmpeg open other files.
             formats = {"format_whitelist": "mov,matroska"}
             self._container = pyav().open(file, "r", container_options=formats, metadata_errors="ignore")
@@ -75,7 +99,14 @@ class VideoFile:
             self._container.close()
             raise ShardError(f"{where} is truncated, or holds no video that PyAV can decode")
         self.settings = settings_of(self.stream)
-        self.shape = (self.settings["height"], self.settings["width"], 3)
+        layout = self.stream.codec_context.format
+        self.bits = layout.components[0].bits if layout else 8
+        if self.bits > 8 and (depth or layout.name.startswith("gray")):
+            self.settings["pixels"] = f"gray{self.bits}le"
+        if turns := round(self._rotation() / 90) % 4:
+            self.settings["turns"] = turns
+        self.shape = frame_shape(self.settings)
+        self.dtype = np.dtype(np.uint16 if "pixels" in self.settings else np.uint8)
         self._demuxed: Iterator[Any] = iter(())
         self._next_packet: int | None = None
         self._decoded: dict[int, Any] = {}
@@ -134,41 +165,56 @@ class VideoFile:
                     raise ShardError(f"{self.where} is damaged: one of its frames does not decode")
                 self._fed = range(self._fed.start, number + 1)
                 data = self.read_packet(number) if number < len(ranks) else None
-                frames = {**self._decoded, **{f.pts: f for f in self._decoder.decode(data, number)}}
-                self._decoded = {n: frame for n, frame in frames.items() if ranks[n] >= ranks[packet]}
-            return self._decoder.rgb(self._decoded[packet])
+                try:
+                    for frame in self._decoder.decode(data, number):
+                        if self.packets.entries[frame.pts] >= self._fed.start:
+                            check_whole(frame)
+                        self._decoded[frame.pts] = frame
+                except UndecodableError:
+                    self._last_rank = len(ranks)  # later frames may be built on this one
+                    raise
+                self._decoded = {n: frame for n, frame in self._decoded.items() if ranks[n] >= ranks[packet]}
+            return self._decoder.pixels(self._decoded[packet])
 
     @cached_property
     def _decoder(self) -> PacketDecoder:
         return PacketDecoder({**self.settings, "reorder_depth": self.packets.reorder_depth})
 
-    def _scan(self) -> Packets:
-        rows: list[tuple[int, ...]] = []
-        second_key = None
+    def _rotation(self) -> float:
+        """In degrees, which PyAV tells only of a decoded frame."""
+        self.stream.codec_context.thread_count = 1
         with self._reading():
             for packet in self._container.demux(self.stream):
+                with suppress(pyav().FFmpegError):  # whoever reads that frame is told
+                    for frame in packet.decode():
+                        return frame.rotation
+        return 0
+
+    def _scan(self) -> Packets:
+        rows: list[tuple[int, ...]] = []
+        bitstream, header = Bitstream(self.settings), b""
+        with self._reading():
+            self._seek(-1 << 40)
+            for packet in self._demuxed:
                 if packet.is_corrupt or (packet.size and packet.pts is None):
                     raise ShardError(f"{self.where} is truncated or damaged after {len(rows):,} frames")
-                if rows and packet.has_sidedata("new_extradata"):
-                    raise ShardError(
-                        f"{self.where} changes its encoder's settings after {len(rows):,} frames"
-                    )
                 if packet.size:
-                    flags = packet.is_keyframe, packet.is_discard
-                    if rows and packet.is_keyframe and second_key is None:
-                        second_key = bytes(packet)
-                    rows.append((packet.pts, packet.pos, packet.size, crc32(packet), *flags))
+                    data, recovery = memoryview(packet), None
+                    if (own := bitstream.own_header(data)) is not None:
+                        header = own
+                    # A key frame that relies on the header of an earlier packet does not stand alone.
+                    if packet.is_keyframe and (own is not None or not header):
+                        recovery = bitstream.recovery(data)
+                    flags = (
+                        packet.is_discard,
+                        -1 if recovery is None else recovery,
+                        bitstream.is_reference(data),
+                    )
+                    rows.append((packet.pts, packet.pos, packet.size, crc32(data), *flags))
             table = np.array(rows, _PACKET)
-            if table["hidden"].all() or len(table) < len(self.stream.index_entries):
-                raise ShardError(f"{self.where} is truncated: it ends after {len(table):,} frames")
-            if second_key and self.settings["decoder"] == "h264" and not self._stands_alone(second_key):
-                table["key"] = False
+        if table["hidden"].all():
+            raise ShardError(f"{self.where} is truncated: it ends after {len(table):,} frames")
         return Packets.of(table)
-
-    def _stands_alone(self, key: bytes) -> bool:
-        """H.264 with intra refresh marks frames as key frames that hold only a part of the picture."""
-        decoder = PacketDecoder({**self.settings, "reorder_depth": 0})
-        return bool(decoder.decode(key) + decoder.decode(None))
 
     def _seek(self, pts: int) -> None:
         self._container.seek(pts, stream=self.stream)
@@ -185,6 +231,23 @@ class VideoFile:
             ) from None
 
 
+def _check_boxes(file: BinaryIO, begin: int, end: int, where: str, level: int = 0) -> None:
+    """Refuse an MP4 that FFmpeg would read without a word, although it is cut or has several headers."""
+    while begin + 16 <= end:
+        file.seek(begin)
+        size, kind, rest = struct.unpack(">L4sQ", file.read(16))
+        size = rest if size == 1 else size
+        if size < 8 or not kind.isalnum():
+            return
+        if kind in (b"mdat", b"moov") and begin + size > end:
+            raise ShardError(f"{where} is truncated: it lacks {begin + size - end:,} bytes")
+        if kind == b"stsd" and rest & 0xFFFFFFFF > 1:
+            raise ShardError(f"{where} changes its encoder's settings partway")
+        if (kind,) == _TO_SAMPLE_DESCRIPTIONS[level : level + 1]:
+            _check_boxes(file, begin + 8, min(end, begin + size), where, level + 1)
+        begin += size
+
+
 class VideoFrame(StoredFrame):
     """Usable while its file is open."""
 
@@ -199,3 +262,26 @@ class VideoFrame(StoredFrame):
 
     def fingerprint(self) -> bytes:
         return int(self.video.packets.table["crc32"][self.packet]).to_bytes(4, "little")
+
+
+def encode_video(frames: Iterable[np.ndarray], fps: float, lossless: bool) -> VideoFile:
+    """RGB frames as H.264 in memory, with a key frame every two. Frames of uint16 always lose nothing."""
+    av, file, stream = pyav(), io.BytesIO(), None
+    with av.open(file, "w", "mp4", container_options={"fflags": "+bitexact"}) as mp4:
+        for number, array in enumerate(frames):
+            if array.dtype == np.uint16:
+                encoder, given, stored, options = "ffv1", "gray16le", "gray16le", {"level": "3"}
+            elif lossless:
+                encoder, given, stored, options = "libx264rgb", "rgb24", "rgb24", {"qp": "0"}
+            else:
+                stored = "yuv444p" if array.shape[0] % 2 or array.shape[1] % 2 else "yuv420p"
+                encoder, given, options = "libx264", "rgb24", {"crf": "15", "preset": "veryfast"}
+            if stream is None:
+                stream = mp4.add_stream(encoder, Fraction(fps).limit_denominator(1001), options)
+                stream.height, stream.width, stream.pix_fmt = *array.shape[:2], stored
+                stream.gop_size, stream.codec_context.thread_count = 2, 1
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(array), given)
+            frame.pts = number
+            mp4.mux(stream.encode(frame))
+        mp4.mux(stream.encode() if stream else [])
+    return VideoFile(file, "the encoded frames")
