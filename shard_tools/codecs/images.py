@@ -23,6 +23,7 @@ from playshards.shard_tools.codecs.interface import (
     Slots,
     UndecodableError,
     chunk_rows,
+    frame_scratch,
 )
 from playshards.shard_tools.codecs.resizing import height_axis
 from playshards.shard_tools.errors import ShardError
@@ -179,10 +180,14 @@ class ImageDecoder(Decoder):
 
     def decode(self, data: memoryview | None, pieces: list[Piece], slots: Slots) -> None:
         assert data is not None
+        shape = self.field.shape
         for begin, end, _, _, _, slot, repeats in pieces:
             slot -= slots.first
-            if not self._straight_into(slots.frames[slot], data[begin:end]):
-                slots.frames[slot] = _decoded(data[begin:end], self.field.shape, self._bgr)
+            frame = frame_scratch.array(shape, self.field.dtype) if slots.steps else slots.frames[slot]
+            if not self._straight_into(frame, data[begin:end]):
+                slots.put(slot, _decoded(data[begin:end], shape, self._bgr))
+            elif slots.steps:
+                slots.put(slot, frame)
             if repeats:
                 slots.frames[slot + 1 : slot + 1 + repeats] = slots.frames[slot]
 

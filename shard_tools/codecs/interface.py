@@ -3,10 +3,12 @@
 A codec never touches storage. The reader fetches bytes and checks them, and hands them over.
 """
 
+import math
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
@@ -34,6 +36,16 @@ class Member(NamedTuple):
     streams: Streams = MappingProxyType({})
 
 
+class FrameSteps(Protocol):
+    """What is done to each frame as it is decoded, such as resizing it. `shape` is that of the result."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def apply(self, frames: np.ndarray, out: np.ndarray) -> None:
+        """`frames` are valid only during the call, and their rows may have gaps between them."""
+
+
 class Slots(NamedTuple):
     """The caller's array, with a slot for each frame. Slot `first` of a request is at its start."""
 
@@ -41,6 +53,27 @@ class Slots(NamedTuple):
     memory: memoryview
     stride: int
     first: int
+    steps: FrameSteps | None = None
+
+    def put(self, place: int, frame: np.ndarray) -> None:
+        if self.steps:
+            self.steps.apply(frame[None], self.frames[place : place + 1])
+        else:
+            self.frames[place] = frame
+
+
+class Scratch(threading.local):
+    """Memory that a thread uses again and again, since new pages cost more than a copy."""
+
+    _memory = np.empty(0, np.uint8)
+
+    def array(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        if len(self._memory) < (size := math.prod(shape) * dtype.itemsize):
+            self._memory = np.empty(size + size // 2, np.uint8)
+        return self._memory[:size].view(dtype).reshape(shape)
+
+
+frame_scratch = Scratch()
 
 
 class InPlace(NamedTuple):

@@ -16,12 +16,14 @@ from playshards.shard_tools.codecs.interface import (
     Codec,
     Decoder,
     Encoder,
+    FrameSteps,
     InPlace,
     Member,
     Piece,
     Slots,
     UndecodableError,
     chunk_rows,
+    frame_scratch,
 )
 from playshards.shard_tools.codecs.raw_chunks import raw_chunk, raw_targets
 from playshards.shard_tools.fields import Field, Value
@@ -34,6 +36,7 @@ _WORTHWHILE_RATIO = {"fast": 0.75, "small": 0.9}
 _RAW_FROM_RATIO = {"fast": 0.9, "small": 1.0}
 _GROUPS_PER_TRIAL = 3  # a search for matches that has just failed is not repeated at once
 _CHEAP_SURPLUS = 3
+_SCRATCH_BYTES = 2 << 20
 
 
 def check_profile(profile: str) -> None:
@@ -136,6 +139,8 @@ class LosslessDecoder(Decoder):
     def in_place(self, size: int, pieces: list[Piece], slots: Slots) -> InPlace | None:
         _, _, frames, skip, count, slot, repeats = pieces[0]
         begin = slot - slots.first - skip
+        if slots.steps:
+            return None
         if size <= frames * slots.stride or len(pieces) > 1 or begin < 0 or frames > skip + count + repeats:
             return None
         chunks, rest = divmod(frames, step := short_chunk_frames(self.field))
@@ -145,10 +150,12 @@ class LosslessDecoder(Decoder):
     def decode(self, data: memoryview | None, pieces: list[Piece], slots: Slots) -> None:
         # Decoding empties the CPU's caches, so each Python call here costs several times the usual.
         # Hence the plain locals and memoryviews.
-        frame_array, memory, stride, first_slot = slots
+        frame_array, memory, stride, first_slot, steps = slots
         for begin, end, frames, skip, count, slot, repeats in reversed(pieces):
             slot -= first_slot
-            if data is not None:
+            if data is not None and steps:
+                self._through(steps, data[begin:end], skip, frame_array[slot : slot + count])
+            elif data is not None:
                 # Stopping inside a chunk costs zstd an inner copy, dearer than a few more frames.
                 surplus = frames - skip - count
                 stop = slot + count + (surplus if surplus <= min(repeats, _CHEAP_SURPLUS) else 0)
@@ -164,6 +171,19 @@ class LosslessDecoder(Decoder):
                     raise UndecodableError(error) from None
             if repeats:
                 frame_array[slot + count : slot + count + repeats] = frame_array[slot + count - 1]
+
+    def _through(self, steps: FrameSteps, data: memoryview, skip: int, out: np.ndarray) -> None:
+        field, group = self.field, max(1, _SCRATCH_BYTES // self.field.frame_bytes)
+        try:
+            stream = _per_thread.open_stream(data, len(data), True)
+            stream.seek(skip * field.frame_bytes)
+            for part in (out[begin : begin + group] for begin in range(0, len(out), group)):
+                frames = frame_scratch.array((len(part), *field.shape), field.dtype)
+                if stream.readinto(frames.reshape(-1).view(np.uint8).data) != frames.nbytes:
+                    raise UndecodableError("a chunk is shorter than the index says")
+                steps.apply(frames, part)
+        except zstandard.ZstdError as error:
+            raise UndecodableError(error) from None
 
 
 def _decode_member(data: bytes) -> np.ndarray:

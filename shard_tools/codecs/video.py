@@ -114,7 +114,7 @@ class VideoEncoder(Encoder):
         with av.open(io.BytesIO(content), "r", "mp4", options=options) as mp4:
             extradata = settings_of(mp4.streams.video[0])["extradata"]
             written = [(packet.pos, bytes(packet)) for packet in mp4.demux(video=0) if packet.size]
-        settings = {**self._video.settings, "extradata": extradata, "reorder_depth": packets.reorder_depth}
+        settings = {"reorder_depth": packets.reorder_depth, **self._video.settings, "extradata": extradata}
         numbers = np.arange(self._first, self._end)
         if len(written) != len(numbers):
             raise ShardError(f"{self._video.where} is damaged: its frames cannot be copied")
@@ -186,10 +186,9 @@ class VideoDecoder(Decoder):
                     check_whole(frame)
                 if targets:
                     # Freed at once: with two RGB frames alive, malloc keeps returning and refaulting pages.
-                    first = slots.frames[targets[0] - slots.first]
-                    first[...] = decoder.pixels(frame)
+                    slots.put(first := targets[0] - slots.first, decoder.pixels(frame))
                     for slot in targets[1:]:
-                        slots.frames[slot - slots.first] = first
+                        slots.frames[slot - slots.first] = slots.frames[first]
             begin += size
         if waiting:
             raise UndecodableError("a frame of the video is damaged: its packet gives no picture")

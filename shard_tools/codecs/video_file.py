@@ -6,7 +6,7 @@
 import io
 import os
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from fractions import Fraction
@@ -74,10 +74,16 @@ class VideoFile:
     """The first video stream of a file, given by path or as a seekable binary file. For one thread.
 
     Frames are RGB bytes. If they have over 8 `bits` and are grey, or are said to be `depth`, they are one
-    channel of uint16.
+    channel of uint16. For a member of a shard, `settings` are those of the manifest.
     """
 
-    def __init__(self, file: str | os.PathLike[str] | BinaryIO, where: str, depth: bool = False) -> None:
+    def __init__(
+        self,
+        file: str | os.PathLike[str] | BinaryIO,
+        where: str,
+        depth: bool = False,
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
         self.where = where
         self._identity: tuple[object, ...] | None = None
         with self._reading():
@@ -92,18 +98,18 @@ class VideoFile:
                 _check_boxes(content, 0, content.seek(0, os.SEEK_END), where)
                 content.seek(0)
             # These record when each frame is shown. A playlist would also make FFmpeg open other files.
-            formats = {"format_whitelist": "mov,matroska"}
+            formats = {"format_whitelist": "mov,matroska", "ignore_editlist": "1" if settings else "0"}
             self._container = pyav().open(file, "r", container_options=formats, metadata_errors="ignore")
         self.stream: Any = next(iter(self._container.streams.video), None)
         if self.stream is None or not self.stream.codec_context or not self.stream.codec_context.width:
             self._container.close()
             raise ShardError(f"{where} is truncated, or holds no video that PyAV can decode")
-        self.settings = settings_of(self.stream)
+        self.settings = dict(settings or settings_of(self.stream))
         layout = self.stream.codec_context.format
         self.bits = layout.components[0].bits if layout else 8
-        if self.bits > 8 and (depth or layout.name.startswith("gray")):
+        if not settings and self.bits > 8 and (depth or layout.name.startswith("gray")):
             self.settings["pixels"] = f"gray{self.bits}le"
-        if turns := round(self._rotation() / 90) % 4:
+        if not settings and (turns := round(self._rotation() / 90) % 4):
             self.settings["turns"] = turns
         self.shape = frame_shape(self.settings)
         self.dtype = np.dtype(np.uint16 if "pixels" in self.settings else np.uint8)
@@ -178,7 +184,7 @@ class VideoFile:
 
     @cached_property
     def _decoder(self) -> PacketDecoder:
-        return PacketDecoder({**self.settings, "reorder_depth": self.packets.reorder_depth})
+        return PacketDecoder({"reorder_depth": self.packets.reorder_depth, **self.settings})
 
     def _rotation(self) -> float:
         """In degrees, which PyAV tells only of a decoded frame."""

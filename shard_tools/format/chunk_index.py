@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from playshards.shard_tools.codecs.interface import Piece
-from playshards.shard_tools.ranges import lengths
+from playshards.shard_tools.ranges import frame_ids, lengths, union
 
 OFFSET_BITS = 40
 OFFSET_MASK = (1 << OFFSET_BITS) - 1
@@ -43,12 +43,15 @@ class ReadPlan:
     pieces: list[Piece]
     window_reads: list[int]  # window i has reads window_reads[i] .. window_reads[i + 1]
     largest_read: int
+    decoded_frames: int  # also those that only lead to a wanted one
 
 
 class ChunkIndex:
     """The chunks of one field, in row order. `clips.shards` are positions in `manifest.shards`."""
 
     def __init__(self, columns: dict[str, np.ndarray], clips: Clips, *, join_chunks: bool = True) -> None:
+        if columns["frames"].sum() != clips.first_rows[-1]:
+            raise ValueError("it has another number of frames")
         self._join_chunks = join_chunks
         self.first_rows: np.ndarray = np.r_[0, np.cumsum(columns["frames"], dtype=np.int64)]
         clip_starts = self.holding(clips.first_rows)
@@ -57,6 +60,25 @@ class ChunkIndex:
         self.sizes, self.checksums = columns["size"], columns["crc32"]
         self.seeds = np.roll(self.checksums, 1)
         self.seeds[clip_starts[:-1]] = 0
+
+    @property
+    def total_bytes(self) -> int:
+        return int(self.sizes.sum())
+
+    @property
+    def step(self) -> int:
+        """The median number of frames in a chunk."""
+        return int(np.median(np.diff(self.first_rows)))
+
+    def starts_within(self, spans: np.ndarray) -> np.ndarray:
+        """The rows in these (first, last) spans at which chunks start."""
+        firsts, ends = self.first_rows.searchsorted(spans + np.array([0, 1])).T
+        return self.first_rows[frame_ids(np.stack([firsts, ends - 1], axis=1))]
+
+    def chunks_of(self, spans: np.ndarray) -> np.ndarray:
+        """(first row, address, size) of each chunk that holds a row of these spans, in order."""
+        chunks = frame_ids(union(self.holding(spans)))
+        return np.stack([self.first_rows[chunks], self.addresses[chunks], self.sizes[chunks]], axis=1)
 
     def holding(self, rows: np.ndarray) -> np.ndarray:
         """The chunk of each row."""
@@ -119,7 +141,8 @@ class ChunkIndex:
         ]  # fmt: skip
         window_reads = np.searchsorted(slot[head], np.arange(0, (windows + 1) * width, width))
         rows_of = [np.array(columns).T.tolist() for columns in (reads, pieces)]
-        return ReadPlan(rows_of[0], rows_of[1], window_reads.tolist(), int(reads[1].max()))
+        decoded = int(pieces[3].sum() + pieces[4].sum())
+        return ReadPlan(rows_of[0], rows_of[1], window_reads.tolist(), int(reads[1].max()), decoded)
 
 
 def _groups(opens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

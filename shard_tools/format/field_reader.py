@@ -4,21 +4,30 @@ Reading, checksums, decoding and copying all release the GIL. A `FrameRequest` i
 share its windows out.
 """
 
+import io
+import tarfile
+from collections.abc import Iterable, Iterator
+
 import numpy as np
+from zlib_ng.zlib_ng import crc32
 
 from playshards.shard_tools import limits
-from playshards.shard_tools.codecs.interface import Slots, UndecodableError
+from playshards.shard_tools.codecs.images import StoredImage
+from playshards.shard_tools.codecs.interface import FrameSteps, Slots, UndecodableError
+from playshards.shard_tools.codecs.resizing import height_axis
 from playshards.shard_tools.codecs.table import CODECS
+from playshards.shard_tools.codecs.video_file import VideoFile, VideoFrame
 from playshards.shard_tools.errors import ShardError
-from playshards.shard_tools.fields import Field
+from playshards.shard_tools.fields import LOSSLESS, Field, Value
 from playshards.shard_tools.format.checked_reads import CheckedReads, Fetcher, Pending
-from playshards.shard_tools.format.chunk_index import OFFSET_BITS, ChunkIndex, Clips
+from playshards.shard_tools.format.chunk_index import OFFSET_BITS, OFFSET_MASK, ChunkIndex, Clips, ReadPlan
 from playshards.shard_tools.format.manifest import Manifest
-from playshards.shard_tools.format.packet_index import PacketIndex
+from playshards.shard_tools.format.packet_index import Columns, PacketIndex
 from playshards.shard_tools.storage.store import Store
 
 __all__ = ["Fetcher", "FieldReader", "FrameRequest", "Pending"]
 
+_COPIED_BYTES = 32 * limits.MIB  # of frames, read at once
 _LONG_RUN = 64  # rows; shorter runs are read at once
 _LOCAL_READ_BYTES = limits.MIB  # still in the CPU's cache when it is checked and decoded
 
@@ -27,28 +36,39 @@ class FieldReader:
     """One field of a split. *Rows* number the stored frames in order of id, without gaps."""
 
     def __init__(
-        self, store: Store, manifest: Manifest, field: Field, columns: dict[str, np.ndarray], clips: Clips
+        self, store: Store, manifest: Manifest, field: Field, parts: Iterable[Columns], clips: Clips
     ) -> None:
         self.store, self.shards, self.field = store, manifest.shards, field
-        if columns["frames"].sum() != clips.first_rows[-1]:
+        self.decoder, self._clips = CODECS[field.codec].decoder(field), clips
+        try:
+            self.index = (
+                PacketIndex(parts, clips, manifest.streams)
+                if field.codec == "video"
+                else ChunkIndex(next(iter(parts)), clips, join_chunks=self.decoder.joins_chunks)
+            )
+        except (ValueError, KeyError, IndexError):
             raise ShardError(
                 f"{store.where('')} is damaged: the index of {field.name!r} does not fit the clips"
-            )
-        self.decoder = CODECS[field.codec].decoder(field)
-        self.index = (
-            PacketIndex(columns, clips, manifest.streams)
-            if field.codec == "video"
-            else ChunkIndex(columns, clips, join_chunks=self.decoder.joins_chunks)
-        )
+            ) from None
+        except OSError as error:
+            raise ShardError(f"the index of {field.name!r} needs room in $TMPDIR: {error}") from None
 
     @property
-    def starts(self) -> np.ndarray:
-        """The rows at which chunks start, or a video's key frames, and then the number of rows.
+    def starts(self) -> np.ndarray:  # MOVED: to step and starts_within
+        return self.index.first_rows
+
+    @property
+    def step(self) -> int:
+        """The median number of frames in a chunk, or from one key frame of a video to the next."""
+        return self.index.step
+
+    def starts_within(self, spans: np.ndarray) -> np.ndarray:
+        """The rows in these (first, last) spans at which chunks start, or a video's key frames.
 
         Reading from one of these up to another decodes nothing in vain. In an open GOP the GOP before is
         decoded too.
         """
-        return self.index.first_rows
+        return self.index.starts_within(spans)
 
     def read_into(self, rows: np.ndarray, out: np.ndarray, fetcher: Fetcher | None = None) -> None:
         """Put these rows, in any order, into a contiguous array of shape (len(rows), *field shape)."""
@@ -60,18 +80,78 @@ class FieldReader:
         if len(rows):
             self.request(np.asarray(rows)[None], fetcher).fill(out[None], 0)
 
-    def request(self, rows: np.ndarray, fetcher: Fetcher | None = None) -> "FrameRequest":
+    def request(
+        self, rows: np.ndarray, fetcher: Fetcher | None = None, steps: FrameSteps | None = None
+    ) -> "FrameRequest":
         """Prepare to read (windows, positions) rows. With a fetcher, their bytes start to arrive now."""
-        return FrameRequest(self, rows, fetcher)
+        return FrameRequest(self, rows, fetcher, steps)
+
+    def stored(self, rows: np.ndarray) -> Iterator[Value]:
+        """These rows as a source would give them: pictures and video still compressed, the rest as arrays."""
+        if isinstance(self.index, PacketIndex):
+            clips = self._clips.first_rows.searchsorted(rows, "right") - 1
+            for own in (
+                np.split(np.arange(len(rows)), np.flatnonzero(np.diff(clips)) + 1) if len(rows) else ()
+            ):
+                read, settings, packets = self.index.clip_packets(clip := clips[own[0]])
+                video = self._member(read, settings)
+                yield from (
+                    VideoFrame(video, n) for n in packets[rows[own] - self._clips.first_rows[clip]].tolist()
+                )
+            return
+        step = max(8, _COPIED_BYTES // max(1, self.field.frame_bytes) // 8 * 8)
+        for begin in range(0, len(rows), step):
+            part = rows[None, begin : begin + step]
+            if self.field.codec == LOSSLESS or height_axis(self.field.shape):
+                frames = self.request(part).result()[0]
+                yield from (frames[row, ...] for row in range(len(frames)))  # the dots keep a scalar an array
+            else:
+                yield from self._pictures(self.index.plan(part))
+
+    def _pictures(self, plan: ReadPlan) -> list[StoredImage]:
+        reads, pictures = CheckedReads(self.store, self.shards, plan, None, 0), []
+        channels, bgr = next(iter(self.field.shape[2:]), None), self.field.codec.endswith("_bgr")
+        for number, (*_, first_piece, end_piece) in enumerate(plan.reads):
+            data = bytes(reads.get(number, None) or b"")
+            for begin, end, *_, repeats in plan.pieces[first_piece:end_piece]:
+                picture = StoredImage(data[begin:end], self.store.where(""), channels, bgr, upright=False)
+                pictures += [picture] * (1 + repeats)
+        return pictures
+
+    def _member(self, read: list[int], settings: dict) -> VideoFile:
+        """The MP4 that holds a clip's packets. They begin within its first block, after its tar header."""
+        address, size, _, checksum = read
+        shard, offset = self.shards[address >> OFFSET_BITS], address & OFFSET_MASK
+        where, inner = (
+            f"{self.store.where(shard.name)}: field {self.field.name!r}",
+            offset % tarfile.BLOCKSIZE,
+        )
+        try:
+            header = self.store.read(shard, offset - inner - tarfile.BLOCKSIZE, tarfile.BLOCKSIZE)
+            length = tarfile.TarInfo.frombuf(bytes(header), "utf-8", "replace").size
+        except tarfile.HeaderError:
+            raise ShardError(f"{where} is damaged: its tar header cannot be read") from None
+        content = bytearray(self.store.read(shard, offset - inner, length))
+        if crc32(content[inner : inner + size]) != checksum:
+            content[inner : inner + size] = self.store.read_again(shard, offset, size, 0, checksum)
+        video = VideoFile(io.BytesIO(content), where, settings=settings)
+        if video.packets.table["size"].sum() != size:
+            raise ShardError(f"{where} is damaged: its MP4 does not list its packets")
+        return video
 
 
 class FrameRequest:
-    def __init__(self, reader: FieldReader, rows: np.ndarray, fetcher: Fetcher | None) -> None:
+    """With `steps`, it gives frames after them. `decoded_frames` also counts those decoded in passing."""
+
+    def __init__(
+        self, reader: FieldReader, rows: np.ndarray, fetcher: Fetcher | None, steps: FrameSteps | None = None
+    ) -> None:
         # Not the index, so that a request is small enough to send to another process.
         self._store, self._shards, self._decoder = reader.store, reader.shards, reader.decoder
-        self.shape = (*rows.shape, *reader.field.shape)
+        self.shape, self._steps = (*rows.shape, *(steps.shape if steps else reader.field.shape)), steps
         in_steps = rows.shape[1] > _LONG_RUN and reader.store.direct and not fetcher
         self._plan = plan = reader.index.plan(rows, _LOCAL_READ_BYTES if in_steps else None)
+        self.decoded_frames = plan.decoded_frames
         self._pending = (
             [fetcher.fetch(address, size) for address, size, *_ in plan.reads] if fetcher else None
         )
@@ -92,8 +172,8 @@ class FrameRequest:
             return
         plan, decoder, field = self._plan, self._decoder, self._decoder.field
         memory = out.reshape(-1).view(np.uint8).data
-        frames = np.frombuffer(memory, field.dtype).reshape(-1, *field.shape)
-        slots = Slots(frames, memory, field.frame_bytes, (first_window - spare) * self.shape[1])
+        frames = np.frombuffer(memory, field.dtype).reshape(-1, *self.shape[2:])
+        slots = Slots(frames, memory, field.frame_bytes, (first_window - spare) * self.shape[1], self._steps)
         numbers = range(plan.window_reads[first_window], plan.window_reads[first_window + len(out) - spare])
         reads = CheckedReads(self._store, self._shards, plan, self._pending, numbers.start)
         for number in reversed(numbers):

@@ -1,7 +1,7 @@
 """An open shard folder."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from playshards.shard_tools import limits, ranges
 from playshards.shard_tools.errors import ShardError, listed
-from playshards.shard_tools.fields import Field
+from playshards.shard_tools.fields import Field, Value
 from playshards.shard_tools.format.annotations import (
     DEFAULT_SET,
     Annotations,
@@ -19,20 +19,20 @@ from playshards.shard_tools.format.annotations import (
     read_sentences,
 )
 from playshards.shard_tools.format.chunk_index import Clips
+from playshards.shard_tools.format.conventions import SPLIT_NAMES
 from playshards.shard_tools.format.episode_values import values_of
 from playshards.shard_tools.format.field_reader import FieldReader
 from playshards.shard_tools.format.journal import Journal
 from playshards.shard_tools.format.manifest import (
     MANIFEST,
     PLAN_FILE,
-    SPLITS,
     WORK_FOLDER,
     Manifest,
     shard_name,
 )
 from playshards.shard_tools.format.quantiles import WithQuantiles, measure_quantiles
 from playshards.shard_tools.format.statistics import Moments
-from playshards.shard_tools.format.tables import frame_ranges, read_columns, read_table
+from playshards.shard_tools.format.tables import frame_ranges, read_columns, read_in_parts, read_table
 from playshards.shard_tools.storage.destination import Destination
 from playshards.shard_tools.storage.disk_cache import DiskCache
 from playshards.shard_tools.storage.locations import Location, is_web, join
@@ -60,7 +60,7 @@ def split_locations(dest: Location, storage_options: Mapping[str, Any] | None = 
     if folder.exists(MANIFEST):
         return [dest]
     # A web server need not list folders, so the usual splits are asked for by name.
-    names = (*SPLITS, "train", "val", "valid", "test") if is_web(dest) else folder.names()
+    names = SPLIT_NAMES if is_web(dest) else folder.names()
     signs = (MANIFEST, shard_name(0), PLAN_FILE)
     return [join(dest, name) for name in names if any(folder.exists(f"{name}/{s}") for s in signs)] or [dest]
 
@@ -78,7 +78,7 @@ class Split:
         timeout: Seconds that one remote request may take.
         retries: How often a failed remote request is repeated.
         cache_dir: A local folder in which to keep the bytes that were fetched.
-        cache_bytes: The most that `cache_dir` may hold.
+        cache_bytes: The most that `cache_dir` may hold, as a number or as text such as "50GiB".
 
     Attributes:
         fields: Each field's name to its `dtype`, its `shape` in one frame and its `codec`.
@@ -101,7 +101,7 @@ class Split:
         timeout: float = 60.0,
         retries: int = 4,
         cache_dir: Location | None = None,
-        cache_bytes: int = CACHE_BYTES,
+        cache_bytes: int | str = CACHE_BYTES,
     ) -> None:
         if cache_dir is None and cache_bytes != CACHE_BYTES:
             warnings.warn("cache_bytes has no effect without cache_dir: give both, or neither", stacklevel=2)
@@ -223,6 +223,13 @@ class Split:
         """A field's index table, as new arrays."""
         return self._columns(2 + list(self.fields).index(name))
 
+    def _index_parts(self, name: str) -> Iterator[dict[str, np.ndarray]]:
+        place, part = list(self.fields).index(name), {}
+        for part in read_in_parts(self.store, self.manifest.indexes[place]):
+            yield part
+        if self.journal:
+            yield self.journal.extended(2 + place, {key: column[:0] for key, column in part.items()})
+
     def _columns(self, table: int) -> dict[str, np.ndarray]:
         """A table by its place in the journal's rows."""
         manifest = self.manifest
@@ -233,9 +240,9 @@ class Split:
         """What loaders read a field through: by row instead of frame id, and into their own arrays."""
         if name not in self._readers:
             field = self.field(name)
-            columns = self.index_columns(name)
+            parts = self._index_parts(name) if field.codec == "video" else [self.index_columns(name)]
             clips = Clips(self.clips.ranges, np.array(self.manifest.shards_of(name))[self.clips.shards])
-            self._readers[name] = FieldReader(self.store, self.manifest, field, columns, clips)
+            self._readers[name] = FieldReader(self.store, self.manifest, field, parts, clips)
         return self._readers[name]
 
     def quantiles(self, name: str) -> dict[str, list[float]]:
@@ -262,13 +269,21 @@ class Split:
             ShardError: The field or a frame is not stored, or its bytes are damaged.
             ValueError: An id is not a whole number.
         """
-        reader, ids = self.reader(field), np.asarray(frame_ids, dtype=np.int64)
+        reader, rows = self.reader(field), self._rows(frame_ids)
+        frames = np.empty((rows.size, *reader.field.shape), reader.field.dtype)
+        reader.read_into(rows.ravel(), frames)
+        return frames.reshape((*rows.shape, *reader.field.shape))
+
+    def stored(self, field: str, frame_ids: ArrayLike) -> Iterator[Value]:
+        """What `read` gives, a frame at a time, but with pictures and video still compressed, for copying."""
+        return self.reader(field).stored(self._rows(frame_ids).ravel())
+
+    def _rows(self, frame_ids: ArrayLike) -> np.ndarray:
+        ids = np.asarray(frame_ids, dtype=np.int64)
         if (given := np.asarray(frame_ids)).dtype.kind == "f" and (given != ids).any():
             raise ValueError(f"frame ids must be whole numbers, unlike {given[given != ids].flat[0]}")
         flat = ids.ravel()
         stored = ranges.covered(np.stack([flat, flat], axis=1), self.clips.ranges)
         if not stored.all():
             raise ShardError(f"{self.store.where('')} does not hold frames {listed(flat[~stored])}")
-        frames = np.empty((flat.size, *reader.field.shape), reader.field.dtype)
-        reader.read_into(self.clips.rows(flat), frames)
-        return frames.reshape((*ids.shape, *reader.field.shape))
+        return self.clips.rows(flat).reshape(ids.shape)

@@ -16,6 +16,7 @@ from playshards.shard_tools.storage.store import Store
 from playshards.shard_tools.storage.stored_file import StoredFile
 
 TABLES = "tables"
+_HELD_BYTES = 32 * limits.MIB
 _EMPTY_VALUES = 1 << 20  # how many may take less than four bytes, as empty lists do
 
 Files = dict[StoredFile, bytes]
@@ -71,6 +72,21 @@ def read_columns(store: Store, file: StoredFile) -> dict[str, np.ndarray]:
     del table
     pa.default_memory_pool().release_unused()
     return columns
+
+
+def read_in_parts(store: Store, file: StoredFile) -> Iterator[dict[str, np.ndarray]]:
+    """A table of numbers, some rows at a time. A large local file is not held in memory either."""
+    where = store.where(file.name)
+    on_disk = store.direct and file.size > _HELD_BYTES and not store.fault(file)
+    try:
+        source = pa.OSFile(where) if on_disk else pa.BufferReader(store.read_file(file))
+        with source, pq.ParquetFile(source, buffer_size=limits.MIB, pre_buffer=False) as parquet:
+            _check_bounded(parquet.metadata, where)
+            for part in parquet.iter_batches(use_threads=False):
+                yield {name: column.to_numpy() for name, column in zip(part.schema.names, part.columns)}
+    except (pa.ArrowException, OSError) as error:
+        raise ShardError(f"{where} is not a readable table: {error}") from None
+    pa.default_memory_pool().release_unused()
 
 
 def frame_ranges(columns: Mapping[str, np.ndarray], where: str) -> np.ndarray:
