@@ -12,8 +12,7 @@ import numpy as np
 import torch
 
 from playshards.pipeline.batching.casts import BYTES, PixelRange, check_whole_numbers, pixel_range
-from playshards.pipeline.transforms.base import runs_on_batches
-from playshards.pipeline.transforms.keys import Transforms, action_keys, transform_for
+from playshards.pipeline.transforms.base import Transforms, action_keys, runs_on_batches, transform_for
 from playshards.pipeline.windows.outputs import STATE_INFO, check_action_fields
 from playshards.shard_tools.format.field_roles import has_channels_first
 

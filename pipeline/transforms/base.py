@@ -1,6 +1,6 @@
-"""What makes a transform able to run on a batch: it takes its randomness from the outside."""
+"""What a transform is, which one a field gets, and how it is run on a window or on a batch."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -11,6 +11,10 @@ import torch
 from playshards.pipeline import draws
 
 Numbers = float | Sequence[float]
+Transforms = Mapping[str, Callable[[Any], Any]]
+Loaded = Mapping[str, Sequence[str]]  # the fields of each group
+
+GROUPS = ("rgb_obs", "depth_obs", "state_obs", "actions", "extra")
 
 
 def constant(values: Numbers, like: torch.Tensor, *, zero_as: float = 0.0) -> torch.Tensor:
@@ -36,42 +40,45 @@ def as_frames(window: Any) -> torch.Tensor:
 
 
 @dataclass(frozen=True)
-class Randomness:
+class WindowContext:
     """Keys per window and per frame. Positions that hold one frame share a key, so padding stays padding."""
 
     keys: np.ndarray  # (windows,)
     frames: np.ndarray  # (windows, positions): which frame each position holds
 
     @classmethod
-    def fresh(cls, frames: int) -> "Randomness":
+    def fresh(cls, frames: int) -> "WindowContext":
         return cls(torch.randint(1 << 62, (1,)).numpy().astype(np.uint64), np.arange(frames)[None])
 
-    def branch(self, number: int) -> "Randomness":
-        return Randomness(draws.mix(self.keys, number), self.frames)
+    def branch(self, number: int) -> "WindowContext":
+        return WindowContext(draws.mix(self.keys, number), self.frames)
 
-    def window(self, number: int) -> "Randomness":
-        return Randomness(self.keys[number : number + 1], self.frames[number : number + 1])
+    def window(self, number: int) -> "WindowContext":
+        return WindowContext(self.keys[number : number + 1], self.frames[number : number + 1])
 
     def frame_keys(self) -> np.ndarray:
         return draws.mix(self.keys[:, None], self.frames)
 
 
+Randomness = WindowContext  # MOVED
+
+
 class Transform:
     """Called on a window, it draws from torch's global generator. Loaders call `on_batch` instead."""
 
-    def on_batch(self, batch: torch.Tensor, randomness: Randomness) -> torch.Tensor:
+    def on_batch(self, batch: torch.Tensor, context: WindowContext) -> torch.Tensor:
         """Transform (windows, positions, ...) without changing it in place."""
         raise NotImplementedError
 
     def __call__(self, window: torch.Tensor) -> torch.Tensor:
         window = as_frames(window)
-        return self.on_batch(window[None], Randomness.fresh(len(window)))[0]
+        return self.on_batch(window[None], WindowContext.fresh(len(window)))[0]
 
 
 class FixedTransform(Transform):
     """Draws nothing and works on trailing axes, so its `__call__` serves windows and batches alike."""
 
-    def on_batch(self, batch: torch.Tensor, randomness: Randomness) -> torch.Tensor:
+    def on_batch(self, batch: torch.Tensor, context: WindowContext) -> torch.Tensor:
         return self(batch)
 
     def __call__(self, frames: torch.Tensor) -> torch.Tensor:
@@ -101,10 +108,10 @@ class Compose(Transform):
             if not callable(step):
                 raise TypeError(f"{step!r} is not callable. Give configurations to build_transforms")
 
-    def on_batch(self, batch: torch.Tensor, randomness: Randomness) -> torch.Tensor:
+    def on_batch(self, batch: torch.Tensor, context: WindowContext) -> torch.Tensor:
         for number, step in enumerate(self.transforms):
             assert isinstance(step, Transform)
-            batch = step.on_batch(batch, randomness.branch(number))
+            batch = step.on_batch(batch, context.branch(number))
         return batch
 
     def __call__(self, window: Any) -> Any:
@@ -135,15 +142,49 @@ def runs_on_batches(transform: object) -> bool:
     return isinstance(transform, Transform)
 
 
-def on_window(transform: Callable[[Any], Any], window: Any, randomness: Randomness) -> Any:
+def on_window(transform: Callable[[Any], Any], window: Any, context: WindowContext) -> Any:
     """Run any callable on one window. Our own steps in it draw as they would on a batch."""
     if isinstance(transform, Compose):
         for number, step in enumerate(transform.transforms):
-            window = on_window(step, window, randomness.branch(number))
+            window = on_window(step, window, context.branch(number))
         return window
     if isinstance(transform, Transform):
         window = as_frames(window)
-        if len(window) != randomness.frames.shape[1]:  # an earlier step changed the window's length
-            randomness = Randomness(randomness.keys, np.arange(len(window))[None])
-        return transform.on_batch(window[None], randomness)[0]
+        if len(window) != context.frames.shape[1]:  # an earlier step changed the window's length
+            context = WindowContext(context.keys, np.arange(len(window))[None])
+        return transform.on_batch(window[None], context)[0]
     return transform(window)
+
+
+def steps_of(transform: Any) -> Iterator[Any]:
+    """The steps of our `Compose` or of torchvision's, which CALVIN's data module builds."""
+    if isinstance(getattr(transform, "transforms", None), list):
+        for step in transform.transforms:
+            yield from steps_of(step)
+    else:
+        yield transform
+
+
+def transform_for(transforms: Transforms | None, name: str, group: str) -> Callable[[Any], Any] | None:
+    """A field's own transform, or else its group's."""
+    return transforms.get(name if name in transforms else group) if transforms else None
+
+
+def extra_key(transforms: Transforms, name: str, loaded: Loaded) -> str:
+    """The key of an extra field's transform."""
+    return name if name in transforms and not spoken_for(name, loaded) else "extra"
+
+
+def spoken_for(name: str, loaded: Loaded) -> bool:
+    """Whether an extra field's name is also a group's, or that of a field in another group."""
+    return name in (*GROUPS, "language") or any(name in loaded[group] for group in loaded if group != "extra")
+
+
+def action_keys(transforms: Transforms, fields: Sequence[str]) -> list[str]:
+    """The keys whose transforms the actions get, in their order."""
+    keys = [key for key in dict.fromkeys(("actions", *fields)) if transforms.get(key) is not None]
+    if len(fields) > 1 and set(keys) - {"actions"}:
+        raise ValueError(
+            f'the parts of an action are joined first: move the transform of {keys[-1]!r} to "actions"'
+        )
+    return keys

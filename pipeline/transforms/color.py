@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from playshards.pipeline import draws
-from playshards.pipeline.transforms.base import Randomness, Transform, constant
+from playshards.pipeline.transforms.base import Transform, WindowContext, constant
 
 Strength = float | Sequence[float]
 
@@ -80,13 +80,13 @@ class ColorJitter(Transform):
     def __post_init__(self) -> None:
         self._spans()
 
-    def on_batch(self, batch: torch.Tensor, randomness: Randomness) -> torch.Tensor:
+    def on_batch(self, batch: torch.Tensor, context: WindowContext) -> torch.Tensor:
         spans, images = self._spans(), _unit_floats(batch)
-        orders = draws.mix(randomness.branch(len(_ADJUSTMENTS)).keys[:, None], np.arange(len(spans)))
+        orders = draws.mix(context.branch(len(_ADJUSTMENTS)).keys[:, None], np.arange(len(spans)))
         for turn in orders.argsort(axis=1).T:
             for number, (name, (low, high)) in enumerate(spans.items()):
                 if len(windows := np.flatnonzero(turn == number)):
-                    drawn = low + (high - low) * draws.uniform(randomness.branch(number).keys[windows])
+                    drawn = low + (high - low) * draws.uniform(context.branch(number).keys[windows])
                     amounts = torch.from_numpy(drawn).float().view(-1, 1, 1, 1, 1).to(batch.device)
                     rows = slice(None) if len(windows) == len(turn) else windows.tolist()
                     images[rows] = _ADJUSTMENTS[name](images[rows], amounts).clamp_(0, 1)

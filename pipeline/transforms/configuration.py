@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 import yaml
 
-from playshards.pipeline.transforms import color, geometry, normalizers, values
-from playshards.pipeline.transforms.base import Compose
-from playshards.pipeline.transforms.keys import GROUPS
+from playshards.pipeline.transforms import actions, color, geometry, normalizers, values
+from playshards.pipeline.transforms.base import GROUPS, Compose
 from playshards.pipeline.transforms.normalizers import Normalizer
 from playshards.shard_tools import limits
 from playshards.shard_tools.errors import ShardError, listed
@@ -28,7 +27,7 @@ _KNOWN: dict[str, Callable[..., Any]] = {
         values.Normalize,
         values.AddGaussianNoise,
         values.AddDepthNoise,
-        values.RelativeActions,
+        actions.RelativeActions,
         geometry.RandomShiftsAug,
         geometry.RandomCrop,
         geometry.Resize,

@@ -8,7 +8,7 @@ import torch
 
 from playshards.pipeline import draws
 from playshards.pipeline.arguments import at_least
-from playshards.pipeline.transforms.base import FixedTransform, Randomness, Transform
+from playshards.pipeline.transforms.base import FixedTransform, Transform, WindowContext
 
 Size = int | Sequence[int]
 
@@ -59,8 +59,8 @@ class RandomShiftsAug(Transform):
     def __post_init__(self) -> None:
         at_least(0, "pad", self.pad)
 
-    def on_batch(self, batch: torch.Tensor, randomness: Randomness) -> torch.Tensor:
-        keys = randomness.keys[:, None] if self.per_window else randomness.frame_keys()
+    def on_batch(self, batch: torch.Tensor, context: WindowContext) -> torch.Tensor:
+        keys = context.keys[:, None] if self.per_window else context.frame_keys()
         corners = [draws.below(draws.mix(keys, axis), 2 * self.pad + 1) - self.pad for axis in range(2)]
         return _cut(batch, corners, batch.shape[-2], batch.shape[-1], self.pad).float()
 
@@ -85,16 +85,14 @@ class RandomCrop(Transform):
     def __post_init__(self) -> None:
         _check_size(self.size)
 
-    def on_batch(self, batch: torch.Tensor, randomness: Randomness) -> torch.Tensor:
+    def on_batch(self, batch: torch.Tensor, context: WindowContext) -> torch.Tensor:
         height, width = np.broadcast_to(self.size, 2).tolist()
         spare = batch.shape[-2] - height, batch.shape[-1] - width
         if min(spare) < 0:
             raise ValueError(
                 f"cannot crop {height}x{width} from images of {batch.shape[-2]}x{batch.shape[-1]}"
             )
-        corners = [
-            draws.below(draws.mix(randomness.keys[:, None], axis), spare[axis] + 1) for axis in range(2)
-        ]
+        corners = [draws.below(draws.mix(context.keys[:, None], axis), spare[axis] + 1) for axis in range(2)]
         return _cut(batch, corners, height, width, 0)
 
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from playshards.pipeline.transforms.base import FixedTransform, Numbers, Randomness, Transform, constant
+from playshards.pipeline.transforms.actions import RelativeActions as RelativeActions  # for old pickles
+from playshards.pipeline.transforms.base import FixedTransform, Numbers, Transform, WindowContext, constant
 from playshards.pipeline.transforms.normalizers import NormalizeVector as NormalizeVector  # for old pickles
 
 
@@ -71,10 +72,10 @@ class AddGaussianNoise(Transform):
     mean: Numbers = 0.0
     std: Numbers = 1.0
 
-    def on_batch(self, batch: torch.Tensor, randomness: Randomness) -> torch.Tensor:
+    def on_batch(self, batch: torch.Tensor, context: WindowContext) -> torch.Tensor:
         noise = torch.empty(batch.shape, device=batch.device)
         generator = torch.Generator(batch.device)
-        for window, key, frames in zip(noise, randomness.keys.tolist(), randomness.frames):
+        for window, key, frames in zip(noise, context.keys.tolist(), context.frames):
             distinct, inverse = np.unique(frames, return_inverse=True)
             generator.manual_seed(key)
             drawn = torch.randn((len(distinct), *window.shape[1:]), generator=generator, device=batch.device)
@@ -104,46 +105,8 @@ class AddDepthNoise(Transform):
         if any(np.size(value) != 1 or np.min(np.asarray(value)) <= 0 for value in (self.shape, self.rate)):
             raise ValueError(f"{self} needs one number above 0 for each argument")
 
-    def on_batch(self, batch: torch.Tensor, randomness: Randomness) -> torch.Tensor:
+    def on_batch(self, batch: torch.Tensor, context: WindowContext) -> torch.Tensor:
         shape, rate = np.asarray(self.shape).item(), np.asarray(self.rate).item()
-        factors = [np.random.default_rng(key).gamma(shape, 1 / rate) for key in randomness.keys.tolist()]
+        factors = [np.random.default_rng(key).gamma(shape, 1 / rate) for key in context.keys.tolist()]
         per_window = torch.tensor(factors, dtype=torch.float32).to(batch.device)
         return batch * per_window.view(-1, *[1] * (batch.ndim - 1))
-
-
-@dataclass
-class RelativeActions:
-    """Turns absolute targets into steps from the robot's pose, clipped and scaled to -1..1.
-
-    It belongs under the key "actions", which gives it the arrays `(actions, robot_obs)`. Both begin with a
-    position and Euler angles. It returns (T, 7), ending with the gripper's action as it was.
-
-    Args:
-        max_pos: The distance that becomes 1.
-        max_orn: The angle that becomes 1.
-
-    Raises:
-        ValueError: An argument is not above 0, or it is not given both arrays.
-
-    Example:
-        >>> RelativeActions(0.02, 0.05)((np.full((1, 7), 0.01), np.zeros((1, 15))))[0, :4].round(2)
-        array([0.5, 0.5, 0.5, 0.2])
-    """
-
-    max_pos: float
-    max_orn: float
-
-    def __post_init__(self) -> None:
-        if min(np.min(self.max_pos), np.min(self.max_orn)) <= 0:
-            raise ValueError(f"{self} needs arguments above 0")
-
-    def __call__(self, actions_and_robot_obs: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
-        if not isinstance(actions_and_robot_obs, tuple | list) or actions_and_robot_obs[1] is None:
-            raise ValueError('RelativeActions must come first under "actions", and needs the field robot_obs')
-        actions, robot_obs = actions_and_robot_obs
-        move = actions[..., :3] - robot_obs[..., :3]
-        turn = (actions[..., 3:6] - robot_obs[..., 3:6] + np.pi) % (2 * np.pi) - np.pi
-        scaled = [
-            np.clip(step, -most, most) / most for step, most in ((move, self.max_pos), (turn, self.max_orn))
-        ]
-        return np.concatenate([*scaled, actions[..., -1:]], axis=-1)

@@ -12,7 +12,7 @@ from tests import datasets
 from tests.datasets import assert_same
 from tests.doc_examples import python_blocks
 
-PAGE = Path(__file__).parents[2] / "docs/recipes.md"
+PAGE = Path(__file__).parents[3] / "docs/recipes.md"
 NAMES = ["hulc_vis", "hulc_lang", "flower", "mdt", "seer", "seer_play", "gr1", "gr_mg", "taco_rl"]
 
 
