@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from playshards.pipeline.transforms.base import Compose as Compose
     from playshards.pipeline.transforms.color import ColorJitter as ColorJitter
     from playshards.pipeline.transforms.configuration import build_transforms as build_transforms
+    from playshards.pipeline.transforms.geometry import Letterbox as Letterbox
     from playshards.pipeline.transforms.geometry import RandomCrop as RandomCrop
     from playshards.pipeline.transforms.geometry import RandomShiftsAug as RandomShiftsAug
     from playshards.pipeline.transforms.geometry import Resize as Resize
@@ -26,7 +27,7 @@ else:
             "base": ["Compose"],
             "color": ["ColorJitter"],
             "configuration": ["build_transforms"],
-            "geometry": ["RandomCrop", "RandomShiftsAug", "Resize"],
+            "geometry": ["Letterbox", "RandomCrop", "RandomShiftsAug", "Resize"],
             "normalizers": ["NormalizeMinMax", "NormalizeQuantiles", "NormalizeVector"],
             "values": [
                 "AddDepthNoise",

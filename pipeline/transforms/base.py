@@ -1,14 +1,16 @@
 """What a transform is, which one a field gets, and how it is run on a window or on a batch."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 
 from playshards.pipeline import draws
+from playshards.pipeline.transforms.pieces import Allocate, FusedSteps, in_pieces
 
 Numbers = float | Sequence[float]
 Transforms = Mapping[str, Callable[[Any], Any]]
@@ -17,19 +19,21 @@ Loaded = Mapping[str, Sequence[str]]  # the fields of each group
 GROUPS = ("rgb_obs", "depth_obs", "state_obs", "actions", "extra")
 
 
-def constant(values: Numbers, like: torch.Tensor, *, zero_as: float = 0.0) -> torch.Tensor:
-    """A transform's numbers as float32, ready for use with a tensor on any device."""
+def constant(values: Numbers, like: torch.Tensor) -> torch.Tensor:
+    """A transform's numbers as float32 on a tensor's device.
+
+    Even one number goes there: CUDA divides by a number on the host by multiplying with its reciprocal,
+    which can differ from the CPU's result in the last bit.
+    """
     plain = values if isinstance(values, list) else np.ravel(values).tolist()
-    return _cached_constant(tuple(plain), like.device, zero_as)
+    return _cached_constant(tuple(plain), like.device)
 
 
 @lru_cache(256)
-def _cached_constant(values: tuple[float, ...], device: torch.device, zero_as: float) -> torch.Tensor:
+def _cached_constant(values: tuple[float, ...], device: torch.device) -> torch.Tensor:
     """One number stays a scalar, which torch applies much faster than a broadcast axis."""
     with torch.inference_mode(False):  # the tensor outlives the caller's mode
-        tensor = torch.tensor(values, dtype=torch.float32)
-        tensor[tensor == 0] = zero_as
-        return tensor.reshape(()) if len(values) == 1 else tensor.to(device)
+        return torch.tensor(values[0] if len(values) == 1 else values, dtype=torch.float32).to(device)
 
 
 def as_frames(window: Any) -> torch.Tensor:
@@ -41,20 +45,28 @@ def as_frames(window: Any) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class WindowContext:
-    """Keys per window and per frame. Positions that hold one frame share a key, so padding stays padding."""
+    """What a transform knows of its windows besides their values: their random keys, and the robot's state.
+
+    Positions that hold one frame share a key, so padding stays padding.
+    """
 
     keys: np.ndarray  # (windows,)
     frames: np.ndarray  # (windows, positions): which frame each position holds
+    state: np.ndarray | None = None  # (windows, columns): as stored at each start, if a step needs it
 
     @classmethod
-    def fresh(cls, frames: int) -> "WindowContext":
-        return cls(torch.randint(1 << 62, (1,)).numpy().astype(np.uint64), np.arange(frames)[None])
+    def fresh(cls, frames: int, state: np.ndarray | None = None) -> "WindowContext":
+        return cls(torch.randint(1 << 62, (1,)).numpy().astype(np.uint64), np.arange(frames)[None], state)
 
     def branch(self, number: int) -> "WindowContext":
-        return WindowContext(draws.mix(self.keys, number), self.frames)
+        return WindowContext(draws.mix(self.keys, number), self.frames, self.state)
+
+    def part(self, windows: slice, positions: slice) -> "WindowContext":
+        state = None if self.state is None else self.state[windows]
+        return WindowContext(self.keys[windows], self.frames[windows, positions], state)
 
     def window(self, number: int) -> "WindowContext":
-        return WindowContext(self.keys[number : number + 1], self.frames[number : number + 1])
+        return self.part(slice(number, number + 1), slice(None))
 
     def frame_keys(self) -> np.ndarray:
         return draws.mix(self.keys[:, None], self.frames)
@@ -66,6 +78,16 @@ Randomness = WindowContext  # MOVED
 class Transform:
     """Called on a window, it draws from torch's global generator. Loaders call `on_batch` instead."""
 
+    FRAMEWISE: ClassVar[bool] = False  # whether some of a window's frames give what they do in the whole
+    NEEDS_STATE: ClassVar[bool] = False
+
+    def output_size(self, height: int, width: int) -> tuple[int, int]:
+        return height, width
+
+    def fuse(self, fused: FusedSteps, context: WindowContext) -> bool:
+        """Add this step to those for uint8 images on the CPU, or give False if it cannot follow them."""
+        return False
+
     def on_batch(self, batch: torch.Tensor, context: WindowContext) -> torch.Tensor:
         """Transform (windows, positions, ...) without changing it in place."""
         raise NotImplementedError
@@ -73,6 +95,18 @@ class Transform:
     def __call__(self, window: torch.Tensor) -> torch.Tensor:
         window = as_frames(window)
         return self.on_batch(window[None], WindowContext.fresh(len(window)))[0]
+
+
+class ImageTransform(Transform):
+    """Keeps its temporaries small, by giving `on_piece` a few frames at a time."""
+
+    FRAMEWISE = True
+
+    def on_piece(self, piece: torch.Tensor, context: WindowContext) -> torch.Tensor:
+        raise NotImplementedError
+
+    def on_batch(self, batch: torch.Tensor, context: WindowContext) -> torch.Tensor:
+        return _piecewise(self.on_piece, [(self, context)], batch, context, np.empty)
 
 
 class FixedTransform(Transform):
@@ -142,6 +176,60 @@ def runs_on_batches(transform: object) -> bool:
     return isinstance(transform, Transform)
 
 
+def needs_state(transform: object) -> bool:
+    return any(getattr(step, "NEEDS_STATE", False) for step in steps_of(transform))
+
+
+def on_images(
+    transform: Any, frames: torch.Tensor, context: WindowContext, allocate: Allocate = np.empty
+) -> torch.Tensor:
+    """Run a transform that `runs_on_batches` on a camera's (windows, positions, ...), on any device.
+
+    All steps are run on one piece before the next is begun. On the CPU the result lies in what `allocate`
+    gives. The frames are never changed, but may be the result if no step changes anything.
+    """
+    steps = list(_with_contexts(transform, context))
+    # A user's subclass may do anything to a window.
+    ours = all(type(step).__module__.startswith(f"{__package__}.") for step, _ in steps)
+    return _piecewise(
+        transform.on_batch, steps if ours else [(Transform(), context)], frames, context, allocate
+    )
+
+
+def _with_contexts(transform: Any, context: WindowContext) -> Iterator[tuple[Transform, WindowContext]]:
+    if type(transform) is Compose:
+        for number, step in enumerate(transform.transforms):
+            yield from _with_contexts(step, context.branch(number))
+    else:
+        yield transform, context
+
+
+def _piecewise(
+    on_piece: Callable[[torch.Tensor, WindowContext], torch.Tensor],
+    steps: Sequence[tuple[Transform, WindowContext]],
+    batch: torch.Tensor,
+    context: WindowContext,
+    allocate: Allocate,
+) -> torch.Tensor:
+    """Fuse the steps if all of them can be. Otherwise `on_piece` does their work."""
+    if batch.ndim < 4 or not batch.numel():
+        return on_piece(batch, context)
+    height, width = batch.shape[-2:]
+    if batch.ndim == 5 and batch.dtype == torch.uint8 and batch.device.type == "cpu":
+        fused = FusedSteps((batch.shape[2], height, width))
+        if all(step.fuse(fused, own) for step, own in steps):
+            return fused.run(batch, context.frames, allocate)
+    pixels = height * width
+    for step, _ in steps:
+        height, width = step.output_size(height, width)
+        pixels = max(pixels, height * width)
+    whole_windows = not all(step.FRAMEWISE for step, _ in steps)
+    return in_pieces(
+        lambda *place: on_piece(batch[place], context.part(*place)),
+        batch, math.prod(batch.shape[2:-2]) * pixels, whole_windows, allocate,
+    )  # fmt: skip
+
+
 def on_window(transform: Callable[[Any], Any], window: Any, context: WindowContext) -> Any:
     """Run any callable on one window. Our own steps in it draw as they would on a batch."""
     if isinstance(transform, Compose):
@@ -151,7 +239,7 @@ def on_window(transform: Callable[[Any], Any], window: Any, context: WindowConte
     if isinstance(transform, Transform):
         window = as_frames(window)
         if len(window) != context.frames.shape[1]:  # an earlier step changed the window's length
-            context = WindowContext(context.keys, np.arange(len(window))[None])
+            context = replace(context, frames=np.arange(len(window))[None])
         return transform.on_batch(window[None], context)[0]
     return transform(window)
 

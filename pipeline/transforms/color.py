@@ -7,16 +7,19 @@ import numpy as np
 import torch
 
 from playshards.pipeline import draws
-from playshards.pipeline.transforms.base import Transform, WindowContext, constant
+from playshards.pipeline.transforms.base import ImageTransform, WindowContext, constant
+from playshards.pipeline.transforms.pieces import FusedSteps
 
 Strength = float | Sequence[float]
+
+_GREY = (0.2989, 0.587, 0.114)
 
 
 def _grey(images: torch.Tensor) -> torch.Tensor:
     if images.shape[-3] == 1:
         return images
     red, green, blue = images.split(1, dim=-3)
-    return 0.2989 * red + 0.587 * green + 0.114 * blue
+    return _GREY[0] * red + _GREY[1] * green + _GREY[2] * blue
 
 
 def _brightness(images: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
@@ -52,8 +55,32 @@ _ADJUSTMENTS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = 
 }
 
 
+def _jittered_bytes(frames: np.ndarray, steps: Sequence[tuple[str, float]]) -> np.ndarray:
+    """The same steps in place, on planes of floats in 0..255. Rounding after each would add up."""
+    planes = frames.astype(np.float32, order="C")
+    weights = np.array(_GREY if planes.shape[1] == 3 else [1], np.float32)
+    for name, amount in steps:
+        if name == "hue":
+            planes = _hue(torch.from_numpy(planes), torch.tensor(amount)).numpy()
+            continue
+        grey = None
+        if name == "contrast":
+            rows = np.einsum("nchw->nch", planes)  # short sums, which float32 can hold
+            means = (rows.sum(axis=2) * weights).sum(axis=1) * ((1 - amount) / planes[0, 0].size)
+            grey = means[:, None, None, None]
+        elif name == "saturation":
+            grey = np.einsum("nchw,c->nhw", planes, weights * (1 - amount))[:, None]
+        planes *= amount
+        if grey is not None:
+            planes += grey
+        if amount > 1:  # a blend stays between its ends
+            planes.clip(0, 255, out=planes)
+    planes += 0.5
+    return planes.astype(np.uint8)
+
+
 @dataclass
-class ColorJitter(Transform):
+class ColorJitter(ImageTransform):
     """Changes a window's colours at random, alike in all its frames, with the four steps in a random order.
 
     It takes (T, 3, H, W) or (T, 1, H, W), as uint8 or as floats in 0..1, and keeps the shape and the dtype.
@@ -80,17 +107,30 @@ class ColorJitter(Transform):
     def __post_init__(self) -> None:
         self._spans()
 
-    def on_batch(self, batch: torch.Tensor, context: WindowContext) -> torch.Tensor:
-        spans, images = self._spans(), _unit_floats(batch)
-        orders = draws.mix(context.branch(len(_ADJUSTMENTS)).keys[:, None], np.arange(len(spans)))
-        for turn in orders.argsort(axis=1).T:
-            for number, (name, (low, high)) in enumerate(spans.items()):
+    def fuse(self, fused: FusedSteps, context: WindowContext) -> bool:
+        names, (orders, amounts) = list(self._spans()), self._drawn(context)
+        steps = [[(names[n], own[n]) for n in order] for order, own in zip(orders.tolist(), amounts.tolist())]
+        return fused.shape[0] in (1, 3) and fused.add_kernel(
+            lambda frames, window, _: _jittered_bytes(frames, steps[window])
+        )
+
+    def on_piece(self, piece: torch.Tensor, context: WindowContext) -> torch.Tensor:
+        images, (orders, drawn) = _unit_floats(piece), self._drawn(context)
+        amounts = torch.from_numpy(drawn.T).float()[..., None, None, None, None].to(piece.device)
+        names = list(self._spans())
+        for turn in orders.T:
+            for number, name in enumerate(names):
                 if len(windows := np.flatnonzero(turn == number)):
-                    drawn = low + (high - low) * draws.uniform(context.branch(number).keys[windows])
-                    amounts = torch.from_numpy(drawn).float().view(-1, 1, 1, 1, 1).to(batch.device)
                     rows = slice(None) if len(windows) == len(turn) else windows.tolist()
-                    images[rows] = _ADJUSTMENTS[name](images[rows], amounts).clamp_(0, 1)
-        return (images if batch.is_floating_point() else images.mul_(255).round_()).to(batch.dtype)
+                    images[rows] = _ADJUSTMENTS[name](images[rows], amounts[number][rows]).clamp_(0, 1)
+        return (images if piece.is_floating_point() else images.mul_(255).round_()).to(piece.dtype)
+
+    def _drawn(self, context: WindowContext) -> tuple[np.ndarray, np.ndarray]:
+        """For each window, the order of the steps in `_spans`, and the amount of each."""
+        low, high = np.reshape(list(self._spans().values()), (-1, 2)).T
+        numbers = np.arange(len(low))
+        orders = draws.mix(context.branch(len(_ADJUSTMENTS)).keys[:, None], numbers).argsort(axis=1)
+        return orders, low + (high - low) * draws.uniform(draws.mix(context.keys[:, None], numbers))
 
     def _spans(self) -> dict[str, tuple[float, float]]:
         """The lowest and highest amount of each step that changes anything."""
@@ -114,9 +154,9 @@ def _unit_floats(batch: torch.Tensor) -> torch.Tensor:
     if batch.ndim != 5 or batch.shape[2] not in (1, 3):
         raise ValueError(f"ColorJitter needs (T, 3, H, W) or (T, 1, H, W), not {tuple(batch.shape[1:])}")
     if not batch.is_floating_point():
-        return batch.float().div_(255)
+        return batch.float().div_(constant(255.0, batch))
     # The margin lets noise through. Clamping other ranges to 0..1 would ruin the images without a word.
-    if not batch.is_meta and (batch[:, 0] - 0.5).abs().max() > 1.25:
+    if not batch.is_meta and batch.numel() and (batch[:, 0] - 0.5).abs().max() > 1.25:
         raise ValueError(
             "ColorJitter needs uint8, or floats in 0..1: "
             "put it first, or between ScaleImageTensor and Normalize"

@@ -31,13 +31,14 @@ _KNOWN: dict[str, Callable[..., Any]] = {
         geometry.RandomShiftsAug,
         geometry.RandomCrop,
         geometry.Resize,
+        geometry.Letterbox,
     )
 }
 _NUMBERS = ("mean", "std", "min", "max", "q01", "q99", "shape", "rate", "max_pos", "max_orn")
 
 
 def build_transforms(
-    config: Mapping[str, Sequence[Any]] | None, datasets_dir: Location | Split | None = None
+    config: Mapping[str, Any] | None, datasets_dir: Location | Split | None = None
 ) -> dict[str, Compose]:
     """The `transforms` of a dataset, from the `train` or `val` section of a CALVIN-style configuration.
 

@@ -71,7 +71,7 @@ class Normalizer(FixedTransform):
 
     def _constants(self, like: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         centre, scale = self.centre_and_scale()
-        constants = constant(centre, like), constant(scale, like, zero_as=1.0)
+        constants = constant(centre, like), constant(np.where(scale, scale, 1).tolist(), like)
         for values in constants:
             if values.ndim and values.shape != like.shape[-1:]:
                 raise ValueError(

@@ -8,6 +8,7 @@ import torch
 from playshards.pipeline.transforms.actions import RelativeActions as RelativeActions  # for old pickles
 from playshards.pipeline.transforms.base import FixedTransform, Numbers, Transform, WindowContext, constant
 from playshards.pipeline.transforms.normalizers import NormalizeVector as NormalizeVector  # for old pickles
+from playshards.pipeline.transforms.pieces import FusedSteps
 
 
 @dataclass
@@ -19,8 +20,15 @@ class ScaleImageTensor(FixedTransform):
         tensor([0., 1.])
     """
 
+    FRAMEWISE = True
+
     def __call__(self, frames: torch.Tensor) -> torch.Tensor:
-        return frames / 255 if frames.dtype == torch.float32 else frames.float().div_(255)
+        white = constant(255.0, frames)
+        return frames / white if frames.dtype == torch.float32 else frames.float().div_(white)
+
+    def fuse(self, fused: FusedSteps, context: WindowContext) -> bool:
+        fused.arithmetic = [*(fused.arithmetic or ()), (np.divide, np.array([255], np.float32))]
+        return True
 
 
 @dataclass
@@ -41,6 +49,8 @@ class Normalize(FixedTransform):
         -1.0
     """
 
+    FRAMEWISE = True
+
     mean: Numbers
     std: Numbers
     inplace: bool = False
@@ -55,6 +65,17 @@ class Normalize(FixedTransform):
         constants = (constant(values, frames) for values in (self.mean, self.std))
         mean, std = (values[:, None, None] if values.ndim else values for values in constants)
         return (frames - mean).div_(std)
+
+    def fuse(self, fused: FusedSteps, context: WindowContext) -> bool:
+        mean, std = (np.ravel(values).astype(np.float32) for values in (self.mean, self.std))
+        if fused.arithmetic is None or not {len(mean), len(std)} <= {1, fused.shape[0]}:
+            return False
+        if fused.arithmetic and fused.arithmetic[-1][0] is np.divide and (np.frexp(std)[0] == 0.5).all():
+            # Powers of two round nothing, so the division before can take this one's work.
+            fused.arithmetic[-1:] = [(np.divide, fused.arithmetic[-1][1] * std), (np.subtract, mean / std)]
+        else:
+            fused.arithmetic += [(np.subtract, mean), (np.divide, std)]
+        return True
 
 
 @dataclass
@@ -97,6 +118,8 @@ class AddDepthNoise(Transform):
     Example:
         >>> noisy = AddDepthNoise(1000.0, 1000.0)(torch.ones(32, 84, 84))
     """
+
+    FRAMEWISE = True
 
     shape: Numbers = 1000.0
     rate: Numbers = 1000.0

@@ -61,3 +61,13 @@ def test_windows_and_whole_batches_agree_on_any_device(shards):
     context = WindowContext(keys, np.tile(np.arange(32), (8, 1)))
     alone = [transforms["rgb_obs"].on_batch(frames[n : n + 1], context.window(n)) for n in range(8)]
     assert (transforms["rgb_obs"].on_batch(frames, context).int() - torch.cat(alone)).abs().max() <= 1
+
+
+@pytest.mark.parametrize("jitter", [t.ColorJitter(0.3, 0.4, 0.5), t.ColorJitter(1, 2, 3, 0.5)])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_jittered_bytes_are_jittered_floats_rounded_once(jitter, channels):
+    frames = torch.randint(256, (40, 2, channels, 9, 7), generator=torch.Generator().manual_seed(0)).byte()
+    context = WindowContext(np.arange(40, dtype=np.uint64), np.tile(np.arange(2), (40, 1)))
+    assert (
+        jitter.on_batch(frames, context) - 255 * jitter.on_batch(frames / 255, context)
+    ).abs().max() < 0.51

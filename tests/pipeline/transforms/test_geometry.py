@@ -1,9 +1,13 @@
+import pickle
+
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
 from playshards import transforms as t
+from playshards.pipeline.transforms.base import WindowContext, on_images
+from playshards.pipeline.transforms.geometry import split_fixed
 
 
 def test_resize_filters_as_pillow_does_and_keeps_the_aspect():
@@ -40,3 +44,83 @@ def test_a_crop_is_uniform_and_the_same_for_a_whole_window():
     corners, counts = crops[:, 0, 0, 0, 0].unique(return_counts=True)
     assert corners.tolist() == [0, 1, 2, 5, 6, 7]
     assert counts.min() > 70
+
+
+def pictures(*shape):
+    """Noise, half of it only black and white, which is the hardest on rounding."""
+    frames = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+    frames[::2] = (frames[::2] > 127) * 255
+    return frames
+
+
+@pytest.mark.parametrize("stored", [(48, 64), (64, 48), (45, 131), (10, 7), (24, 32), (24, 30)])
+def test_letterbox_is_pillows_picture_centred_on_black(stored):
+    frames = pictures(2, *stored, 3)
+    ratio = max(stored[0] / 24, stored[1] / 32)
+    height, width = int(stored[0] / ratio), int(stored[1] / ratio)
+    expected = []
+    for frame in frames:
+        box = Image.new("RGB", (32, 24))
+        box.paste(
+            Image.fromarray(frame).resize((width, height), Image.BILINEAR),
+            ((32 - width) // 2, (24 - height) // 2),
+        )
+        expected.append(np.asarray(box, int))
+    given = torch.from_numpy(frames).movedim(3, 1)
+    for dtype in (torch.uint8, torch.float32):
+        found = t.Letterbox((24, 32))(given.to(dtype))
+        assert found.dtype == dtype
+        assert np.abs(found.movedim(1, 3).numpy().round() - expected).max() <= 1
+
+
+@pytest.mark.parametrize(
+    "arguments", [(16,), ((90, 7),), (16, "bilinear", False), (16, "bicubic"), (70, "nearest")]
+)
+def test_resized_bytes_are_within_a_level_of_resized_floats(arguments):
+    frames, resize = torch.from_numpy(pictures(2, 3, 37, 50)), t.Resize(*arguments)
+    assert (resize(frames) - resize(frames.float()).clamp(0, 255).round()).abs().max() <= 1
+    assert torch.equal(resize(frames[0, 0]), resize(frames)[0, 0])
+    assert torch.equal(resize(frames[:, 1]), resize(frames)[:, 1])
+
+
+@pytest.mark.parametrize("step", [t.RandomShiftsAug(3), t.RandomShiftsAug(20), t.RandomCrop((4, 9))])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_bytes_are_cut_as_floats_are(step, channels):
+    frames = torch.from_numpy(pictures(9, 4, 7, 11, channels)).movedim(4, 2)
+    context = WindowContext(np.arange(9, dtype=np.uint64), np.tile(np.arange(4), (9, 1)))
+    assert torch.equal(step.on_batch(frames, context).float(), step.on_batch(frames.float(), context))
+
+
+@pytest.mark.parametrize("channels", [1, 3, 4])
+@pytest.mark.parametrize(
+    "head", [t.Resize(20), t.Letterbox(24), t.Compose([t.Resize([30, 50], "bicubic"), t.Letterbox((16, 24))])]
+)
+def test_the_fixed_steps_and_the_rest_give_what_the_whole_transform_does(head, channels):
+    whole = t.Compose([t.Compose([head, t.RandomCrop(12)]), t.RandomShiftsAug(2), t.Resize(9)])
+    stored = pictures(6, 40, 56, channels)[:, ::-1]
+    stored.flags.writeable = False
+    fixed, rest = pickle.loads(pickle.dumps(split_fixed(whole)))
+    assert {fixed} == {split_fixed(head)[0]}
+    assert split_fixed(head)[1] is None
+    small = np.empty((6, *fixed.size(40, 56), channels), np.uint8)
+    fixed.apply(stored, small)
+    context = WindowContext(np.arange(3, dtype=np.uint64), np.tile(np.arange(2), (3, 1)))
+    batch, resized = (torch.tensor(x.copy()).movedim(3, 1).unflatten(0, (3, 2)) for x in (stored, small))
+    assert torch.equal(resized, head(batch.contiguous()))
+    assert torch.equal(on_images(rest, resized, context), on_images(whole, batch, context))
+
+
+def test_only_our_leading_steps_are_fixed():
+    class Mirrored(t.Resize):
+        def __call__(self, frames):
+            return super().__call__(frames).flip(-1)
+
+    for transform in (
+        None,
+        Mirrored(4),
+        t.Compose([torch.abs, t.Resize(4)]),
+        t.Compose([t.RandomCrop(5), t.Resize(4)]),
+    ):
+        assert split_fixed(transform) == (None, transform)
+    frames = torch.from_numpy(pictures(1, 2, 3, 8, 8))
+    assert torch.equal(on_images(Mirrored(4), frames, WindowContext.fresh(2)), t.Resize(4)(frames).flip(-1))
