@@ -13,22 +13,27 @@ def as_ranges(rows: ArrayLike) -> np.ndarray:
     return np.asarray(rows, dtype=np.int64).reshape(-1, 2)
 
 
-def parse_ranges(value: Any, where: str) -> np.ndarray:
-    """Check ranges that come from a user's file. Whole numbers saved as floats are fine."""
+def parse_ranges(value: Any, where: str, faults: list[str] | None = None) -> np.ndarray:
+    """Check ranges that come from a user's file. Whole numbers saved as floats are fine.
+
+    Given a list of `faults`, a bad row is left out and described there, unless no row is sound.
+    """
     try:
         rows = np.asarray(value, dtype=np.float64)
     except (TypeError, ValueError, OverflowError):
         raise ShardError(f"{where}: expected rows of (first, last) frame ids") from None
     if rows.size and (rows.ndim not in (1, 2) or rows.shape[-1] != 2):
         raise ShardError(f"{where}: expected rows of (first, last) frame ids, found shape {rows.shape}")
-    if not np.all((rows >= 0) & (rows <= limits.FRAME_ID) & (rows == np.floor(rows))):
-        raise ShardError(f"{where}: frame ids must be whole numbers from 0 to {limits.FRAME_ID:.0e}")
-    ranges = as_ranges(rows)
-    for row in np.flatnonzero(ranges[:, 0] > ranges[:, 1]):
-        raise ShardError(
-            f"{where}: range {row} is reversed: it runs from {ranges[row, 0]} to {ranges[row, 1]}"
-        )
-    return ranges
+    rows = rows.reshape(-1, 2)
+    whole = ((rows >= 0) & (rows <= limits.FRAME_ID) & (rows == np.floor(rows))).all(axis=1)
+    sound = whole & (rows[:, 0] <= rows[:, 1])
+    for row in np.flatnonzero(~sound):
+        cause = "is reversed" if whole[row] else f"must have whole numbers from 0 to {limits.FRAME_ID:.0e}"
+        fault = f"{where}: range {row} {cause}: it runs from {rows[row, 0]:.15g} to {rows[row, 1]:.15g}"
+        if faults is None or not sound.any():
+            raise ShardError(fault)
+        faults.append(fault)
+    return as_ranges(rows[sound])
 
 
 def lengths(ranges: np.ndarray) -> np.ndarray:

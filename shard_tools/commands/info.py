@@ -10,6 +10,7 @@ from playshards.shard_tools.conversion.report import left_out_lines
 from playshards.shard_tools.errors import counted, listed
 from playshards.shard_tools.format.field_roles import choice_lines, obs_space_of
 from playshards.shard_tools.format.split import Split
+from playshards.shard_tools.sizes import describe_size
 
 
 def describe(split: Split) -> dict[str, Any]:
@@ -58,22 +59,18 @@ def describe(split: Split) -> dict[str, Any]:
     }
 
 
-def size_text(count: float) -> str:
-    unit = min(4, (len(str(int(count))) - 1) // 3)
-    return f"{count / 1000**unit:.{1 if unit else 0}f} {('B', 'kB', 'MB', 'GB', 'TB')[unit]}"
-
-
 def as_text(info: dict[str, Any]) -> str:
     kind = f"{info['split']}, {info['profile']} profile" + ", language only" * info["language_only"]
     counts = [counted(info[f"{thing}s"], thing) for thing in ("frame", "episode", "shard")]
     lines = [
         f"{info['location']} ({kind})",
-        f"  {', '.join(counts)}, {size_text(info['bytes'])}",
+        f"  {', '.join(counts)}, {describe_size(info['bytes'])}",
     ]
     width = max(map(len, info["fields"]))
     for name, field in info["fields"].items():
         shape = "x".join(map(str, field["shape"])) or "scalar"
-        sizes = f"{size_text(field['bytes']):>9}  {size_text(field['bytes'] / info['frames']):>9} per frame"
+        total, each = describe_size(field["bytes"]), describe_size(field["bytes"] / info["frames"])
+        sizes = f"{total:>9}  {each:>9} per frame"
         lines.append(f"  {name:<{width}}  {field['dtype']:<8} {shape:<12} {sizes}  {field['codec']}")
     if lossy := [name for name, field in info["fields"].items() if field["lossy"]]:
         lines.append(f"  lossy, so not the source's values: {listed(lossy)}")

@@ -17,7 +17,7 @@ SENTENCE_NAMES = (
 )  # fmt: skip
 _SENTENCE = re.compile(
     r"((natural_)?(lang|language|task)(_instruction|_description|_goal|_raw)?"
-    r"|(natural_)?instruction|sentence|text|prompt)s?"
+    r"|(natural_)?instruction|sentence|text|prompt|mission)s?"
 )
 RATE_NAMES = ("fps", "frame_rate", "framerate", "control_freq", "control_frequency", "frequency")
 
@@ -85,6 +85,10 @@ def sentence_names(names: Iterable[str], chosen: str | None = None) -> list[str]
     ranks = {name: rank for rank, name in enumerate(SENTENCE_NAMES)}
     fitting = (name for name in names if _SENTENCE.fullmatch(base_name(name)))
     return sorted(fitting, key=lambda name: ranks.get(base_name(name), len(ranks)))
+
+
+def is_action(name: str) -> bool:
+    return base_name(name) in ACTION_NAMES or any(name in row for row in LAST_ACTIONS)
 
 
 def split_in(path: str) -> str:

@@ -23,7 +23,7 @@ ROLES = ("cameras", "state", "action")
 
 def remembered(manifest: Manifest | None, *, same_source: bool = False) -> dict[str, Any]:
     """The choices of a dataset that hold for a later command. Some hold only for the source they were for."""
-    kept = ("edition", *ROLES, "sentences", "channels", *("npz_layout", "episodes") * same_source)
+    kept = ("edition", *ROLES, "sentences", "channels", *("npz_layout", "episodes", "resized") * same_source)
     choices = {"edition": 1, **manifest.choices} if manifest else {}
     return {name: value for name, value in choices.items() if name in kept}
 
@@ -31,7 +31,7 @@ def remembered(manifest: Manifest | None, *, same_source: bool = False) -> dict[
 def checked(choices: Mapping[str, Any]) -> dict[str, Any]:
     """The choices that were made, as JSON values."""
     made = {name: value for name, value in choices.items() if value is not None}
-    for role in made.keys() & ROLES:
+    for role in made.keys() & {*ROLES, "resized"}:
         made[role] = [made[role]] if isinstance(made[role], str) else list(made[role])
     if len(set(made.get("action", ())) & set(ACTION_NAMES)) > 1:
         raise ValueError(f"action={made['action']} must be one action, whole or in parts")
@@ -45,6 +45,8 @@ def checked(choices: Mapping[str, Any]) -> dict[str, Any]:
         if numbers.dtype.kind not in "iu" or numbers.min() < 0:
             raise ValueError(f"episodes={made['episodes']!r} must be one or more whole numbers from 0")
         made["episodes"] = np.unique(numbers).tolist()
+    if not made.get("resized"):
+        made.pop("resized", None)
     return made | ({"channels": {name: orders[name].lower() for name in sorted(orders)}} if orders else {})
 
 

@@ -12,8 +12,9 @@ import numpy as np
 
 from playshards.shard_tools import limits, ranges
 from playshards.shard_tools.errors import ShardError, listed
-from playshards.shard_tools.fields import Field, Frame, check_fields, check_frame
+from playshards.shard_tools.fields import LOSSLESS, Field, Frame, check_fields, check_frame
 from playshards.shard_tools.format.annotations import DEFAULT_SET, Annotations, AnnotationSet
+from playshards.shard_tools.format.field_roles import has_channels_first
 from playshards.shard_tools.format.manifest import checksum_of
 from playshards.shard_tools.sources.source import SourceSplit, check_wanted
 from playshards.shard_tools.sources.tree import reading
@@ -90,6 +91,7 @@ def split_of(
     subfolder: str,
     where: str,
     wanted: Sequence[str] | None,
+    resized: Collection[str] = (),
     in_order: bool = False,
     bad_episodes: Iterable[str] = (),
     not_carried: Iterable[str] = (),
@@ -101,7 +103,7 @@ def split_of(
     """Put episodes in natural order, unless they are `in_order`, and number their frames from 0.
 
     `bad_episodes` has a message for each episode that is missing or unreadable. Empty episodes, and those
-    whose fields are not the usual ones, join them.
+    whose fields are not the usual ones, join them. The `resized` cameras may differ in height and width.
     """
     found = list(episodes) if in_order else sorted(episodes, key=lambda episode: natural_key(episode.where))
     bad = [*bad_episodes, *(f"{episode.where} has no steps" for episode in found if episode.length < 1)]
@@ -110,16 +112,21 @@ def split_of(
     present = {f.name for episode in found for f in episode.fields}
     check_wanted(wanted, present, where)
     chosen = [tuple(f for f in episode.fields if not wanted or f.name in wanted) for episode in found]
-    usual = Counter(map(frozenset, chosen)).most_common(1)[0][0]
+    notes, common = [*notes], _common_sizes({f for own in chosen for f in own if f.name in resized})
+    kinds = [frozenset(common.get(f, f) for f in own) if common else frozenset(own) for own in chosen]
+    usual = Counter(kinds).most_common(1)[0][0]
     fields = sorted(usual, key=lambda f: f.name)
     check_fields(fields, where)
-    bad += [unlike(e.where, own, fields) for e, own in zip(found, chosen) if frozenset(own) != usual]
-    found = [episode for episode, own in zip(found, chosen) if frozenset(own) == usual]
+    notes += [f"{f.name} has several sizes, which are all resized" for f in fields if f in common.values()]
+    bad += [unlike(e.where, own, fields) for e, own, kind in zip(found, chosen, kinds) if kind != usual]
+    readers = [
+        (e.where, e.steps, own if common else fields) for e, own, k in zip(found, chosen, kinds) if k == usual
+    ]
+    found = [episode for episode, kind in zip(found, kinds) if kind == usual]
 
     limits.check_count(len(found), limits.EPISODES, "episodes", where)
     limits.check_count(sum(episode.length for episode in found), limits.FRAMES, "frames", where)
     spans = ranges.end_to_end([episode.length for episode in found])
-    notes = [*notes]
     notes += [
         f"{f.name} is a step shorter than its episodes; windows pad that step" for f in fields if f.short
     ]
@@ -131,7 +138,7 @@ def split_of(
         subfolder,
         where,
         spans,
-        EpisodeFrames(fields, [(episode.where, episode.steps) for episode in found], spans, spans),
+        EpisodeFrames(fields, readers, spans, spans),
         bad_files=bad,
         annotations=annotations_of([episode.sentence for episode in found], spans, where),
         episode_values={key: [plain(episode.values.get(key)) for episode in found] for key in keys},
@@ -140,8 +147,26 @@ def split_of(
         notes=notes,
         cut=cut,
         sentences_from=", ".join(sorted({episode.sentence_from for episode in found} - {""})),
-        advice=_USE_THE_LAST_STEP if last_action_is_valid else _LEAVE_THE_LAST_STEP,
+        advice=_USE_THE_LAST_STEP
+        if last_action_is_valid and "is_last" not in present
+        else _LEAVE_THE_LAST_STEP,
     )
+
+
+def _common_sizes(cameras: set[Field]) -> dict[Field, Field]:
+    """For each camera that comes in several sizes, one field that stands for them: the largest, decoded."""
+    common = {}
+    for camera in cameras:
+        if len(sizes := {f.shape for f in cameras if _differs_in_size_at_most(f, camera)}) > 1:
+            common[camera] = replace(camera, shape=max(sizes), codec=LOSSLESS)
+    return common
+
+
+def _differs_in_size_at_most(one: Field, other: Field) -> bool:
+    if (one.name, one.dtype, len(one.shape)) != (other.name, other.dtype, len(other.shape)):
+        return False
+    axis = 0 if len(one.shape) == 3 and has_channels_first(one.shape) else 2
+    return len(one.shape) in (2, 3) and one.shape[axis : axis + 1] == other.shape[axis : axis + 1]
 
 
 def lost_arrays_gap(names: Collection[str]) -> list[str]:
@@ -152,7 +177,20 @@ def lost_arrays_gap(names: Collection[str]) -> list[str]:
 def unlike(where: str, own: Sequence[Field], usual: Sequence[Field]) -> str:
     odd = listed(f"{f}{' a step short' * f.short}" for f in own if f not in usual)
     absent = listed(f"{f}{' a step short' * f.short}" for f in usual if f not in own)
-    return f"{where} has {odd} where others have {absent}"
+    sized = [f.name for f in own for g in usual if f.shape != g.shape and _differs_in_size_at_most(f, g)]
+    hint = "".join(f"; --resize {name}=HxW makes them alike" for name in sized)
+    return f"{where} has {odd} where others have {absent}{hint}"
+
+
+def as_sentences(column: Any) -> list[str]:
+    """The text in each row: a string, or UTF-8 bytes padded with zeros. Empty if the rows are neither."""
+    if isinstance(column, np.ndarray) and column.dtype.kind in "iu":
+        if column.ndim != 2 or column.shape[1] < 16 or not ((column >= 0) & (column < 256)).all():
+            return []
+        texts = [row.tobytes().rstrip(b"\0").decode(errors="surrogateescape") for row in column.astype("u1")]
+        return texts if any(texts) and all(text.isprintable() for text in set(texts)) else []
+    rows = [row[0] if isinstance(row, list) and len(row) == 1 else row for row in plain(column)]
+    return rows if all(isinstance(row, str) for row in rows) else []
 
 
 def plain(value: Any) -> Any:
@@ -192,7 +230,7 @@ class EpisodeFrames:
     """The `FrameSource` of a list of episodes."""
 
     fields: list[Field]
-    readers: list[tuple[str, Steps]]
+    readers: list[tuple[str, Steps, Sequence[Field]]]  # with the fields as each episode has them
     episodes: np.ndarray
     needed: np.ndarray
 
@@ -204,11 +242,11 @@ class EpisodeFrames:
 
     def frames(self) -> Iterator[tuple[int, Frame | ShardError]]:
         with closing(OpenFiles()) as files:
-            for (where, steps), episode in zip(self.readers, self.episodes):
+            for reader, episode in zip(self.readers, self.episodes):
                 for first, last in ranges.intersect(episode[None], self.needed).tolist():
                     frame_id = first
                     try:
-                        for frame in self._checked(where, steps, episode, first, last, files):
+                        for frame in _checked_frames(*reader, episode, first, last, files):
                             yield frame_id, frame
                             frame_id += 1
                     except ShardError as error:
@@ -217,17 +255,24 @@ class EpisodeFrames:
                 files.close_unused()
 
     def stamp(self) -> int:
-        return checksum_of([steps.stamp() for _, steps in self.readers])
+        return checksum_of([steps.stamp() for _, steps, _ in self.readers])
 
-    def _checked(
-        self, where: str, steps: Steps, episode: np.ndarray, first: int, last: int, files: OpenFiles
-    ) -> Iterator[Frame]:
-        begin, end = episode.tolist()
-        at_the_end = [f for f in self.fields if not f.short]
-        with reading(where):
-            frames = iter(steps.read(self.fields, first - begin, last - begin + 1, files))
-            for frame_id in range(first, last + 1):
-                if (frame := next(frames, None)) is None:
-                    raise ShardError(f"{where} ends after {frame_id - begin} of its {end - begin + 1} steps")
-                check_frame(frame, at_the_end if frame_id == end else self.fields, where)
-                yield frame
+
+def _checked_frames(
+    where: str,
+    steps: Steps,
+    fields: Sequence[Field],
+    episode: np.ndarray,
+    first: int,
+    last: int,
+    files: OpenFiles,
+) -> Iterator[Frame]:
+    begin, end = episode.tolist()
+    at_the_end = [f for f in fields if not f.short]
+    with reading(where):
+        frames = iter(steps.read(fields, first - begin, last - begin + 1, files))
+        for frame_id in range(first, last + 1):
+            if (frame := next(frames, None)) is None:
+                raise ShardError(f"{where} ends after {frame_id - begin} of its {end - begin + 1} steps")
+            check_frame(frame, at_the_end if frame_id == end else fields, where)
+            yield frame

@@ -28,6 +28,7 @@ class Source:
     storage_options: Mapping[str, Any] | None = None
     npz_layout: str = "auto"
     sentences: str | None = None  # the name of their text; by default the conventions choose
+    resized: Collection[str] = ()  # the cameras that are to be resized, so their sizes may differ
 
     @cached_property
     def browser(self) -> Browser:

@@ -33,7 +33,8 @@ def find_splits(
 ) -> list[SourceSplit]:
     """The splits of a source of any format, with the `wanted` fields or all.
 
-    `choices` has `convert`'s arguments cameras, state, action, sentences, channels and episodes, by name.
+    `choices` has `convert`'s arguments cameras, state, action, sentences, channels and episodes, by name,
+    and as "resized" the names of the cameras that will be resized.
     """
     choices = checked({**(choices or {}), **({} if npz_layout == "auto" else {"npz_layout": npz_layout})})
     npz_layout = choices.get("npz_layout", "auto")
@@ -41,7 +42,14 @@ def find_splits(
         raise ValueError(f"npz_layout={npz_layout!r} must be one of {NPZ_LAYOUTS}")
     if hub.is_on_hub(location):
         location = hub.download(location)
-    source = Source(location, wanted, storage_options, npz_layout, choices.get("sentences") or None)
+    source = Source(
+        location,
+        wanted,
+        storage_options,
+        npz_layout,
+        choices.get("sentences") or None,
+        choices.get("resized", ()),
+    )
     name = next(name for name, known in FORMATS.items() if known.recognises(source))
     if npz_layout != "auto" and name != "npz" and (name, npz_layout) != ("HDF5", "whole"):
         raise ValueError(f"npz_layout={npz_layout!r} is for npz files, but the source is {name}")

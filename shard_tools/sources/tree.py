@@ -22,12 +22,15 @@ def reading(where: str) -> Iterator[None]:
     """Turn a parser's complaint into a message that names the file."""
     try:
         yield
-    except (ValueError, OverflowError) as error:
-        raise ShardError(f"{where} cannot be read: {error}") from None
-    except OSError as error:
-        raise ShardError(f"{where} cannot be read: {error.strerror or error}") from None
+    except ShardError:
+        raise
     except (RecursionError, MemoryError):
         raise ShardError(f"{where} cannot be read: it nests too deeply or claims too much memory") from None
+    except Exception as error:  # each library and compressor has its own exception classes
+        cause = getattr(error, "strerror", None) or str(error) or "it is truncated or damaged"
+        if isinstance(error, KeyError) and error.args:  # h5py's hold a sentence
+            cause = error.args[0] if " " in str(error.args[0]) else f"it lacks the entry {error}"
+        raise ShardError(f"{where} cannot be read: {cause}") from None
 
 
 def file_head(path: Path) -> bytes:

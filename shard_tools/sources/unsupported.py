@@ -1,6 +1,7 @@
 """Calling a file that no format reads by its name."""
 
 _UNPACK = "Unpack it first"
+_MINARI = "Save the dataset with data_format='hdf5'"
 _KINDS = {
     b"7z\xbc\xaf\x27\x1c": ("a 7z archive", _UNPACK),
     b"Rar!\x1a\x07": ("a RAR archive", _UNPACK),
@@ -8,7 +9,9 @@ _KINDS = {
     b"\x04\x22\x4d\x18": ("an LZ4 file", _UNPACK),
     b"version https://git-lfs": ("a Git LFS pointer", "Fetch its data with `git lfs pull`"),
     b"\x93NUMPY": ("a single npy array", "Save each episode's arrays together, with `np.savez`"),
-    b"PAR1": ("a Parquet file", "If it is part of a LeRobot dataset, give the folder that holds meta/"),
+    b"PAR1": ("a Parquet file", f"For LeRobot, give the folder that holds meta/. For Minari: {_MINARI}"),
+    b"ARROW1": ("an Arrow file, as in Minari's Arrow storage", _MINARI),
+    b"SQLite format 3": ("an SQLite database, such as a ROS 2 bag", "Write its frames with `ShardWriter`"),
     b"#ROSBAG": ("a ROS bag", "Write its frames with `ShardWriter`"),
     b"\x89MCAP": ("an MCAP recording", "Write its frames with `ShardWriter`"),
     **{

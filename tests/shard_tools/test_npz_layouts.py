@@ -6,12 +6,11 @@ import tempfile
 import zipfile
 
 import numpy as np
+import pyarrow.feather
 import pytest
 
 from playshards import ShardError, Split, WindowDataset, convert, verify
 from playshards.shard_tools import ranges
-from playshards.shard_tools.fields import Field
-from playshards.shard_tools.format.field_roles import default_obs_space
 from playshards.shard_tools.sources.npz import npz_file
 from playshards.shard_tools.sources.table import find_splits
 from playshards.shard_tools.sources.tree import Tree
@@ -334,25 +333,53 @@ def test_a_flipped_byte_in_an_episode_gives_the_right_data_or_its_name(tmp_path)
     assert refused > 150
 
 
-CAMERA, VECTOR = ("u1", (48, 64, 3)), ("f4", (7,))
+def test_a_grey_camera_is_no_single_frame(tmp_path):
+    for side in (8, 3):
+        frames = np.arange(28 * 8 * side, dtype="u1").reshape(28, 8, side)
+        (split,) = find_splits(saved(tmp_path / "episode_0.npz", **steps(28), rgb_grey=frames))
+        assert np.array_equal(column(split, "rgb_grey"), frames)
 
 
+@pytest.mark.parametrize("names", [["left_demo", "right_demo"], ["demo"], ["ep_0", "ep_1"]])
 @pytest.mark.parametrize(
-    ("cameras", "state", "action", "others"),
-    [
-        ({"observation.images.top": CAMERA}, ["observation.state"], "action", ["timestamp"]),
-        ({"observation/image_0": CAMERA}, ["observation/state"], "action", ["language_embedding"]),
-        ({"observations/images/top": CAMERA}, ["observations/qpos"], "action", ["observations/qvel"]),
-        ({}, ["obs/robot0_eef_pos", "obs/robot0_eef_quat", "obs/robot0_gripper_qpos"], "actions", ["states"]),
-        ({}, ["states"], "actions", ["joint_torques"]),
-        ({"img": ("f4", (96, 96, 3))}, ["state"], "action", ["n_contacts"]),
-        ({"pixels": ("u1", (84, 84))}, ["obs/joint_pos"], "acts", ["next_obs/joint_pos"]),
-        ({}, ["observations"], "actions", ["next_observations"]),
-    ],
+    "other", [{"mean": np.zeros(2)}, {"actions": np.zeros(2), "observations": np.zeros(5)}, {"K": np.eye(3)}]
 )
-def test_the_default_obs_space_knows_the_usual_names(cameras, state, action, others):
-    kinds = {**cameras, **dict.fromkeys([*others, *state, action], VECTOR)}
-    kinds |= {"camera_matrices": ("f4", (2, 3, 3)), "camera_points": ("f4", (48, 64, 3))}
-    fields = {name: Field(name, np.dtype(dtype), shape) for name, (dtype, shape) in kinds.items()}
-    expected = {"rgb_obs": list(cameras), "depth_obs": [], "state_obs": state, "actions": [action]}
-    assert default_obs_space(fields) == expected
+def test_statistics_beside_episodes_are_left_out_and_named(tmp_path, names, other):
+    for name in names:
+        saved(tmp_path / f"{name}.npz", **steps(9))
+    for name in ("calibration", "stats_v2"):
+        saved(tmp_path / f"{name}.npz", **other)
+    (split,) = find_splits(tmp_path)
+    assert (len(split.episodes), split.bad_files) == (len(names), [])
+    assert "not carried over: calibration.npz, stats_v2.npz" in split.notes
+
+
+def test_a_spoilt_episode_is_not_taken_for_statistics(tmp_path):
+    saved(tmp_path / "left.npz", **steps(9))
+    saved(tmp_path / "middle.npz", **{**steps(9), "observations": np.ones((20, 5))})
+    saved(tmp_path / "right.npz", **steps(9)).write_bytes(b"PK")
+    faults = find_splits(tmp_path)[0].bad_files
+    assert [name in fault for name, fault in zip(("middle.npz", "right.npz"), faults)] == [True, True]
+
+
+def test_one_bad_length_or_range_spoils_only_its_episode(tmp_path):
+    (split,) = find_splits(saved(tmp_path / "all.npz", **steps(3, 12), lengths=[7, 99, 9]))
+    assert ranges.lengths(split.episodes).tolist() == [7, 9]
+    assert "row 1 has 12 steps, but lengths gives it 99" in split.bad_files[0]
+    source = datasets.write_split(tmp_path / "frames", [(0, 3), (7, 4), (8, 9)], side=2)
+    with pytest.raises(ShardError, match=r"range 1 is reversed"):
+        convert(source, tmp_path / "out")
+    convert(source, tmp_path / "out", skip_bad_frames=True)
+    assert Split(tmp_path / "out").episodes.tolist() == [[0, 3], [8, 9]]
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+def test_minaris_arrow_storage_is_called_by_its_name(tmp_path, zipped):
+    for number in "01":
+        (folder := tmp_path / "pen-v2/data" / number).mkdir(parents=True)
+        pyarrow.feather.write_feather(pyarrow.table({"rewards": [1.0]}), folder / "part-0.arrow")
+    (folder.parent / "metadata.json").write_text('{"data_format": "arrow"}')
+    with pytest.raises(ShardError, match=r"part-0\.arrow is .* Minari's Arrow storage.*hdf5"):
+        find_splits(
+            datasets.zipped(tmp_path / "pen-v2", tmp_path / "a.zip") if zipped else tmp_path / "pen-v2"
+        )

@@ -1,6 +1,8 @@
 import json
 import shutil
+import struct
 import sys
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +11,7 @@ import pytest
 from playshards import ShardError, Split, WindowDataset, convert
 from playshards.shard_tools.sources.table import find_splits
 
-pytest.importorskip("google_crc32c")
+crc32c = pytest.importorskip("google_crc32c")
 
 WRITTEN = Path(__file__).parents[1] / "data/other_formats"
 SECOND = "toy-train.tfrecord-00001-of-00002"  # episodes 2 and 3, of 6 and 7 steps
@@ -158,6 +160,103 @@ def test_other_records_are_called_by_their_name(toy):
         find_splits(toy)
     (toy / "door.tfrecord.spec").touch()
     with pytest.raises(ShardError, match="TF-Agents"):
+        find_splits(toy)
+
+
+def part(number, content):
+    return bytes([number << 3 | 2]) + varint(len(content)) + content
+
+
+def varint(n):
+    return bytes([n]) if n < 128 else bytes([n & 127 | 128]) + varint(n >> 7)
+
+
+def checked(data):
+    crc = crc32c.value(data)
+    return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
+
+
+def write_rlds(folder, episodes, steps, **per_episode):
+    """Each episode maps a feature's path to a list of bytes, or to an array of float32 or of integers."""
+    folder.mkdir()
+    with (folder / "x-train.tfrecord-00000-of-00001").open("wb") as file:
+        for episode in episodes:
+            entries = b""
+            for path, values in {"steps/action": np.ones((3, 2), "f4"), **episode}.items():
+                if isinstance(values, list):
+                    feature = part(1, b"".join(part(1, value) for value in values))
+                elif values.dtype == "f4":
+                    feature = part(2, part(1, values.tobytes()))
+                else:
+                    feature = part(3, part(1, b"".join(map(varint, values.ravel().tolist()))))
+                entries += part(1, part(1, path.encode()) + part(2, feature))
+            file.write(checked(struct.pack("<Q", len(record := part(1, entries)))) + checked(record))
+    steps = {
+        "sequence": {"feature": {"featuresDict": {"features": {"action": tensor("float32", 2), **steps}}}}
+    }
+    (folder / "features.json").write_text(
+        json.dumps({"featuresDict": {"features": {"steps": steps, **per_episode}}})
+    )
+    info = {"name": "x", "splits": [{"name": "train", "shardLengths": [str(len(episodes))]}]}
+    (folder / "dataset_info.json").write_text(json.dumps(info))
+    return folder
+
+
+def tensor(dtype, *shape, **more):
+    return {"tensor": {"dtype": dtype, "shape": {"dimensions": list(map(str, shape))}, **more}}
+
+
+def test_language_tables_sentences_are_bytes_in_a_tensor_but_token_ids_are_no_text(tmp_path):
+    texts = ["push the red block", "schiebe den grünen Stern"]
+    episodes = [{"steps/instruction": np.tile(list(text.encode().ljust(512, b"\0")), 3)} for text in texts]
+    split = converted(write_rlds(tmp_path / "text", episodes, {"instruction": tensor("int32", 512)}))
+    assert (split.annotations().texts, split.annotations().ranges.tolist()) == (texts, [[0, 2], [3, 5]])
+    tokens = [{"steps/instruction": np.tile([101, 7, 102, *[0] * 29], 3)}]
+    assert not find_splits(write_rlds(tmp_path / "ids", tokens, {"instruction": tensor("int32", 32)}))[
+        0
+    ].annotations
+
+
+def test_optional_values_and_tensors_of_varying_length_are_left_out_and_named(tmp_path):
+    def packed(*lengths):
+        return [zlib.compress(np.arange(length, dtype="i2").tobytes()) for length in lengths]
+
+    always = {"steps/steady": packed(2, 2, 2), "steps/torque": np.ones(3, "f4")}
+    first = {"steps/force": np.ones(3, "f4"), "steps/note": [b"a"] * 3, "score": np.ones(1, "f4")}
+    episodes = [
+        {**always, **first, "steps/contacts": packed(1, 1, 1)},
+        {**always, "steps/contacts": packed(1, 0, 4)},
+    ]
+    number, ragged = tensor("float32", optional=True), tensor("int16", -1, encoding="zlib")
+    steps = {"force": number, "torque": number, "note": tensor("string", optional=True), "contacts": ragged}
+    source = write_rlds(tmp_path / "source", episodes, {**steps, "steady": ragged}, score=number)
+    (report,) = convert(source, tmp_path / "shards")
+    split, notes = Split(tmp_path / "shards/train"), "\n".join(report.notes)
+    assert (list(split.fields), len(split.episodes)) == (["action", "steady", "torque"], 2)
+    assert {key: values.tolist() for key, values in split.episode_values.items()} == {
+        "note": ["a", None],
+        "score": [1, None],
+    }
+    assert "varying shape: contacts, force" in notes
+    assert "score is optional" in notes
+
+
+def test_the_action_on_the_last_step_is_not_recommended(toy):
+    notes = " ".join(convert(toy, toy.parent / "shards", fields=["action"])[0].notes)
+    assert "is not valid" in notes
+    assert "include_last_frame=True" not in notes
+
+
+def test_a_bad_entry_of_the_description_is_named_or_done_without(toy):
+    edit(
+        toy / "dataset_info.json", lambda info: [s.update(shardLengths=["None"] * 2) for s in info["splits"]]
+    )
+    assert sorted((len(split.episodes), split.bad_files) for split in find_splits(toy)) == [(2, []), (4, [])]
+    edit(toy / "dataset_info.json", lambda info: info.pop("name"))
+    with pytest.raises(ShardError, match=r"dataset_info\.json cannot be read: it lacks the entry 'name'"):
+        find_splits(toy)
+    edit(toy / "features.json", lambda d: step_features(d).update(action=tensor("float32", None)))
+    with pytest.raises(ShardError, match=r"features\.json cannot be read: steps/action has the size 'None'"):
         find_splits(toy)
 
 

@@ -161,3 +161,14 @@ def test_the_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "zarr", None)
     with pytest.raises(ShardError, match=r"pip install .*\[zarr\]"):
         convert(store, tmp_path / "dest")
+
+
+@pytest.mark.parametrize("wrong", [0, 999])
+def test_one_bad_end_spoils_only_the_episodes_around_it(tmp_path, wrong):
+    root = zarr.open_group(str(tmp_path / "a.zarr"), mode="w")
+    root["data/action"] = np.arange(1.0, 71)[:, None]
+    root["meta/episode_ends"] = np.array([10, 20, 30, wrong, 50, 60, 70])
+    convert(tmp_path / "a.zarr", tmp_path / "out", skip_bad_frames=True)
+    split = Split(tmp_path / "out")
+    assert (split.read("action", split.episodes)[..., 0] % 10).tolist() == [[1, 0]] * 4
+    assert [entry["cause"].count("must not fall") for entry in split.manifest.left_out] == [1] * 3

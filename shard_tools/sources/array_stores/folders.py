@@ -13,7 +13,6 @@ from playshards.shard_tools.sources.browser import Browser, Listing
 from playshards.shard_tools.sources.episode_list import Episode, lost_arrays_gap, split_of
 from playshards.shard_tools.sources.source import Source, SourceSplit
 
-SPLIT_NAMES = ("train", "training", "val", "valid", "validation", "test")
 _NO_SPLIT = "unsplit"
 _DEEPEST = 8
 
@@ -45,12 +44,6 @@ def holds_npz_frames(listing: Listing) -> bool:
     return RANGES_FILE in listing.files or bool(listing.numbered())
 
 
-def split_in(path: str) -> str:
-    """The split that a folder, a file or a group on this path is named after, if any."""
-    stems = (part.partition(".")[0].lower() for part in path.split("/"))
-    return next((stem for stem in stems if stem in SPLIT_NAMES), "")
-
-
 def leftovers(browser: Browser, used: Collection[str]) -> Iterator[str]:
     """The files and whole folders that hold none of the `used` files or folders."""
     homes = {"", *(f"{parent}/" for name in used for parent in PurePosixPath(name).parents[:-1])}
@@ -71,6 +64,7 @@ class Findings:
     lost_arrays: set[str] = field(default_factory=set)
     metadata: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    cuts: set[str] = field(default_factory=set)  # the ways in which episodes were told apart
 
     def splits(self, source: Source, where: str) -> list[SourceSplit]:
         names = sorted(name for name, episodes in self.episodes.items() if episodes) or [""]
@@ -85,6 +79,8 @@ class Findings:
                 subfolder=subfolder,
                 where=where,
                 wanted=source.wanted,
+                resized=source.resized,
+                cut="; or ".join(sorted(self.cuts)[:3]),
                 bad_episodes=self.faults[name] + (homeless if name == names[0] else []),
                 not_carried=self.not_carried,
                 metadata=self.metadata,

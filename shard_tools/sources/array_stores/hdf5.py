@@ -1,5 +1,6 @@
 """HDF5 as a source: robomimic, LIBERO, Isaac Lab, ALOHA and home-made files."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
@@ -10,13 +11,12 @@ import numpy as np
 
 from playshards.shard_tools import limits
 from playshards.shard_tools.errors import ShardError
+from playshards.shard_tools.format.conventions import SPLIT_NAMES, is_action, split_in
 from playshards.shard_tools.sources.array_stores import values
 from playshards.shard_tools.sources.array_stores.folders import (
-    SPLIT_NAMES,
     Findings,
     holds_npz_frames,
     leftovers,
-    split_in,
     walk,
 )
 from playshards.shard_tools.sources.array_stores.hdf5_episodes import EpisodeMaker
@@ -29,10 +29,9 @@ from playshards.shard_tools.sources.array_stores.hdf5_file import (
     opened,
     survey,
 )
-from playshards.shard_tools.sources.array_stores.rows import parsing
 from playshards.shard_tools.sources.episode_list import OpenFiles, plain
 from playshards.shard_tools.sources.source import Source, SourceSplit
-from playshards.shard_tools.sources.tree import Tree
+from playshards.shard_tools.sources.tree import Tree, reading
 from playshards.shard_tools.sources.zip_format import Member
 from playshards.shard_tools.storage.locations import is_url
 
@@ -54,13 +53,18 @@ def find_splits(source: Source) -> list[SourceSplit]:
     masks: dict[Hdf5File, dict[str, set[str]]] = {}
     for file in files:
         try:
-            with opened(file) as root, parsing(file.where):
+            with opened(file) as root, reading(file.where):
                 paths, outside = episode_groups(root, file.where)
                 masks[file] = _masks(file, paths, outside, findings)
-                groups += _surveyed(file, root, paths, outside, findings)
+                groups += _surveyed(source, file, root, paths, outside, findings)
         except ShardError as error:
             findings.faults[split_in(file.member.name)].append(str(error))
 
+    strays = _strays(groups)
+    files, groups = (
+        [file for file in files if file not in strays],
+        [g for g in groups if g.file not in strays],
+    )
     findings.metadata = _metadata(groups)
     maker = EpisodeMaker(groups, source, findings)
     with closing(OpenFiles()) as open_files:
@@ -95,6 +99,18 @@ def _files(source: Source) -> list[Hdf5File]:
             else:
                 misses[suffix] += 1
     return files if len(files) > npz_files else []
+
+
+def _strays(groups: Sequence[Group]) -> set[Hdf5File]:
+    """Files such as statistics, which share neither a table nor a numbered name with the episodes."""
+
+    def signs(group: Group) -> set[str]:
+        series = re.sub(r"\d+", "0", group.file.member.name)
+        return {series, *(name for name, array in group.arrays.items() if len(array.shape) > 1)}
+
+    acting = (group for group in groups if is_action(group.counted_from) and len(signs(group)) > 1)
+    usual = {sign for group in acting for sign in signs(group)}
+    return {group.file for group in groups if usual and not group.path and not signs(group) & usual}
 
 
 def _has_signature(head: bytes) -> bool:
@@ -135,7 +151,12 @@ def _masks(
 
 
 def _surveyed(
-    file: Hdf5File, root: Any, paths: list[str], outside: Mapping[str, Any], findings: Findings
+    source: Source,
+    file: Hdf5File,
+    root: Any,
+    paths: list[str],
+    outside: Mapping[str, Any],
+    findings: Findings,
 ) -> Iterator[Group]:
     small = {
         name: array[()] for name, array in outside.items() if array.size and values.is_small(array.shape)
@@ -149,7 +170,7 @@ def _surveyed(
                 found |= attributes(root[str(parent)])
             shared[home] = values.kept(found, findings.not_carried)
         try:
-            yield survey(file, root, path, shared[home], findings.not_carried)
+            yield from survey(source, file, root, path, shared[home], findings.not_carried)
         except ShardError as error:
             findings.faults[split_in(f"{file.member.name}/{path}")].append(str(error))
 
@@ -167,6 +188,8 @@ def _metadata(groups: Sequence[Group]) -> dict[str, Any]:
     rates = {values.rate_in(group.values) for group in groups} - {None} or set(map(values.rate_in, shared))
     if len(rates) == 1 and None not in rates:
         metadata["fps"] = rates.pop()
+    if len(robots := set(map(values.robot_in, shared))) == 1 and all(robots):
+        metadata["robot_type"] = robots.pop()
     named = ((name, first.values.get(f"{name}/{key}")) for name in first.arrays for key in _NAMES_ATTRIBUTES)
     if names := {name: columns for name, columns in named if isinstance(columns, list)}:
         metadata["names"] = names

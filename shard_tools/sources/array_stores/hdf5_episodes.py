@@ -14,13 +14,15 @@ from typing import Any
 from playshards.shard_tools import limits
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.fields import LOSSLESS, Field
+from playshards.shard_tools.format.conventions import sentence_names
+from playshards.shard_tools.format.field_roles import is_colour
 from playshards.shard_tools.sources.array_stores import values
 from playshards.shard_tools.sources.array_stores.folders import Findings
 from playshards.shard_tools.sources.array_stores.hdf5_file import ACTIONS, Array, Group, GroupSteps, opened
-from playshards.shard_tools.sources.array_stores.rows import parsing
-from playshards.shard_tools.sources.episode_list import Episode, OpenFiles, plain
-from playshards.shard_tools.sources.npz.resets import episode_starts
+from playshards.shard_tools.sources.episode_list import Episode, OpenFiles, as_sentences
+from playshards.shard_tools.sources.npz.resets import BY_NUMBERS, cut_by, episode_starts
 from playshards.shard_tools.sources.source import Source
+from playshards.shard_tools.sources.tree import reading
 
 _PICTURE_SIZES = "compress_len"  # ALOHA's, of shape (cameras, time). A picture knows where it ends
 
@@ -29,6 +31,7 @@ class EpisodeMaker:
     def __init__(self, groups: Sequence[Group], source: Source, findings: Findings) -> None:
         self._surplus, self._wanted, self._findings = _surplus_rows(groups), source.wanted, findings
         self._cuts_files = source.npz_layout != "whole"
+        self._chosen = source.sentences
         self._is_alone = len(groups) == 1
 
     def episodes(self, group: Group, more_values: Mapping[str, Any], files: OpenFiles) -> list[Episode]:
@@ -37,8 +40,8 @@ class EpisodeMaker:
         def read(name: str) -> Any:
             size = math.prod(group.arrays[name].shape) * 8
             limits.check_size(size, limits.METADATA_BYTES, f"{group.where}: {name}")
-            with parsing(f"{group.where}: {name}"):
-                return files.get(opened, group.file)[f"{group.path}/{name}"][()]
+            with reading(f"{group.where}: {name}"):
+                return files.get(opened, group.file)[group.arrays[name].path][()]
 
         if not group.steps:
             raise ShardError(f"{group.where} has no steps")
@@ -47,24 +50,27 @@ class EpisodeMaker:
         fields = list(self._fields(group, in_time, length))
         constants = {name: read(name) for name in self._constants(group)}
         own = {**more_values, **group.values, **values.kept(constants, self._findings.not_carried)}
-        sentence = group.sentence or values.sentence_in(constants) or values.sentence_in(group.shared_values)
+        named = (values.sentence_in(found, self._chosen) for found in (constants, group.shared_values))
+        sentence, origin = group.sentence or next(filter(None, named), ("", ""))
         sentences: list[str] = []
-        for name in (name for name, array in in_time.items() if not array.field):
-            is_sentence = name.rpartition("/")[2] in values.SENTENCE_NAMES and len(in_time[name].shape) == 1
-            if is_sentence and not sentences:
-                sentences = [str(text) for text in plain(read(name))]
-            else:
-                self._findings.lost_arrays.add(name)
+        for name in sentence_names(in_time, self._chosen):
+            if len(in_time[name].shape) < 3 and (sentences := as_sentences(read(name))):
+                origin = name
+                break
+        self._findings.lost_arrays.update(
+            n for n, array in in_time.items() if not array.field and n != origin
+        )
 
         starts, markers = list[int](), list[str]()
-        if self._cuts_files and not group.path:
+        if self._cuts_files and not group.path and not group.is_numbered:
             shapes = {name: array.shape for name, array in group.arrays.items()}
             found, markers = episode_starts(shapes, read, group.steps, group.where)
             starts = found.tolist()
         if starts and any(field.short for field in fields):
             raise ShardError(f"{group.where} marks resets in {markers[0]}, but its arrays differ in length")
-        if starts:
-            self._findings.notes.append(f"files were cut into episodes by {' and '.join(markers)}")
+        whole = BY_NUMBERS if group.is_numbered else f"one for each {'group' if group.path else 'file'}"
+        self._findings.cuts.add(cut_by(markers) if starts else whole)
+        moved = {name: array.path for name, array in in_time.items() if group.is_numbered}
         columns = [
             name for name in constants if starts and group.arrays[name].shape[:1] == (len(starts) + 1,)
         ]
@@ -73,15 +79,16 @@ class EpisodeMaker:
                 f"{group.where}, from row {first}" if starts else group.where,
                 end - first,
                 fields,
-                GroupSteps(group.file, group.path, first, end - 1),
+                GroupSteps(group.file, group.path, moved, first, end - 1),
                 sentences[first:end] or sentence,
                 own | {name: constants[name][number] for name in columns},
+                origin,
             )
             for number, (first, end) in enumerate(pairwise([0, *starts, length]))
         ]
 
     def _fields(self, group: Group, in_time: Mapping[str, Array], length: int) -> Iterator[Field]:
-        for name, (shape, field, unwritten) in in_time.items():
+        for name, (shape, field, unwritten, _) in in_time.items():
             if field and self._is_wanted(name):
                 if isinstance(field, ShardError):
                     raise field
@@ -96,16 +103,17 @@ class EpisodeMaker:
                     self._findings.notes.append(
                         f"{name} has rows that were never written, and hold its fill value"
                     )
-                if field.codec.endswith("_bgr"):
+                if field.codec != LOSSLESS and is_colour(field) and not field.codec.endswith("_bgr"):
                     self._findings.notes.append(
-                        f"{name} has its channels in the order that cv2.imdecode gives"
+                        f"{name} was read as RGB; if its recorder handed RGB arrays to OpenCV, as most of "
+                        f"RoboMIND's do, --channels {name}=bgr is right"
                     )
             if isinstance(field, Field):
                 yield replace(field, short=True) if shape[0] < length else field
 
     def _constants(self, group: Group) -> Iterator[str]:
         """The arrays to keep as values of the episode."""
-        for name, (shape, field, _) in group.arrays.items():
+        for name, (shape, field, *_) in group.arrays.items():
             if name in self._surplus:
                 continue
             is_picture = len(shape) == 3 and shape[2] in (1, 3, 4) and min(shape[:2]) >= 16

@@ -3,8 +3,8 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,13 +13,16 @@ from playshards.shard_tools import limits
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.extras import require
 from playshards.shard_tools.fields import Field, Frame
+from playshards.shard_tools.format.conventions import ACTION_NAMES, LAST_ACTIONS, is_from_opencv
 from playshards.shard_tools.sources.array_stores import values
-from playshards.shard_tools.sources.array_stores.rows import Rows, field_of, frames_of, parsing
+from playshards.shard_tools.sources.array_stores.rows import Rows, field_of, frames_of
 from playshards.shard_tools.sources.episode_list import OpenFiles
-from playshards.shard_tools.sources.tree import Tree
+from playshards.shard_tools.sources.npz.resets import numbered_episodes
+from playshards.shard_tools.sources.source import Source
+from playshards.shard_tools.sources.tree import Tree, reading
 from playshards.shard_tools.sources.zip_format import Member
 
-ACTIONS = ("actions", "action")
+ACTIONS = (*ACTION_NAMES, *(row[0] for row in LAST_ACTIONS))
 _EPISODE = re.compile(
     r"(.*[-_ ])?(demo|demonstration|ep|episode|traj|trajectory|trial|rollout)[-_ ]?\d.*", re.I
 )
@@ -46,7 +49,7 @@ class Hdf5File(NamedTuple):
 def opened(file: Hdf5File) -> Iterator[Any]:
     with ExitStack() as stack:
         content = stack.enter_context(file.tree.open(file.member))
-        with parsing(file.where):
+        with reading(file.where):
             target = content if file.tree.zipped else file.where  # links to other files need a path
             root = stack.enter_context(h5py().File(target, "r"))
         yield root
@@ -56,6 +59,7 @@ class Array(NamedTuple):
     shape: tuple[int, ...]
     field: Field | ShardError | None  # what it would be as a field, if its first axis is time
     unwritten: bool  # in part or whole, so that it reads as its fill value there
+    path: str
 
 
 @dataclass(frozen=True)
@@ -67,13 +71,11 @@ class Group:
     arrays: dict[str, Array]
     values: dict[str, Any]
     shared_values: Mapping[str, Any]  # of the groups above it
-    sentence: str
+    sentence: tuple[str, str] | None  # with its name
     steps: int
     counted_from: str
-
-    @property
-    def where(self) -> str:
-        return f"{self.file.where}:{self.path}" if self.path else self.file.where
+    where: str
+    is_numbered: bool  # it is not a group of the file, but the arrays whose names have one number
 
 
 def episode_groups(root: Any, where: str) -> tuple[list[str], dict[str, Any]]:
@@ -98,28 +100,41 @@ def episode_groups(root: Any, where: str) -> tuple[list[str], dict[str, Any]]:
     return (paths, outside) if paths else ([""], {})
 
 
-def survey(file: Hdf5File, root: Any, path: str, shared: Mapping[str, Any], not_carried: set[str]) -> Group:
-    """Read an episode's headers. `shared` has the values of the groups above it."""
+def survey(
+    source: Source, file: Hdf5File, root: Any, path: str, shared: Mapping[str, Any], not_carried: set[str]
+) -> Iterator[Group]:
+    """Read the headers of a group's episodes. `shared` has the values of the groups above it."""
     where = f"{file.where}:{path}" if path else file.where
-    with parsing(where):
+    with reading(where):
         group = root[path or "/"]
-        arrays, found = {}, attributes(group)
+        datasets, found = {}, attributes(group)
         for count, (name, entry) in enumerate(_entries(group, "", where)):
             _check_nesting(name, count, where)
             found.update(attributes(entry, f"{name}/"))
             if isinstance(entry, h5py().Dataset):
-                arrays[name] = _describe(name, entry, where)
-        own = values.kept(found, not_carried)
-        lengths = Counter(a.shape[0] for a in arrays.values() if a.field and a.shape[0] > 1)
-        name = next((name for name in ACTIONS if name in arrays and arrays[name].shape), "")
-        if name:
-            steps = arrays[name].shape[0]
-        elif isinstance(own.get("num_samples"), int):
-            name, steps = "num_samples", own["num_samples"]
-        else:
-            steps = max(lengths, key=lambda length: (lengths[length], length), default=0)
-            name = next((name for name, array in arrays.items() if array.shape[:1] == (steps,)), "")
-        return Group(file, path, arrays, own, shared, values.sentence_in(found), steps, name)
+                datasets[name] = entry
+        own, sentence = values.kept(found, not_carried), values.sentence_in(found, source.sentences)
+        shapes = {name: dataset.shape or () for name, dataset in datasets.items()}
+        numbered = (
+            {} if path or source.npz_layout == "whole" else numbered_episodes(shapes, source.wanted or ())
+        )
+        for number, names in numbered.items() or [(0, dict(zip(shapes, shapes)))]:
+            place = f"{where}, episode {number}" if numbered else where
+            arrays = {n: _describe(n, datasets[s], f"{path}/{s}", names, place) for n, s in names.items()}
+            yield Group(
+                file, path, arrays, own, shared, sentence, *_steps(arrays, own), place, bool(numbered)
+            )
+
+
+def _steps(arrays: Mapping[str, Array], own: Mapping[str, Any]) -> tuple[int, str]:
+    """How many steps an episode has, and what says so."""
+    if name := next((name for name in ACTIONS if name in arrays and arrays[name].shape), ""):
+        return arrays[name].shape[0], name
+    if isinstance(own.get("num_samples"), int):
+        return own["num_samples"], "num_samples"
+    lengths = Counter(a.shape[0] for a in arrays.values() if a.field and a.shape[0] > 1)
+    steps = max(lengths, key=lambda length: (lengths[length], length), default=0)
+    return steps, next((name for name, array in arrays.items() if array.shape[:1] == (steps,)), "")
 
 
 def attributes(entry: Any, prefix: str = "") -> dict[str, Any]:
@@ -143,10 +158,10 @@ def _kind(group: Any, name: str) -> type | None:
 
 def _check_nesting(path: str, count: int, where: str) -> None:
     limits.check_count(path.count("/"), _DEEPEST, "levels of groups, or a loop of links", where)
-    limits.check_count(count, 4 * limits.FIELDS, "groups and arrays in one place", where)
+    limits.check_count(count, limits.ARRAYS, "groups and arrays in one place", where)
 
 
-def _describe(name: str, dataset: Any, where: str) -> Array:
+def _describe(name: str, dataset: Any, path: str, beside: Collection[str], where: str) -> Array:
     shape = dataset.shape if dataset.shape is not None else (0,)
     if dataset.is_virtual:
         home = Path(dataset.file.filename).parent
@@ -156,14 +171,11 @@ def _describe(name: str, dataset: Any, where: str) -> Array:
     else:
         unwritten = bool(dataset.size) and not dataset.id.get_storage_size()
     try:
-        field = (
-            field_of(name, dataset, where, bgr=name.startswith("observations/images/"))
-            if all(shape)
-            else None
-        )
+        with reading(f"{where}: {name}"):
+            field = field_of(name, dataset, where, bgr=is_from_opencv(name, beside)) if all(shape) else None
     except ShardError as error:  # which matters only if the array is wanted
-        return Array(shape, error, unwritten)
-    return Array(shape, field, unwritten)
+        return Array(shape, error, unwritten, path)
+    return Array(shape, field, unwritten, path)
 
 
 class GroupSteps(NamedTuple):
@@ -171,20 +183,19 @@ class GroupSteps(NamedTuple):
 
     file: Hdf5File
     path: str
+    moved: Mapping[str, str]  # the paths of the arrays that do not lie under their own names
     first: int
     last: int
 
     def read(self, fields: Sequence[Field], start: int, stop: int, files: OpenFiles) -> Iterator[Frame]:
-        rows = files.get(_rows, files.get(opened, self.file), self.path, tuple(fields), self.file.where)
+        root, where = files.get(opened, self.file), f"{self.file.where}:{self.path}".rstrip(":")
+        paths = (self.moved.get(field.name, f"{self.path}/{field.name}") for field in fields)
+        rows = {field.name: files.get(_rows, root, path, field, where) for field, path in zip(fields, paths)}
         return frames_of(rows, fields, range(self.first + start, self.first + stop), self.last)
 
     def stamp(self) -> Any:
         return [self.path, self.first, self.last, self.file.tree.stamp(self.file.member)]
 
 
-@contextmanager
-def _rows(root: Any, path: str, fields: Sequence[Field], file: str) -> Iterator[dict[str, Rows]]:
-    where = f"{file}:{path}" if path else file
-    with parsing(where):
-        rows = {field.name: Rows(root[f"{path}/{field.name}"], field, where) for field in fields}
-    yield rows
+def _rows(root: Any, path: str, field: Field, where: str) -> AbstractContextManager[Rows]:
+    return nullcontext(Rows(root[path], field, where))

@@ -4,7 +4,7 @@ Episodes lie end to end in the arrays under `data/`, and `meta/episode_ends` say
 """
 
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -14,15 +14,14 @@ from playshards.shard_tools import limits, ranges
 from playshards.shard_tools.errors import ShardError, counted
 from playshards.shard_tools.extras import require
 from playshards.shard_tools.fields import LOSSLESS, Field
+from playshards.shard_tools.format.conventions import is_action, sentence_names, split_in
 from playshards.shard_tools.sources.array_stores import values
 from playshards.shard_tools.sources.array_stores.folders import (
     Findings,
     holds_npz_frames,
     leftovers,
-    split_in,
     walk,
 )
-from playshards.shard_tools.sources.array_stores.rows import parsing
 from playshards.shard_tools.sources.array_stores.zarr_store import (
     StoredArray,
     StoreSteps,
@@ -31,8 +30,9 @@ from playshards.shard_tools.sources.array_stores.zarr_store import (
     read_header,
 )
 from playshards.shard_tools.sources.browser import Browser
-from playshards.shard_tools.sources.episode_list import Episode, plain
+from playshards.shard_tools.sources.episode_list import Episode, as_sentences
 from playshards.shard_tools.sources.source import Source, SourceSplit
+from playshards.shard_tools.sources.tree import reading
 from playshards.shard_tools.storage.locations import is_url
 
 _ENDS = "meta/episode_ends"
@@ -49,13 +49,16 @@ def find_splits(source: Source) -> list[SourceSplit]:
         raise ShardError(
             f"{browser.tree.path} holds a Zarr store, which zarr cannot read there: unpack it first"
         )
+    findings.cuts.add(f"as {_ENDS} lists them")
     names = _stores(browser)
+    # Beside replay buffers, a store without their groups holds something else, such as statistics.
+    names = [n for n in names if not _is_folder(n) or browser[n].folders & {"data", "meta"}] or names
     for name in names:
         split = split_in(name) if len(names) > 1 else ""
         try:
             inner = browser if _is_folder(name) else Browser(browser.tree.path / name)
             for folder in [name] if _is_folder(name) else _stores(inner) or [""]:
-                for outcome in _episodes(inner, ZarrStore(inner.tree, folder), source.wanted, findings):
+                for outcome in _episodes(inner, ZarrStore(inner.tree, folder), source, findings):
                     if isinstance(outcome, Episode):
                         findings.episodes[split].append(outcome)
                     else:
@@ -97,17 +100,23 @@ def _is_folder(name: str) -> bool:
 
 
 def _episodes(
-    browser: Browser, store: ZarrStore, wanted: Sequence[str] | None, findings: Findings
+    browser: Browser, store: ZarrStore, source: Source, findings: Findings
 ) -> Iterator[Episode | str]:
     """Each episode of a store, or what is wrong with it."""
-    folders = browser[store.folder].folders
+    folders, wanted = browser[store.folder].folders, source.wanted
     arrays = {a.name: a for group in sorted(folders) for a in arrays_in(browser, store, group)}
     findings.lost_arrays.update(name for name, array in arrays.items() if not array.is_readable)
     arrays = {name: array for name, array in arrays.items() if array.is_readable}
     if _ENDS not in arrays:
         raise ShardError(f"{store.where} is a Zarr store, but has no {_ENDS} to say where its episodes end")
     ends = _read_ends(arrays.pop(_ENDS))
-    fields, columns, constants, sentences = _sort_arrays(arrays, ends, findings)
+    timed = {
+        path[5:]: a for path, a in arrays.items() if path[:5] == "data/" and a.array.shape[:1] == (ends[-1],)
+    }
+    texts = (name for name in sentence_names(timed, source.sentences) if timed[name].array.ndim < 3)
+    sentences, origin = next(((rows, n) for n in texts if (rows := as_sentences(timed[n].read()))), ([], ""))
+    fields, columns, constants = _sort_arrays(arrays, ends, findings)
+    findings.lost_arrays.discard(f"data/{origin}")
     used = {name: arrays[f"data/{name}"] for name in fields if not wanted or name in wanted}
     holes = {name: _holes(array, fields[name], findings) for name, array in used.items()}
     for array in used.values():
@@ -119,7 +128,7 @@ def _episodes(
     findings.metadata |= {name: value for name, value in shared.items() if name not in ("fps", "names")}
     if rate := values.rate_in(shared):
         findings.metadata["fps"] = rate
-    sentence = values.sentence_in(shared)
+    sentence = values.sentence_in(shared, source.sentences) or ("", "")
     unpacked = [name for name in used if used[name].uses_imagecodecs and fields[name].codec == LOSSLESS]
     findings.notes += (
         f"{name} is in a picture format that shards cannot hold. Without --codec {name}=jpeg:95 it is "
@@ -127,9 +136,19 @@ def _episodes(
         for name in unpacked
     )
     uses_imagecodecs = any(array.uses_imagecodecs for array in used.values())
-    all_fields = list(fields.values())
+    all_fields, falls, reached = (
+        list(fields.values()),
+        set(np.flatnonzero(np.diff([0, *ends]) < 0).tolist()),
+        0,
+    )
     for number, (first, end) in enumerate(pairwise([0, *ends])):
         where = f"{store.where}, episode {number}"
+        if near := falls & {number - 1, number, number + 1} or (
+            first < reached and {max(n for n in falls if n < number)}
+        ):
+            yield f"{where} has no sure bounds: {_ENDS} must not fall, but does at episode {min(near)}"
+            continue
+        reached = end
         if fault := next(filter(None, (_fault(used[name], holes[name], first, end) for name in used)), None):
             yield f"{where} (rows {first:,} to {end - 1:,}) is incomplete: {fault}"
             continue
@@ -141,8 +160,10 @@ def _episodes(
         stamp = sum(array.stamp(first, end - 1) for array in used.values())
         own = values.kept({name: column[number] for name, column in columns.items()}, findings.not_carried)
         steps = StoreSteps(store, uses_imagecodecs, first, pictures, stamp)
-        text = sentences[first:end] or values.sentence_in(own) or sentence
-        yield Episode(where, end - first, all_fields, steps, text, own)
+        text, name = values.sentence_in(own, source.sentences) or sentence
+        yield Episode(
+            where, end - first, all_fields, steps, sentences[first:end] or text, own, origin or name
+        )
 
 
 def _read_ends(stored: StoredArray) -> list[int]:
@@ -154,17 +175,14 @@ def _read_ends(stored: StoredArray) -> list[int]:
         raise ShardError(f"{stored.where} is incomplete: it lacks {counted(stored.absent_chunks, 'chunk')}")
     ends = stored.read().tolist()
     limits.check_count(ends[-1], limits.FRAMES, "frames", stored.where)
-    for number, (first, end) in enumerate(pairwise([0, *ends])):
-        if end < first:
-            raise ShardError(f"{stored.where} must not fall, but episode {number} goes from {first} to {end}")
     return ends
 
 
 def _sort_arrays(
     arrays: Mapping[str, StoredArray], ends: list[int], findings: Findings
-) -> tuple[dict[str, Field], dict[str, Any], dict[str, Any], list[str]]:
-    """The fields, the arrays with a value for each episode, other small ones, and each step's sentence."""
-    fields, columns, constants, sentences = {}, {}, {}, list[str]()
+) -> tuple[dict[str, Field], dict[str, Any], dict[str, Any]]:
+    """The fields, the arrays with a value for each episode, and other small ones."""
+    fields, columns, constants = {}, {}, {}
     for path, stored in arrays.items():
         name, shape = path.partition("/")[2] or path, stored.array.shape
         is_per_episode = shape[:1] == (len(ends),) and not (
@@ -178,11 +196,9 @@ def _sort_arrays(
             findings.lost_arrays.add(path)
         elif field := stored.field(name):
             fields[name] = field
-        elif name in values.SENTENCE_NAMES and shape == (ends[-1],) and not sentences:
-            sentences = [str(text) for text in plain(stored.read())]
         else:
             findings.lost_arrays.add(path)
-    return fields, columns, constants, sentences
+    return fields, columns, constants
 
 
 def _holes(stored: StoredArray, field: Field, findings: Findings) -> np.ndarray:
@@ -193,7 +209,7 @@ def _holes(stored: StoredArray, field: Field, findings: Findings) -> np.ndarray:
     """
     if not len(stored.absent):
         return stored.absent
-    if not field.low_dimensional or (field.name in ("action", "actions") and not stored.chunks):
+    if not field.low_dimensional or (is_action(field.name) and not stored.chunks):
         return stored.absent
     if stored.chunks and not any(_has_a_filled_row(stored, place) for place in stored.chunks):
         return stored.absent
@@ -206,7 +222,7 @@ def _holes(stored: StoredArray, field: Field, findings: Findings) -> np.ndarray:
 
 
 def _has_a_filled_row(stored: StoredArray, place: int) -> bool:
-    with parsing(stored.where):
+    with reading(stored.where):
         rows = stored.array[place * stored.rows : (place + 1) * stored.rows]
     fill = stored.array.fill_value or 0
     return bool(((rows == fill) | ((rows != rows) & (fill != fill))).reshape(len(rows), -1).all(1).any())

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,21 +10,10 @@ from playshards.shard_tools import limits
 from playshards.shard_tools.codecs.images import StoredImage, is_image
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.fields import LOSSLESS, Field, Frame
+from playshards.shard_tools.sources.tree import reading
 
 _LEAST_BLOCK, _MOST_BLOCK = 4 * limits.MIB, 96 * limits.MIB
 _PICTURES_PER_BLOCK = 16
-
-
-@contextmanager
-def parsing(where: str) -> Iterator[None]:
-    """Turn a complaint of h5py, zarr or one of their compressors into a message that names the file."""
-    try:
-        yield
-    except ShardError:
-        raise
-    except Exception as error:  # each compressor has its own exception class
-        cause = error.args[0] if isinstance(error, KeyError) and error.args else error
-        raise ShardError(f"{where} cannot be read: {str(cause) or type(error).__name__}") from None
 
 
 def field_of(name: str, array: Any, where: str, *, bgr: bool = False) -> Field | None:
@@ -38,7 +26,7 @@ def field_of(name: str, array: Any, where: str, *, bgr: bool = False) -> Field |
     padded = dtype == np.uint8 and len(shape) == 2 and shape[1] > 64
     holds_bytes = padded or (dtype.kind in "OSV" and len(shape) == 1)
     if holds_bytes and is_image(first := _as_bytes(array[:1][0])):
-        picture = StoredImage(first, f"{where}: {name}", bgr=bgr or padded)  # padding is ALOHA's habit
+        picture = StoredImage(first, f"{where}: {name}", bgr=bgr)
         return Field(name, picture.dtype, picture.shape, codec=picture.codec)
     return Field(name, dtype.newbyteorder("="), shape[1:]) if dtype.kind in "biufc" else None
 
@@ -57,7 +45,7 @@ class Rows:
     def __getitem__(self, row: int) -> Any:
         if not 0 <= row - self._first < len(self._block):
             self._first, self._block = row - row % self._size, np.empty(0)  # frees the last block first
-            with parsing(f"{self._where}, from row {self._first},"):
+            with reading(f"{self._where}, from row {self._first},"):
                 self._block = self._array[self._first : self._first + self._size]
         if row - self._first >= len(self._block):
             raise ShardError(f"{self._where} has no row {row}: it has changed since the conversion began")

@@ -9,14 +9,8 @@ from typing import Any
 import numpy as np
 
 from playshards.shard_tools import limits
+from playshards.shard_tools.format.conventions import RATE_NAMES, base_name, sentence_names
 from playshards.shard_tools.sources.episode_list import plain
-
-# The likeliest first. LIBERO and RoboCasa have theirs inside an attribute that is JSON.
-SENTENCE_NAMES = (
-    "language_instruction", "instruction", "task_description", "language", "language_raw", "lang", "prompt",
-    "task",
-)  # fmt: skip
-_RATE_NAMES = ("fps", "frame_rate", "framerate", "control_freq", "control_frequency", "frequency")
 
 
 def is_small(shape: tuple[int, ...]) -> bool:
@@ -36,17 +30,24 @@ def kept(found: Mapping[str, Any], not_carried: set[str]) -> dict[str, Any]:
     return values
 
 
-def sentence_in(values: Mapping[str, Any]) -> str:
-    for found in _look_up(SENTENCE_NAMES, values):
-        if isinstance(found, list) and len(found) == 1:
-            (found,) = found
-        if isinstance(found, str) and found.strip():
-            return found.strip('"')  # LIBERO's are quoted in some of its files
-    return ""
+def sentence_in(values: Mapping[str, Any], chosen: str | None) -> tuple[str, str] | None:
+    """A sentence and its name. LIBERO and RoboCasa have theirs inside an attribute that is JSON."""
+    entries = list(_entries(values, depth=3))
+    for name in sentence_names(dict(entries), chosen):
+        for found in (value for key, value in entries if key == name):
+            found = found[0] if isinstance(found, list) and len(found) == 1 else found
+            if isinstance(found, str) and found.strip():
+                return found.strip('"'), name  # LIBERO's are quoted in some of its files
+    return None
+
+
+def robot_in(values: Mapping[str, Any]) -> str:
+    found = next(_look_up(("robot_type", "robots"), values), "")
+    return "+".join(map(str, found)) if isinstance(found, list) else str(found)
 
 
 def rate_in(values: Mapping[str, Any]) -> float | None:
-    for found in _look_up(_RATE_NAMES, values):
+    for found in _look_up(RATE_NAMES, values):
         if isinstance(found, int | float) and 0 < found < math.inf:
             return found
     with suppress(StopIteration, KeyError, TypeError, ZeroDivisionError):
@@ -57,17 +58,17 @@ def rate_in(values: Mapping[str, Any]) -> float | None:
 
 def _look_up(names: tuple[str, ...], values: Mapping[str, Any]) -> Iterator[Any]:
     entries = list(_entries(values, depth=3))
-    return (value for name in names for key, value in entries if key == name)
+    return (value for name in names for key, value in entries if base_name(key) == name)
 
 
 def _entries(values: Mapping[str, Any], depth: int) -> Iterator[tuple[str, Any]]:
-    """Each value under the last part of its name, and likewise what is inside those that are JSON."""
+    """Each value with its name, and likewise what is inside those that are JSON."""
     for name, value in values.items():
         value = plain(value) if not isinstance(value, np.ndarray) or is_small(value.shape) else None
         if isinstance(value, str) and value.startswith("{"):
             with suppress(ValueError, RecursionError):
                 value = json.loads(value)
-        yield name.rpartition("/")[2].lower(), value
+        yield name, value
         if isinstance(value, dict) and depth:
             yield from _entries(value, depth - 1)
 

@@ -18,10 +18,10 @@ from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.extras import require
 from playshards.shard_tools.fields import Field, Frame
 from playshards.shard_tools.format.manifest import checksum_of
-from playshards.shard_tools.sources.array_stores.rows import Rows, chunk_bytes, field_of, frames_of, parsing
+from playshards.shard_tools.sources.array_stores.rows import Rows, chunk_bytes, field_of, frames_of
 from playshards.shard_tools.sources.browser import Browser
 from playshards.shard_tools.sources.episode_list import OpenFiles
-from playshards.shard_tools.sources.tree import Tree, file_stamp
+from playshards.shard_tools.sources.tree import Tree, file_stamp, reading
 from playshards.shard_tools.sources.zip_format import Member
 
 _HEADERS = (".zarray", "zarr.json")  # of formats 2 and 3
@@ -41,7 +41,7 @@ class ZarrStore(NamedTuple):
         zarr = require("zarr", "zarr")
         if uses_imagecodecs:  # UMI's cameras are JPEG XL
             _register_imagecodecs()
-        with parsing(f"{self.where}/{name}"):
+        with reading(f"{self.where}/{name}"):
             path = str(self.tree.path)
             store = _zip_store(path, os.getpid(), *file_stamp(self.tree.path)) if self.tree.zipped else path
             return zarr.open_array(store=store, path=self.folder + name, mode="r")
@@ -83,7 +83,7 @@ class StoredArray:
     def read(self) -> np.ndarray:
         size = math.prod(self.array.shape) * np.dtype(self.array.dtype).itemsize
         limits.check_size(size, limits.METADATA_BYTES, self.where)
-        with parsing(self.where):
+        with reading(self.where):
             return np.asarray(self.array[...])
 
     def field(self, name: str) -> Field | None:
@@ -91,7 +91,7 @@ class StoredArray:
             first = _picture(self._store.tree, self.chunks[min(self.chunks)][0], self.array.shape[1:])
             if (first.dtype, first.shape) == (self.array.dtype, self.array.shape[1:]):
                 return Field(name, first.dtype, first.shape, codec=first.codec)
-        with parsing(self.where):
+        with reading(self.where):
             return field_of(name, self.array, self._store.where)
 
     @property
@@ -160,7 +160,7 @@ class StoredArray:
 def read_header(browser: Browser, folder: str, names: Sequence[str] = _HEADERS) -> dict[str, Any]:
     for name in names:
         if member := browser[folder].files.get(name):
-            with parsing(browser.tree.where(member.name)):
+            with reading(browser.tree.where(member.name)):
                 return dict(json.loads(bytes(browser.tree.read(member, limits.YAML_BYTES))))
     return {}
 

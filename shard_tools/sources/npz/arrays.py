@@ -34,6 +34,14 @@ class Arrays:
         own = ((name, header) for name, header in self.headers.items() if name not in self.shared)
         return {name: header.shape for name, header in own if header.dtype.kind in "biufc"}
 
+    def renamed(self, number: int, names: Mapping[str, str]) -> "Arrays":
+        """The episode of this number, given the file's name for each of its arrays."""
+        homes, headers = (
+            {name: own[stored] for name, stored in names.items()} for own in (self.homes, self.headers)
+        )
+        where = f"{self.where}, episode {number}"
+        return Arrays(where, homes, headers, lambda name: self.whole(names[name]), [])  # type: ignore[arg-type]
+
     def row(self, number: int, count: int) -> "Arrays":
         """One of `count` stacked episodes."""
         stacked = {

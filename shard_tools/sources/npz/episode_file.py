@@ -1,24 +1,20 @@
 """The episodes of one npz: a single one, several end to end, or a stack of them."""
 
 import math
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import pairwise, starmap
 from typing import Any
 
 from playshards.shard_tools import limits
 from playshards.shard_tools.errors import ShardError, listed
-from playshards.shard_tools.sources.episode_list import Episode, plain
+from playshards.shard_tools.format.conventions import is_action, sentence_names
+from playshards.shard_tools.sources.episode_list import Episode, as_sentences, plain
 from playshards.shard_tools.sources.npz import resets
 from playshards.shard_tools.sources.npz.arrays import Arrays, ArraySteps, open_arrays
 from playshards.shard_tools.sources.npz.timeline import NotAnEpisodeError, timeline
 from playshards.shard_tools.sources.source import Source, check_wanted
 from playshards.shard_tools.sources.zip_format import Member
-
-SENTENCE_NAME = re.compile(
-    r"(.*/)?((natural_)?(lang|language|task)(_instruction|_description|_goal)?|instruction|sentence|text|prompt)s?"
-)
 
 
 @dataclass
@@ -27,6 +23,8 @@ class Findings:
     arrays: set[str] = field(default_factory=set)  # all that could be fields
     not_carried: set[str] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)
+    cut: str = "one for each file"
 
 
 def inspect(source: Source, members: Sequence[Member], values: Mapping[str, Any]) -> Findings:
@@ -35,20 +33,40 @@ def inspect(source: Source, members: Sequence[Member], values: Mapping[str, Any]
     with open_arrays(source.browser.tree, members) as arrays:
         _check_time_axis(arrays)
         found.not_carried.update(arrays.other_files)
-        check_wanted(source.wanted, arrays.headers, arrays.where)
-        parts: Iterator[Arrays] = iter([arrays])
-        if source.npz_layout == "stacked" or (source.npz_layout == "auto" and _is_stack(arrays, found.notes)):
+        shapes = {name: header.shape for name, header in arrays.headers.items()}
+        numbered = (
+            resets.numbered_episodes(shapes, source.wanted or ()) if source.npz_layout == "auto" else {}
+        )
+        known = {name for names in numbered.values() for name in names} or arrays.headers.keys()
+        check_wanted(source.wanted, known, arrays.where)
+        if numbered:
+            parts, found.cut = starmap(arrays.renamed, numbered.items()), resets.BY_NUMBERS
+        elif source.npz_layout == "stacked" or (
+            source.npz_layout == "auto" and _is_stack(arrays, found.notes)
+        ):
             count = max(filter(None, arrays.shapes.values()), key=math.prod)[0]
             limits.check_count(count, limits.EPISODES, "episodes", arrays.where)
-            parts = (arrays.row(number, count) for number in range(count))
+            parts = starmap(arrays.row, ((number, count) for number in range(count)))
+            found.cut = "one for each row of (episodes, time, ...); --npz-layout whole reads time first"
+        else:
+            _add_episodes(found, source, arrays, values)
+            return found
         for part in parts:
-            _add_episodes(found, source, part, values)
+            try:
+                _add_episodes(found, source, part, values)
+            except ShardError as error:
+                found.faults.append(str(error))
+    if not found.episodes:
+        raise ShardError(found.faults[0])
     return found
 
 
 def _check_time_axis(arrays: Arrays) -> None:
     shapes = arrays.shapes
-    one_frame = any(name.startswith("rgb_") and len(shape) == 3 for name, shape in shapes.items())
+    # Three axes are one frame in colour, or an episode's frames in grey.
+    steps = [shape[0] for name, shape in shapes.items() if is_action(name) and len(shape) > 1]
+    cameras = [shape for name, shape in shapes.items() if name.startswith("rgb_") and len(shape) == 3]
+    one_frame = any(min(s[0], s[2]) <= 4 and not any(abs(s[0] - n) <= 1 for n in steps) for s in cameras)
     flagged = any(resets.is_marker(name) and math.prod(shape) > 1 for name, shape in shapes.items())
     if one_frame or not (flagged or any(len(shape) > 1 for shape in shapes.values())):
         pickled = [name for name, header in arrays.headers.items() if header.dtype.hasobject]
@@ -70,7 +88,6 @@ def _is_stack(arrays: Arrays, notes: list[str]) -> bool:
     )
     has_lengths = any(resets.is_lengths(other) and s == shape[:1] for other, s in arrays.shapes.items())
     if marks_each_row or (has_lengths and len(shape) > 2):
-        notes.append("the arrays were read as (episodes, time, ...); --npz-layout whole reads time first")
         return True
     doubt = (
         f"{name} {shape} is ambiguous: its first axis may be the steps of one episode (--npz-layout whole), "
@@ -86,33 +103,41 @@ def _is_stack(arrays: Arrays, notes: list[str]) -> bool:
 def _add_episodes(found: Findings, source: Source, arrays: Arrays, values: Mapping[str, Any]) -> None:
     line = timeline(arrays, source.wanted or (), follow_marks=source.npz_layout != "whole")
     count, steps = len(line.bounds) - 1, line.bounds[-1]
-    held = {name: _value(arrays, name, count) for name in line.others}
+    if line.markers and arrays.stack_row is None:
+        found.cut = resets.cut_by(line.markers)
+    texts = sentence_names(arrays.headers, source.sentences)
+    held = {name: _value(arrays, name, count, name in texts) for name in line.others}
     found.not_carried |= {name for name in held if held[name] is None}
+    spelt = {
+        name: as_sentences(arrays.whole(name)) for name in texts if len(arrays.shapes.get(name, ())) == 2
+    }
     found.arrays |= arrays.shapes.keys() - held.keys()
     found.notes += [note for note in line.notes if note not in found.notes]
     for number, (start, stop) in enumerate(pairwise(line.bounds)):
-        own, length, sentence = dict(values), stop - start + line.extra, ""
+        own, length, sentence, origin = dict(values), stop - start + line.extra, "", ""
         for name, value in held.items():
-            if value is not None and count > 1 and arrays.headers[name].shape[:1] == (count,):
-                value = value[number]
-            if not sentence and SENTENCE_NAME.fullmatch(name):
-                first = start + number if isinstance(value, list) and len(value) == steps + count else start
-                if sentence := _sentence(value, first, length, steps):
-                    continue
             if value is not None:
-                own[name] = value
+                own[name] = (
+                    value[number] if count > 1 and arrays.headers[name].shape[:1] == (count,) else value
+                )
+        for name in texts:
+            value = spelt.get(name) or own.get(name)
+            first = start + number if isinstance(value, list) and len(value) == steps + count else start
+            if sentence := _sentence(value, first, length, steps):
+                origin, _ = name, own.pop(name, None)
+                break
         reader = ArraySteps(
             source.browser.tree, arrays.homes, length, start, number * line.extra, arrays.stack_row
         )
         where = f"{arrays.where}, episode {number}" if count > 1 else arrays.where
-        found.episodes.append(Episode(where, length, line.fields, reader, sentence, own))
+        found.episodes.append(Episode(where, length, line.fields, reader, sentence, own, origin))
 
 
-def _value(arrays: Arrays, name: str, episodes: int) -> Any:
+def _value(arrays: Arrays, name: str, episodes: int, is_sentence: bool) -> Any:
     """Text or a few numbers as JSON values, or None for what cannot be kept."""
     header = arrays.headers[name]
     size = math.prod(header.shape[1:] if header.shape[:1] == (episodes,) else header.shape)
-    is_text = header.dtype.kind in "OSU" and SENTENCE_NAME.fullmatch(name)
+    is_text = header.dtype.kind in "OSU" and is_sentence
     if not is_text and (size > limits.VALUE_NUMBERS or header.dtype.kind not in "biufSU"):
         return None
     try:
@@ -129,6 +154,5 @@ def _sentence(value: Any, first: int, length: int, steps: int) -> Any:
         value = value[0]
     if isinstance(value, list) and len(value) >= steps - 1:
         own = value[first : first + length]
-        own += own[-1:] * (length - len(own))
-        return own if all(isinstance(text, str) for text in own) else ""
+        return as_sentences(own + own[-1:] * (length - len(own))) or ""
     return value if isinstance(value, str) else ""

@@ -11,6 +11,7 @@ import numpy as np
 from playshards.shard_tools import limits
 from playshards.shard_tools.errors import ShardError, listed
 from playshards.shard_tools.format.calvin_names import MARKER, RANGES_FILE
+from playshards.shard_tools.format.conventions import SPLIT_NAMES, is_action
 from playshards.shard_tools.sources.browser import NumberedFiles
 from playshards.shard_tools.sources.episode_list import lost_arrays_gap, natural_key, split_of
 from playshards.shard_tools.sources.npz import episode_file, step_folders
@@ -19,19 +20,6 @@ from playshards.shard_tools.sources.npz.episode_file import Findings
 from playshards.shard_tools.sources.npz.timeline import NotAnEpisodeError
 from playshards.shard_tools.sources.source import Source, SourceSplit
 from playshards.shard_tools.sources.zip_format import Member
-
-SPLIT_NAMES = (
-    "training",
-    "train",
-    "validation",
-    "val",
-    "valid",
-    "dev",
-    "eval",
-    "evaluation",
-    "test",
-    "testing",
-)
 
 
 class EpisodeFolder:
@@ -43,7 +31,7 @@ class EpisodeFolder:
         self._no_ranges = (
             f"{self._tree.where(top + RANGES_FILE)} is missing, and the npz files are not episodes"
         )
-        self._numbered: set[str] = set()
+        self._series: dict[str, str] = {}  # the stem of each numbered file
         self._used: set[str] = set()
         self.folders = self._folders()
         units = {name: unit for folder in self.folders for name, unit in self._units(folder)}
@@ -104,7 +92,7 @@ class EpisodeFolder:
                 self._used.update(member.name for member in series)
                 yield folder, partial(step_folders.inspect, self._source, folder, series, values)
                 return
-            self._numbered.update(member.name for group in groups for member in group)
+            self._series.update((member.name, group.stem) for group in groups for member in group)
         members = list(listing.files.values()) if self._browser.lone else listing.npz()
         if nested and not groups and self._complete_each_other(members):
             self._used.update(member.name for member in members)
@@ -167,16 +155,28 @@ class EpisodeFolder:
             else:
                 count += len(found[unit].episodes)
                 limits.check_count(count, limits.EPISODES, "episodes", self._where)
+        kinds = {unit: frozenset(findings.episodes[0].fields) for unit, findings in found.items()}
+        acting = [kind for kind in kinds.values() if any(is_action(field.name) for field in kind)]
         others = [fault for fault in faults.values() if isinstance(fault, NotAnEpisodeError)]
-        if len(others) > len(found) and len(units) > 1:  # a lone calibration matrix can look like an episode
+        if len(others) > len(found) and len(units) > 1 and not acting:  # a matrix can look like an episode
             raise ShardError(f"{self._no_ranges}: {others[0]}")
         if not found:
             raise next(iter(faults.values()))
-        # Beside numbered episodes, a file without a number, such as calibration.npz, is no episode gone bad.
-        kinds = {unit: frozenset(findings.episodes[0].fields) for unit, findings in found.items()}
-        usual = Counter(kinds.values()).most_common(1)[0][0]
-        if any(kinds.get(unit) == usual for unit in self._numbered):
-            units = [unit for unit in units if unit in self._numbered or kinds.get(unit) == usual]
+        usual = Counter(acting or kinds.values()).most_common(1)[0][0]
+        stems = {self._series[unit] for unit in kinds if kinds[unit] == usual and unit in self._series}
+
+        def is_episode(unit: str) -> bool:
+            """Whether it is one, if perhaps a spoilt one, and no file of statistics or calibration."""
+            if kinds.get(unit) == usual or self._series.get(unit) in stems:
+                return True
+            if stems and unit not in self._series:
+                return False
+            if (fault := faults.get(unit)) and not isinstance(fault, NotAnEpisodeError):
+                return True
+            tables = getattr(fault, "tables", None) or [field.name for field in kinds.get(unit, ())]
+            return any(field.name in tables for field in usual)
+
+        units = list(filter(is_episode, units))
         self._used.update(units)
         kept = [found[unit] for unit in units if unit in found]
         split = split_of(
@@ -185,8 +185,12 @@ class EpisodeFolder:
             subfolder=subfolder,
             where=self._where,
             wanted=self._source.wanted,
+            resized=self._source.resized,
             in_order=True,
-            bad_episodes=(str(faults[unit]) for unit in units if unit in faults),
+            cut="; or ".join(list(dict.fromkeys(findings.cut for findings in kept))[:3]),
+            bad_episodes=[
+                fault for u in units for fault in (found[u].faults if u in found else [str(faults[u])])
+            ],
             notes=list(dict.fromkeys(note for findings in kept for note in findings.notes))[:10],
         )
         arrays = {array for findings in kept for array in findings.arrays}

@@ -1,6 +1,8 @@
 """Splits from a folder with an npz per frame, and a file that lists the episodes as ranges of frames."""
 
 import json
+from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 
@@ -24,29 +26,34 @@ def splits(source: Source, folder: str, name: str, subfolder: str) -> list[Sourc
     browser, files = source.browser, source.browser[folder].files
     if source.npz_layout != "auto":
         raise ValueError(f"npz_layout={source.npz_layout!r} is for files of episodes, but these are frames")
+    faults: dict[str, list[str]] = defaultdict(list)
     if RANGES_FILE in files and (subfolder or name in SPLITS or SPLIT_FILE not in files):
         content, where = read_npy(browser.tree, files[RANGES_FILE])
-        episodes = {name: ranges.parse_ranges(content, where)}
+        episodes = {name: ranges.parse_ranges(content, where, faults[name])}
     else:
         where = browser.tree.where(folder + SPLIT_FILE)
-        episodes = _split_file(browser, folder, where)
-        if not subfolder:
-            return [_split(source, folder, own, own, episodes) for own in sorted(episodes)]
-    if not len(episodes.get(name, ())):
+        episodes = {
+            own: ranges.parse_ranges(rows, where, faults[own])
+            for own, rows in _split_file(browser, folder, where)
+        }
+    is_whole = not subfolder and where.endswith(SPLIT_FILE)
+    if not is_whole and not len(episodes.get(name, ())):
         raise ShardError(f"{where} lists no episodes for {name}")
-    return [_split(source, folder, name, subfolder, episodes)]
+    cut = f"as {where.rpartition('/')[2]} lists them"
+    return [
+        replace(_split(source, folder, own, home, episodes), bad_files=faults[own], cut=cut)
+        for own, home in (zip(sorted(episodes), sorted(episodes)) if is_whole else [(name, subfolder)])
+    ]
 
 
-def _split_file(browser: Browser, folder: str, where: str) -> dict[str, np.ndarray]:
+def _split_file(browser: Browser, folder: str, where: str) -> list[tuple[str, object]]:
     with reading(where):
         content = json.loads(
             bytes(browser.tree.read(browser[folder].files[SPLIT_FILE], limits.MANIFEST_BYTES))
         )
     if not isinstance(content, dict) or not any(content.values()):
         raise ShardError(f"{where}: expected lists of [first, last] under 'training' and 'validation'")
-    return {
-        check_name(name, where): ranges.parse_ranges(rows, where) for name, rows in content.items() if rows
-    }
+    return [(check_name(name, where), rows) for name, rows in content.items() if rows]
 
 
 def _split(

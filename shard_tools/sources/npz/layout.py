@@ -2,15 +2,16 @@
 
 import os
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, islice
 from pathlib import PurePosixPath
 
 from playshards.shard_tools import limits, ranges
 from playshards.shard_tools.errors import ShardError, listed
+from playshards.shard_tools.format.conventions import SPLIT_NAMES
 from playshards.shard_tools.format.manifest import MANIFEST, SPLITS
 from playshards.shard_tools.sources.browser import Browser, Listing
 from playshards.shard_tools.sources.npz import frame_folder
-from playshards.shard_tools.sources.npz.episode_folder import SPLIT_NAMES, EpisodeFolder
+from playshards.shard_tools.sources.npz.episode_folder import EpisodeFolder
 from playshards.shard_tools.sources.npz.side_files import read_annotation_set, with_side_files
 from playshards.shard_tools.sources.source import Source, SourceSplit
 from playshards.shard_tools.sources.unsupported import unsupported_kind
@@ -123,8 +124,13 @@ def _with_surroundings(
 def _refusal(browser: Browser, folder: str) -> ShardError:
     """The error for a lone file, or a folder, in which no format finds a dataset."""
     listing, tree = browser[folder], browser.tree
-    for member in sorted(listing.files.values())[:20] if not tree.zipped else ():
-        if (tree.path / member.name).is_file():
+    inside = (
+        member
+        for inner in islice(browser.walk(folder), 20)
+        for member in sorted(browser[inner].files.values())
+    )
+    for member in islice(inside, 100):
+        if member.size < limits.FRAME_BYTES if tree.zipped else (tree.path / member.name).is_file():
             with tree.open(member) as file:
                 if kind := unsupported_kind(file.read(64)):
                     return ShardError(f"{tree.where(member.name)} is {kind}")

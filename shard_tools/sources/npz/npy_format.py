@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from playshards.shard_tools import limits
-from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.sources import zip_format
 from playshards.shard_tools.sources.npz import safe_pickle
 from playshards.shard_tools.sources.tree import reading
@@ -74,12 +73,7 @@ def load_npy(content: bytes, where: str) -> Any:
     """An array, or the plain data of a pickled one."""
     with reading(where):
         header = parse_header(content)
-        if not header.dtype.hasobject:
-            return parse_array(content)
-    try:
-        return safe_pickle.loads(content[header.length :])
-    except Exception as error:  # a damaged pickle can raise nearly anything
-        raise ShardError(f"{where} cannot be read: {str(error) or 'it is truncated'}") from None
+        return safe_pickle.loads(content[header.length :]) if header.dtype.hasobject else parse_array(content)
 
 
 def array_members(archive: Any) -> dict[str, zip_format.Member]:

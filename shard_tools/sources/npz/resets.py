@@ -1,12 +1,16 @@
-"""Where episodes that lie end to end begin, according to the arrays that mark it."""
+"""Telling the episodes of one file apart, by the arrays that mark resets or by numbers in their names."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
 
 from playshards.shard_tools import limits
-from playshards.shard_tools.errors import ShardError
+from playshards.shard_tools.errors import ShardError, listed
+from playshards.shard_tools.format.conventions import base_name, is_action
+
+BY_NUMBERS = "one for each number in the arrays' names; --npz-layout whole leaves files uncut"
 
 _EPISODE = r"(?:episode|ep|traj|trajectory|path|seq|sequence)s?_?"
 _LAST = re.compile(
@@ -19,10 +23,40 @@ _LENGTHS = re.compile(rf"(?:{_EPISODE})?len(?:gth)?s?")
 _OFFSETS = re.compile(rf"(?:{_EPISODE})?(?:indices|offsets|boundaries|starts|ends)")
 _STEP_TYPE = re.compile("step_types?")  # dm_env's, in which 0 is the first step
 _ANY = re.compile("|".join(p.pattern for p in (_LAST, _FIRST, _IDS, _LENGTHS, _OFFSETS, _STEP_TYPE)))
+# In turn: episode_3_actions, actions_3 or obs_3/image, and obs/image_3 or actions/3.
+_NUMBERED = [
+    re.compile(rf"(?:(.*?)[-_/])??(?:{_EPISODE}|demo_?)(\d{{1,9}})(?:[-_/](.*))?"),
+    re.compile(r"([^/]*?[^\d/])[-_]?(\d{1,9})(?:/(.*))?"),
+    re.compile(r"(.*?\D)[-_/]?(\d{1,9})()"),
+]
 
 
-def base_name(name: str) -> str:
-    return name.rpartition("/")[2].lower()
+def numbered_episodes(
+    shapes: Mapping[str, tuple[int, ...]], wanted: Collection[str]
+) -> dict[int, dict[str, str]]:
+    """For arrays such as actions_0, states_0, actions_1: each episode's arrays, with their stored names.
+
+    Numbers may as well count cameras, joints or robots. They count episodes only if the actions have them,
+    and no array without one has a row for each step. Arrays without one belong to every episode.
+    """
+    episodes: dict[int, dict[str, str]] = defaultdict(dict)
+    for name in shapes:
+        if match := next(filter(None, (pattern.fullmatch(name) for pattern in _NUMBERED)), None):
+            episodes[int(match[2])]["/".join(filter(None, (match[1], match[3]))) or name] = name
+    numbered = {stored for names in episodes.values() for stored in names.values()}
+    steps = [
+        shapes[stored][:1] for names in episodes.values() for name, stored in names.items() if is_action(name)
+    ]
+    shared = {name: name for name in shapes if name not in numbered}
+    is_timed = len(set(steps)) == 1 and any(shapes[name][:1] == steps[0] for name in shared)
+    has_tables = any(len(shapes[name]) > 1 for name in numbered)
+    if not (steps and has_tables) or is_timed or any(map(is_action, shared)) or numbered & set(wanted):
+        return {}
+    return {number: shared | episodes[number] for number in sorted(episodes)}
+
+
+def cut_by(markers: Collection[str]) -> str:
+    return f"cut where {listed(markers)} says; --npz-layout whole leaves files uncut"
 
 
 def is_marker(name: str) -> bool:

@@ -9,11 +9,12 @@ import numpy as np
 
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.fields import Field, Frame, check_frame, fields_of
+from playshards.shard_tools.format.conventions import sentence_names
 from playshards.shard_tools.format.manifest import checksum_of
 from playshards.shard_tools.sources.browser import NumberedFiles
 from playshards.shard_tools.sources.episode_list import Episode, OpenFiles
 from playshards.shard_tools.sources.npz.arrays import open_arrays
-from playshards.shard_tools.sources.npz.episode_file import SENTENCE_NAME, Findings
+from playshards.shard_tools.sources.npz.episode_file import Findings
 from playshards.shard_tools.sources.npz.frame_files import FILE_BYTES
 from playshards.shard_tools.sources.npz.npy_format import array_members, load_npz
 from playshards.shard_tools.sources.source import Source
@@ -49,15 +50,21 @@ def inspect(source: Source, folder: str, files: NumberedFiles, values: Mapping[s
         raise ShardError(f"{where} lacks or repeats steps between {before.name} and {after.name}")
     with open_arrays(tree, list(files.take(np.array([0])))) as arrays:
         texts = [name for name, h in arrays.headers.items() if h.dtype.kind == "U" and not h.shape]
-        texts = [name for name in texts if SENTENCE_NAME.fullmatch(name)][:1]
+        texts = sentence_names(texts, source.sentences)[:1]
         sentence = "".join(arrays.whole(name).item() for name in texts)
         fields = fields_of({name: arrays.whole(name) for name in arrays.shapes}, arrays.where)
     episode = Episode(
-        where, len(files.rows), fields, FileSteps(tree, files, frozenset(arrays.headers)), sentence, values
+        where,
+        len(files.rows),
+        fields,
+        FileSteps(tree, files, frozenset(arrays.headers)),
+        sentence,
+        values,
+        "".join(texts),
     )
     return Findings(
         [episode],
         set(arrays.shapes),
         arrays.headers.keys() - {*arrays.shapes, *texts},
-        ["each folder was read as an episode with a file per step, of which the first gives any sentence"],
+        cut="one for each folder, with a file per step, of which the first gives any sentence",
     )

@@ -9,7 +9,7 @@ import numpy as np
 
 from playshards.shard_tools.errors import ShardError, listed
 from playshards.shard_tools.fields import Field, check_fields
-from playshards.shard_tools.format.field_roles import ACTION_NAMES
+from playshards.shard_tools.format.conventions import base_name, is_action
 from playshards.shard_tools.sources.npz import resets
 from playshards.shard_tools.sources.npz.arrays import Arrays
 
@@ -18,7 +18,9 @@ _PER_STEP_NAME = re.compile(r"(next_)?(obs|observation|state|rew|reward|discount
 
 
 class NotAnEpisodeError(ShardError):
-    """The file is sound, but its arrays share no time axis."""
+    """The file is sound, but its arrays share no time axis. `tables` are those of several axes."""
+
+    tables: Collection[str] = ()
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Timeline:
     fields: list[Field]
     others: list[str]  # the arrays that do not run through time
     notes: list[str]
+    markers: list[str]
 
 
 def timeline(arrays: Arrays, wanted: Collection[str], *, follow_marks: bool) -> Timeline:
@@ -36,7 +39,7 @@ def timeline(arrays: Arrays, wanted: Collection[str], *, follow_marks: bool) -> 
     chosen = {name: count for name, count in counts.items() if name in wanted} or counts
     if not any(math.prod(shapes[name]) for name in chosen):
         raise NotAnEpisodeError(f"{where} has no arrays with a time axis")
-    actions = [counts[name] for name in counts if resets.base_name(name) in ACTION_NAMES]
+    actions = [counts[name] for name in counts if is_action(name)]
     longest = max(counts.values())
     steps = actions[0] if actions else longest - (longest - 1 in counts.values())
     starts, markers = resets.episode_starts(shapes if follow_marks else {}, arrays.whole, steps, where)
@@ -52,13 +55,12 @@ def timeline(arrays: Arrays, wanted: Collection[str], *, follow_marks: bool) -> 
         if name in markers or counts[name] == episodes > 1:
             return True
         small = math.prod(shapes[name]) <= _SMALL or "goal" in name
-        return sure and small and not _PER_STEP_NAME.fullmatch(resets.base_name(name))
+        return sure and small and not _PER_STEP_NAME.fullmatch(base_name(name))
 
     timed = {name: count for name, count in chosen.items() if not is_value(name)}
     notes, extra = [], int(bool(markers) and steps + episodes in timed.values())
     if markers:
         fitting = {steps: extra, steps + 1: extra, steps + episodes: 0}
-        notes.append(f"episodes were cut where {listed(markers)} says; --npz-layout whole leaves files uncut")
         if over := [name for name in timed if timed[name] == steps + 1]:
             notes.append(f"not carried over: the row after the last episode in {listed(over)}")
     else:
@@ -66,9 +68,11 @@ def timeline(arrays: Arrays, wanted: Collection[str], *, follow_marks: bool) -> 
         fitting = {steps: 0, steps - 1: 1}
     if not fitting.keys() >= set(timed.values()):
         found = listed(f"{name} {count}" for name, count in timed.items())
-        raise NotAnEpisodeError(
+        error = NotAnEpisodeError(
             f"{where} has arrays of different lengths ({found}); choose among them with --fields"
         )
+        error.tables = [name for name in timed if len(shapes[name]) > 1]
+        raise error
     # A lone number is repeated for each frame, but in a stack it is a value of its episode.
     lone = [name for name in shapes if name not in counts and arrays.stack_row is None]
     if arrays.stack_row is not None and (untimed := [name for name in wanted if name not in timed]):
@@ -82,7 +86,7 @@ def timeline(arrays: Arrays, wanted: Collection[str], *, follow_marks: bool) -> 
         notes.append("the rows beyond each episode's length are taken for padding, and not carried over")
         starts, steps = starts[starts < length], length
     return Timeline(
-        [0, *starts.tolist(), steps], extra, fields, [n for n in others if n not in markers], notes
+        [0, *starts.tolist(), steps], extra, fields, [n for n in others if n not in markers], notes, markers
     )
 
 

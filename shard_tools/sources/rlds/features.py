@@ -1,6 +1,7 @@
 """The features that features.json declares, and turning a record's flat lists back into their values."""
 
 import math
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ class Feature:
     kind: str  # "numbers", "bytes", "zlib", "image", "text", or "other" for one that cannot be read
     dtype: str = ""
     shape: tuple[int, ...] = ()  # of one step; -1 where it is not declared
+    optional: bool = False  # a record may lack it
 
     @property
     def in_steps(self) -> bool:
@@ -29,6 +31,10 @@ class Feature:
     @property
     def name(self) -> str:
         return self.path.removeprefix(STEPS)
+
+    @property
+    def may_vary(self) -> bool:
+        return self.optional or (-1 in self.shape and self.kind != "image")
 
     def values(self, example: Example, where: str) -> tuple[int, Callable[[int], Any]]:
         """How many values a record has, and a function that reads one of them."""
@@ -74,10 +80,18 @@ def _leaves(node: dict[str, Any], path: str, lengths: tuple[int, ...]) -> Iterat
         for name, child in node["featuresDict"].get("features", {}).items():
             yield from _leaves(child, f"{path}/{name}" if path else name, lengths)
     elif "sequence" in node:
-        inner = lengths if f"{path}/" == STEPS else (*lengths, int(node["sequence"].get("length", -1)))
+        inner = (
+            lengths if f"{path}/" == STEPS else (*lengths, _size(node["sequence"].get("length", -1), path))
+        )
         yield from _leaves(node["sequence"]["feature"], path, inner)
     else:
         yield _leaf(node, path, lengths)
+
+
+def _size(entry: Any, path: str) -> int:
+    if not re.fullmatch(r"-1|\d+", str(entry)):
+        raise ValueError(f"{path} has the size {entry!r}, which is no whole number")
+    return int(entry)
 
 
 def _leaf(node: dict[str, Any], path: str, lengths: tuple[int, ...]) -> Feature:
@@ -88,15 +102,15 @@ def _leaf(node: dict[str, Any], path: str, lengths: tuple[int, ...]) -> Feature:
     in_steps = path.startswith(STEPS)
     if not (declared := node.get("tensor") or node.get("image")) or len(lengths) > (0 if in_steps else 1):
         return Feature(path, "other")
-    shape = (*lengths, *map(int, declared.get("shape", {}).get("dimensions", ())))
-    dtype = declared["dtype"]
+    shape = (*lengths, *(_size(size, path) for size in declared.get("shape", {}).get("dimensions", ())))
+    dtype, optional = declared["dtype"], bool(declared.get("optional"))
     kind = "image" if "image" in node else declared.get("encoding", "none").lower().replace("none", "numbers")
     if dtype == "string":
-        return Feature(path, "other" if shape and in_steps and shape != (1,) else "text", shape=shape)
+        return Feature(path, "other" if shape and in_steps and shape != (1,) else "text", "", shape, optional)
     if kind == "numbers":
         readable = math.prod(shape) != 0 and shape.count(-1) <= (0 if in_steps else 1)
     else:
         readable = not lengths and (kind == "image" or (kind in ("bytes", "zlib") and shape.count(-1) <= 1))
     if not readable or dtype not in np.sctypeDict:
         return Feature(path, "other")
-    return Feature(path, kind, dtype, shape)
+    return Feature(path, kind, dtype, shape, optional)

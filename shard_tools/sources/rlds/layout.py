@@ -50,23 +50,32 @@ def find_splits(source: Source) -> list[SourceSplit]:
     absent = [name for name in promised if name not in present]
     gaps = [f"the split {name} is not carried over: the source has none of its files" for name in absent]
     known = {INFO, FEATURES, *(name for files in present.values() for name in files)}
-    splits = []
-    for name, files in present.items():
-        reader = EpisodeReader(browser.tree, features, source.wanted, where)
-        episodes, bad = _episodes(browser, root, files, reader)
-        split = split_of(
-            episodes,
+    reader = EpisodeReader(source, features, where)
+    found = {name: _episodes(browser, root, files, reader) for name, files in present.items()}
+    if reader.not_carried:
+        gaps.append(f"not carried over: {listed(sorted(reader.not_carried))}")
+    if reader.varying:
+        gaps.append(
+            f"not carried over, being absent at times or of varying shape: {listed(sorted(reader.varying))}"
+        )
+    splits = (
+        split_of(
+            reader.without_varying(episodes),
             name=name,
             subfolder=check_name(name, browser.tree.where(root + INFO)),
             where=where,
             wanted=None,
+            resized=source.resized,
             in_order=True,
             bad_episodes=bad,
             not_carried=browser[root].files.keys() - known,
+            notes=[f"{value} is optional, and some episodes lack it" for value in sorted(reader.absent)],
+            cut="one for each record",
+            last_action_is_valid=False,
         )
-        unread = [f"not carried over: {listed(sorted(reader.not_carried))}"] if reader.not_carried else []
-        splits.append(replace(split, other_fields=reader.other_fields, gaps=gaps + unread))
-    return splits
+        for name, (episodes, bad) in found.items()
+    )
+    return [replace(split, other_fields=reader.other_fields, gaps=gaps) for split in splits]
 
 
 def _is_lone_file(source: Source) -> bool:
@@ -83,15 +92,15 @@ def _is_dataset(browser: Browser, folder: str) -> bool:
 def _parsed(browser: Browser, name: str, parse: Callable[[Any], T]) -> T:
     where = browser.tree.where(name)
     content = bytes(browser.tree.read(needed_file(browser, name), limits.MANIFEST_BYTES))
-    try:
-        with reading(where):
+    with reading(where):
+        try:
             return parse(json.loads(content))
-    except (LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise ShardError(f"{where} is not as TensorFlow Datasets writes it: {error!r}") from None
+        except (TypeError, AttributeError, IndexError):
+            raise ValueError("an entry is not of the type that TensorFlow Datasets writes") from None
 
 
 def _files_by_split(info: dict[str, Any]) -> dict[str, dict[str, int]]:
-    """Each split's files, with the number of episodes in each."""
+    """Each split's files, with the number of episodes in each, or -1 where that entry is no number."""
     if (kind := info.get("fileFormat", "tfrecord")) != "tfrecord":
         raise ValueError(f"its episodes are in {kind} files, and only TFRecord files are supported")
     splits: dict[str, dict[str, int]] = {}
@@ -109,7 +118,7 @@ def _files_by_split(info: dict[str, Any]) -> dict[str, dict[str, int]]:
                 NUM_SHARDS=f"{len(counts):05d}",
                 SHARD_X_OF_Y=f"{number:05d}-of-{len(counts):05d}",
             )
-            files[name] = int(count)
+            files[name] = int(count) if str(count).isdecimal() else -1
     return splits
 
 
@@ -131,11 +140,11 @@ def _episodes(
                     except ShardError as error:
                         bad.append(str(error))
                     found += 1
-            if found != count:
+            if count not in (found, -1):
                 raise ShardError(f"{where} has {counted(found, 'episode')}, but {INFO} lists {count:,}")
         except ShardError as error:
             start, last = first + found, first + count - 1
             lost = f"episodes {start}-{last}" if start < last else f"episode {start}"
             bad.append(f"{lost}: {error}" if found < count else str(error))
-        first += count
+        first += max(count, found)
     return episodes, bad
