@@ -21,7 +21,7 @@ def describe(split: Split) -> dict[str, Any]:
             "shape": list(field.shape),
             "codec": field.describe_codec(),
             "lossy": field.lossy,
-            "bytes": int(split.reader(name).index.sizes.sum()),
+            "bytes": int(split.reader(name).index.total_bytes),
         }
         for name, field in split.fields.items()
     }

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 
@@ -18,12 +18,14 @@ ObsSpace = dict[str, list[str]]
 def obs_space_of(manifest: Manifest, *, warn: bool = True) -> ObsSpace:
     """What a dataset's windows hold unless the user gives an `obs_space`."""
     fields, choices = {field.name: field for field in manifest.fields}, manifest.choices
-    space, today = default_obs_space(fields, choices.get("edition", 1)), default_obs_space(fields)
+    declared = manifest.metadata.get("depth")  # by LeRobot, for its videos of depth
+    depths = [n for n, f in fields.items() if "depth" in n or (f.codec == "video" and n in (declared or ()))]
+    space, today = (default_obs_space(fields, e, depths) for e in (choices.get("edition", 1), EDITION))
     for flag, group in (("cameras", "rgb_obs"), ("state", "state_obs"), ("action", "actions")):
         if flag in choices:
             named = {group: list(choices[flag])}
             if flag == "cameras":
-                depth = [name for name in choices[flag] if "depth" in name]
+                depth = [name for name in choices[flag] if name in depths]
                 named = {group: [name for name in choices[flag] if name not in depth], "depth_obs": depth}
             space, today = space | named, today | named
     if warn and (unfit := [name for group in space for name in space[group] if name not in today[group]]):
@@ -35,10 +37,13 @@ def obs_space_of(manifest: Manifest, *, warn: bool = True) -> ObsSpace:
     return space
 
 
-def default_obs_space(fields: Mapping[str, Field], edition: int = EDITION) -> ObsSpace:
+def default_obs_space(
+    fields: Mapping[str, Field], edition: int = EDITION, depths: Collection[str] = ()
+) -> ObsSpace:
     """The fields that the conventions choose."""
     inputs = [f for name, f in fields.items() if edition < 2 or not conventions.NO_INPUT.search(name)]
     images = [field for field in inputs if len(field.shape) in (2, 3)]
+    depth = [field.name for field in images if "depth" in field.name or field.name in depths]
     state = _state([f for f in inputs if edition < 2 or not conventions.COMMAND.search(f.name)])
     parts = [name for name in fields if re.match(r"actions?[/.]", name)]
     # Of several parts, none is the whole action.
@@ -47,8 +52,8 @@ def default_obs_space(fields: Mapping[str, Field], edition: int = EDITION) -> Ob
         state = state or _first_row(conventions.LAST_STATES, fields)
         actions = actions or _first_row(conventions.LAST_ACTIONS, fields)
     return {
-        "rgb_obs": [field.name for field in images if "depth" not in field.name and _is_camera(field)],
-        "depth_obs": [field.name for field in images if "depth" in field.name],
+        "rgb_obs": [field.name for field in images if field.name not in depth and _is_camera(field)],
+        "depth_obs": depth,
         "state_obs": state,
         "actions": actions,
     }

@@ -18,7 +18,7 @@ MANIFEST = "manifest.json"
 WORK_FOLDER = "unfinished"
 PLAN_FILE = f"{WORK_FOLDER}/plan.json"
 FORMAT = "playshards"
-VERSION = 2  # the newest that is read; a dataset gets the oldest that can hold it
+VERSION = 3  # the newest that is read; a dataset gets the oldest that can hold it
 SPLITS = ("training", "validation")
 _OPTIONAL = ("streams", "episode_values", "metadata", "choices", "extras", "retired", "journal")
 SHARD_NAME = re.compile(r"shard-\d{6,}\.tar")
@@ -97,6 +97,8 @@ class Manifest:
 
     @property
     def version(self) -> int:
+        if any(stream.keys() & {"pixels", "turns"} for stream in self.streams.values()):
+            return 3
         plain = all(each.codec == LOSSLESS and not each.lossy for each in self.fields)
         return 1 if plain and not (self.field_shards or self.journal) else 2
 

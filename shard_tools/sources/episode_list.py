@@ -67,6 +67,9 @@ class Steps(Protocol):
         """A JSON value that is cheap to get, and changes when the episode's files do."""
 
 
+Reader = tuple[str, Steps, Sequence[Field]]  # where an episode is, and the fields as it has them
+
+
 @dataclass(frozen=True)
 class Episode:
     where: str  # names it in messages, and gives its place in the natural order
@@ -138,7 +141,7 @@ def split_of(
         subfolder,
         where,
         spans,
-        EpisodeFrames(fields, readers, spans, spans),
+        EpisodeFrames(fields, readers, spans, spans, tuple(resized)),
         bad_files=bad,
         annotations=annotations_of([episode.sentence for episode in found], spans, where),
         episode_values={key: [plain(episode.values.get(key)) for episode in found] for key in keys},
@@ -230,9 +233,10 @@ class EpisodeFrames:
     """The `FrameSource` of a list of episodes."""
 
     fields: list[Field]
-    readers: list[tuple[str, Steps, Sequence[Field]]]  # with the fields as each episode has them
+    readers: list[Reader]
     episodes: np.ndarray
     needed: np.ndarray
+    resized: Collection[str]
 
     def part(self, clips: np.ndarray) -> "EpisodeFrames":
         needed = ranges.union(clips)
@@ -246,7 +250,7 @@ class EpisodeFrames:
                 for first, last in ranges.intersect(episode[None], self.needed).tolist():
                     frame_id = first
                     try:
-                        for frame in _checked_frames(*reader, episode, first, last, files):
+                        for frame in self._checked(reader, episode, first, last, files):
                             yield frame_id, frame
                             frame_id += 1
                     except ShardError as error:
@@ -257,22 +261,19 @@ class EpisodeFrames:
     def stamp(self) -> int:
         return checksum_of([steps.stamp() for _, steps, _ in self.readers])
 
-
-def _checked_frames(
-    where: str,
-    steps: Steps,
-    fields: Sequence[Field],
-    episode: np.ndarray,
-    first: int,
-    last: int,
-    files: OpenFiles,
-) -> Iterator[Frame]:
-    begin, end = episode.tolist()
-    at_the_end = [f for f in fields if not f.short]
-    with reading(where):
-        frames = iter(steps.read(fields, first - begin, last - begin + 1, files))
-        for frame_id in range(first, last + 1):
-            if (frame := next(frames, None)) is None:
-                raise ShardError(f"{where} ends after {frame_id - begin} of its {end - begin + 1} steps")
-            check_frame(frame, at_the_end if frame_id == end else fields, where)
-            yield frame
+    def _checked(
+        self, reader: Reader, episode: np.ndarray, first: int, last: int, files: OpenFiles
+    ) -> Iterator[Frame]:
+        (where, steps, fields), (begin, end) = reader, episode.tolist()
+        with reading(where):
+            frames = iter(steps.read(fields, first - begin, last - begin + 1, files))
+            for frame_id in range(first, last + 1):
+                if (frame := next(frames, None)) is None:
+                    raise ShardError(f"{where} ends after {frame_id - begin} of its {end - begin + 1} steps")
+                expected = [f for f in fields if not f.short or frame_id < end]
+                for place, own in enumerate(expected if self.resized else ()):
+                    if own.name in self.resized and own.name in frame:
+                        sized = replace(own, shape=frame[own.name].shape)
+                        expected[place] = sized if _differs_in_size_at_most(own, sized) else own
+                check_frame(frame, expected, where)
+                yield frame

@@ -8,7 +8,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from playshards import ShardError, WindowDataset, convert, verify
+from playshards import ShardError, Split, WindowDataset, convert, verify
 from playshards.shard_tools.sources.table import find_splits
 from tests import datasets
 from tests.shard_tools.test_hdf5 import assert_holds, camera, notes, sentences

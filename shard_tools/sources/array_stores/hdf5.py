@@ -108,7 +108,7 @@ def _strays(groups: Sequence[Group]) -> set[Hdf5File]:
         series = re.sub(r"\d+", "0", group.file.member.name)
         return {series, *(name for name, array in group.arrays.items() if len(array.shape) > 1)}
 
-    acting = (group for group in groups if is_action(group.counted_from) and len(signs(group)) > 1)
+    acting = (group for group in groups if is_action(name := group.counted_from) and name in signs(group))
     usual = {sign for group in acting for sign in signs(group)}
     return {group.file for group in groups if usual and not group.path and not signs(group) & usual}
 

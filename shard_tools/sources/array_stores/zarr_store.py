@@ -212,4 +212,6 @@ def _rows(store: ZarrStore, field: Field, uses_imagecodecs: bool) -> Iterator[Ro
 
 
 def _picture(tree: Tree, member: Member, shape: tuple[int, ...]) -> StoredImage:
-    return StoredImage(bytes(tree.read(member, limits.FRAME_BYTES)), tree.where(member.name), shape[-1])
+    return StoredImage(
+        bytes(tree.read(member, limits.FRAME_BYTES)), tree.where(member.name), shape[-1], upright=False
+    )

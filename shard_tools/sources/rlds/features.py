@@ -57,9 +57,11 @@ class Feature:
         if self.kind == "text":
             return data.decode(errors="backslashreplace")
         if self.kind == "image" and self.dtype == "float32":  # a PNG whose four channels are a float's bytes
-            return np.ascontiguousarray(StoredImage(data, where, channels=4)).view("<f4")
+            return np.ascontiguousarray(StoredImage(data, where, channels=4, upright=False)).view("<f4")
         if self.kind == "image":
-            return StoredImage(data, where, channels=self.shape[-1] if self.shape[-1] > 0 else None)
+            return StoredImage(
+                data, where, channels=self.shape[-1] if self.shape[-1] > 0 else None, upright=False
+            )
         if self.kind == "zlib":
             try:
                 data = zlib.decompressobj().decompress(data, limits.FRAME_BYTES)
