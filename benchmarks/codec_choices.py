@@ -23,11 +23,8 @@ SETTINGS = {
 }
 
 
-def measure(frames: np.ndarray, setting: str, chunk: int, planes: bool = False) -> str:
-    """With `planes`, the first bytes of all values come first, then the second bytes, and so on."""
+def measure(frames: np.ndarray, setting: str, chunk: int) -> str:
     groups = [frames[begin : begin + chunk] for begin in range(0, len(frames), chunk)]
-    if planes:
-        groups = [np.ascontiguousarray(group.view("u1").reshape(-1, frames.itemsize).T) for group in groups]
     compress = zstandard.ZstdCompressor(compression_params=SETTINGS[setting]).compress
     began = time.perf_counter()
     chunks = [compress(group.data) for group in groups]
@@ -42,21 +39,15 @@ def measure(frames: np.ndarray, setting: str, chunk: int, planes: bool = False) 
     decompressor, out = zstandard.ZstdDecompressor(), np.empty_like(groups[0])
     decoding = measuring.medians({"": decode}, 5)[""]
     figures = np.array([sum(map(len, chunks)) / 1e3, encoding * 1e6, decoding * 1e6]) / len(frames)
-    return (
-        f"| {setting}{', byte planes' * planes} | {chunk} | " + " | ".join(f"{x:.1f}" for x in figures) + " |"
-    )
+    return f"| {setting} | {chunk} | " + " | ".join(f"{x:.1f}" for x in figures) + " |"
 
 
 @click.command(help=__doc__)
 @measuring.data_option
-@click.option("--loose", is_flag=True, help="DATA is a folder of single frames with no ranges file.")
-def main(data: Path, loose: bool) -> None:
-    if loose:
-        frames = [np.load(path) for path in sorted(data.glob("*.npz"))[:384]]
-    else:
-        split = find_splits(data)[0]
-        found = islice(split.frames.part(split.episodes[:1]).frames(), 384)
-        frames = [frame for _, frame in found if not isinstance(frame, Exception)]
+def main(data: Path) -> None:
+    split = find_splits(data)[0]
+    found = islice(split.frames.part(split.episodes[:1]).frames(), 384)
+    frames = [frame for _, frame in found if not isinstance(frame, Exception)]
     for field in (name for name in frames[0] if len(frames[0][name].shape) > 1):
         stacked = np.stack([frame[field] for frame in frames])
         click.echo(f"\n{field}, {stacked[0].nbytes / 1e3:.0f} kB raw\n")
@@ -65,8 +56,6 @@ def main(data: Path, loose: bool) -> None:
             click.echo(measure(stacked, setting, 8))
         for chunk in (1, 4, 16):
             click.echo(measure(stacked, next(iter(SETTINGS)), chunk))
-        if stacked.itemsize > 1:
-            click.echo(measure(stacked, "level 3 (small)", 8, planes=True))
 
 
 if __name__ == "__main__":

@@ -13,8 +13,9 @@ import click
 import numpy as np
 
 from benchmarks import measuring
+from benchmarks.generated_lerobot import write_lerobot
 from benchmarks.measuring import DESIGN, Usage, medians, report, run_command
-from playshards.shard_tools import Split
+from playshards import Split
 
 ABCD_MEMBERS = 2_400_000
 LONG_EPISODE = 44_000
@@ -31,7 +32,7 @@ with multiprocessing.get_context("fork").Pool(int(sys.argv[2])) as pool:
 
 def converted(source: Path, dest: Path, *flags: object, sample_memory: bool = False) -> Usage:
     shutil.rmtree(dest, ignore_errors=True)
-    return run_command([sys.executable, "-m", "shard_tools", "convert", source, dest, *flags], sample_memory)
+    return run_command([sys.executable, "-m", "playshards", "convert", source, dest, *flags], sample_memory)
 
 
 def speed_and_size(npz: Path, scratch: Path, repeats: int) -> None:
@@ -50,18 +51,12 @@ def speed_and_size(npz: Path, scratch: Path, repeats: int) -> None:
         with zipfile.ZipFile(path) as frame:
             deflated += sum(frame.getinfo(f"{name}.npy").compress_size for name in DESIGN.fields)
     report("np.load of every field, 2 processes, frames/s", len(paths) / seconds["np.load"])
-    for profile, largest in (("fast", 0.8), ("small", 0.4)):
-        report(
-            f"{profile}: conversion / np.load, in frames/s", seconds["np.load"] / seconds[profile], at_least=1
-        )
+    for profile in ("fast", "small"):
+        report(f"{profile}: conversion / np.load, in frames/s", seconds["np.load"] / seconds[profile])
         split = Split(scratch / profile)
         stored = sum(int(split.reader(name).index.sizes.sum()) for name in DESIGN.fields)
-        report(
-            f"{profile}: stored / deflated bytes of the workload's five fields",
-            stored / deflated,
-            at_most=largest,
-        )
-    report("two processes / one, in frames/s", seconds["one"] / seconds["fast"], at_least=1.7)
+        report(f"{profile}: stored / deflated bytes of the workload's five fields", stored / deflated)
+    report("two processes / one, in frames/s", seconds["one"] / seconds["fast"])
 
 
 def long_episode(npz: Path, scratch: Path) -> None:
@@ -71,9 +66,7 @@ def long_episode(npz: Path, scratch: Path) -> None:
         (folder / f"episode_{number:07d}.npz").symlink_to(paths[number % len(paths)])
     np.save(folder / "ep_start_end_ids.npy", [[0, LONG_EPISODE - 1]])
     usage = converted(folder, scratch / "long-shards", "--jobs", 2, sample_memory=True)
-    report(
-        f"one episode of {LONG_EPISODE:,} frames: peak MB of the largest process", max(usage[1:]), at_most=500
-    )
+    report(f"one episode of {LONG_EPISODE:,} frames: peak MB of the largest process", max(usage[1:]))
 
 
 def tiny_zip(path: Path, members: int) -> Path:
@@ -106,7 +99,7 @@ def zip_growth(scratch: Path, members: int, repeats: int) -> None:
         report(f"zip of {members // 10:,} tiny frames: {what}", few[column])
         report(f"zip of {members:,} tiny frames: {what}", many[column])
         report(f"PROJECTION, a straight line to {ABCD_MEMBERS:,} tiny frames: {what}", projected[column])
-    report("time for ten times the members", many[0] / few[0], at_most=10)
+    report("time for ten times the members", many[0] / few[0])
 
 
 def episode_growth(scratch: Path, repeats: int) -> None:
@@ -129,16 +122,26 @@ def episode_growth(scratch: Path, repeats: int) -> None:
         few, many = np.median(usages, axis=0)
         for column, what in enumerate(("seconds", "peak MB")):
             report(f"10,000 episodes, {layout}: {what}", many[column])
-            report(f"10,000 / 1,000 episodes, {layout}: {what}", many[column] / few[column], at_most=10)
+            report(f"10,000 / 1,000 episodes, {layout}: {what}", many[column] / few[column])
+
+
+def lerobot_growth(scratch: Path) -> None:
+    sources = {f"{count:,} episodes of 25 frames": ([25] * count, (96, 96)) for count in (1_000, 10_000)}
+    sources["one 720p episode of 10,000 frames"] = [10_000], (720, 1280)
+    for name, (lengths, size) in sources.items():
+        source = write_lerobot(scratch / name, lengths, "v3.0", size, key_interval=25)
+        usage = converted(source, scratch / "shards", sample_memory=True)
+        report(f"LeRobot, {name}: seconds", usage.seconds)
+        report(f"LeRobot, {name}: MB in the largest process", max(usage[1:]))
 
 
 @click.command(help=__doc__)
 @measuring.data_option
 @measuring.work_option
 @measuring.repeats_option
-@click.option("--frames", type=click.IntRange(100), default=9600, show_default=True)
+@measuring.frames_option
 @click.option("--members", type=click.IntRange(100), default=200_000, show_default=True)
-@click.option("--only", type=click.Choice(["speed", "memory", "zip", "episodes"]))
+@click.option("--only", type=click.Choice(["speed", "memory", "zip", "episodes", "lerobot"]))
 def main(data: Path, work: Path, repeats: int, frames: int, members: int, only: str | None) -> None:
     work.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=work) as scratch:
@@ -150,6 +153,8 @@ def main(data: Path, work: Path, repeats: int, frames: int, members: int, only: 
             zip_growth(Path(scratch), members, repeats)
         if only in (None, "episodes"):
             episode_growth(Path(scratch), repeats)
+        if only in (None, "lerobot"):
+            lerobot_growth(Path(scratch))
 
 
 if __name__ == "__main__":

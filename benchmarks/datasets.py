@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from playshards.shard_tools import ShardError
+from playshards import ShardError
 from playshards.shard_tools.format.annotations import SENTENCES_FILE, Annotations
 from playshards.shard_tools.format.calvin_names import RANGES_FILE, SCENES_FILE
 from playshards.shard_tools.format.manifest import checksum_of

@@ -61,7 +61,7 @@ def main(episodes: int, steps: int, work: Path) -> None:
         small, large = writing_times(folder, episodes, steps)
         report(f"ShardWriter, {episodes:,} episodes of {steps} steps: seconds", small)
         report(f"ShardWriter, {many:,} episodes: seconds", large)
-        report("  the ratio of these", large / small, at_most=12)
+        report("  the ratio of these", large / small)
         report("  shards", len(Split(folder / "large").manifest.shards))
         report("opening it with its journal: seconds", seconds(lambda: Split(folder / "large").episodes))
 

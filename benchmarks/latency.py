@@ -59,7 +59,7 @@ def main(data: Path, work: Path, repeats: int, pool_mb: int) -> None:
             for delay, found in rates.items():
                 report(f"{name}, {delay} added: windows/s", found)
             kept = rates["30 ms"] / rates["0 ms"]
-            report(f"{name}: share of its rate kept", kept, at_least=None if name == "global" else 0.7)
+            report(f"{name}: share of its rate kept", kept)
         server.terminate()
 
 

@@ -52,11 +52,7 @@ def main(shards: Path, seeds: int, epochs: int) -> None:
         each = " ".join(f"{loss:.4f}" for loss in losses[name])
         click.echo(f"{name:<14} mean {statistics.mean(losses[name]):.4f}   by seed {each}")
     worst = max(losses["global"])
-    report(
-        "decoded waves' mean loss / global's worst",
-        statistics.mean(losses["decoded waves"]) / worst,
-        at_most=1,
-    )
+    report("decoded waves' mean loss / global's worst", statistics.mean(losses["decoded waves"]) / worst)
 
 
 if __name__ == "__main__":

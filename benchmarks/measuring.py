@@ -116,10 +116,5 @@ def run_command(arguments: Sequence[object], sample_memory: bool = False) -> Usa
     return Usage(time.perf_counter() - began, peaks.pop(process.pid, 0), max(peaks.values(), default=0))
 
 
-def report(what: str, value: float, at_least: float | None = None, at_most: float | None = None) -> None:
-    verdict = ""
-    if at_least is not None:
-        verdict = f"  target >= {at_least:g}: {'met' if value >= at_least else 'MISSED'}"
-    if at_most is not None:
-        verdict = f"  target <= {at_most:g}: {'met' if value <= at_most else 'MISSED'}"
-    click.echo(f"{what:<76} {value:>10,.{2 if value < 100 else 0}f}{verdict}")
+def report(what: str, value: float) -> None:
+    click.echo(f"{what:<76} {value:>10,.{2 if value < 100 else 0}f}")

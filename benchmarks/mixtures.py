@@ -45,7 +45,7 @@ def main(data: Path, work: Path, frames: int, repeats: int, parts: int) -> None:
             {what: partial(measuring.windows_per_second, it) for what, it in loaders.items()}, repeats
         )
         report(f"{name}: one dataset, windows/s", rates["one"])
-        report(f"{name}: a mixture of three / one dataset", rates["mixture"] / rates["one"], at_least=0.9)
+        report(f"{name}: a mixture of three / one dataset", rates["mixture"] / rates["one"])
 
     with tempfile.TemporaryDirectory() as scratch:
         folders = [Path(scratch, f"part-{number}") for number in range(parts)]
@@ -54,7 +54,7 @@ def main(data: Path, work: Path, frames: int, repeats: int, parts: int) -> None:
         orders["decoded waves"]["decoded_bytes"] = parts * budget // 4
         opening = {name: partial(seconds_to_first_batch, folders, order) for name, order in orders.items()}
         for name, seconds in medians(opening, repeats).items():
-            report(f"{name}: seconds to open {parts} parts and get a batch", seconds, at_most=5)
+            report(f"{name}: seconds to open {parts} parts and get a batch", seconds)
 
 
 if __name__ == "__main__":

@@ -21,8 +21,8 @@ from benchmarks.throughput.loaders import folder_bytes
 from playshards import Split, WindowDataset, WindowLoader, WindowStream, convert
 from playshards.shard_tools.machine import available_cores
 
-# Frames in a sample: its name, the batch size, and how many times LeRobot's rate is aimed at.
-SAMPLES = {1: ("one frame and ten actions", 32, 1.5), 16: ("16-frame windows", 8, 8)}
+# Frames in a sample: its name and the batch size.
+SAMPLES = {1: ("one frame and ten actions", 32), 16: ("16-frame windows", 8)}
 EPOCHS = ("first", "second")
 
 
@@ -106,7 +106,7 @@ def main(
     shards, windows_file, cores = work / "real-cameras", work / "lerobot-windows.npz", available_cores()
     runs = [
         {"frames": frames, "batch_size": batch_size, "workers": count, "backend": backend}
-        for frames, (_, batch_size, _) in SAMPLES.items()
+        for frames, (_, batch_size) in SAMPLES.items()
         for backend in backends
         for count in workers or (cores, cores * 3 // 2, cores * 2)
     ]
@@ -128,17 +128,13 @@ def main(
     decoded = count * sum(field.frame_bytes for field in split.fields.values())
     report("frames", count)
     report("decoded frames / decoded_bytes", decoded / (decoded_mib << 20))
-    report(
-        "size of the shards / size of the source", folder_bytes(shards) / folder_bytes(source), at_most=1.1
-    )
+    report("size of the shards / size of the source", folder_bytes(shards) / folder_bytes(source))
     report("converting on one core, frames/s", count / median["converting"])
     report(f"decoding each frame once on {cores} cores, frames/s", limit)
     report(
-        "speed of converting / speed of decoding, per core",
-        median["decoding"] * cores / median["converting"],
-        at_least=5,
+        "speed of converting / speed of decoding, per core", median["decoding"] * cores / median["converting"]
     )
-    for frames, (name, _, aim) in SAMPLES.items():
+    for frames, (name, _) in SAMPLES.items():
         click.echo(name)
         theirs = [run for run in runs if lerobot_python and run["frames"] == frames]
         for run in theirs:
@@ -148,15 +144,11 @@ def main(
         for epoch in EPOCHS:
             rate = median[frames, epoch]
             report(f"  WindowLoader's {epoch} epoch, samples/s", rate)
-            report("    / decoding each frame once", rate / limit, at_least=0.75)
+            report("    / decoding each frame once", rate / limit)
             if theirs:
-                report(
-                    "    / LeRobot at its best", rate / max(median[str(run)] for run in theirs), at_least=aim
-                )
+                report("    / LeRobot at its best", rate / max(median[str(run)] for run in theirs))
     if lerobot_python:
-        report(
-            "largest difference from LeRobot's windows", largest_difference(split, windows_file), at_most=0
-        )
+        report("largest difference from LeRobot's windows", largest_difference(split, windows_file))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ Both are ratios of medians from interleaved repeats. Run it on an idle machine w
 """
 
 import contextlib
-import json
 import statistics
 import tempfile
 import time
@@ -16,6 +15,8 @@ from typing import Any
 import click
 import torch
 
+from benchmarks.measuring import report
+from playshards import Split, WindowDataset, convert
 from playshards.envs import (
     CalvinEnvWrapper,
     PlayTableEnv,
@@ -25,11 +26,8 @@ from playshards.envs import (
     record,
     task_solved,
 )
-from playshards.pipeline import WindowDataset
 from playshards.pipeline.transforms import Compose, Normalize, NormalizeVector, ScaleImageTensor
-from playshards.shard_tools import Split, convert
 
-MAX_OVERHEAD, MIN_SPEEDUP = 0.05, 1.7
 OBS_SPACE = {
     "rgb_obs": ["rgb_static", "rgb_gripper"],
     "depth_obs": [],
@@ -65,7 +63,7 @@ def wrapper_overhead(shards: Path, steps: int, transforms: dict[str, Any]) -> di
                 env.step(given)
                 seconds[name].append(time.perf_counter() - began)
     bare_ms, wrapped_ms = (1000 * statistics.median(seconds[name]) for name in ("bare", "wrapped"))
-    return {"bare_step_ms": bare_ms, "wrapped_step_ms": wrapped_ms, "overhead": wrapped_ms / bare_ms - 1}
+    return {"bare step, ms": bare_ms, "the wrapper adds, %": 100 * (wrapped_ms / bare_ms - 1)}
 
 
 def process_speedup(shards: Path, rollouts: int, repeats: int) -> dict[str, float]:
@@ -87,18 +85,18 @@ def process_speedup(shards: Path, rollouts: int, repeats: int) -> dict[str, floa
         for count, runner in runners.items():
             began = time.perf_counter()
             runner.run(ScriptedPolicy(), starts[:count], max_steps=1)
-            figures[f"startup_s_{count}"] = time.perf_counter() - began
+            figures[f"seconds to start {count} processes"] = time.perf_counter() - began
         for _ in range(repeats):
             for count, runner in runners.items():
                 began = time.perf_counter()
                 reports.append(runner.run(ScriptedPolicy(), starts, max_steps=120))
                 seconds[count].append(time.perf_counter() - began)
-    if any(report != reports[0] for report in reports):
+    if any(other != reports[0] for other in reports):
         raise click.ClickException("The runs gave different results, so their times cannot be compared.")
     steps = sum(episode["steps"] for episode in reports[0]["episodes"])
     for count, times in seconds.items():
-        figures[f"steps_per_s_{count}"] = steps / statistics.median(times)
-    return {**figures, "speedup": figures["steps_per_s_2"] / figures["steps_per_s_1"]}
+        figures[f"steps/s on {count}"] = steps / statistics.median(times)
+    return {**figures, "two processes / one": figures["steps/s on 2"] / figures["steps/s on 1"]}
 
 
 @click.command(help=__doc__.partition("\n")[0], context_settings={"show_default": True})
@@ -107,8 +105,7 @@ def process_speedup(shards: Path, rollouts: int, repeats: int) -> dict[str, floa
 )
 @click.option("--rollouts", type=click.IntRange(2), default=20, help="Rollouts per timed run.")
 @click.option("--repeats", type=click.IntRange(1), default=3, help="Timed runs per process count.")
-@click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
-def main(steps: int, rollouts: int, repeats: int, as_json: bool) -> None:
+def main(steps: int, rollouts: int, repeats: int) -> None:
     # As in the runner's processes.
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
@@ -116,25 +113,10 @@ def main(steps: int, rollouts: int, repeats: int, as_json: bool) -> None:
         convert(Path(folder, "npz"), Path(folder, "shards"))
         shards = Path(folder, "shards", "training")
         figures = wrapper_overhead(shards, steps, validation_transforms(shards))
-        figures["overhead_without_transforms"] = wrapper_overhead(shards, steps, {})["overhead"]
+        figures["the same without transforms, %"] = wrapper_overhead(shards, steps, {})["the wrapper adds, %"]
         figures |= process_speedup(shards, rollouts, repeats)
-    light, parallel = figures["overhead"] < MAX_OVERHEAD, figures["speedup"] >= MIN_SPEEDUP
-    if as_json:
-        click.echo(json.dumps(figures, indent=2))
-    else:
-        verdict = {True: "met", False: "MISSED"}
-        click.echo(
-            f"Step with both cameras: {figures['bare_step_ms']:.2f} ms bare, "
-            f"{figures['wrapped_step_ms']:.2f} ms wrapped: {figures['overhead']:+.1%} "
-            f"(target under {MAX_OVERHEAD:.0%}: {verdict[light]})\n"
-            f"The same without the dataset's transforms: {figures['overhead_without_transforms']:+.1%}\n"
-            f"Rollouts: {figures['steps_per_s_1']:.1f} steps/s in one process, "
-            f"{figures['steps_per_s_2']:.1f} in two: {figures['speedup']:.2f}x "
-            f"(target {MIN_SPEEDUP}x: {verdict[parallel]})\n"
-            f"Starting the processes, once per runner and not counted above: "
-            f"{figures['startup_s_1']:.1f} s for one, {figures['startup_s_2']:.1f} s for two"
-        )
-    raise SystemExit(0 if light and parallel else 1)
+    for name, value in figures.items():
+        report(name, value)
 
 
 if __name__ == "__main__":

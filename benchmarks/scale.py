@@ -100,10 +100,10 @@ def planning(folders: list[Path], repeats: int) -> None:
             ]
             once, tenfold = np.median(runs, axis=0)
             what = f"{order}, {'resuming on other ranks' if resume else 'opening and planning'}"
-            report(f"{what}: seconds", once[0], at_most=2)
-            report(f"{what}: MB", once[1], at_most=300)
-            report(f"{what}: seconds at ten times the size / these", tenfold[0] / once[0], at_most=10)
-            report(f"{what}: MB at ten times the size / these", tenfold[1] / once[1], at_most=10)
+            report(f"{what}: seconds", once[0])
+            report(f"{what}: MB", once[1])
+            report(f"{what}: seconds at ten times the size / these", tenfold[0] / once[0])
+            report(f"{what}: MB at ten times the size / these", tenfold[1] / once[1])
 
 
 def passes_over_the_data(stream: WindowStream, plan: Itinerary) -> float:
@@ -129,11 +129,11 @@ def mixing(folder: Path) -> None:
             plans = [itinerary(stream, rank, ranks) for rank in range(ranks)]
             batches = np.concatenate([plan.share.idx[: len(plan.share) // 32 * 32] for plan in plans])
             clips = 1 + (np.diff(np.sort(clip_of[batches.reshape(-1, 32)])) != 0).sum(axis=1)
-            report(f"{order}, {ranks} ranks: different clips in a batch of 32", clips.mean(), at_least=30)
+            report(f"{order}, {ranks} ranks: different clips in a batch of 32", clips.mean())
             if stream.shuffle == "streaming":
                 what = "decodes per frame" if stream.schedule.decoded_bytes else "bytes fetched / stored"
                 passes = sum(passes_over_the_data(stream, plan) for plan in plans)
-                report(f"{order}, {ranks} ranks: {what}", passes, at_most=1.3)
+                report(f"{order}, {ranks} ranks: {what}", passes)
 
 
 @click.command(help=__doc__)

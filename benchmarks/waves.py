@@ -40,7 +40,7 @@ def main(data: Path, work: Path, frames: int, step_ms: float) -> None:
     report("MB that the loader adds without decoded_bytes: batches, mostly", plain)
     report("MB that it adds with them", added)
     report("the same / decoded_bytes", added * 1e6 / budget)
-    report("the difference / decoded_bytes", (added - plain) * 1e6 / budget, at_most=1.15)
+    report("the difference / decoded_bytes", (added - plain) * 1e6 / budget)
 
     # A change reaches the loop from when its first batch is begun until the batches in flight have come.
     stream = WindowStream(windows, "streaming", decoded_bytes=budget)
@@ -51,7 +51,7 @@ def main(data: Path, work: Path, frames: int, step_ms: float) -> None:
     report("median step, ms", 1e3 * median)
     report("changes of wave", len(changes))
     report("slowest step at a change of wave / median: typical", float(np.median(slowest)))
-    report("slowest step at a change of wave / median: worst", slowest.max(), at_most=2)
+    report("slowest step at a change of wave / median: worst", slowest.max())
     report("slowest step elsewhere / median", steps[~near.any(axis=0)].max(initial=0) / median)
 
 

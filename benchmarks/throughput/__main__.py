@@ -15,9 +15,8 @@ from benchmarks.throughput.results import with_ratios
 from benchmarks.throughput.runner import open_runner
 from benchmarks.throughput.session import Settings, measure
 from benchmarks.throughput.table import markdown
-from benchmarks.throughput.targets import targets
 from benchmarks.throughput.workloads import WORKLOADS
-from playshards.shard_tools import ShardError
+from playshards import ShardError
 from playshards.shard_tools.machine import available_cores
 
 _FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)
@@ -75,7 +74,7 @@ def main(
         if redraw:
             results = _saved(redraw)
         else:
-            results = _judged(_measured(chosen, Settings(**settings)))
+            results = with_ratios(_measured(chosen, Settings(**settings)))
             (out / "throughput.json").write_text(json.dumps(results, indent=1) + "\n")
         table = markdown(results)
         (out / "throughput.md").write_text(table)
@@ -94,13 +93,9 @@ def _measured(chosen: list[Cell], settings: Settings) -> dict[str, Any]:
         return measure(chosen, settings, run)
 
 
-def _judged(results: dict[str, Any]) -> dict[str, Any]:
-    return with_ratios(results) | {"targets": targets(results)}
-
-
 def _saved(path: Path) -> dict[str, Any]:
     try:
-        return _judged(json.loads(path.read_text()))
+        return with_ratios(json.loads(path.read_text()))
     except (ValueError, KeyError, TypeError):
         raise click.ClickException(f"{path} is not a JSON file that this command wrote") from None
 

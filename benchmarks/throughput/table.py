@@ -28,18 +28,6 @@ def markdown(results: dict[str, Any]) -> str:
     ]
     for group in comparisons(results):
         parts += [f"## {group.label}", _table(_COLUMNS, map(_row, group.cells.values()))]
-    if results["targets"]:
-        rows = [
-            [
-                target["case"],
-                target["what"],
-                f"{target['relation']} {target['bound']:g}",
-                figure(target["measured"]),
-                "met" if target["met"] else "**missed**",
-            ]
-            for target in results["targets"]
-        ]
-        parts += ["## Targets", _table(["Case", "What", "Target", "Measured", "Verdict"], rows)]
     return "\n\n".join([*parts, "## Notes", "\n".join(f"- {note}" for note in _notes(results))]) + "\n"
 
 

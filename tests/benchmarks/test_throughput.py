@@ -37,8 +37,10 @@ def test_command_measures_redraws_and_catches_wrong_windows(source, tmp_path):
         median, baseline = cell["median"], cells[workload, "npz"]["median"]
         assert cell["ratios"]["npz"] == median["windows_per_second"] / baseline["windows_per_second"]
         assert min(median["windows"], median["peak_pss_bytes"], cell["bytes_on_disk"]) > 0
-    leads = [cells[name, "loader"]["ratios"]["fastest_lossless_peer"] for name in ("design", "one-frame")]
-    assert [(t["measured"], t["met"]) for t in saved["targets"]] == [(lead, lead > 1) for lead in leads]
+    for name in ("design", "one-frame"):
+        rates = {k: cell["median"]["windows_per_second"] for (w, k), cell in cells.items() if w == name}
+        fastest = max(rate for loader, rate in rates.items() if LOADERS[loader].role == "peer")
+        assert cells[name, "loader"]["ratios"]["fastest_lossless_peer"] == rates["loader"] / fastest
 
     again = tmp_path / "again"
     assert run(source, again, f"--redraw {tmp_path / 'out/throughput.json'}").exit_code == 0
