@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 
-from benchmarks.measuring import windows_per_second
+from benchmarks.measuring import SHUFFLE, windows_per_second
 from benchmarks.throughput.windows import frame_path, load_frames
 from playshards import Split, WindowDataset, WindowLoader, WindowStream
-from playshards.shard_tools.format.field_roles import default_obs_space
+from playshards.shard_tools.format.field_roles import obs_space_of
 from playshards.shard_tools.format.manifest import checksum_of
 from playshards.shard_tools.format.split import split_locations
 
@@ -67,18 +67,18 @@ def main(data: Path | None, out: Path) -> None:
     run("playshards", "info", location)
 
     shortest = min(16, max(1, int(np.diff(split.episodes).max())))
-    space = {**default_obs_space(split.fields), "depth_obs": []}
+    space = {**obs_space_of(split.manifest, warn=False), "depth_obs": []}
     space["actions"] = space["actions"] or [
         min(split.fields, key=lambda name: split.fields[name].frame_bytes)
     ]
     windows = WindowDataset(location, space, min_window_size=shortest)
-    fields = list(windows.stored_frames.readers)
+    fields = list(dict.fromkeys(name for names in space.values() for name in names))
     click.secho(f"\nStreaming {', '.join(fields)} in shuffled batches of 32", bold=True)
     with tempfile.TemporaryDirectory() as folder:
         files = NpzWindows(windows, fields, Path(folder))
         sampler = RandomSampler(files, num_samples=2 * _BASELINE_WINDOWS)
         baseline = windows_per_second(DataLoader(files, 32, sampler=sampler, num_workers=2))
-    stream = WindowStream(windows, "streaming", decoded_bytes=_DECODED_BYTES)
+    stream = WindowStream(windows, SHUFFLE, decoded_bytes=_DECODED_BYTES)
     ours = windows_per_second(WindowLoader(stream, batches_per_epoch=200))
     click.echo(f"  npz files, DataLoader with 2 workers {baseline:10,.0f} windows/s")
     click.echo(f"  shards, WindowLoader, decoded waves  {ours:10,.0f} windows/s  ({ours / baseline:.0f}x)")

@@ -1,8 +1,10 @@
-"""Each order from an HTTP server on loopback, with and without 30 ms added to every request."""
+"""CALVIN's windows from an HTTP server on loopback, with and without 30 ms added to every request."""
 
 import asyncio
 import multiprocessing
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,13 +13,11 @@ import click
 from aiohttp import web
 
 from benchmarks import measuring
-from benchmarks.measuring import medians, report
+from benchmarks.measuring import SHUFFLE, medians, report
 from playshards import WindowLoader, WindowStream
 
 
-def serve(folder: Path, listener: socket.socket) -> None:
-    """Serves /<milliseconds of delay>/<file>."""
-
+def _serve(folder: Path, listener: socket.socket) -> None:
     async def answer(request: web.Request) -> web.FileResponse:
         await asyncio.sleep(int(request.match_info["delay"]) / 1000)
         return web.FileResponse(files[request.match_info["name"]])
@@ -28,39 +28,40 @@ def serve(folder: Path, listener: socket.socket) -> None:
     web.run_app(application, sock=listener, print=None, access_log=None)
 
 
+@contextmanager
+def served(folder: Path) -> Iterator[str]:
+    """The address of a server that has the folder under /<milliseconds of delay>."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        server = multiprocessing.get_context("spawn").Process(target=_serve, args=(folder, listener))
+        server.start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.kill()
+
+
+def rate(url: str, order: dict[str, Any]) -> float:
+    stream = WindowStream(measuring.design_windows(url), **order)
+    batches = 10 if order["shuffle"] == "global" else None
+    return measuring.windows_per_second(WindowLoader(stream, batches_per_epoch=batches))
+
+
 @click.command(help=__doc__)
 @measuring.data_option
 @measuring.work_option
 @measuring.repeats_option
-@click.option("--pool-mb", default=128, show_default=True, help="Small, so that an epoch has several waves.")
-def main(data: Path, work: Path, repeats: int, pool_mb: int) -> None:
+def main(data: Path, work: Path, repeats: int) -> None:
     shards = measuring.design_shards(data, work, 9600)
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = multiprocessing.get_context("spawn").Process(
-            target=serve, args=(shards, listener), daemon=True
-        )
-        server.start()
-
-        def rate(order: dict[str, Any], delay: int) -> float:
-            windows = measuring.design_windows(f"http://127.0.0.1:{listener.getsockname()[1]}/{delay}")
-            batches = 20 if order["shuffle"] == "global" else None
-            return measuring.windows_per_second(
-                WindowLoader(WindowStream(windows, **order), batches_per_epoch=batches)
-            )
-
-        budget = measuring.decoded_budget(measuring.design_windows(shards))
-        orders: dict[str, dict[str, Any]] = {
-            "decoded waves": {"shuffle": "streaming", "decoded_bytes": budget},
-            "compressed waves": {"shuffle": "streaming", "pool_bytes": pool_mb << 20},
-            "global": {"shuffle": "global"},
+    budget = measuring.decoded_budget(measuring.design_windows(shards))
+    orders = {"auto": {"shuffle": SHUFFLE, "decoded_bytes": budget}, "global": {"shuffle": "global"}}
+    with served(shards) as url:
+        runs = {
+            f"{name}, {delay} ms added: windows/s": partial(rate, f"{url}/{delay}", order)
+            for name, order in orders.items()
+            for delay in (0, 30)
         }
-        for name, order in orders.items():
-            rates = medians({f"{delay} ms": partial(rate, order, delay) for delay in (0, 30)}, repeats)
-            for delay, found in rates.items():
-                report(f"{name}, {delay} added: windows/s", found)
-            kept = rates["30 ms"] / rates["0 ms"]
-            report(f"{name}: share of its rate kept", kept)
-        server.terminate()
+        for name, found in medians(runs, repeats).items():
+            report(name, found)
 
 
 if __name__ == "__main__":

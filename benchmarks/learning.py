@@ -11,7 +11,7 @@ from typing import Any
 import click
 import torch
 
-from benchmarks.measuring import decoded_budget, report
+from benchmarks.measuring import SHUFFLE, decoded_budget, report
 from examples.policy import SmallPolicy, windows
 from playshards import WindowLoader, WindowStream
 
@@ -42,7 +42,7 @@ def main(shards: Path, seeds: int, epochs: int) -> None:
     validation = WindowStream(windows(str(shards / "validation")), None)
     orders: dict[str, dict[str, Any]] = {
         "global": {"shuffle": "global"},
-        "decoded waves": {"shuffle": "streaming", "decoded_bytes": decoded_budget(training)},
+        "decoded waves": {"shuffle": SHUFFLE, "decoded_bytes": decoded_budget(training)},
         "no shuffle": {"shuffle": None},
     }
     losses = {}

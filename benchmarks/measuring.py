@@ -10,13 +10,14 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
+from zlib import crc32
 
 import click
 import numpy as np
 import psutil
 
 from benchmarks.datasets import DEMO_DATA, origin_of, repeated_dataset
-from benchmarks.throughput.workloads import DATA_PER_BUDGET, WORKLOADS
+from benchmarks.throughput.workloads import DATA_PER_BUDGET, SHUFFLE, WORKLOADS  # noqa: F401
 from playshards import ShardError, WindowDataset, WindowStream, convert
 from playshards.pipeline.ordering.itinerary import Itinerary
 
@@ -52,6 +53,12 @@ def design_shards(data: Path, work: Path, frames: int = 3200) -> Path:
     if not (shards / "manifest.json").exists():
         convert(npz, shards, fields=DESIGN.fields, jobs=2)
     return shards
+
+
+def shards_of(source: Path, work: Path) -> Path:
+    """The first split of a source, converted into a folder of its own unless that is up to date."""
+    dest = work / f"shards-{source.stem}-{crc32(bytes(source.resolve())):08x}"
+    return Path(convert(source, dest, overwrite=True)[0].destination)
 
 
 def design_windows(location: Path | str, **keywords: Any) -> WindowDataset:

@@ -8,9 +8,9 @@ from typing import Any
 import click
 
 from benchmarks.datasets import DEMO_DATA
+from benchmarks.plot import draw, throughput_panels
 from benchmarks.throughput.loaders import LOADERS
 from benchmarks.throughput.matrix import Cell, Condition, cells
-from benchmarks.throughput.plot import plot
 from benchmarks.throughput.results import with_ratios
 from benchmarks.throughput.runner import open_runner
 from benchmarks.throughput.session import Settings, measure
@@ -78,7 +78,7 @@ def main(
             (out / "throughput.json").write_text(json.dumps(results, indent=1) + "\n")
         table = markdown(results)
         (out / "throughput.md").write_text(table)
-        plot(results, out / "throughput.png")
+        draw(throughput_panels(results), out / "throughput.png")
     except (ShardError, OSError) as error:
         raise click.ClickException(str(error)) from None
     click.echo(table)

@@ -86,6 +86,6 @@ def cells(
 def _can_run(workload: str, loader: str) -> bool:
     if loader == "loader-small":
         return workload == "design"
-    if loader.startswith("decoded") and not WORKLOADS[workload].images:
+    if loader.startswith("auto") and not WORKLOADS[workload].images:
         return False
     return WORKLOADS[workload].has_peers or LOADERS[loader].role == "ours" or loader == "npz"

@@ -28,7 +28,7 @@ def time_batches(job: Job, all_warm: Callable[[], bool], report: Callable[[dict[
     """Never returns: after reporting it keeps loading, so that slower ranks still have their competition."""
     module = LOADERS[job.loader].module
     per_round, fewest = job.threads, FEWEST_ROUNDS
-    if job.loader == "decoded":
+    if job.loader.startswith("auto"):
         per_round, fewest = math.ceil(len(Windows(job)) / job.ranks / job.batch_size), 1
     opened = perf_counter()
     batches: Iterator[Batch] = module.batches(job)
@@ -38,7 +38,7 @@ def time_batches(job: Job, all_warm: Callable[[], bool], report: Callable[[dict[
     def take(count: int) -> int:
         return sum(len(next(batches)["idx"]) for _ in range(count))
 
-    take(job.threads - 1)
+    take(per_round if job.loader == "auto-all" else job.threads - 1)
     while perf_counter() < first + WARM_UP_SHARE * job.seconds or not all_warm():
         take(job.threads)
 

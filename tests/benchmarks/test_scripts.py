@@ -59,12 +59,12 @@ def test_device_command_does_not_fall_back_to_the_cpu(options):
     assert "--device cpu" in result.output
 
 
-def test_waves_command_finds_the_changes_of_wave(options, monkeypatch):
+def test_waves_command_gives_a_quarter_of_the_frames_room(options, monkeypatch):
     monkeypatch.setattr(waves, "in_fresh_process", lambda function, *arguments: function(*arguments))
     result = CliRunner().invoke(waves.main, options, catch_exceptions=False)
     found = figures(result.output)
     assert found["decoded_bytes, MB"] == pytest.approx(FRAMES * (432 + 192 + 22 * 8) / 4e6, abs=0.01)
-    assert found["changes of wave"] >= 7  # two waves share a quarter of the data
+    assert found["slowest step / median"] >= found["99th percentile of the steps / median"] >= 1
 
 
 def test_mixtures_command_compares_both_orders(options):

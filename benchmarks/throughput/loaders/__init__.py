@@ -31,10 +31,10 @@ def _ours(label: str, store: str = "shards-fast") -> Loader:
 
 _H5PY = ("h5py", "hdf5plugin")
 LOADERS = {
-    "decoded": _ours("WindowLoader, decoded waves"),
-    "decoded-global": _ours("WindowLoader, global, decoded cache"),
-    "loader": _ours("WindowLoader, global"),
-    "loader-small": _ours("WindowLoader, global, small profile", "shards-small"),
+    "auto": _ours("playshards, a quarter of the frames fit"),
+    "auto-all": _ours("playshards, all fit, after the first epoch"),
+    "loader": _ours("playshards, global shuffle, no budget"),
+    "loader-small": _ours("playshards, global shuffle, small profile", "shards-small"),
     "stream": _ours("DataLoader over WindowStream"),
     "stream-collate": _ours("DataLoader over WindowStream, our collate"),
     "shard-dataset": _ours("DataLoader over ShardDataset"),

@@ -7,8 +7,8 @@ from torch.utils.data import DataLoader
 
 from benchmarks.throughput.job import Job
 from benchmarks.throughput.loaders import folder_bytes
-from benchmarks.throughput.windows import Batch, Windows
-from benchmarks.throughput.workloads import DATA_PER_BUDGET
+from benchmarks.throughput.windows import Batch, Windows, frame_count
+from benchmarks.throughput.workloads import DATA_PER_BUDGET, SHUFFLE
 from playshards import ShardDataset, WindowDataset, WindowLoader, WindowStream, collate, convert
 
 
@@ -29,10 +29,12 @@ def _loader(job: Job) -> Iterable[Batch]:
     if job.loader == "shard-dataset":
         return DataLoader(ShardDataset(job.store, **_keywords(job)), job.batch_size, shuffle=True, **workers)
     dataset = WindowDataset(job.store, **_keywords(job))
-    order: dict[str, Any] = {"shuffle": "streaming" if job.loader == "decoded" else "global"}
-    if job.loader.startswith("decoded"):
+    order: dict[str, Any] = {"shuffle": "global"}
+    if job.loader.startswith("auto"):
         frame_bytes = sum(dataset.split.fields[name].frame_bytes for name in job.workload.fields)
-        order["decoded_bytes"] = Windows(job).observed_frames() * frame_bytes // DATA_PER_BUDGET
+        quarter = Windows(job).observed_frames() * frame_bytes // DATA_PER_BUDGET
+        budget = quarter if job.loader == "auto" else 2 * frame_count(job.npz) * frame_bytes
+        order = {"shuffle": SHUFFLE, "decoded_bytes": budget}
     stream = WindowStream(dataset, seed=job.seed, rank=job.rank, world_size=job.ranks, **order)
     if job.loader == "stream":
         return DataLoader(stream, job.batch_size, **workers)
