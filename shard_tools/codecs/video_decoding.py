@@ -110,7 +110,7 @@ class PacketDecoder:
         self._context: Any = None
         self._header = b""
         self._format = settings.get("pixels", RGB)
-        self._reformat = partial(av.video.reformatter.VideoReformatter().reformat, format=self._format)
+        self._reformat = av.video.reformatter.VideoReformatter().reformat
         self._follows_colours = int(av.__version__.split(".")[0]) >= 17
 
     def restart(self) -> None:
@@ -140,19 +140,29 @@ class PacketDecoder:
         """What `frame.to_ndarray` gives under the newest PyAV, turned upright."""
         if (frame.height, frame.width) != (size := (self._settings["height"], self._settings["width"])):
             raise UndecodableError(f"a frame has the size {frame.height, frame.width}, and the video {size}")
-        if self._follows_colours:
-            array = self._reformat(frame, threads=1).to_ndarray()
-        elif frame.format.name == self._format:
-            array = frame.to_ndarray()
+        if self._format != RGB:
+            array = _depth(frame)
+        elif self._follows_colours:
+            array = self._reformat(frame, format=RGB, threads=1).to_ndarray()
         else:
             # Older ones heed a matrix and a range only if the target's differ, and take 5 for "unchanged".
-            matrix = 6 if frame.colorspace == 5 else frame.colorspace
-            source_range = FULL_RANGE if frame.format.name.startswith("gray") else frame.color_range
+            layout, matrix = frame.format, 6 if frame.colorspace == 5 else frame.colorspace
+            source_range = FULL_RANGE if layout.name.startswith("gray") else frame.color_range
             array = self._reformat(
-                frame, src_colorspace=matrix, dst_colorspace=5,
-                src_color_range=source_range, dst_color_range=FULL_RANGE,
+                frame, format=RGB, src_colorspace=matrix, dst_colorspace=5, src_color_range=source_range,
+                dst_color_range=FULL_RANGE, interpolation=2 | (0x2000 if layout.components[0].bits > 8 else 0),
             ).to_ndarray()  # fmt: skip
         return np.rot90(array, turns) if (turns := self._settings.get("turns")) else array
+
+
+def _depth(frame: Any) -> np.ndarray:
+    """The luma, in full range. FFmpeg's own conversion to grey differs from version to version."""
+    plane, bits = frame.planes[0], frame.format.components[0].bits
+    luma = np.frombuffer(plane, "<u2").reshape(-1, plane.line_size // 2)[: frame.height, : frame.width]
+    if frame.format.name.startswith("gray") or frame.color_range == FULL_RANGE:
+        return luma
+    black, white = 16 << (bits - 8), 235 << (bits - 8)
+    return np.rint((luma.clip(black, white) - black) * ((2**bits - 1) / (white - black))).astype(np.uint16)
 
 
 def _new_context(av: Any, settings: Mapping[str, Any], header: bytes) -> Any:
