@@ -83,7 +83,10 @@ class VideoEncoder(Encoder):
 
     def add(self, value: Value) -> None:
         if not isinstance(value, VideoFrame):
-            raise ShardError(f"{self._field.name!r} is stored as video, so its frames must come from a video")
+            raise ShardError(
+                f"{self._field.name!r} is stored as video, so its frames must come from videos of one size. "
+                "Choose the codec jpeg or lossless for it."
+            )
         if not self._frames:
             self._start(value.video)
             self._first = int(value.video.packets.entries[value.packet])

@@ -150,7 +150,7 @@ class PacketDecoder:
             source_range = FULL_RANGE if layout.name.startswith("gray") else frame.color_range
             array = self._reformat(
                 frame, format=RGB, src_colorspace=matrix, dst_colorspace=5, src_color_range=source_range,
-                dst_color_range=FULL_RANGE, interpolation=2 | (0x2000 if layout.components[0].bits > 8 else 0),
+                dst_color_range=FULL_RANGE,
             ).to_ndarray()  # fmt: skip
         return np.rot90(array, turns) if (turns := self._settings.get("turns")) else array
 

@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import permutations
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
 from playshards.shard_tools import ranges
-from playshards.shard_tools.conversion.adding_fields import added_fields
 from playshards.shard_tools.conversion.backends import Workers
 from playshards.shard_tools.conversion.comparison import Comparison, differences
-from playshards.shard_tools.conversion.extending import APPENDED
-from playshards.shard_tools.conversion.plan import Plan, annotated_frames, as_bad_frames, for_language_only
+from playshards.shard_tools.conversion.plan import Plan, annotated_frames, as_bad_frames
 from playshards.shard_tools.conversion.report import left_out_lines, only_in_source
+from playshards.shard_tools.editing.added_fields import added_fields
+from playshards.shard_tools.editing.new_episodes import APPENDED
 from playshards.shard_tools.errors import ShardError, counted, listed
 from playshards.shard_tools.format.annotations import AnnotationSet
 from playshards.shard_tools.format.split import Split
@@ -24,20 +26,30 @@ class SourceCheck:
 
     def __init__(self, split: Split, source: SourceSplit, workers: Workers, progress: bool) -> None:
         manifest = self._manifest = split.manifest
-        self._source = source = for_language_only(source) if manifest.language_only else source
+        self._source = source = source.needing(annotated_frames(source)) if manifest.language_only else source
         self._split, self._workers, self._progress = split, workers, progress
         self._where = split.store.where("")
         self._plan = Plan(source, manifest.fields, manifest.profile, manifest.language_only, [])
         self._comparison = Comparison(split, source.frames, workers, progress)
         self._uncompared: list[str] = []
-        ours = [field.as_given for field in manifest.fields if field.name not in added_fields(manifest)]
-        if {field.as_given for field in source.frames.fields} != set(ours):
-            raise ShardError(
-                f"{source.where} has the fields {listed(source.frames.fields)}, not {listed(ours)}"
-            )
+        self._ours = {f.as_given for f in manifest.fields if f.name not in added_fields(manifest)}
+        self._theirs = {field.as_given for field in source.frames.fields}
+        if {field.name for field in self._ours} != {field.name for field in self._theirs}:
+            ours = listed(sorted(map(str, self._ours)))
+            raise ShardError(f"{source.where} has the fields {listed(source.frames.fields)}, not {ours}")
 
     def faults(self) -> list[str]:
-        return list(self._held_somewhere() if self._manifest.extras.get(APPENDED) else self._held_in_place())
+        if self._ours != self._theirs:
+            ours, theirs = (
+                listed(sorted(map(str, a - b))) for a, b in permutations((self._ours, self._theirs))
+            )
+            return [self._differ(f"their fields: {ours} is {theirs} in the source")]
+        faults: list[str] = []
+        try:
+            faults += self._held_somewhere() if self._manifest.extras.get(APPENDED) else self._held_in_place()
+        except ShardError as error:
+            faults.append(str(error))
+        return faults
 
     def gaps(self) -> list[str]:
         manifest, source = self._manifest, self._source
@@ -97,7 +109,7 @@ class SourceCheck:
             (self._split.store.where(shard.name), part) for shard, part in zip(shards, parts) if len(part)
         ]
         calls = (
-            partial(differences, comparison.stored(part), comparison.expected(part), w) for w, part in work
+            partial(_differences, comparison.stored(part), comparison.expected(part), w) for w, part in work
         )
         label = f"comparing {self._manifest.split}"
         results = tqdm(self._workers.run(calls), label, len(work), unit="shard", disable=not self._progress)
@@ -150,3 +162,11 @@ class SourceCheck:
             f"{self._where} lacks {what} that {self._source.where} holds: frames "
             f"{listed(ranges.described(spans))}. Convert with {flag} to add them."
         )
+
+
+def _differences(stored: Any, expected: Any, where: str) -> list[str]:
+    """A shard that does not decode must not hide what is wrong with the others."""
+    try:
+        return differences(stored, expected, where)
+    except ShardError as error:
+        return [f"{error} (in frames {stored.ids[0]}-{stored.ids[-1]})"]

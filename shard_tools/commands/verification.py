@@ -7,16 +7,22 @@ from typing import Any
 from tqdm import tqdm
 
 from playshards.shard_tools.commands.source_check import SourceCheck
-from playshards.shard_tools.conversion.adding_fields import added_fields
 from playshards.shard_tools.conversion.backends import Workers, workers
-from playshards.shard_tools.conversion.growth import growing_files, has_grown, published_fault
-from playshards.shard_tools.conversion.publishing import current_files
+from playshards.shard_tools.editing.added_fields import added_fields
+from playshards.shard_tools.editing.new_episodes import APPENDED
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.format.split import Split, split_locations
+from playshards.shard_tools.sources.choices import ROLES, remembered
 from playshards.shard_tools.sources.source import SourceSplit
 from playshards.shard_tools.sources.table import find_splits
 from playshards.shard_tools.storage.destination import Destination
 from playshards.shard_tools.storage.locations import Location, shown
+from playshards.shard_tools.writing.publishing import current_files, growing_files, has_grown, published_fault
+
+_WHY_THEY_DIFFER = (
+    "If the source is unchanged, an earlier release may have paired steps with the wrong frames, swapped red "
+    "and blue, or misread a field. Convert it again, into a new folder or with --overwrite."
+)
 
 
 class Faults(list[str]):
@@ -76,8 +82,7 @@ def verify(
             faults.append(str(error))
     origins, alone = [], locations == [dest]
     if source is not None and splits:
-        fields = [name for name in splits[0].fields if name not in added_fields(splits[0].manifest)]
-        origins = find_splits(source, fields, npz_layout=npz_layout)
+        origins = _splits_as_converted(source, splits[0], npz_layout)
     if len(splits) == len(locations):
         converted = {split.manifest.split for split in splits}
         lacking = [origin.name for origin in origins if origin.subfolder and origin.name not in converted]
@@ -99,10 +104,20 @@ def verify(
                 faults.gaps.append(f"{folder.where('')} is damaged, so it was not compared with the source")
             elif origin:
                 check = SourceCheck(split, origin, pool, progress)
-                faults += check.faults()
+                faults += (differing := check.faults())
+                faults.notes += [_WHY_THEY_DIFFER] * bool(differing)
                 faults.gaps += check.gaps()
                 faults.notes += check.notes()
     return faults
+
+
+def _splits_as_converted(source: Location, split: Split, npz_layout: str) -> list[SourceSplit]:
+    manifest = split.manifest
+    fields = [field for field in manifest.fields if field.name not in added_fields(manifest)]
+    choices = remembered(manifest, same_source=not manifest.extras.get(APPENDED))
+    choices = {name: value for name, value in choices.items() if name not in ROLES}
+    choices["resized"] = [field.name for field in fields if len(field.shape) > 1]
+    return find_splits(source, [field.name for field in fields], npz_layout=npz_layout, choices=choices)
 
 
 def _origin_of(split: Split, origins: list[SourceSplit], alone: bool) -> SourceSplit | None:

@@ -11,7 +11,6 @@ from PIL import Image
 
 from playshards import ShardError, Split, WindowDataset, convert
 from playshards.shard_tools.sources.lerobot import parquet_rows
-from playshards.shard_tools.sources.lerobot.steps import frame_numbers
 from playshards.shard_tools.sources.table import find_splits
 
 av = pytest.importorskip("av")
@@ -156,15 +155,6 @@ def test_timestamps_choose_the_frames(v2):
     chosen = np.array([1, 2, 2, 4, 9, 10, 11, 20, 21, 22, 30, 38, 39])
     set_columns(v2 / DATA, timestamp=(chosen / FPS).astype(np.float32))
     assert np.array_equal(converted(v2).read(CAMERA, np.arange(7, 20)), decoded(v2 / VIDEO)[chosen])
-
-
-def test_timestamps_from_a_clock_need_a_frame_for_each_step():
-    times, clock = np.arange(12) / 10, 1.7e9 + np.array([0, 0.13, 0.19, 0.33])
-    assert frame_numbers(times, 0.3, 0.7, clock, 10, "video").tolist() == [3, 4, 5, 6]
-    with pytest.raises(ShardError, match="video has 5 video frames for 4 steps"):
-        frame_numbers(times, 0.3, 0.8, clock, 10, "video")
-    with pytest.raises(ShardError, match=r"none at 0\.600 s for step 3"):  # that frame is the next episode's
-        frame_numbers(times, 0.3, 0.6, np.arange(4) / 10, 10, "video")
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,12 @@
 """What a LeRobot dataset says about itself in its meta folder. Only this file knows the versions apart."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+import math
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
-
-import pyarrow as pa
+from typing import Any, TypeVar
 
 from playshards.shard_tools import limits
 from playshards.shard_tools.errors import ShardError
@@ -15,6 +15,8 @@ from playshards.shard_tools.sources.dataset_folder import file_name, files_below
 from playshards.shard_tools.sources.lerobot.parquet_rows import open_parquet
 from playshards.shard_tools.sources.tree import reading
 from playshards.shard_tools.sources.zip_format import Member
+
+T = TypeVar("T")
 
 INFO = "meta/info.json"
 VERSIONS = ("v2.0", "v2.1", "v3.0")
@@ -26,100 +28,202 @@ class ListedEpisode:
     index: int
     length: int
     data_file: str
-    videos: dict[str, tuple[str, float, float]]  # by camera: the file, and the episode's seconds in it
+    # By camera: the file and the episode's seconds in it, or what is wrong with these entries.
+    videos: dict[str, tuple[str, float, float] | ShardError]
     values: dict[str, Any]
 
 
-@dataclass(frozen=True)
 class Description:
-    shared_files: bool  # whether a file holds several episodes
-    fps: float
-    features: dict[str, dict[str, Any]]
-    cameras: list[str]  # the features that are videos
-    tasks: dict[int, str]
-    episodes: list[ListedEpisode]
-    total_episodes: int
-    splits: dict[str, range]
-    metadata: dict[str, Any]
-    files: list[str]  # those that were read
+    """An entry that is wrong costs only the episodes that need it."""
 
+    def __init__(self, browser: Browser, root: str) -> None:
+        self._browser, self._root = browser, root
+        member = needed_file(browser, root + INFO)
+        self._where = where = browser.tree.where(member.name)
+        with reading(where):
+            self._info = info = json.loads(bytes(browser.tree.read(member, limits.MANIFEST_BYTES)))
+        self._check_kind()
+        self.files = [member.name]  # those that were read
+        self.notes: list[str] = []
+        self.shared_files = info["codebase_version"] == "v3.0"  # whether a file holds several episodes
+        self.fps = _entry(info, "fps", _positive, "a number above 0", where)
+        features = _entry(info, "features", dict, "a table of features", where)
+        self.features = {name: entry if isinstance(entry, dict) else {} for name, entry in features.items()}
+        videos = files_below(browser, root, "videos")
+        self.video_folders = {part for file in videos for part in file.name[len(root) :].split("/")[1:-1]}
+        self.cameras = [
+            name
+            for name, feature in self.features.items()
+            if feature.get("dtype") == "video" or name in self.video_folders
+        ]
+        self.total_episodes = 0
+        if info.get("total_episodes") is not None:
+            self.total_episodes = _entry(info, "total_episodes", _whole, "a whole number", where)
+        self.splits = self._read_splits()
+        self.task_faults: list[str] = []
+        self.tasks = self._read_tasks()
+        self.bad_episodes: list[tuple[int | None, str]] = []  # with their numbers, where these are known
+        self.episodes = self._read_episodes()
 
-def read_description(browser: Browser, root: str) -> Description:
-    member = needed_file(browser, root + INFO)
-    where = browser.tree.where(member.name)
-    with _understanding(where):
-        info = json.loads(bytes(browser.tree.read(member, limits.MANIFEST_BYTES)))
-        if (version := info["codebase_version"]) not in VERSIONS:
-            raise ShardError(
-                f"{where} describes a LeRobot dataset of version {version}, and only {', '.join(VERSIONS)} "
-                "can be read. LeRobot has scripts that convert between its versions."
-            )
-        features = {name: dict(feature) for name, feature in info["features"].items()}
-        cameras = [name for name, feature in features.items() if feature["dtype"] == "video"]
-        if not (fps := float(info["fps"])) > 0:
-            raise ValueError(f"its fps is {fps}")
-        total = int(info.get("total_episodes", 0))
-        splits = {
-            name: range(*map(int, span.split(":"))) for name, span in (info.get("splits") or {}).items()
+    @property
+    def metadata(self) -> dict[str, Any]:
+        pictures = {name for name, feature in self.features.items() if feature.get("dtype") == "image"}
+        vectors = {name: f for name, f in self.features.items() if name not in {*pictures, *self.cameras}}
+        depth = {name: self.depth_settings(name) for name in sorted({*pictures, *self.cameras})}
+        depth = {name: settings for name, settings in depth.items() if settings is not None}
+        return {
+            "fps": self._info["fps"] if isinstance(self._info["fps"], int) else self.fps,
+            "names": {name: _flat(f["names"]) for name, f in vectors.items() if f.get("names")},
+            "robot_type": self._info.get("robot_type"),
+            **({"depth": depth} if depth else {}),
         }
-        names = {name: feature["names"] for name, feature in features.items() if feature.get("names")}
-    shared = version == "v3.0"
-    tasks_file = needed_file(browser, root + ("meta/tasks.parquet" if shared else "meta/tasks.jsonl"))
-    with _understanding(browser.tree.where(tasks_file.name)):
-        tasks = {int(row["task_index"]): _text_of(row) for row in _rows(browser, tasks_file)}
-    lists = _episode_lists(browser, root) if shared else [needed_file(browser, f"{root}meta/episodes.jsonl")]
-    episodes = []
-    for file in lists:
-        with _understanding(f"{browser.tree.where(file.name)}, with the paths in {INFO},"):
-            read = _in_shared_files if shared else _in_own_files
-            episodes += [read(row, info, cameras) for row in _rows(browser, file)]
-    metadata = {
-        "fps": info["fps"],
-        "names": {
-            name: _flat(names[name]) for name in names if features[name]["dtype"] not in ("video", "image")
-        },
-        "robot_type": info.get("robot_type"),
-    }
-    files = [file.name for file in (member, tasks_file, *lists)]
-    return Description(shared, fps, features, cameras, tasks, episodes, total, splits, metadata, files)
 
+    def depth_settings(self, name: str) -> dict[str, Any] | None:
+        """What a camera's feature says of its codes, if it is one of depth."""
+        feature = self.features[name]
+        parts = [part for key in ("video_info", "info") if isinstance(part := feature.get(key), dict)]
+        settings = {key: value for part in parts for key, value in part.items()}
+        return settings if settings.get("is_depth_map") or settings.get("video.is_depth_map") else None
 
-def _text_of(task: dict[str, Any]) -> str:
-    """Version 3 keeps the text as a pandas index, which may have no name."""
-    if not isinstance(text := task.get("task", task.get("__index_level_0__")), str):
-        raise ValueError(f"task {task['task_index']} has no text")
-    return text
+    def _check_kind(self) -> None:
+        if (version := _entry(self._info, "codebase_version", str, "text", self._where)) not in VERSIONS:
+            raise ShardError(
+                f"{self._where} describes a LeRobot dataset of version {version}, and only "
+                f"{', '.join(VERSIONS)} can be read. LeRobot has scripts that convert between its versions."
+            )
+        lance = any(name.endswith(".lance") for name in self._browser[self._root].folders)
+        lance = lance and "data" not in self._browser[self._root].folders
+        if (storage := self._info.get("storage_format") or ("lance" if lance else "lerobot")) != "lerobot":
+            raise ShardError(
+                f"{self._where} describes a dataset in LeRobot's {str(storage).capitalize()} storage, which "
+                "is not supported. Convert the dataset of Parquet and MP4 files that it was made from."
+            )
 
+    def _read_splits(self) -> dict[str, range]:
+        given = self._info.get("splits")
+        splits = dict.fromkeys(given if isinstance(given, dict) else (), range(0))
+        for name in splits:
+            if bounds := re.fullmatch(r"\s*(\d{0,18})\s*:\s*(\d{0,18})\s*", str(given[name])):
+                splits[name] = range(int(bounds[1] or 0), int(bounds[2] or limits.FRAME_ID))
+            elif len(splits) > 1:
+                self.notes.append(f"{INFO} gives {given[name]!r} for the split {name}, which is not a range")
+        return splits
 
-def _in_own_files(row: dict[str, Any], info: dict[str, Any], cameras: list[str]) -> ListedEpisode:
-    index = int(row["episode_index"])
-    place = {"episode_index": index, "episode_chunk": index // int(info.get("chunks_size", 1000))}
-    videos = {
-        name: (file_name(info["video_path"], video_key=name, **place), 0.0, float("inf")) for name in cameras
-    }
-    return ListedEpisode(
-        index, int(row["length"]), file_name(info["data_path"], **place), videos, _values(row)
-    )
+    def _read_tasks(self) -> dict[int, str]:
+        """Version 3 keeps the text as a pandas index, which may have no name."""
+        tasks, name = {}, "meta/tasks.parquet" if self.shared_files else "meta/tasks.jsonl"
+        for where, row in self._rows(needed_file(self._browser, self._root + name), self.task_faults.append):
+            try:
+                index = _entry(row, "task_index", _whole, "a whole number", where)
+                if not isinstance(text := row.get("task", row.get("__index_level_0__")), str):
+                    raise ShardError(f"{where}: task {index} has no text")
+                tasks[index] = text
+            except ShardError as error:
+                self.task_faults.append(str(error))
+        return tasks
 
+    def _read_episodes(self) -> list[ListedEpisode]:
+        browser, root, episodes = self._browser, self._root, []
+        below = files_below(browser, f"{root}meta/", "episodes") if self.shared_files else ()
+        first = "meta/episodes/chunk-000/file-000.parquet" if self.shared_files else "meta/episodes.jsonl"
+        for file in [f for f in below if f.name.endswith(".parquet")] or [needed_file(browser, root + first)]:
+            for where, row in self._rows(file, lambda fault: self.bad_episodes.append((None, fault))):
+                index = None
+                try:
+                    index = _entry(row, "episode_index", _whole, "a whole number", where)
+                    episodes.append(self._episode(index, row, where))
+                except ShardError as error:
+                    self.bad_episodes.append((index, f"episode {index}: " * (index is not None) + str(error)))
+        return episodes
 
-def _in_shared_files(row: dict[str, Any], info: dict[str, Any], cameras: list[str]) -> ListedEpisode:
-    def place(prefix: str) -> dict[str, int]:
-        return {key: int(row[f"{prefix}/{key}"]) for key in ("chunk_index", "file_index")}
-
-    videos = {
-        name: (
-            file_name(info["video_path"], video_key=name, **place(f"videos/{name}")),
-            float(row[f"videos/{name}/from_timestamp"]),
-            float(row[f"videos/{name}/to_timestamp"]),
+    def _episode(self, index: int, row: dict[str, Any], where: str) -> ListedEpisode:
+        videos: dict[str, tuple[str, float, float] | ShardError] = {}
+        for name in self.cameras:
+            try:
+                begin, end = 0.0, float("inf")
+                if self.shared_files:
+                    begin = _entry(row, f"videos/{name}/from_timestamp", _finite, "a time", where)
+                    with suppress(ShardError):  # LeRobot reads without it
+                        end = _entry(row, f"videos/{name}/to_timestamp", _finite, "a time", where)
+                videos[name] = self._path("video_path", f"videos/{name}", index, row, where, name), begin, end
+            except ShardError as error:
+                videos[name] = error
+        length = _entry(row, "length", _whole, "a whole number", where)
+        values = {key: value for key, value in row.items() if not key.startswith(_BOOKKEEPING)}
+        return ListedEpisode(
+            index, length, self._path("data_path", "data", index, row, where), videos, values
         )
-        for name in cameras
-    }
-    data_file = file_name(info["data_path"], **place("data"))
-    return ListedEpisode(int(row["episode_index"]), int(row["length"]), data_file, videos, _values(row))
+
+    def _path(
+        self, key: str, prefix: str, index: int, row: dict[str, Any], where: str, camera: str = ""
+    ) -> str:
+        """Recorders mix the versions' names for a chunk and for a file, so a template may have either."""
+        if self.shared_files:
+            chunk = _entry(row, f"{prefix}/chunk_index", _whole, "a whole number", where)
+            file = _entry(row, f"{prefix}/file_index", _whole, "a whole number", where)
+        else:
+            size = _entry(
+                {"chunks_size": 1000, **self._info}, "chunks_size", _positive, "a count", self._where
+            )
+            chunk, file = int(index // size), index
+        names = {"chunk_index": chunk, "episode_chunk": chunk, "file_index": file, "episode_index": index}
+        return _entry(
+            self._info, key, lambda template: file_name(template, video_key=camera, **names),
+            "a template of LeRobot's names", self._where,
+        )  # fmt: skip
+
+    def _rows(self, member: Member, report: Callable[[str], None]) -> Iterator[tuple[str, Any]]:
+        """Each row with its place. What cannot be read is reported."""
+        tree, where = self._browser.tree, self._browser.tree.where(member.name)
+        self.files.append(member.name)
+        if member.name.endswith(".parquet"):
+            try:
+                with open_parquet(tree, member) as file:
+                    columns = [name for name in file.schema_arrow.names if not name.startswith("stats/")]
+                    rows = file.read(columns, use_threads=False).to_pylist()
+            except ShardError as error:
+                return report(str(error))
+            yield from ((f"row {number} of {where}", row) for number, row in enumerate(rows))
+            return None
+        for number, line in enumerate(tree.read_metadata(member).splitlines(), 1):
+            try:
+                with reading(place := f"line {number} of {where}"):
+                    rows = [(place, json.loads(line))] if line.strip() else []
+            except ShardError as error:
+                report(str(error))
+            else:
+                yield from rows
+        return None
 
 
-def _values(row: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in row.items() if not key.startswith(_BOOKKEEPING)}
+def _entry(row: Any, key: str, parse: Callable[[Any], T], kind: str, where: str) -> T:
+    if not isinstance(row, dict) or key not in row:
+        raise ShardError(f"{where} lacks the entry {key!r}")
+    try:
+        return parse(row[key])
+    except (ValueError, TypeError, LookupError, ArithmeticError):
+        raise ShardError(
+            f"{where} is not as LeRobot writes it: its entry {key!r} is {row[key]!r:.200}, "
+            f"which is not {kind}"
+        ) from None
+
+
+def _finite(value: Any) -> float:
+    if not math.isfinite(number := float(value)):
+        raise ValueError
+    return number
+
+
+def _positive(value: Any) -> float:
+    if (number := _finite(value)) <= 0:
+        raise ValueError
+    return number
+
+
+def _whole(value: Any) -> int:
+    if not 0 <= (number := _finite(value)) < 2**53 or number % 1:
+        raise ValueError
+    return int(number)
 
 
 def _flat(names: Any) -> list[Any]:
@@ -129,41 +233,3 @@ def _flat(names: Any) -> list[Any]:
             return sorted(names, key=names.__getitem__)
         names = list(names.values())
     return [name for part in names for name in _flat(part)] if isinstance(names, list) else [names]
-
-
-def _episode_lists(browser: Browser, root: str) -> list[Member]:
-    files = [
-        file for file in files_below(browser, f"{root}meta/", "episodes") if file.name.endswith(".parquet")
-    ]
-    return files or [needed_file(browser, f"{root}meta/episodes/chunk-000/file-000.parquet")]
-
-
-def _rows(browser: Browser, member: Member) -> Iterator[dict[str, Any]]:
-    if member.name.endswith(".parquet"):
-        with open_parquet(browser.tree, member) as file:
-            columns = [name for name in file.schema_arrow.names if not name.startswith("stats/")]
-            yield from file.read(columns, use_threads=False).to_pylist()
-        return
-    for number, line in enumerate(browser.tree.read_metadata(member).splitlines(), 1):
-        if line.strip():
-            with reading(f"line {number} of {browser.tree.where(member.name)}"):
-                row = json.loads(line)
-            yield row
-
-
-@contextmanager
-def _understanding(where: str) -> Iterator[None]:
-    try:
-        with reading(where):
-            yield
-    except KeyError as error:
-        raise ShardError(f"{where} lacks the entry {error}") from None
-    except (
-        TypeError,
-        AttributeError,
-        IndexError,
-        ArithmeticError,
-        RecursionError,
-        pa.ArrowException,
-    ) as error:
-        raise ShardError(f"{where} is not as LeRobot writes it: {error}") from None

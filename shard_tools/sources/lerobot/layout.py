@@ -1,15 +1,14 @@
 """A LeRobot dataset's splits: the episodes that it lists, matched with the files that it has."""
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from playshards.shard_tools import limits, ranges
 from playshards.shard_tools.errors import ShardError, listed
-from playshards.shard_tools.fields import Field
+from playshards.shard_tools.fields import LOSSLESS, Field
 from playshards.shard_tools.format.manifest import check_name
 from playshards.shard_tools.sources.browser import Browser
 from playshards.shard_tools.sources.dataset_folder import (
@@ -21,12 +20,13 @@ from playshards.shard_tools.sources.dataset_folder import (
 )
 from playshards.shard_tools.sources.episode_list import Episode, split_of
 from playshards.shard_tools.sources.lerobot.data_file import EpisodeRows, survey
-from playshards.shard_tools.sources.lerobot.description import INFO, ListedEpisode, read_description
-from playshards.shard_tools.sources.lerobot.steps import LeRobotSteps, open_video
+from playshards.shard_tools.sources.lerobot.description import INFO, Description, ListedEpisode
+from playshards.shard_tools.sources.lerobot.steps import LeRobotSteps, VideoSpan, open_video
 from playshards.shard_tools.sources.source import Source, SourceSplit, check_wanted
 from playshards.shard_tools.sources.zip_format import Member
 
 _PROBED_VIDEOS = 3  # of each camera, so that one odd file does not decide its size
+_PROBED_FOR_SIZES = 64  # of a camera that is to be resized
 
 
 def recognises(source: Source) -> bool:
@@ -35,7 +35,7 @@ def recognises(source: Source) -> bool:
 
 def find_splits(source: Source) -> list[SourceSplit]:
     root = only_folder(source, dataset_folders(source, _is_dataset))
-    return _Dataset(source.browser, root, source.wanted).splits()
+    return _Dataset(source, root).splits()
 
 
 def _is_dataset(browser: Browser, folder: str) -> bool:
@@ -50,19 +50,22 @@ def _is_dataset(browser: Browser, folder: str) -> bool:
 
 
 class _Dataset:
-    def __init__(self, browser: Browser, root: str, wanted: Sequence[str] | None) -> None:
-        self._browser, self._tree, self._root, self._wanted = browser, browser.tree, root, wanted
+    def __init__(self, source: Source, root: str) -> None:
+        self._source, self._root, self._wanted = source, root, source.wanted
+        self._browser, self._tree = source.browser, source.browser.tree
         self._where = self._tree.where(root)
-        self._description = read_description(browser, root)
-        self._lost_cameras: dict[str, str] = {}  # with the cause
-        self._cameras = self._find_cameras()
+        self._description = description = Description(self._browser, root)
+        self._notes = list(description.notes)
         self._faults: dict[str, ShardError] = {}  # by data file
         self._rows: dict[int | str, list[EpisodeRows]] = defaultdict(list)  # by episode, or by its own file
         self._survey_data_files()
         self._present = {name for found in self._rows.values() for rows in found for name in rows.columns}
-        self._present |= set(self._description.cameras)
+        self._lost_cameras: dict[str, str] = {}  # with the cause
+        self._cameras = self._find_cameras()
+        self._spans = {camera.name: self._video_spans(camera.name) for camera in self._cameras}
+        self._present |= set(description.cameras)
         if self._rows:
-            check_wanted(wanted, self._present, self._where)
+            check_wanted(self._wanted, self._present, self._where)
 
     def splits(self) -> list[SourceSplit]:
         episodes, bad = self._episodes_by_split()
@@ -83,6 +86,9 @@ class _Dataset:
                 bad_episodes=bad[name],
                 not_carried=self._unread_files(),
                 metadata=self._description.metadata,
+                notes=self._notes,
+                resized=self._source.resized,
+                cut="as meta lists them",
             )
             for name, found in episodes.items()
         )
@@ -92,6 +98,9 @@ class _Dataset:
         """The episodes that can be converted, and what is wrong with the others."""
         episodes: dict[str, list[Episode]] = defaultdict(list)
         bad: dict[str, list[str]] = defaultdict(list)
+        for index, fault in self._description.bad_episodes:
+            for name in [""] if index is None else self._split_names(index):
+                bad[name].append(fault)
         counts = Counter(entry.index for entry in self._description.episodes)
         for entry in sorted(self._description.episodes, key=lambda entry: entry.index):
             for name in self._split_names(entry.index):
@@ -107,12 +116,19 @@ class _Dataset:
         gaps = [
             f"the camera {name} is not carried over: {cause}" for name, cause in self._lost_cameras.items()
         ]
-        if columns := {name for found in self._rows.values() for rows in found for name in rows.unread}:
+        columns = {name for found in self._rows.values() for rows in found for name in rows.unread}
+        texts = {
+            name for found in self._rows.values() for rows in found for name in (*rows.texts, rows.tasks_from)
+        }
+        if columns := (columns | (self._description.features.keys() - texts)) - self._present:
             gaps.append(
                 f"not carried over, being absent or neither numbers nor pictures: {listed(sorted(columns))}"
             )
+        folders = self._description.video_folders - {*self._description.cameras}
+        if folders := sorted(name for name in folders if not name.startswith(("chunk", "."))):
+            gaps.append(f"not carried over, since {INFO} does not list them: the videos of {listed(folders)}")
         named = {self._root + entry.data_file for entry in self._description.episodes}
-        known = named | {entry.index for entry in self._description.episodes}
+        known = named | self._listed_indices()
         if unlisted := [key for key in (*self._rows, *self._faults) if key not in known]:
             names = (
                 f"episode {key}" if isinstance(key, int) else key.removeprefix(self._root) for key in unlisted
@@ -129,27 +145,64 @@ class _Dataset:
 
     def _episode(self, entry: ListedEpisode, rows: EpisodeRows) -> Episode:
         where = self._tree.where(rows.file.name)
+        if rows.fault:
+            raise rows.fault
         if len(rows.rows) != entry.length:
             raise ShardError(f"{where} has {len(rows.rows):,} rows for it, but meta lists {entry.length:,}")
-        if unknown := set(rows.task_indices) - self._description.tasks.keys():
-            raise ShardError(f"{where} has the task_index {min(unknown)}, which meta's tasks lack")
-        videos = {}
-        for camera in self._cameras:
-            name, begin, end = entry.videos[camera.name]
-            videos[camera.name] = needed_file(self._browser, self._root + name), begin, end
-        sentences = [self._description.tasks[number] for number in rows.task_indices]
-        if not sentences:  # a recorder that writes no task_index
-            sentences = [str(task) for task in entry.values.get("tasks") or ()][:1]
+        tasks, videos = self._description.tasks, {}
+        if unknown := {task for task in rows.tasks if not isinstance(task, str)} - tasks.keys():
+            lacking = f"{where} has the {rows.tasks_from} {min(unknown)}, which meta's tasks lack"
+            raise ShardError(": ".join([lacking, *self._description.task_faults[:1]]))
+        for camera, spans in self._spans.items():
+            if isinstance(place := spans[entry.index], ShardError):
+                raise place
+            videos[camera] = needed_file(self._browser, self._root + place[0]), place[1]
+        sentences = [tasks.get(task, task) for task in rows.tasks]
+        if not sentences and (named := entry.values.get("tasks")):  # a recorder that writes no task_index
+            sentences = [str(named[0] if isinstance(named, list) else named)]
+        steps = LeRobotSteps(
+            self._tree, entry.index, rows.file, rows.rows, videos,
+            self._description.fps, rows.timestamps, self._source.resized,
+        )  # fmt: skip
         return Episode(
             f"{where} (episode {entry.index})",
             entry.length,
             (*rows.fields, *self._cameras),
-            LeRobotSteps(
-                self._tree, entry.index, rows.file, rows.rows, videos, self._description.fps, rows.timestamps
-            ),
+            steps,
             sentences[0] if len(sentences) == 1 else sentences,
             rows.texts | entry.values,
+            rows.tasks_from or "tasks" * bool(sentences),
         )
+
+    def _video_spans(self, camera: str) -> dict[int, tuple[str, VideoSpan] | ShardError]:
+        """Each episode's place in its video file, unless another episode claims it too."""
+        fps, files = self._description.fps, defaultdict(list)
+        spans: dict[int, tuple[str, VideoSpan] | ShardError] = {}
+        for entry in self._description.episodes:
+            if isinstance(place := entry.videos[camera], ShardError):
+                spans[entry.index] = place
+            else:
+                name, begin, end = place
+                files[name].append((begin, end if end >= begin else math.inf, entry.length, entry.index))
+        for name, claims in files.items():
+            claims.sort()
+            begins = [begin for begin, *_ in claims] + [math.inf]
+            stamps = next((rows.timestamps for rows in self._rows.get(claims[0][3], ())), None)
+            bounds = begins[0] + (stamps[0] if stamps is not None and 0 < stamps[0] < 1 else 0), claims[-1][1]
+            rivals, reach = defaultdict(set), (-math.inf, 0)
+            for (begin, end, length, index), next_begin in zip(claims, begins[1:]):
+                if length and begin < reach[0] and index != reach[1]:
+                    rivals[index].add(reach[1])
+                    rivals[reach[1]].add(index)
+                if length:
+                    reach = max(reach, (max(min(end, begin + length / fps) - 0.5 / fps, begin + 1e-6), index))
+                spans[index] = name, VideoSpan(begin, end, next_begin, *bounds)
+            for index, others in rivals.items():
+                spans[index] = ShardError(
+                    f"meta gives the same seconds of {self._tree.where(self._root + name)} to it and to "
+                    f"episode{'s' * (len(others) > 1)} {listed(sorted(others))}"
+                )
+        return spans
 
     def _rows_of(self, entry: ListedEpisode) -> EpisodeRows:
         """Rows are found by their episode_index, since merged datasets often name the wrong file."""
@@ -168,52 +221,71 @@ class _Dataset:
         named = dict.fromkeys(self._root + entry.data_file for entry in self._description.episodes)
         members = {member for name in named if (member := find_file(self._browser, name))}
         members |= {m for m in files_below(self._browser, self._root, "data") if m.name.endswith(".parquet")}
+        shared, fps = self._description.shared_files, self._description.fps
         for member in sorted(members):
             try:
-                for rows in survey(self._tree, member, self._description, self._wanted):
+                for rows in survey(self._tree, member, shared, fps, self._wanted, self._source.sentences):
                     self._rows[member.name if rows.index is None else rows.index].append(rows)
             except ShardError as error:
                 self._faults[member.name] = error
 
     def _find_cameras(self) -> list[Field]:
-        cameras = []
-        for name in self._description.cameras:
-            files = dict.fromkeys(self._root + entry.videos[name][0] for entry in self._description.episodes)
-            members = [member for file in files if (member := find_file(self._browser, file))]
-            if _is_depth(self._description.features[name]) or not members:
-                cause = "it is a video of depth" if members else "the source has none of its videos"
+        """The files decide what is a camera. As in LeRobot, pictures in a column come before videos."""
+        cameras, description = [], self._description
+        for name in description.cameras:
+            if name in self._present and description.features[name].get("dtype") != "video":
+                continue
+            places = [entry.videos[name] for entry in description.episodes]
+            files = dict.fromkeys(place[0] for place in places if not isinstance(place, ShardError))
+            if not (
+                members := [
+                    member for file in files if (member := find_file(self._browser, self._root + file))
+                ]
+            ):
+                cause = "the source has none of its videos" if files or not places else str(places[0])
                 if name in (self._wanted or ()):
                     raise ShardError(f"{self._where}: the camera {name} cannot be converted: {cause}")
                 self._lost_cameras[name] = cause
             elif not self._wanted or name in self._wanted:
-                cameras.append(Field(name, np.dtype(np.uint8), self._video_shape(members), codec="video"))
+                cameras.append(self._camera(name, members))
         return cameras
 
-    def _video_shape(self, members: list[Member]) -> tuple[int, ...]:
-        shapes, faults = [], []
-        for member in members:
+    def _camera(self, name: str, members: list[Member]) -> Field:
+        shape = self._description.features[name].get("shape")
+        depth = self._description.depth_settings(name) is not None or "depth" in name.lower()
+        depth = depth or (isinstance(shape, list) and 1 in shape)
+        count = _PROBED_FOR_SIZES if name in self._source.resized else _PROBED_VIDEOS
+        kinds, faults = [], []
+        for member in members[:: max(1, len(members) // count) if name in self._source.resized else 1]:
             try:
-                with open_video(self._tree, member) as video:
-                    shapes.append(video.shape)
+                with open_video(self._tree, member, depth) as video:
+                    kinds.append((video.dtype, video.shape, video.bits, video.settings.get("turns")))
             except ShardError as error:
                 faults.append(error)
-            if len(shapes) == _PROBED_VIDEOS:
+            if len(kinds) == count:
                 break
-        if not shapes:
+        if not kinds:
             raise faults[0]
-        return Counter(shapes).most_common(1)[0][0]
+        dtype, shape, bits, turns = Counter(kinds).most_common(1)[0][0]
+        if dtype != np.uint8:
+            self._notes.append(f"{name} is read as its {bits}-bit codes, in one channel of uint16")
+        elif bits > 8:
+            self._notes.append(f"{name} has {bits} bits, but is read as RGB of 8 bits, as LeRobot reads it")
+        if turns:
+            self._notes.append(f"{name} is rotated by {90 * turns} degrees, as its videos ask")
+        mixed = name in self._source.resized and any(kind[1] != shape for kind in kinds)
+        return Field(name, dtype, shape, codec=LOSSLESS if mixed else "video")
+
+    def _listed_indices(self) -> set[int]:
+        bad = {index for index, _ in self._description.bad_episodes if index is not None}
+        return bad | {entry.index for entry in self._description.episodes}
 
     def _unlisted_episodes(self) -> list[str]:
         """A fault if meta lists fewer episodes than it counts, as when one of its files is cut or absent."""
-        total, indices = (
-            self._description.total_episodes,
-            [entry.index for entry in self._description.episodes],
-        )
+        total, indices = self._description.total_episodes, np.array(sorted(self._listed_indices()))
         if len(indices) >= total:
             return []
-        absent = ranges.subtract(
-            ranges.as_ranges([0, min(total, limits.FRAME_ID) - 1]), ranges.runs(np.unique(indices))
-        )
+        absent = ranges.subtract(ranges.as_ranges([0, min(total, limits.FRAME_ID) - 1]), ranges.runs(indices))
         where = self._tree.where(self._root + INFO)
         return [
             f"{where} counts {total:,} episodes, but meta does not list {listed(ranges.described(absent))}"
@@ -225,8 +297,3 @@ class _Dataset:
         names = {name.removeprefix(self._root) for name in names - set(self._description.files)}
         names |= top.files.keys() | {f"{name}/" for name in top.folders - {"data", "meta", "videos"}}
         return {name for name in names if not name.startswith(".")}
-
-
-def _is_depth(feature: dict[str, Any]) -> bool:
-    """Grey video of more than 8 bits holds distances, which decoding to RGB would change."""
-    return str((feature.get("info") or {}).get("video.pix_fmt")).startswith("gray1")

@@ -1,9 +1,10 @@
 """Reading a LeRobot episode: its Parquet rows, and the video frame that belongs to each."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,11 +17,24 @@ from playshards.shard_tools.sources.tree import Tree
 from playshards.shard_tools.sources.zip_format import Member
 
 
+class VideoSpan(NamedTuple):
+    """What meta says of an episode's place in a video file, in seconds."""
+
+    begin: float = 0.0
+    end: float = math.inf  # some recorders give the last frame's time, and LeRobot never reads it
+    next_begin: float = math.inf  # of the next episode in the file
+    file_begin: float = 0.0  # of the first episode in the file
+    file_end: float = math.inf  # of the last
+
+
 @contextmanager
-def open_video(tree: Tree, member: Member) -> Iterator[VideoFile]:
+def open_video(tree: Tree, member: Member, depth: bool) -> Iterator[VideoFile]:
     where = tree.where(member.name)
     # Given a path, FFmpeg reads by itself, and the file's index is remembered from shard to shard.
-    with open_file(tree, member) as file, closing(VideoFile(file if tree.zipped else where, where)) as video:
+    with (
+        open_file(tree, member) as file,
+        closing(VideoFile(file if tree.zipped else where, where, depth)) as video,
+    ):
         yield video
 
 
@@ -30,9 +44,10 @@ class LeRobotSteps:
     index: int
     table: Member
     rows: range
-    videos: dict[str, tuple[Member, float, float]]  # by camera: the file, and the episode's seconds in it
+    videos: dict[str, tuple[Member, VideoSpan]]  # by camera
     fps: float
     timestamps: np.ndarray | None  # None for the usual ones, a frame apart from 0
+    resized: Collection[str]  # the cameras that may have any size
 
     def read(self, fields: Sequence[Field], start: int, stop: int, files: OpenFiles) -> Iterator[Frame]:
         columns = tuple(field.name for field in fields if field.name not in self.videos)
@@ -42,37 +57,58 @@ class LeRobotSteps:
             yield frame | {name: video[int(numbers[step])] for name, (video, numbers) in cameras.items()}
 
     def stamp(self) -> Any:
-        videos = [[self.tree.stamp(member), begin] for member, begin, _ in self.videos.values()]
+        videos = [[self.tree.stamp(member), span.begin] for member, span in self.videos.values()]
         return [self.tree.stamp(self.table), videos]
 
     def _camera(self, field: Field, files: OpenFiles) -> tuple[VideoFile, np.ndarray]:
-        member, begin, end = self.videos[field.name]
-        video = files.get(open_video, self.tree, member)
-        if video.shape != field.shape:
-            raise ShardError(f"{video.where} has frames of {video.shape}, but other videos {field.shape}")
+        member, span = self.videos[field.name]
+        video = files.get(open_video, self.tree, member, field.dtype != np.uint8)
+        if video.shape != field.shape and field.name not in self.resized:
+            raise ShardError(
+                f"{video.where} has frames of {video.shape}, but other videos {field.shape}. "
+                "--resize gives them all one size."
+            )
         seconds = np.arange(len(self.rows)) / self.fps if self.timestamps is None else self.timestamps
         where = f"{video.where}: episode {self.index}"
-        return video, frame_numbers(video.times, begin, end, seconds, self.fps, where)
+        return video, frame_numbers(video.times, span, seconds, self.fps, where)
 
 
 def frame_numbers(
-    times: np.ndarray, begin: float, end: float, seconds: np.ndarray, fps: float, where: str
+    times: np.ndarray, span: VideoSpan, seconds: np.ndarray, fps: float, where: str
 ) -> np.ndarray:
-    """For each step, its frame in a video whose frames show at `times`, the episode's from `begin` to `end`.
+    """For each step, stamped with `seconds`, its frame in a video whose frames show at `times`.
 
-    As in LeRobot, it is the frame at the step's timestamp. Recorders that stamp steps with their own
-    clock miss those times; then there must be exactly one frame for each step.
+    As in LeRobot, it is the frame nearest to the timestamp. Timestamps that miss the frames or stand still
+    say nothing; then the episode must have exactly one frame for each step.
     """
-    first, stop = np.searchsorted(times, np.array([begin, end]) - 0.5 / fps)
-    own, wanted, tolerance = times[first:stop], begin + seconds, 0.25 / fps
-    numbers = np.searchsorted(own, wanted - tolerance)
-    found = np.append(own, np.inf)[numbers] <= wanted + tolerance
-    if found.all():
-        return first + numbers
-    if len(own) == len(seconds):
-        return np.arange(first, stop)
+    steps, half = len(seconds), 0.5 / fps
+    starts_late = times[0] - span.file_begin > half
+    late = f"the video starts {times[0] - span.file_begin:.3f} s late, as after a stream copy"
+    if starts_late and span.begin > span.file_begin and times[-1] > span.file_end - half:
+        raise ShardError(f"{where}: {late}, and ends late too, so the times in meta point at other frames")
+
+    wanted = span.begin + seconds
+    nearest = np.searchsorted((times[1:] + times[:-1]) / 2, wanted)
+    inside = (times[nearest] >= span.begin - half) & (times[nearest] < span.next_begin - half / 2)
+    found = inside & (np.abs(times[nearest] - wanted) <= half / 2)
+    most_repeats = np.unique(nearest, return_counts=True)[1].max()
+    if found.all() and most_repeats == 1:
+        return nearest
+
+    ends = np.minimum([span.end - half, span.end + half, math.inf], span.next_begin - half)
+    first, *stops = np.searchsorted(times, [span.begin - half, *ends]).tolist()
+    if first + steps in stops:
+        return np.arange(first, first + steps)
+    # A camera that is slower than the steps shows each of its frames to a few of them.
+    if found.all() and most_repeats <= min(fps, steps - 1) and (np.diff(nearest) >= 0).all():
+        return nearest
+
     step = int(np.argmin(found))
+    cause = f"none at {wanted[step]:.3f} s for step {step}"
+    if found.all():
+        cause = "their timestamps stand still or run backwards"
+    elif starts_late and wanted[step] < times[0]:
+        cause = late
     raise ShardError(
-        f"{where} has {len(own):,} video frames for {len(seconds):,} steps, "
-        f"and none at {wanted[step]:.3f} s for step {step}"
+        f"{where} has {max(0, stops[0] - first):,} video frames for {steps:,} steps, and {cause}"
     )
