@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import os
 import subprocess
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -63,7 +64,7 @@ CASES = {
     "diffusion": Case("Diffusion", "1 GiB"),
 }
 # The workers for each core that --tune found best, with torchcodec. Lance has no other backend.
-PEERS = {"LeRobotDataset": 1, "LeRobot, streaming": 1, "LeRobot, Lance": 1}
+PEERS = {"LeRobotDataset": 1, "LeRobot, streaming": 1.5, "LeRobot, Lance": 1}
 
 
 @cache
@@ -102,7 +103,15 @@ def lerobot(python: Path) -> Iterator[Callable[..., float]]:
         return float(answer)
 
     command = [str(python), "-I", "-Wignore", str(Path(__file__).with_name("recipes_lerobot.py"))]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+    # It allocates every frame anew. With these, glibc keeps freed memory for it, as we keep our buffers.
+    env = os.environ | {
+        "MALLOC_MMAP_MAX_": "0",
+        "MALLOC_ARENA_MAX": "1",
+        "MALLOC_TRIM_THRESHOLD_": str(1 << 32),
+    }
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env
+    ) as process:
         yield ask
 
 

@@ -76,7 +76,7 @@ def samples_per_second(run: dict[str, Any]) -> float:
 
     sampler = None if run["streaming"] else RandomSampler(dataset, num_samples=100 * len(dataset))
     batches = iter(DataLoader(dataset, BATCH_SIZE, sampler=sampler, num_workers=workers, collate_fn=collate))
-    list(islice(batches, SLOTS * workers))
+    list(islice(batches, 2 * workers))
     began, samples = time.perf_counter(), 0
     while time.perf_counter() - began < run["seconds"]:
         for batch in islice(batches, workers):

@@ -24,16 +24,16 @@ from playshards.pipeline.reading.compressed_waves import wave_reads
 from playshards.shard_tools import ranges
 from playshards.shard_tools.codecs.interface import CHUNK
 from playshards.shard_tools.codecs.lossless import IMAGE_CHUNK_FRAMES, LOW_DIMENSIONAL_CHUNK_FRAMES
-from playshards.shard_tools.conversion.ownership import Ownership
 from playshards.shard_tools.conversion.plan import deal_clips
-from playshards.shard_tools.conversion.publishing import publish
-from playshards.shard_tools.conversion.shard_file import CLIP_FRAMES, ShardRecord
 from playshards.shard_tools.fields import Field
 from playshards.shard_tools.format.contents import Contents
 from playshards.shard_tools.format.manifest import Shard, shard_name
 from playshards.shard_tools.format.statistics import Moments
 from playshards.shard_tools.format.tables import Files
 from playshards.shard_tools.storage.destination import Destination
+from playshards.shard_tools.writing.ownership import Ownership
+from playshards.shard_tools.writing.publishing import publish
+from playshards.shard_tools.writing.shard_file import CLIP_FRAMES, ShardRecord
 
 ABCD_FRAMES, ABCD_EPISODES = 2_307_122, 178
 STORED_BYTES = {  # per frame, as the fast profile stores CALVIN's
