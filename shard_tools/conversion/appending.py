@@ -1,20 +1,25 @@
-"""`convert --append`: adding to a finished split those episodes of a source that it does not hold yet."""
+"""`convert` into a split that has, or gains, episodes of several origins.
+
+Its source's episodes may lie anywhere in it, so they are found by their content.
+"""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from playshards.shard_tools import ranges
 from playshards.shard_tools.conversion.comparison import Comparison
-from playshards.shard_tools.conversion.plan import as_bad_frames, left_out_entry, make_plan
+from playshards.shard_tools.conversion.plan import left_out_entry, make_plan
 from playshards.shard_tools.conversion.report import SplitReport, finish, notes_on
-from playshards.shard_tools.conversion.shard_builder import ShardBuilder
-from playshards.shard_tools.editing.annotation_sets import joined_sets
+from playshards.shard_tools.conversion.shard_builder import ShardBuilder, ShardTask
 from playshards.shard_tools.editing.new_episodes import (
     check_takes_episodes,
     extended_manifest,
+    joined_sets,
     next_frame_id,
     next_shard_number,
 )
@@ -22,94 +27,190 @@ from playshards.shard_tools.errors import ShardError, counted
 from playshards.shard_tools.fields import Field, Frame
 from playshards.shard_tools.format.annotations import AnnotationSet
 from playshards.shard_tools.format.contents import Contents
-from playshards.shard_tools.format.manifest import Manifest
+from playshards.shard_tools.format.manifest import Manifest, checksum_of
 from playshards.shard_tools.format.split import Split
 from playshards.shard_tools.format.tables import Files
 from playshards.shard_tools.sources.source import FrameSource, SourceSplit
+from playshards.shard_tools.storage.store import StoredFile
 from playshards.shard_tools.writing.ownership import Ownership
-from playshards.shard_tools.writing.publishing import check_unchanged, publish_edit, settle
+from playshards.shard_tools.writing.publishing import (
+    add_side_files,
+    check_unchanged,
+    current_files,
+    publish_edit,
+    settle,
+)
+
+_APPENDS = "appends"  # in a manifest's extras: how each source was fitted, so that its shards can be rebuilt
+_ROBOT = "robot"  # likewise: what appended sources said of the robot, where the dataset says nothing
 
 
 @dataclass(frozen=True)
-class ShiftedFrames:
-    """A source whose frames have higher ids."""
+class FittedFrames:
+    """A source as it is appended. All but `source` are JSON values."""
 
     source: FrameSource
-    shift: int
+    shift: int = 0  # added to its frame ids
 
     @property
     def fields(self) -> list[Field]:
         return self.source.fields
 
-    def part(self, clips: np.ndarray) -> "ShiftedFrames":
-        return ShiftedFrames(self.source.part(clips - self.shift), self.shift)
+    def part(self, clips: np.ndarray) -> "FittedFrames":
+        return replace(self, source=self.source.part(clips - self.shift))
 
     def frames(self) -> Iterator[tuple[int, Frame | ShardError]]:
         return ((frame_id + self.shift, frame) for frame_id, frame in self.source.frames())
 
     def stamp(self) -> int:
-        return self.source.stamp() + self.shift
+        return checksum_of([self.source.stamp(), self.fitting()])
+
+    def fitting(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if value and key != "source"}
 
 
 class SplitAppend:
-    def __init__(self, job: ShardBuilder, roles: list[str]) -> None:
-        """Finds the new episodes, and writes nothing yet. `job` would convert the whole source."""
-        self._ownership = Ownership(job.destination)
-        split, plan, source = Split.of(job.destination), job.plan, job.plan.source
-        self._notes = notes_on(source)
+    def __init__(self, job: ShardBuilder, roles: list[str], may_add: bool) -> None:
+        """Repairs, and finds the new episodes, but adds nothing yet. `job` would convert the whole source."""
+        self._job, self._ownership = job, Ownership(job.destination)
+        split, source = Split.of(job.destination), job.plan.source
+        self._report = SplitReport(job.where, 0, 0, notes=notes_on(source))
         self._choices = split.manifest.choices | {role: source.choices[role] for role in roles}
-        check_takes_episodes(split.store, split.manifest, plan.fields, source.where)
-        if (rate := source.metadata.get("fps")) and split.manifest.metadata.get("fps", rate) != rate:
-            raise ShardError(f"{source.where} has {rate} frames a second, which {job.where} does not")
+        if not job.whole:
+            raise ShardError(f"{job.where} was recorded into or appended to: convert without --part")
+        check_takes_episodes(split.store, split.manifest, job.plan.fields, source.where)
+        self._robot = _same_robot(split, source)
 
-        comparison = Comparison(split, source.frames, job.workers, job.progress)
-        bad = as_bad_frames(comparison.unreadable(np.concatenate(plan.shards))) if job.skip_bad_frames else []
-        episodes, annotations, self._left_out = plan.outcome(bad)
-        new = episodes[comparison.find(episodes) < 0]
-        there = len(episodes) - len(new)
-        self._notes.append(f"appended {counted(len(new), 'episode')}; {there:,} of the source's were there")
-        self._job = job
-        if len(new):
-            shift = max(0, next_frame_id(split, source.scenes) - int(new.min()))
-            self._notes += [f"their frame ids are {shift:,} higher than in the source"] * (shift > 0)
-            addition = replace(
-                source, episodes=new + shift, frames=ShiftedFrames(source.frames, shift),
-                missing=ranges.as_ranges([]), bad_files=[], annotations=_within(annotations, new, shift),
-                scenes=self._scenes(split, source, new, shift), episode_values=plan.episode_values(new),
-            )  # fmt: skip
-            plan = make_plan(addition, plan.fields, plan.profile, False, next_shard_number(self._ownership))
-            self._job = replace(job, plan=plan, own=list(range(len(plan.shards))), skip_bad_frames=False)
-            joined_sets(split, addition.annotations, {})  # refuses now what it would refuse at the end
-            self._ownership.check_free(self._job.names_needed())
-        self._has_work = bool(len(new))
-        for name, content in source.side_files.items():
-            if split.side_file(name) != content:
-                self._notes.append(f"not carried over: {name}; the dataset keeps its own files")
+        episodes, annotations, self._report.left_out = job.readable()
+        comparison, rows = Comparison(split, source.frames, job.workers, job.progress), None
+        with suppress(ShardError):  # appending reads only the shards that it must, unless one is damaged
+            rows = comparison.find(episodes) if may_add else None
+        if rows is None:
+            self._repair(split)
+            rows = comparison.find(episodes)
+        new, notes = episodes[rows < 0], self._report.notes
+        if len(new) and not may_add:
+            raise ShardError(
+                f"{job.where} lacks {counted(len(new), 'episode')} of {source.where}, and has others that "
+                "were recorded or appended. Pass --append to add the new ones, or choose another destination."
+            )
+        there = f"{len(episodes) - len(new):,} of the source's were there"
+        notes.append(
+            f"appended {counted(len(new), 'episode')}; {there}"
+            if may_add
+            else f"kept its {counted(len(split.episodes) - len(episodes), 'episode')} of other origin"
+        )
+        unlike = [name for name, content in source.side_files.items() if split.side_file(name) != content]
+        unlike += [name for name in annotations if not len(new) and name not in split.annotation_sets]
+        notes += [f"not carried over: {name}; the dataset keeps its own files" for name in unlike]
+        self._frames = self._plan_addition(split, new, annotations) if len(new) else None
 
     def run(self) -> SplitReport:
-        job, ownership, written = self._job, self._ownership, 0
+        job, ownership, files = self._job, self._ownership, Files()
         with job.destination.locked():
             check_unchanged(ownership)
             settle(ownership)
-            files: Files = {}
-            manifest = ownership.manifest
-            assert manifest
-            if self._has_work:
-                written = job.build(ownership)
-                manifest = self._manifest(Split.of(job.destination), files)
+            split = Split.of(job.destination)
+            manifest = self._added(split, self._frames, files) if self._frames else split.manifest
             publish_edit(ownership, replace(manifest, choices=self._choices), files)
-            report = SplitReport(job.where, 0, 0, written, left_out=self._left_out, notes=self._notes)
-            return finish(report, Split.of(job.destination))
+            return finish(self._report, Split.of(job.destination))
 
-    def _manifest(self, split: Split, files: Files) -> Manifest:
-        addition, contents, earlier = self._job.plan.source, Contents.of(split), split.manifest
-        self._job.gather(contents)
-        lost = list(map(_without_ids, self._left_out))
-        return extended_manifest(
-            split, contents, files, addition.episodes, addition.episode_values,
-            annotations=joined_sets(split, addition.annotations, files), scenes=addition.scenes,
-            left_out=earlier.left_out + [entry for entry in lost if entry not in earlier.left_out],
+    def _plan_addition(self, split: Split, new: np.ndarray, sets: dict[str, AnnotationSet]) -> FittedFrames:
+        plan, source, notes = self._job.plan, self._job.plan.source, self._report.notes
+        shift = max(0, next_frame_id(split, source.scenes) - int(new.min()))
+        notes += [f"their frame ids are {shift:,} higher than in the source"] * (shift > 0)
+        frames, values = FittedFrames(source.frames, shift), plan.episode_values(new)
+        addition = replace(
+            source, episodes=new + shift, frames=frames, missing=ranges.as_ranges([]), bad_files=[],
+            annotations=_within(sets, new, shift), scenes=self._scenes(split, source, new, shift),
+            episode_values=values,
         )  # fmt: skip
+        plan = make_plan(
+            addition, split.manifest.fields, plan.profile, False, next_shard_number(self._ownership)
+        )
+        self._job = replace(self._job, plan=plan, own=list(range(len(plan.shards))), skip_bad_frames=False)
+        joined_sets(split, addition.annotations, {})  # refuses now what it would refuse at the end
+        self._ownership.check_free(self._job.names_needed())
+        return frames
+
+    def _added(self, split: Split, frames: FittedFrames, files: Files) -> Manifest:
+        addition, contents, earlier = self._job.plan.source, Contents.of(split), split.manifest
+        self._report.shards_written += self._job.build(self._ownership)
+        self._job.gather(contents)
+        lost = [entry for entry in map(_without_ids, self._report.left_out) if entry not in earlier.left_out]
+        manifest = extended_manifest(
+            split, contents, files, addition.episodes, addition.episode_values, addition.annotations,
+            scenes=addition.scenes, left_out=earlier.left_out + lost,
+        )  # fmt: skip
+        appends = [*earlier.extras.get(_APPENDS, ()), frames.fitting()]
+        return replace(manifest, extras=manifest.extras | {_APPENDS: appends, _ROBOT: self._robot})
+
+    def _repair(self, split: Split) -> None:
+        """Give the damaged files that came from this source their published bytes again. Name the others."""
+        job, ownership, manifest, files = self._job, self._ownership, split.manifest, Files()
+        add_side_files(files, job.plan.source.side_files)
+        for found in job.plan.outcome(manifest.bad_frames)[1].values():
+            found.entry(files, attached=False)
+        with job.destination.locked():
+            check_unchanged(ownership)
+            settle(ownership)
+            stored = [*current_files(manifest), *manifest.shards]
+            checks = job.workers.run(partial(job.destination.fault, file) for file in stored)
+            faults = {stored[position]: fault for position, fault in sorted(checks) if fault}
+            for file in list(faults):
+                if file in files:
+                    job.destination.write(file.name, files[file])
+                elif (
+                    file in manifest.frame_shards
+                    and manifest.clips not in faults
+                    and self._rebuilt(split, file)
+                ):
+                    self._report.shards_written += 1
+                else:
+                    continue
+                self._report.notes.append(f"wrote {file.name}")
+                del faults[file]
+        if faults:
+            raise ShardError(
+                "\n".join(faults.values())
+                + f"\nAll else is whole, but {job.plan.source.where} cannot give that "
+                "back. Convert with the source that was appended, add a field again with replace=True, or "
+                "restore a backup. `convert DEST NEW --skip-bad-frames` saves what can be read."
+            )
+
+    def _rebuilt(self, split: Split, file: StoredFile) -> bool:
+        job, manifest, source = self._job, split.manifest, self._job.plan.source
+        number, shard = next(pair for pair in enumerate(manifest.frame_shards) if pair[1] == file)
+        clips, own = (
+            split.clips.ranges[split.clips.shards == number],
+            {field.name for field in job.plan.fields},
+        )
+        # Earlier releases did not record the shift. A source that they appended whole began a shard.
+        starts = np.intersect1d(
+            split.clips.ranges[np.diff(split.clips.shards, prepend=-1) > 0, 0], split.episodes[:, 0]
+        )
+        guesses = [
+            {"shift": int(start - source.episodes.min())}
+            for start in starts[starts <= clips[:1, 0].sum()][::-1]
+        ]
+        for fitting in ({}, *manifest.extras.get(_APPENDS, ()), *guesses):
+            frames = FittedFrames(source.frames, **fitting)
+            if ranges.covered(clips - frames.shift, source.episodes).all():
+                fields = [field for field in manifest.fields if field.name in own]
+                task = ShardTask(
+                    job.destination,
+                    shard.name,
+                    clips,
+                    frames.part(clips),
+                    fields,
+                    manifest.profile,
+                    True,
+                    0,
+                    False,
+                )
+                if task.repair(shard):
+                    return True
+        return False
 
     def _scenes(self, split: Split, source: SourceSplit, new: np.ndarray, shift: int) -> dict[str, Any]:
         """The dataset's scenes, widened to the new frames where one range can still describe each."""
@@ -121,10 +222,40 @@ class SplitAppend:
                 wider = [min(own[0], first), max(own[1], last)]
                 gained = ranges.subtract(ranges.as_ranges(wider), ranges.as_ranges([own, [first, last]]))
                 if len(ranges.intersect(np.concatenate([split.episodes, new + shift]), gained)):
-                    self._notes.append(f"frames {first}-{last} have no scene: {name} can span one range only")
+                    self._report.notes.append(f"frames {first}-{last} have no scene: {name} is one range")
                 else:
                     scenes[name] = wider
         return scenes
+
+
+def _same_robot(split: Split, source: SourceSplit) -> dict[str, Any]:
+    """All that is known of the robot with this source, which is refused if it says otherwise."""
+
+    def facts(metadata: Mapping[str, Any]) -> dict[str, Any]:
+        names = {
+            f"the columns of {name}": own
+            for name, own in (metadata.get("names") or {}).items()
+            if name in split.fields
+        }
+        found = {"the robot": metadata.get("robot_type"), "the frames a second": metadata.get("fps"), **names}
+        return {what: value for what, value in found.items() if value and value != "unknown"}
+
+    ours, theirs = split.manifest.extras.get(_ROBOT, {}) | facts(split.metadata), facts(source.metadata)
+    if differences := [
+        f"  {what}: {value} in the source, but {ours[what]} in the dataset"
+        for what, value in theirs.items()
+        if ours.get(what, value) != value
+    ]:
+        raise ShardError(
+            "\n".join(
+                [
+                    f"{source.where} does not fit {split.store.where('')}:",
+                    *differences,
+                    "Convert it to a folder of its own.",
+                ]
+            )
+        )
+    return ours | theirs
 
 
 def _without_ids(entry: dict[str, Any]) -> dict[str, Any]:

@@ -25,7 +25,7 @@ Values = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
-class StoredFrames:
+class DatasetFrames:
     """Some frames of a dataset. Their reads are planned beforehand, so that no worker loads the indexes."""
 
     ids: np.ndarray
@@ -33,7 +33,7 @@ class StoredFrames:
     step: int
 
     @classmethod
-    def of(cls, split: Split, fields: Sequence[Field], spans: np.ndarray) -> "StoredFrames":
+    def of(cls, split: Split, fields: Sequence[Field], spans: np.ndarray) -> "DatasetFrames":
         ids = ranges.frame_ids(spans)
         step = min(len(ids), 256, max(8, _STEP_BYTES // max(1, sum(f.frame_bytes for f in fields)) // 8 * 8))
         rows = split.clips.rows(np.pad(ids, (0, -len(ids) % step), "edge")).reshape(-1, step)
@@ -69,10 +69,10 @@ class ExpectedFrames:
                 yield frame_id, values
 
 
-Part = Callable[[np.ndarray], StoredFrames | ExpectedFrames]
+Part = Callable[[np.ndarray], DatasetFrames | ExpectedFrames]
 
 
-def differences(stored: StoredFrames, expected: ExpectedFrames, where: str) -> list[str]:
+def differences(stored: DatasetFrames, expected: ExpectedFrames, where: str) -> list[str]:
     """A message for each frame that differs, or that the source cannot give."""
     faults = []
     for (frame_id, ours), (_, theirs) in zip(stored.frames(), expected.frames(), strict=True):
@@ -83,7 +83,7 @@ def differences(stored: StoredFrames, expected: ExpectedFrames, where: str) -> l
     return list(dict.fromkeys(faults))
 
 
-def _digests(part: StoredFrames | ExpectedFrames) -> np.ndarray:
+def _digests(part: DatasetFrames | ExpectedFrames) -> np.ndarray:
     """64 bits for each frame, which are 0 if it cannot be read."""
     digests = bytearray()
     for _, frame in part.frames():
@@ -102,8 +102,8 @@ class Comparison:
         offered = {(field.name, field.dtype, field.shape) for field in source.fields}
         self.fields = [f for f in split.fields.values() if (f.name, f.dtype, f.as_given.shape) in offered]
 
-    def stored(self, spans: np.ndarray) -> StoredFrames:
-        return StoredFrames.of(self._split, self.fields, spans)
+    def stored(self, spans: np.ndarray) -> DatasetFrames:
+        return DatasetFrames.of(self._split, self.fields, spans)
 
     def expected(self, spans: np.ndarray) -> ExpectedFrames:
         return ExpectedFrames(self._source.part(spans), self.fields)

@@ -19,7 +19,7 @@ from playshards.shard_tools.conversion.plan import (
 from playshards.shard_tools.conversion.report import SplitReport, condensed
 from playshards.shard_tools.conversion.shard_builder import ShardBuilder
 from playshards.shard_tools.conversion.split_conversion import SplitConversion
-from playshards.shard_tools.editing.new_episodes import fields_to_append
+from playshards.shard_tools.editing.new_episodes import APPENDED, fields_to_append
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.format.manifest import MANIFEST
 from playshards.shard_tools.format.split import split_locations
@@ -80,7 +80,8 @@ def convert(
         backend: "local", or "ray" for the cluster at RAY_ADDRESS.
         language_only: Keep only the annotated frames.
         skip_bad_frames: Convert around missing or unreadable frames, and list them.
-        overwrite: Replace a conversion of other data or options. It stays whole until the new one is.
+        overwrite: Replace a conversion of other data or options. It stays whole until the new one is. One
+            that was recorded into or appended to is replaced only if the source has all its episodes.
         append: Add the source's episodes that `dest` does not hold yet, stored as its own are.
         storage_options: Passed to fsspec for `dest`.
         progress: Show progress bars.
@@ -125,8 +126,10 @@ def convert(
     choices = {name: value for name, value in choices.items() if value is not None}
     held = [Destination(location, storage_options) for location in split_locations(dest, storage_options)]
     _check_is_another_folder(source, [Destination(dest, storage_options), *held])
-    earlier_choices = {} if overwrite else remembered(find_manifest(held[0]))
-    splits = find_splits(source, fields, npz_layout=npz_layout, choices=earlier_choices | choices)
+    earlier = None if overwrite else find_manifest(held[0])
+    resized = {*(resize or ()), *(f.name for f in (earlier.fields if earlier else ()) if f.resized_from)}
+    known = remembered(earlier) | choices | {"resized": sorted(resized)}
+    splits = find_splits(source, fields, npz_layout=npz_layout, choices=known)
     if language_only:
         splits = [split.needing(annotated_frames(split)) for split in splits]
     if not skip_bad_frames and (faults := [fault for split in splits for fault in faults_of(split)]):
@@ -139,7 +142,8 @@ def convert(
     plans = []
     for split in splits:
         destination = Destination(join(dest, split.subfolder), storage_options)
-        if earlier := find_manifest(destination) if append else None:
+        earlier = None if overwrite or language_only else find_manifest(destination)
+        if earlier := earlier if earlier and (append or earlier.extras.get(APPENDED)) else None:
             if profile not in (None, earlier.profile):
                 raise ShardError(f"{destination.where('')} has the profile {earlier.profile}, not {profile}")
             stored = fields_to_append(earlier, split.frames.fields, codec, resize)
@@ -154,7 +158,9 @@ def convert(
             index -= len(plan.shards)
             job = ShardBuilder(plan, destination, pool, own, parts == 1, skip_bad_frames, progress)
             roles = [role for role in ROLES if role in choices]
-            inspected.append(SplitAppend(job, roles) if earlier else SplitConversion(job, overwrite, roles))
+            inspected.append(
+                SplitAppend(job, roles, append) if earlier else SplitConversion(job, overwrite, roles)
+            )
         reports = [job.run() for job in inspected]
     others = {folder.where("")[:-1] for folder in held if folder.exists(MANIFEST)}
     for other in sorted(others - {report.destination for report in reports}):

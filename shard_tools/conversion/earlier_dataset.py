@@ -1,15 +1,19 @@
 """What a destination holds already: whether it is this conversion, and what must outlive a rebuild."""
 
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import PurePosixPath
 from typing import Any
+
+import numpy as np
 
 from playshards.shard_tools import ranges
 from playshards.shard_tools.conversion.comparison import Comparison
 from playshards.shard_tools.conversion.shard_builder import BadFrames, ShardBuilder
-from playshards.shard_tools.editing.added_fields import added_fields
-from playshards.shard_tools.editing.new_episodes import described
-from playshards.shard_tools.errors import ShardError, listed
+from playshards.shard_tools.editing.added_fields import Rows
+from playshards.shard_tools.editing.new_episodes import APPENDED, added_fields, default_of, described
+from playshards.shard_tools.errors import ShardError, counted, listed
 from playshards.shard_tools.fields import Field
 from playshards.shard_tools.format.annotations import AnnotationSet, read_goals, read_sentences
 from playshards.shard_tools.format.contents import add_episodes
@@ -21,7 +25,7 @@ from playshards.shard_tools.format.manifest import (
     checksum_of,
 )
 from playshards.shard_tools.format.split import Split
-from playshards.shard_tools.format.tables import Files, stored_tables
+from playshards.shard_tools.format.tables import TABLES, Files, stored_tables
 from playshards.shard_tools.writing.ownership import Ownership, unfinished_plan
 from playshards.shard_tools.writing.publishing import add_side_files, unstaged
 
@@ -39,6 +43,17 @@ def inspect(job: ShardBuilder, ownership: Ownership) -> list[int]:
         check_metadata(job, ownership.manifest)
         return _damaged_shards(job, ownership.manifest)
     ownership.check_is_ours_or_empty()
+    tables = [
+        n
+        for n in job.destination.names(TABLES)
+        if re.fullmatch(r"(episodes|journal)-\w+\.(parquet|jsonl)", n)
+    ]
+    if ownership.record_is_lost and len(tables) > 1:
+        raise ShardError(
+            f"{job.where} was recorded into or appended to, and its {MANIFEST} is missing or damaged. "
+            "No source can rebuild that, and --overwrite would delete episodes. Restore it, or choose "
+            "another destination."
+        )
     if identity := unfinished_plan(job.destination):
         if "state" in identity:
             raise _refusal(job, _UNFINISHED, "--overwrite")
@@ -132,26 +147,92 @@ def _check_unlisted(job: ShardBuilder, names: list[str]) -> None:
         raise refusal("other episodes")
 
 
-def sets_that_still_hold(job: ShardBuilder, old: Split, notes: list[str]) -> dict[str, AnnotationEntry]:
-    """The sets added by `annotate` whose frames the new source has too, unchanged."""
-    comparison, kept = Comparison(old, job.plan.source.frames, job.workers, job.progress), {}
-    planned = ranges.as_ranges([clip for clips in job.plan.shards for clip in clips])
-    for name, entry in old.manifest.annotations.items():
-        if not entry.attached:
-            continue
-        try:
-            spans = old.annotations(name).ranges if entry.sentences else ranges.as_ranges([])
-            shared = comparison.fields and ranges.covered(spans, planned).all()
-            cause = "" if shared and not len(comparison.differing(spans)) else "its frames are not the same"
-        except ShardError as error:
-            cause = str(error)
-        if cause:
-            notes.append(f"dropped the annotation set {name}, which `annotate` had added: {cause}")
-        else:
-            kept[name] = entry
-            notes.append(f"kept the annotation set {name}, which `annotate` had added")
-    notes += [f"dropped the field {name}, which `add_field` had added" for name in added_fields(old.manifest)]
-    return kept
+def check_no_episode_is_lost(job: ShardBuilder, old: Split) -> None:
+    """Episodes that were recorded or appended may exist nowhere else, so the source must have them all."""
+    if not old.manifest.extras.get(APPENDED):
+        return
+    comparison = Comparison(old, job.plan.source.frames, job.workers, job.progress)
+    try:
+        found = comparison.find(job.readable()[0]) if comparison.fields else np.empty(0, int)
+        if not len(lost := np.setdiff1d(np.arange(len(old.episodes)), found)):
+            return
+        cause = f"lacks {counted(len(lost), 'episode')} of it ({listed(ranges.described(ranges.runs(lost)))})"
+    except ShardError as error:
+        cause = f"cannot be compared with it: {str(error).rstrip('.')}"
+    raise ShardError(
+        f"{job.where} was recorded into or appended to, and {job.plan.source.where} {cause}. --overwrite "
+        "deletes no episode that may exist nowhere else. Choose another destination, or leave --overwrite "
+        "out to repair this one."
+    )
+
+
+class Additions:
+    """The annotation sets and fields that people added to a dataset, where they hold for its successor."""
+
+    def __init__(self, job: ShardBuilder, old: Split, notes: list[str]) -> None:
+        self._job, self._old, self._notes = job, old, notes
+        self._comparison = Comparison(old, job.plan.source.frames, job.workers, job.progress)
+        self._planned = ranges.union(np.concatenate(job.plan.shards))
+
+    def annotation_sets(self, files: Files) -> dict[str, AnnotationEntry]:
+        """Those whose frames are the same. The tables of the others are saved, since people wrote them."""
+        old, kept = self._old, {}
+        for name, entry in old.manifest.annotations.items():
+            if not entry.attached:
+                continue
+            tables, what = Files(), f"the annotation set {name}, which `annotate` had added"
+            try:
+                found = AnnotationSet(old.annotations(name) if entry.sentences else None, old.goals(name))
+                entry = found.entry(tables, attached=True)
+                self._check_same(found.sentences.ranges if found.sentences else self._planned[:0])
+            except ShardError as error:
+                copies = {f"{PurePosixPath(file.name).name}.before": data for file, data in tables.items()}
+                for copy in copies.keys() - self._job.destination.taken(copies):
+                    self._job.destination.write(copy, copies[copy])
+                self._notes.append(f"dropped {what}: {error}" + f". Saved as {listed(copies)}" * bool(copies))
+            else:
+                kept[name] = entry
+                files.update(tables)
+                self._notes.append(f"kept {what}")
+        return kept
+
+    def fields(self, *, same_frames: bool = False) -> dict[str, Rows]:
+        """Those whose frames are the same, each with a function that gives its values."""
+        old, kept = self._old, dict[str, Rows]()
+        for name in added_fields(old.manifest):
+            what = f"the field {name}, which `add_field` had added"
+            try:
+                if name.lower() in {field.name.lower() for field in self._job.plan.fields}:
+                    raise ShardError("the source has one of that name")
+                old.reader(name)
+                for position in old.manifest.shards_of(name):
+                    if fault := self._job.destination.fault(old.manifest.shards[position]):
+                        raise ShardError(fault)
+                if not (same_frames or kept):
+                    common = ranges.intersect(old.clips.ranges, self._planned)
+                    self._check_same(common if len(common) else old.clips.ranges)
+            except ShardError as error:
+                self._notes.append(f"dropped {what}: {error}")
+            else:
+                kept[name] = partial(self._rows, name)
+                is_whole = same_frames or ranges.covered(self._planned, old.clips.ranges).all()
+                rest = "" if is_whole else f"; new frames have {default_of(old.manifest, name)} in it"
+                self._notes.append(f"kept {what}{rest}")
+        return kept
+
+    def _check_same(self, spans: np.ndarray) -> None:
+        comparison = self._comparison
+        if not (comparison.fields and ranges.covered(spans, self._planned).all()) or len(
+            comparison.differing(spans)
+        ):
+            raise ShardError("its frames are not the same")
+
+    def _rows(self, name: str, ids: np.ndarray) -> np.ndarray:
+        field, known = self._old.fields[name], ranges.covered(np.stack([ids, ids], 1), self._old.clips.ranges)
+        rows = np.full((len(ids), *field.shape), default_of(self._old.manifest, name), field.dtype)
+        if known.any():
+            rows[known] = self._old.read(name, ids[known])
+        return rows
 
 
 def recovered_sets(ownership: Ownership, files: Files, notes: list[str]) -> dict[str, AnnotationEntry]:

@@ -64,7 +64,7 @@ class Plan:
         episodes = ranges.subtract(
             source.episodes, ranges.as_ranges([[x["first"], x["last"]] for x in left_out])
         )
-        left_out += [left_out_entry("file", None, None, self.relative(cause)) for cause in source.bad_files]
+        left_out += self.without_location(left_out_entry("file", None, None, c) for c in source.bad_files)
         annotations = dict(source.annotations)
         for name, found in source.annotations.items():
             if found.sentences:
@@ -82,9 +82,9 @@ class Plan:
         rows = order[np.searchsorted(self.source.episodes[order, 0], episodes[:, 0], side="right") - 1]
         return {key: [values[row] for row in rows] for key, values in self.source.episode_values.items()}
 
-    def relative(self, cause: str) -> str:
-        """A message without the source's location, which must not change the stored bytes."""
-        return cause.replace(f"{self.source.where}/", "")
+    def without_location(self, left_out: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Where the source lies must not change the stored bytes."""
+        return [{**entry, "cause": entry["cause"].replace(f"{self.source.where}/", "")} for entry in left_out]
 
 
 def faults_of(source: SourceSplit) -> list[str]:
@@ -128,6 +128,8 @@ def make_plan(
     source: SourceSplit, fields: list[Field], profile: str, language_only: bool, first_shard: int = 0
 ) -> Plan:
     stored = ranges.subtract(ranges.union(source.episodes, join_adjacent=False), source.missing)
+    if not len(stored):
+        raise ShardError("\n".join([f"no frame of {source.where} can be converted:", *faults_of(source)]))
     if language_only:
         stored = ranges.intersect(stored, annotated_frames(source))
         if not len(stored):

@@ -6,6 +6,7 @@ and how parts that never talk to each other find out that the last shard is done
 
 import json
 import os
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,6 +20,7 @@ from playshards.shard_tools.conversion.backends import Workers
 from playshards.shard_tools.conversion.plan import SKIP_HINT, Plan, left_out_entry
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.fields import Field, Frame
+from playshards.shard_tools.format.annotations import AnnotationSet
 from playshards.shard_tools.format.contents import Contents
 from playshards.shard_tools.format.manifest import PLAN_FILE, Shard, checksum_of
 from playshards.shard_tools.sources.npz.npy_format import load_npz
@@ -83,6 +85,10 @@ class ShardTask:
     def repair(self, published: Shard) -> bool:
         """Rebuild a damaged shard. False if the bytes would differ, as they can under another zstd."""
         return self._build([], only_as=published)[0].file == published
+
+    def bad_frames(self) -> BadFrames:
+        deque(self._good_frames(bad := BadFrames()), maxlen=0)
+        return bad
 
     def rehearse(self) -> tuple[bool, BadFrames]:
         """Whether the shard in the destination is the one that would be built, and the frames left out."""
@@ -172,20 +178,23 @@ class ShardBuilder:
         done = self.each("converting", self.own, lambda number: self.task(number).convert)
         return sum(written for _, written in done)
 
-    def gather(self, contents: Contents) -> BadFrames | None:
-        """Add every shard to `contents`, and return the frames left out. None while other parts work."""
-        plan, numbers = self.plan, range(len(self.plan.shards))
-        bad: BadFrames = []
-        if len(self.destination.taken(receipt_name(plan.shard_name(n)) for n in numbers)) == len(numbers):
-            for number in numbers:
-                if not (receipt := self.task(number).receipt()):
-                    break
-                contents.add(receipt[0])
-                bad += [{**frames, "cause": plan.relative(frames["cause"])} for frames in receipt[1]]
-            else:
-                return bad
+    def gather(self, contents: Contents) -> tuple[list[np.ndarray], BadFrames] | None:
+        """Add every shard to `contents`. Returns their clips and the frames left out, or None if unfinished."""
+        tasks, clips, bad = map(self.task, range(len(self.plan.shards))), [], BadFrames()
+        names = [receipt_name(self.plan.shard_name(number)) for number in range(len(self.plan.shards))]
+        if len(self.destination.taken(names)) == len(names):
+            for record, skipped in filter(None, (task.receipt() for task in tasks)):
+                contents.add(record)
+                clips.append(record.clips)
+                bad += self.plan.without_location(skipped)
+        if len(clips) == len(names):
+            return clips, bad
         if self.whole:
-            raise ShardError(
-                f"{plan.source.where} or the shards changed meanwhile. Run the same command again."
-            )
+            raise ShardError(f"{self.plan.source.where} or the shards changed. Run the same command again.")
         return None
+
+    def readable(self) -> tuple[np.ndarray, dict[str, AnnotationSet], BadFrames]:
+        """The plan's outcome, without building anything. It reads the source if bad frames are skipped."""
+        numbers = self.own if self.skip_bad_frames else []
+        found = sorted(self.each("reading", numbers, lambda number: self.task(number).bad_frames))
+        return self.plan.outcome([entry for _, bad in found for entry in self.plan.without_location(bad)])

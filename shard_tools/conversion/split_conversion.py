@@ -8,21 +8,22 @@ Parts run this at the same time. That is safe because every write is atomic, any
 the same file write the same bytes, and nothing is removed before the dataset is published.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 from playshards.shard_tools.conversion.earlier_dataset import (
+    Additions,
     OtherDataError,
     check_metadata,
+    check_no_episode_is_lost,
     inspect,
     recovered_sets,
     set_aside,
-    sets_that_still_hold,
 )
-from playshards.shard_tools.conversion.report import SplitReport, finish, notes_on
+from playshards.shard_tools.conversion.report import SplitReport, finish, left_out_lines, notes_on
 from playshards.shard_tools.conversion.shard_builder import ShardBuilder
-from playshards.shard_tools.editing.added_fields import added_fields
+from playshards.shard_tools.editing.added_fields import Rows, write_field
+from playshards.shard_tools.editing.new_episodes import default_of, with_default
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.format.contents import Contents, add_episodes
 from playshards.shard_tools.format.manifest import MANIFEST, AnnotationEntry, Manifest
@@ -52,6 +53,8 @@ class SplitConversion:
         except OtherDataError:
             if not overwrite:
                 raise
+            if self._ownership.manifest:
+                check_no_episode_is_lost(job, Split.of(job.destination))
             self._job, self._damaged, self._replacing = replace(job, staging=True), [], True
         self._published = self._ownership.manifest
         self._unrecorded: list[str] = []
@@ -90,7 +93,7 @@ class SplitConversion:
         job, ownership = self._job, self._ownership
         try:
             files: Files = {}
-            if (manifest := self._build(files, {})) and not find_manifest(job.destination):
+            if (manifest := self._build(files, {}, {})) and not find_manifest(job.destination):
                 recovered = recovered_sets(ownership, files, self._report.notes)
                 return self._publish(replace(manifest, annotations=manifest.annotations | recovered), files)
         except ShardError:
@@ -104,8 +107,9 @@ class SplitConversion:
 
     def _replace(self) -> Manifest:
         job, notes, files = self._job, self._report.notes, Files()
-        kept = sets_that_still_hold(job, Split.of(job.destination), notes) if self._published else {}
-        manifest = self._build(files, kept, state="half replaced")
+        additions = Additions(job, Split.of(job.destination), notes) if self._published else None
+        sets, fields = (additions.annotation_sets(files), additions.fields()) if additions else ({}, {})
+        manifest = self._build(files, sets, fields, state="half replaced")
         assert manifest  # there are no other parts
         notes += set_aside(self._ownership, self._unrecorded)
         return self._publish(manifest, files)
@@ -113,8 +117,13 @@ class SplitConversion:
     def _repair(self) -> Manifest:
         job, report, published, files = self._job, self._report, self._ownership.manifest, Files()
         assert published
-        check_added_fields(job, published)
-        report.shards_written = repair_shards(job, published, self._damaged)
+        shards = published.frame_shards
+        repairs = job.each("repairing", self._damaged, lambda n: partial(job.task(n).repair, shards[n]))
+        report.shards_written = sum(same for _, same in repairs)
+        if faults := list(filter(None, map(job.destination.fault, set(published.shards) - set(shards)))):
+            raise ShardError(
+                f"{min(faults)}. It is not from the source: call add_field(..., replace=True) again."
+            )
         manifest = with_sources_files(job, published, files, report.notes)
         damaged = [file for file in current_files(manifest) if job.destination.fault(file)]
         if report.shards_written < len(self._damaged) or not files.keys() >= set(damaged):
@@ -122,31 +131,34 @@ class SplitConversion:
                 raise ShardError(f"{job.where} needs its index rebuilt: convert once without --part")
             report.notes.append("rebuilt the index")
             self._job = replace(job, staging=True)
-            rebuilt = self._build(files, manifest.annotations)
+            rebuilt = self._build(files, manifest.annotations, {})
             assert rebuilt
-            if rebuilt.shards != published.frame_shards or not files.keys() >= set(damaged):
-                if added := added_fields(published):
-                    raise ShardError(
-                        f"{job.where} cannot be repaired and keep the added field {added[0]}. "
-                        "Pass --overwrite with the source, and add the field again."
-                    )
-                manifest = rebuilt
+            if rebuilt.shards != shards or not files.keys() >= set(damaged):
+                fields = Additions(job, Split.of(job.destination), report.notes).fields(same_frames=True)
+                manifest = (fields and self._build(files, manifest.annotations, fields)) or rebuilt
         report.notes += [f"wrote {file.name}" for file in damaged if file in files]
         manifest = replace(
             manifest, choices=job.plan.source.choices if self._chooses_anew else published.choices
         )
         return self._publish(manifest, files)
 
-    def _build(self, files: Files, kept: dict[str, AnnotationEntry], **remarks: str) -> Manifest | None:
+    def _build(
+        self, files: Files, kept: dict[str, AnnotationEntry], fields: dict[str, Rows], **remarks: str
+    ) -> Manifest | None:
         """The manifest of the whole conversion, with its small files. None while other parts are at work."""
         job, plan, source = self._job, self._job.plan, self._job.plan.source
         self._report.shards_written += job.build(self._ownership, **remarks)
         contents = Contents(plan.fields)
-        if (bad := job.gather(contents)) is None:
+        if not (gathered := job.gather(contents)):
             return None
+        clips, bad = gathered
         episodes, annotations, left_out = plan.outcome(bad)
+        if not any(map(len, clips)):
+            raise ShardError(
+                "\n".join([f"no frame of {source.where} could be converted:", *left_out_lines(left_out)])
+            )
         entries = {name: annotations[name].entry(files, attached=False) for name in annotations.keys() - kept}
-        return contents.manifest(
+        manifest = contents.manifest(
             files,
             episodes,
             episode_values=plan.episode_values(episodes),
@@ -160,6 +172,13 @@ class SplitConversion:
             side_files=add_side_files(files, source.side_files),
             left_out=left_out,
         )
+        for name, rows in fields.items():
+            assert self._published
+            field, records = write_field(self._ownership, manifest, clips, name, rows, job.progress)
+            manifest = with_default(
+                contents.with_field(manifest, files, field, records), name, default_of(self._published, name)
+            )
+        return manifest
 
     def _publish(self, manifest: Manifest, files: Files) -> Manifest:
         ownership = self._ownership
@@ -172,15 +191,6 @@ class SplitConversion:
         settle(ownership)
         assert ownership.manifest
         return ownership.manifest
-
-
-def repair_shards(job: ShardBuilder, published: Manifest, damaged: list[int]) -> int:
-    """Returns how many of the damaged shards have their published bytes again."""
-
-    def repair(number: int) -> Callable[[], bool]:
-        return partial(job.task(number).repair, published.frame_shards[number])
-
-    return sum(same for _, same in job.each("repairing", damaged, repair))
 
 
 def with_sources_files(job: ShardBuilder, published: Manifest, files: Files, notes: list[str]) -> Manifest:
@@ -202,9 +212,3 @@ def with_sources_files(job: ShardBuilder, published: Manifest, files: Files, not
         entries[name] = annotations[name].entry(files, attached=False)
         notes.append(f"wrote the annotation set {name}")
     return replace(published, annotations=entries)
-
-
-def check_added_fields(job: ShardBuilder, published: Manifest) -> None:
-    for shard in sorted(set(published.shards) - set(published.frame_shards), key=lambda shard: shard.name):
-        if fault := job.destination.fault(shard):
-            raise ShardError(f"{fault}. It is not from the source: call add_field(..., replace=True) again.")

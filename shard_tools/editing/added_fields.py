@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from itertools import chain, count
 from typing import Any
 
@@ -11,7 +12,7 @@ from numpy.typing import ArrayLike
 from tqdm import tqdm
 
 from playshards.shard_tools import ranges
-from playshards.shard_tools.editing.new_episodes import extended_manifest
+from playshards.shard_tools.editing.new_episodes import added_fields, extended_manifest
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.fields import Field, Frame, check_fields, check_frame, fields_of
 from playshards.shard_tools.format.contents import Contents, ShardRecord
@@ -20,11 +21,12 @@ from playshards.shard_tools.format.split import Split, split_locations
 from playshards.shard_tools.format.tables import Files
 from playshards.shard_tools.sources.npz.npy_format import native
 from playshards.shard_tools.storage.locations import Location
-from playshards.shard_tools.writing.ownership import Ownership
+from playshards.shard_tools.writing.ownership import Ownership, listed_names
 from playshards.shard_tools.writing.publishing import editing, publish_edit
 from playshards.shard_tools.writing.shard_file import CLIP_FRAMES, ShardFile
 
 Compute = Callable[[Split, np.ndarray], ArrayLike]
+Rows = Callable[[np.ndarray], ArrayLike]  # from frame ids to a row for each
 
 
 def add_field(
@@ -85,33 +87,45 @@ def add_field(
                 raise
 
 
-def added_fields(manifest: Manifest) -> list[str]:
-    first = manifest.shards_of(manifest.fields[0].name)[0]
-    return [name for name, positions in manifest.field_shards.items() if positions[0] != first]
-
-
 def _add(ownership: Ownership, split: Split, name: str, compute: Compute, progress: bool) -> None:
-    numbers, contents = range(len(split.manifest.frame_shards)), Contents.of(split)
+    contents, files = Contents.of(split), Files()
     if name in split.fields:
         contents.remove_field(name)
-    with tqdm(desc=f"computing {name}", total=int(split.clips.first_rows[-1]), disable=not progress) as bar:
-        frames = _computed(split, name, compute, bar)
-        (field,) = fields_of(first := next(frames), "the result of compute")
-        check_fields([*contents.fields, field], f"with {name!r}, {split.store.where('')}")
-        names = _free_names(ownership, len(contents.fields), numbers)
-        ownership.claim(names)
-        frames = chain([first], frames)
-        records = [_write(ownership, split, names[number], number, field, frames) for number in numbers]
-    files: Files = {}
-    manifest = extended_manifest(split, contents, files, ranges.as_ranges([]), {})
+    manifest = extended_manifest(split, contents, files, ranges.as_ranges([]), {}, {})
+    clips = [split.clips.ranges[split.clips.shards == n] for n in range(len(manifest.frame_shards))]
+    field, records = write_field(ownership, manifest, clips, name, partial(compute, split), progress)
     publish_edit(ownership, contents.with_field(manifest, files, field, records), files)
 
 
-def _computed(split: Split, name: str, compute: Compute, bar: tqdm) -> Iterator[Frame]:
-    for first, last in split.clips.ranges.tolist():
+def write_field(
+    ownership: Ownership, manifest: Manifest, clips: list[np.ndarray], name: str, rows: Rows, progress: bool
+) -> tuple[Field, list[ShardRecord]]:
+    """Write a tar with the field for the clips of each shard."""
+    spans, records = np.concatenate(clips), []
+    with tqdm(desc=f"computing {name}", total=int(ranges.lengths(spans).sum()), disable=not progress) as bar:
+        frames = _computed(spans, name, rows, bar)
+        (field,) = fields_of(first := next(frames), "the result of compute")
+        check_fields([*manifest.fields, field], f"with {name!r}, {ownership.destination.where('')}")
+        names, frames = _free_names(ownership, manifest, len(clips)), chain([first], frames)
+        ownership.claim(names)
+        for tar, own in zip(names, clips):
+            with ownership.destination.draft(tar) as (file, commit):
+                shard = ShardFile(file, tar, [field], manifest.profile)
+                for begin, end in own.tolist():
+                    for frame_id, frame in zip(range(begin, end + 1), frames):
+                        check_frame(frame, [field], f"the result of compute for frame {frame_id}")
+                        shard.add(frame_id, frame)
+                    shard.end_clip()
+                records.append(shard.finish())
+                commit()
+    return field, records
+
+
+def _computed(clips: np.ndarray, name: str, compute: Rows, bar: tqdm) -> Iterator[Frame]:
+    for first, last in clips.tolist():
         for begin in range(first, last + 1, CLIP_FRAMES):
             end = min(last + 1, begin + CLIP_FRAMES)
-            rows = native(np.asarray(compute(split, np.arange(begin, end))))
+            rows = native(np.asarray(compute(np.arange(begin, end))))
             if rows.shape[:1] != (end - begin,):
                 raise ShardError(
                     f"compute returned the shape {rows.shape} for frames {begin}-{end - 1}, "
@@ -121,25 +135,8 @@ def _computed(split: Split, name: str, compute: Compute, bar: tqdm) -> Iterator[
             bar.update(len(rows))
 
 
-def _free_names(ownership: Ownership, field_number: int, numbers: range) -> list[str]:
-    assert ownership.manifest
-    listed = {file.name for file in (*ownership.manifest.shards, *ownership.manifest.retired)}
-    used = listed | (set(ownership.destination.names()) - ownership.names)
-    choices = ([added_shard_name(choice, number) for number in numbers] for choice in count(field_number))
+def _free_names(ownership: Ownership, manifest: Manifest, shards: int) -> list[str]:
+    foreign = set(ownership.destination.names()) - ownership.names
+    used = listed_names(ownership.manifest) | listed_names(manifest) | foreign
+    choices = ([added_shard_name(c, n) for n in range(shards)] for c in count(len(manifest.fields)))
     return next(filter(used.isdisjoint, choices))
-
-
-def _write(
-    ownership: Ownership, split: Split, tar: str, number: int, field: Field, frames: Iterator[Frame]
-) -> ShardRecord:
-    """The field's tar for the clips of one shard."""
-    with ownership.destination.draft(tar) as (file, commit):
-        shard = ShardFile(file, tar, [field], split.manifest.profile)
-        for first, last in split.clips.ranges[split.clips.shards == number].tolist():
-            for frame_id, frame in zip(range(first, last + 1), frames):
-                check_frame(frame, [field], f"the result of compute for frame {frame_id}")
-                shard.add(frame_id, frame)
-            shard.end_clip()
-        record = shard.finish()
-        commit()
-    return record

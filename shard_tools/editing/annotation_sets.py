@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from playshards.shard_tools.editing.new_episodes import joined
 from playshards.shard_tools.errors import ShardError, listed
 from playshards.shard_tools.format.annotations import (
     DEFAULT_SET,
@@ -16,8 +17,7 @@ from playshards.shard_tools.format.annotations import (
     Annotations,
     AnnotationSet,
 )
-from playshards.shard_tools.format.manifest import AnnotationEntry, check_name
-from playshards.shard_tools.format.split import Split
+from playshards.shard_tools.format.manifest import check_name
 from playshards.shard_tools.format.tables import Files
 from playshards.shard_tools.ranges import covered
 from playshards.shard_tools.sources.npz.layout import read_annotation_set
@@ -128,37 +128,6 @@ def _appended(earlier: Annotations, more: Annotations, where: str) -> Annotation
 
     known = set(rows(earlier))
     return joined(earlier, more.select(np.array([row not in known for row in rows(more)], bool)), where)
-
-
-def joined_sets(
-    split: Split, additions: Mapping[str, AnnotationSet], files: Files
-) -> dict[str, AnnotationEntry]:
-    """The split's annotation sets, with these sentences after their own."""
-    entries = dict(split.manifest.annotations)
-    for name, found in additions.items():
-        if earlier := entries.get(name):
-            sentences = split.annotations(name) if earlier.sentences else None
-            if sentences and found.sentences:
-                sentences = joined(sentences, found.sentences, f"{split.store.where('')}: the set {name}")
-            found = AnnotationSet(sentences or found.sentences, (found.goals or {}) | split.goals(name))
-        entries[name] = found.entry(files, attached=bool(earlier and earlier.attached))
-    return entries
-
-
-def joined(first: Annotations, second: Annotations, where: str) -> Annotations:
-    if not first.texts or not second.texts:
-        return first if first.texts else second
-    if first.embeddings.shape[1:] != second.embeddings.shape[1:]:
-        raise ShardError(
-            f"{where} has embeddings of {first.embeddings.shape[-1]} values, but the new sentences have "
-            f"{second.embeddings.shape[-1]}"
-        )
-    return Annotations(
-        np.concatenate([first.ranges, second.ranges]),
-        first.texts + second.texts,
-        first.tasks + second.tasks,
-        np.concatenate([first.embeddings, second.embeddings]),
-    )
 
 
 def stray_annotations(spans: np.ndarray, cover: np.ndarray) -> str:

@@ -11,8 +11,9 @@ from playshards.shard_tools.codecs.choices import Size, stored_fields
 from playshards.shard_tools.codecs.resizing import height_axis
 from playshards.shard_tools.errors import ShardError, listed
 from playshards.shard_tools.fields import LOSSLESS, Field
+from playshards.shard_tools.format.annotations import Annotations, AnnotationSet
 from playshards.shard_tools.format.contents import Contents
-from playshards.shard_tools.format.manifest import SHARD_NAME, Manifest
+from playshards.shard_tools.format.manifest import SHARD_NAME, AnnotationEntry, Manifest
 from playshards.shard_tools.format.split import Split
 from playshards.shard_tools.format.tables import Files
 from playshards.shard_tools.storage.store import Store
@@ -20,8 +21,26 @@ from playshards.shard_tools.writing.ownership import Ownership, listed_names
 from playshards.shard_tools.writing.publishing import OPEN_SHARD
 
 APPENDED = "appended"  # in a manifest's extras: the split is no longer the conversion of one source
+DEFAULTS = "defaults"  # likewise: see `default_of`
 
-_KEPT = ("split", "profile", "language_only", "scenes", "annotations", "side_files", "left_out", "metadata")
+_KEPT = ("split", "profile", "language_only", "scenes", "side_files", "left_out", "metadata")
+
+
+def added_fields(manifest: Manifest) -> list[str]:
+    """The fields that `add_field` computed."""
+    first = manifest.shards_of(manifest.fields[0].name)[0]
+    return [name for name, positions in manifest.field_shards.items() if positions[0] != first]
+
+
+def default_of(manifest: Manifest, name: str) -> Any:
+    """The value of an added field in frames that come later."""
+    return manifest.extras.get(DEFAULTS, {}).get(name, 0)
+
+
+def with_default(manifest: Manifest, name: str, default: Any) -> Manifest:
+    return replace(
+        manifest, extras=manifest.extras | {DEFAULTS: manifest.extras.get(DEFAULTS, {}) | {name: default}}
+    )
 
 
 def fields_to_append(
@@ -30,16 +49,14 @@ def fields_to_append(
     codec: Mapping[str, str] | None,
     resize: Mapping[str, Size] | None,
 ) -> list[Field]:
-    """New frames' fields in the dataset's order, and stored as its own are unless asked otherwise."""
-    places = {field.name: place for place, field in enumerate(earlier.fields)}
+    """New frames' fields, stored as the dataset's own are unless asked otherwise."""
     offered, codecs, sizes = {field.as_given for field in given}, {}, {}
     for field in (field for field in earlier.fields if field.as_given in offered):
         if field.quality or field.codec == LOSSLESS:
             codecs[field.name] = f"jpeg:{field.quality}" if field.quality else LOSSLESS
         if field.resized_from:
             sizes[field.name] = field.shape[height_axis(field.resized_from) :][:2]
-    stored = stored_fields(given, {**codecs, **(codec or {})}, {**sizes, **(resize or {})})
-    return sorted(stored, key=lambda field: places.get(field.name, len(places)))
+    return stored_fields(given, {**codecs, **(codec or {})}, {**sizes, **(resize or {})})
 
 
 def check_takes_episodes(store: Store, earlier: Manifest, fields: Sequence[Field], where: str) -> None:
@@ -77,9 +94,10 @@ def extended_manifest(
     files: Files,
     episodes: np.ndarray,
     values: Mapping[str, list[Any]],
+    annotations: Mapping[str, AnnotationSet],
     **changes: Any,
 ) -> Manifest:
-    """The split's manifest with further episodes, whose shards `contents` has gained, and their values."""
+    """The split's manifest with further episodes, which `contents` has gained, their values and sentences."""
     earlier, before, after = split.episode_values, [None] * len(split.episodes), [None] * len(episodes)
     manifest = contents.manifest(
         files,
@@ -88,6 +106,38 @@ def extended_manifest(
             k: [*earlier.get(k, before), *values.get(k, after)] for k in sorted({*earlier, *values})
         },
         **{key: getattr(split.manifest, key) for key in _KEPT},
+        annotations=joined_sets(split, annotations, files),
     )
     extras = {key: value for key, value in split.manifest.extras.items() if key != OPEN_SHARD}
     return replace(manifest, extras=extras | ({APPENDED: True} if len(episodes) else {}), **changes)
+
+
+def joined_sets(
+    split: Split, additions: Mapping[str, AnnotationSet], files: Files
+) -> dict[str, AnnotationEntry]:
+    """The split's annotation sets, with these sentences after their own."""
+    entries = dict(split.manifest.annotations)
+    for name, found in additions.items():
+        if earlier := entries.get(name):
+            sentences = split.annotations(name) if earlier.sentences else None
+            if sentences and found.sentences:
+                sentences = joined(sentences, found.sentences, f"{split.store.where('')}: the set {name}")
+            found = AnnotationSet(sentences or found.sentences, (found.goals or {}) | split.goals(name))
+        entries[name] = found.entry(files, attached=bool(earlier and earlier.attached))
+    return entries
+
+
+def joined(first: Annotations, second: Annotations, where: str) -> Annotations:
+    if not first.texts or not second.texts:
+        return first if first.texts else second
+    if first.embeddings.shape[1:] != second.embeddings.shape[1:]:
+        raise ShardError(
+            f"{where} has embeddings of {first.embeddings.shape[-1]} values, but the new sentences have "
+            f"{second.embeddings.shape[-1]}"
+        )
+    return Annotations(
+        np.concatenate([first.ranges, second.ranges]),
+        first.texts + second.texts,
+        first.tasks + second.tasks,
+        np.concatenate([first.embeddings, second.embeddings]),
+    )

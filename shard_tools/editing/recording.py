@@ -1,7 +1,6 @@
 """Committing one episode after another to a split, each at a cost that does not grow with the split."""
 
 import io
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice
@@ -86,7 +85,7 @@ class Recording:
         for record in records:
             contents.add(record)
         if split:
-            manifest = extended_manifest(split, contents, files, episodes, {})
+            manifest = extended_manifest(split, contents, files, episodes, {}, {})
         else:
             manifest = contents.manifest(
                 files, episodes, split=self._name, profile=self._profile, language_only=False, scenes={},
@@ -135,7 +134,7 @@ class Recording:
         room = CLIPS_PER_SHARD * clip_frames - self._open_shard.get("frames", 0)
         last = self.manifest.shards[-1] if self.manifest and self._open_shard and not earlier else None
         if last and room > 0 and (destination.folder or last.size < REMOTE_SHARD_BYTES):
-            with tempfile.TemporaryFile(dir=destination.folder) as file:  # an error must not reach the shard
+            with destination.draft(last.name) as (file, _):  # an error must not reach the shard
                 record = self._encode(
                     file, last.name, islice(frames, room + -room % clip_frames), last.content
                 )

@@ -142,8 +142,8 @@ class ShardWriter:
                 folder = self._destination.where("")
                 raise ShardError(f"{folder} is language-only or has short fields, so it takes no episodes")
             check_frame(frame, [field.as_given for field in earlier.fields], "frame 0 of the episode")
-            self._fields = fields_to_append(earlier, given, self._codec, self._resize)
-            check_takes_episodes(self._destination, earlier, self._fields, "the episode")
+            asked, self._fields = fields_to_append(earlier, given, self._codec, self._resize), earlier.fields
+            check_takes_episodes(self._destination, earlier, asked, "the episode")
             settle(ownership)
         else:
             self._fields = stored_fields(given, self._codec, self._resize)

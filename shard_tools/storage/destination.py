@@ -77,9 +77,6 @@ class Destination(Store):
     @contextmanager
     def draft(self, name: str) -> Iterator[tuple[BinaryIO, Callable[..., None]]]:
         """A local file to fill, and a function that commits it, by default as `name`. Otherwise it goes."""
-        path = (
-            self.folder or Path(tempfile.gettempdir())
-        ) / f".{Path(name).name}.{secrets.token_hex(4)}.draft"
 
         def commit(name: str = name) -> None:
             file.flush()
@@ -90,15 +87,16 @@ class Destination(Store):
             else:
                 self._attempt(name, self._upload, path, name)
 
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("w+b") as file:
-                yield file, commit
-        except OSError as error:
-            raise ShardError(f"cannot write {self.where(name)}: {error.strerror or error}") from None
-        finally:
-            with suppress(OSError):
-                path.unlink()
+        with self._writing(name):
+            folder = self.folder or Path(tempfile.gettempdir())
+            path = folder / f".{Path(name).name}.{secrets.token_hex(4)}.draft"
+            folder.mkdir(parents=True, exist_ok=True)
+            try:
+                with path.open("w+b") as file:
+                    yield file, commit
+            finally:
+                with suppress(OSError):
+                    path.unlink()
 
     def write(self, name: str, content: bytes) -> None:
         with self.draft(name) as (file, commit):
@@ -137,7 +135,7 @@ class Destination(Store):
 
         What overlaps the old end is written last, so that a tar is whole for other tools at any moment.
         """
-        try:
+        with self._writing(name):
             if self.folder and (status := (self.folder / name).lstat()).st_nlink == 1:
                 if status.st_size < kept:
                     raise ShardError(f"{self.where(name)} is damaged: it has only {status.st_size:,} bytes")
@@ -152,8 +150,6 @@ class Destination(Store):
                         file.truncate(end)
                         os.fsync(file.fileno())
                     return
-        except OSError as error:
-            raise ShardError(f"cannot write {self.where(name)}: {error.strerror or error}") from None
         # An object store cannot append, and a linked file belongs to another folder too.
         with self.draft(name) as (draft, commit):
             draft.writelines(self.leading(name, kept))
@@ -178,6 +174,13 @@ class Destination(Store):
             elif not self.names(folder):
                 filesystem, path = self._remote(folder)
                 filesystem.rmdir(path)  # object stores have no folders, and raise
+
+    @contextmanager
+    def _writing(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise ShardError(f"cannot write {self.where(name)}: {error.strerror or error}") from None
 
     def _upload(self, local: Path, name: str) -> None:
         filesystem, path = self._remote(name)

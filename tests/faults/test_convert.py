@@ -6,6 +6,7 @@ import shutil
 import threading
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 from shard_tools import ShardError, ShardWriter, Split, annotate, convert, verify
@@ -137,6 +138,8 @@ def test_overwrite_keeps_added_annotations_where_the_frames_are_the_same(small, 
     (report,) = convert(small, out, overwrite=True)
     assert Split(out).annotation_sets == ["lang_annotations", "lang_early"]
     assert any(note.startswith("dropped the annotation set lang_late") for note in report.notes)
+    (saved,) = out.glob("sentences-*.parquet.before")
+    assert pq.read_table(saved, columns=["first", "text"]).to_pylist() == [{"first": 30, "text": "late"}]
 
 
 def test_overwrite_names_a_split_that_the_source_lacks(small, tmp_path, command):

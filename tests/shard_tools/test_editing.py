@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import resource
 import shutil
 import tarfile
 
@@ -195,7 +196,16 @@ def test_an_added_field_is_replaced_only_on_request(out, source):
     assert reader.read("first", 120) == 120
     assert_tidy(out)
     (report,) = convert(source, out, profile="small", overwrite=True)
-    assert "dropped the field first, which `add_field` had added" in report.notes
+    assert "kept the field first, which `add_field` had added" in report.notes
+    assert [Split(out).read(name, 120) for name in ("first", "second")] == [-120, 120]
+    datasets.write_split(source, [*datasets.SHORT_EPISODES, (500, 503)])
+    (report,) = convert(source, out, overwrite=True)
+    assert "kept the field first, which `add_field` had added; new frames have 0 in it" in report.notes
+    assert Split(out).read("first", [120, 500]).tolist() == [-120, 0]
+    assert_tidy(out)
+    np.savez(datasets.frame_path(source, 120), **datasets.frame(120, seed=1))
+    (report,) = convert(source, out, overwrite=True)
+    assert "dropped the field first, which `add_field` had added: its frames are not the same" in report.notes
     assert len(tars(out)) == 1
 
 
@@ -334,3 +344,33 @@ def test_editing_on_s3(source, s3):
     value = Split(url, storage_options=s3).read("value", 377)
     assert np.array_equal(value, 2 * datasets.frame(16)["actions"][:2])
     assert verify(url, source, storage_options=s3) == []
+
+
+@pytest.mark.parametrize("recorded", [0, 1, 17])
+@pytest.mark.parametrize("room", [0, 100, 2000, 6000, 37_000])
+def test_a_full_disk_is_a_shard_error_under_every_edit(tmp_path, recorded, room):
+    writer, noise = (
+        ShardWriter(out := tmp_path / "out"),
+        np.random.default_rng(0).random((3000, 2), np.float32),
+    )
+    record(writer, recorded)
+    episode = {"x": noise, "image": np.zeros((3000, 4, 6, 3), np.uint8)}
+    edits = [lambda: writer.add_episode(episode)]
+    if recorded:
+        edits += [
+            lambda: add_field(
+                out, "value", lambda split, ids: np.resize(noise, (len(ids), 6000)) + ids[:, None]
+            ),
+            lambda: annotate(out, [(0, 1)], ["long"], embeddings=np.random.default_rng(0).random((1, 9000))),
+        ]
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    for edit in edits:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+        try:
+            with pytest.raises(ShardError, match=r"cannot write .*: File too large"):
+                edit()
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    record(writer, 1, 5 * recorded)
+    assert_holds(Split(out), 5 * recorded + 5)
+    assert_tidy(out)

@@ -208,3 +208,14 @@ def test_wrong_folders(source, short_shards, tmp_path, command):
     assert datasets.contents(source) == before
     (tmp_path / "file").touch()
     assert "cannot write" in command("convert", source, tmp_path / "file", fails=True)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"), [(os.unlink, "episode_0000001"), (halved, "episode_0000001.npz")]
+)
+def test_the_cause_is_named_when_no_frame_is_left(tmp_path, command, spoil, cause):
+    source = datasets.write_split(tmp_path / "npz", [(1, 2)])
+    np.savez(datasets.frame_path(source, 0), **datasets.frame(0))
+    for frame_id in (1, 2):
+        spoil(datasets.frame_path(source, frame_id))
+    assert cause in command("convert", source, tmp_path / "out", "--skip-bad-frames", "--jobs", 1, fails=True)

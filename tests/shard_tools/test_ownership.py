@@ -82,6 +82,15 @@ def sources(tmp_path_factory):
     return [write_source(root / f"{seed}/training", seed, [(0, 5), (9, 12 + seed)]) for seed in range(2)]
 
 
+def recorded(seen):
+    """How many frames `record` has written."""
+    return int((np.frombuffer(seen["frames"]["x"], np.int64)[::2] == 7).sum())
+
+
+def is_extended(out):
+    return state(out) and Split(out).manifest.extras.get("appended")
+
+
 def record(number, out):
     fields = Split(out).fields if (out / "manifest.json").exists() else ()
     step = {"x": [7, number], "y": np.full((2, 2), 7), **({"value": number} if "value" in fields else {})}
@@ -136,6 +145,7 @@ def test_random_commands_with_kills_among_foreign_files(sources, tmp_path, seed)
         killed = run(partial(command, out), draw.choice([-1, draw.randrange(30), draw.randrange(90)]))
 
         assert state(out) in ((old, new) if killed else (new,)), (step, name)
+        assert not old or recorded(new) >= recorded(old), (step, name)
         assert not state(out) or verify(out) == [], (step, name)
         assert not reader or seen_by(reader) == old, (step, name)
         assert {path: path.read_text() for path in foreign} == foreign, (step, name)
@@ -145,11 +155,15 @@ def test_random_commands_with_kills_among_foreign_files(sources, tmp_path, seed)
         path.unlink()
     with suppress(OSError):
         (out / "unfinished").rmdir()
-    (report,) = convert(sources[0], out, overwrite=True, fields=["x"])
+    (report,) = (
+        convert(sources[0], out, append=True)
+        if is_extended(out)
+        else convert(sources[0], out, overwrite=True, fields=["x"])
+    )
     manifest = Split(out).manifest
     listed = {file.name for file in (*manifest.shards, *manifest.small_files())}
     assert report.finished
-    assert set(datasets.contents(out)) == listed | {"manifest.json"}
+    assert {name for name in datasets.contents(out) if ".before" not in name} == listed | {"manifest.json"}
 
 
 @pytest.mark.slow
@@ -157,7 +171,7 @@ def test_random_commands_with_kills_among_foreign_files(sources, tmp_path, seed)
 def test_a_kill_anywhere_leaves_the_old_or_the_new_and_is_carried_on_from(sources, tmp_path, name):
     start, out, command = tmp_path / "start", tmp_path / "out", commands(sources, 1)[name]
     convert(sources[0], start)
-    for number in range(3):
+    for number in range(3 * (name != "overwrite")):  # which would be refused
         record(number, start)
     old, new = state(start), outcome(command, start, tmp_path / "trial")
     assert old != new
@@ -188,7 +202,9 @@ def test_a_dataset_of_the_first_release_is_annotated_extended_and_overwritten(so
     ShardWriter(out).add_episode([{name: split.read(name, 100) for name in split.fields}])
     add_field(out, "value", lambda split, ids: ids)
     assert (Split(out).episodes[-1].tolist(), verify(out)) == ([541, 541], [])
-    convert(sources[0], out, overwrite=True)
+    with pytest.raises(ShardError, match="--overwrite deletes no episode"):
+        convert(sources[0], out, overwrite=True)
+    convert(sources[0], out := shutil.copytree(VERSION_1, tmp_path / "plain"), overwrite=True)
     convert(sources[0], tmp_path / "fresh")
     assert datasets.contents(out) == datasets.contents(tmp_path / "fresh")
 
