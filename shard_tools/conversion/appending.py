@@ -3,9 +3,9 @@
 Its source's episodes may lie anywhere in it, so they are found by their content.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -13,19 +13,26 @@ import numpy as np
 
 from playshards.shard_tools import ranges
 from playshards.shard_tools.conversion.comparison import Comparison
-from playshards.shard_tools.conversion.plan import left_out_entry, make_plan
+from playshards.shard_tools.conversion.plan import SKIP_HINT, left_out_entry, make_plan
 from playshards.shard_tools.conversion.report import SplitReport, finish, notes_on
 from playshards.shard_tools.conversion.shard_builder import ShardBuilder, ShardTask
 from playshards.shard_tools.editing.new_episodes import (
+    EPISODE,
+    TASK,
+    Numbering,
     check_takes_episodes,
+    counters,
+    default_note,
+    default_of,
     extended_manifest,
     joined_sets,
     next_frame_id,
     next_shard_number,
+    renumbered,
 )
 from playshards.shard_tools.errors import ShardError, counted
 from playshards.shard_tools.fields import Field, Frame
-from playshards.shard_tools.format.annotations import AnnotationSet
+from playshards.shard_tools.format.annotations import DEFAULT_SET, AnnotationSet
 from playshards.shard_tools.format.contents import Contents
 from playshards.shard_tools.format.manifest import Manifest, checksum_of
 from playshards.shard_tools.format.split import Split
@@ -51,16 +58,23 @@ class FittedFrames:
 
     source: FrameSource
     shift: int = 0  # added to its frame ids
+    offsets: Mapping[str, int] = field(default_factory=dict)  # added to its counters
+    tasks: Mapping[str, int] = field(default_factory=dict)  # for its number of a task, the dataset's
+    filled: Sequence[tuple[dict[str, Any], Any]] = ()  # the added fields that it lacks, with their defaults
 
     @property
     def fields(self) -> list[Field]:
-        return self.source.fields
+        return [*self.source.fields, *(Field.from_json(entry) for entry, _ in self.filled)]
 
     def part(self, clips: np.ndarray) -> "FittedFrames":
         return replace(self, source=self.source.part(clips - self.shift))
 
     def frames(self) -> Iterator[tuple[int, Frame | ShardError]]:
-        return ((frame_id + self.shift, frame) for frame_id, frame in self.source.frames())
+        filled = {f["name"]: np.full(f["shape"], default, f["dtype"]) for f, default in self.filled}
+        for frame_id, frame in self.source.frames():
+            if not isinstance(frame, ShardError):
+                frame = renumbered(frame, self.offsets, self.tasks) | filled
+            yield frame_id + self.shift, frame
 
     def stamp(self) -> int:
         return checksum_of([self.source.stamp(), self.fitting()])
@@ -83,10 +97,11 @@ class SplitAppend:
 
         episodes, annotations, self._report.left_out = job.readable()
         comparison, rows = Comparison(split, source.frames, job.workers, job.progress), None
-        with suppress(ShardError):  # appending reads only the shards that it must, unless one is damaged
+        with suppress(ShardError):  # a source with something to add does not wait for every shard to be read
             rows = comparison.find(episodes) if may_add else None
-        if rows is None:
+        if rows is None or (rows >= 0).all():
             self._repair(split)
+        if rows is None:
             rows = comparison.find(episodes)
         new, notes = episodes[rows < 0], self._report.notes
         if len(new) and not may_add:
@@ -119,7 +134,20 @@ class SplitAppend:
         plan, source, notes = self._job.plan, self._job.plan.source, self._report.notes
         shift = max(0, next_frame_id(split, source.scenes) - int(new.min()))
         notes += [f"their frame ids are {shift:,} higher than in the source"] * (shift > 0)
-        frames, values = FittedFrames(source.frames, shift), plan.episode_values(new)
+        values, own = plan.episode_values(new), {f.name for f in plan.fields}
+        offsets, tasks = _new_numbers(split, source.frames, new, _within(sets, new, 0), values)
+        notes += [f"their {name} is {offset:,} higher than in the source" for name, offset in offsets.items()]
+        notes += [f"their {TASK} follows the dataset's numbers for the same sentences"] * bool(tasks)
+        filled = [
+            (f.to_json(), default_of(split.manifest, f.name))
+            for f in split.fields.values()
+            if f.name not in own
+        ]
+        notes += [default_note(entry["name"], default) for entry, default in filled]
+        if EPISODE in offsets and EPISODE in values:
+            values[EPISODE] = [n + offsets[EPISODE] if type(n) is int else n for n in values[EPISODE]]
+        offsets = {name: offsets[name] for name in counters(plan.fields) if name in offsets}
+        frames = FittedFrames(source.frames, shift, offsets, tasks, filled)
         addition = replace(
             source, episodes=new + shift, frames=frames, missing=ranges.as_ranges([]), bad_files=[],
             annotations=_within(sets, new, shift), scenes=self._scenes(split, source, new, shift),
@@ -183,7 +211,7 @@ class SplitAppend:
         number, shard = next(pair for pair in enumerate(manifest.frame_shards) if pair[1] == file)
         clips, own = (
             split.clips.ranges[split.clips.shards == number],
-            {field.name for field in job.plan.fields},
+            {f.name for f in job.plan.fields},
         )
         # Earlier releases did not record the shift. A source that they appended whole began a shard.
         starts = np.intersect1d(
@@ -196,7 +224,7 @@ class SplitAppend:
         for fitting in ({}, *manifest.extras.get(_APPENDS, ()), *guesses):
             frames = FittedFrames(source.frames, **fitting)
             if ranges.covered(clips - frames.shift, source.episodes).all():
-                fields = [field for field in manifest.fields if field.name in own]
+                fields = [f for f in manifest.fields if f.name in own] + frames.fields[len(own) :]
                 task = ShardTask(
                     job.destination,
                     shard.name,
@@ -226,6 +254,38 @@ class SplitAppend:
                 else:
                     scenes[name] = wider
         return scenes
+
+
+def _new_numbers(
+    split: Split,
+    source: FrameSource,
+    new: np.ndarray,
+    sets: Mapping[str, AnnotationSet],
+    values: Mapping[str, list],
+) -> tuple[dict[str, int], dict[str, int]]:
+    """The offsets and the numbers of tasks that keep the counters of new episodes apart from the split's."""
+    numbering, found = Numbering(split.fields.values(), split), sets.get(DEFAULT_SET)
+    sentences = (
+        dict(zip(found.sentences.ranges[:, 0].tolist(), found.sentences.texts))
+        if found and found.sentences
+        else {}
+    )
+    seen, tasks = {EPISODE: [n for n in values.get(EPISODE, ()) if type(n) is int]}, dict[int, str]()
+    names = [name for name in counters(source.fields) if name in numbering.fields]
+    for frame_id, frame in (
+        source.part(ranges.runs(np.unique([*new[:, 0], *sentences]))).frames() if names else ()
+    ):
+        if isinstance(frame, ShardError):
+            raise ShardError(f"{frame}\n{SKIP_HINT}")
+        for name in names:
+            number = np.asarray(frame[name]).item()
+            if name != TASK:
+                seen.setdefault(name, []).append(number)
+            elif frame_id in sentences:
+                tasks.setdefault(number, sentences[frame_id])
+    numbers = {own: numbering.task(sentence, own) for own, sentence in sorted(tasks.items())}
+    offsets = numbering.offsets({name: min(own) for name, own in seen.items() if own})
+    return offsets, {str(own): number for own, number in numbers.items() if own != number}
 
 
 def _same_robot(split: Split, source: SourceSplit) -> dict[str, Any]:

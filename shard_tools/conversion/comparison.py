@@ -12,6 +12,7 @@ from tqdm import tqdm
 from playshards.shard_tools import limits, ranges
 from playshards.shard_tools.codecs.table import as_stored
 from playshards.shard_tools.conversion.backends import Workers
+from playshards.shard_tools.editing.new_episodes import counters
 from playshards.shard_tools.errors import ShardError, listed
 from playshards.shard_tools.fields import Field
 from playshards.shard_tools.format.field_reader import FrameRequest
@@ -119,13 +120,15 @@ class Comparison:
         return ranges.runs(ids[digests != self._read(self.expected, spans)[1]])
 
     def find(self, episodes: np.ndarray) -> np.ndarray:
-        """For each of the source's episodes, the row of a stored one with the very same frames, or -1.
+        """For each of the source's episodes, the row of a stored one with the same frames, or -1.
 
-        A stored episode answers for one at most. Lengths, and then first frames, rule out most pairs.
+        Counters are ignored, since appending changes them. A stored episode answers for one at most. Lengths,
+        and then first frames, rule out most pairs.
         """
+        fields = [field for field in self.fields if field.name not in counters(self.fields)] or self.fields
         sides: list[tuple[Part, np.ndarray]] = [
-            (self.stored, self._split.episodes),
-            (self.expected, episodes),
+            (partial(DatasetFrames.of, self._split, fields), self._split.episodes),
+            (lambda spans: ExpectedFrames(self._source.part(spans), fields), episodes),
         ]
         keys = [dict(enumerate(ranges.lengths(spans).tolist())) for _, spans in sides]
         for columns in ([0, 0], [0, 1]):

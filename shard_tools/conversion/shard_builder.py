@@ -179,7 +179,7 @@ class ShardBuilder:
         return sum(written for _, written in done)
 
     def gather(self, contents: Contents) -> tuple[list[np.ndarray], BadFrames] | None:
-        """Add every shard to `contents`. Returns their clips and the frames left out, or None if unfinished."""
+        """Add every shard to `contents`. Returns their clips and bad frames, or None if unfinished."""
         tasks, clips, bad = map(self.task, range(len(self.plan.shards))), [], BadFrames()
         names = [receipt_name(self.plan.shard_name(number)) for number in range(len(self.plan.shards))]
         if len(self.destination.taken(names)) == len(names):

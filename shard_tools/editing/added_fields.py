@@ -12,7 +12,12 @@ from numpy.typing import ArrayLike
 from tqdm import tqdm
 
 from playshards.shard_tools import ranges
-from playshards.shard_tools.editing.new_episodes import added_fields, extended_manifest
+from playshards.shard_tools.editing.new_episodes import (
+    added_fields,
+    default_of,
+    extended_manifest,
+    with_default,
+)
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.fields import Field, Frame, check_fields, check_frame, fields_of
 from playshards.shard_tools.format.contents import Contents, ShardRecord
@@ -35,6 +40,7 @@ def add_field(
     compute: Compute,
     *,
     replace: bool = False,
+    default: float | None = None,
     storage_options: Mapping[str, Any] | None = None,
     progress: bool = False,
 ) -> None:
@@ -49,6 +55,8 @@ def add_field(
         compute: Called in this process with the open `Split` and up to 256 consecutive int64 frame ids,
             in rising order. It returns an array with a row for each id, always of one shape and dtype.
         replace: Compute a field anew that `add_field` had added.
+        default: The number that the field has in episodes that are recorded or appended later without it.
+            If it was never given, that is 0.
         storage_options: Passed to fsspec.
         progress: Show a progress bar.
 
@@ -60,6 +68,8 @@ def add_field(
     """
     if not isinstance(name, str) or not name:
         raise ValueError(f"name={name!r} must be a field's name")
+    if default is not None and not (np.ndim(default) == 0 and np.asarray(default).dtype.kind in "biuf"):
+        raise ValueError(f"default={default!r} must be one number")
     wanting, having = [], []
     for location in split_locations(folder, storage_options):
         split = Split(location, storage_options=storage_options)
@@ -80,21 +90,29 @@ def add_field(
     for location in wanting:
         with editing(location, storage_options) as (ownership, split):
             try:
-                _add(ownership, split, name, compute, progress)
+                _add(ownership, split, name, compute, default, progress)
             except BaseException:
                 with suppress(ShardError):
                     ownership.release()
                 raise
 
 
-def _add(ownership: Ownership, split: Split, name: str, compute: Compute, progress: bool) -> None:
+def _add(
+    ownership: Ownership, split: Split, name: str, compute: Compute, default: Any, progress: bool
+) -> None:
     contents, files = Contents.of(split), Files()
     if name in split.fields:
         contents.remove_field(name)
     manifest = extended_manifest(split, contents, files, ranges.as_ranges([]), {}, {})
     clips = [split.clips.ranges[split.clips.shards == n] for n in range(len(manifest.frame_shards))]
     field, records = write_field(ownership, manifest, clips, name, partial(compute, split), progress)
-    publish_edit(ownership, contents.with_field(manifest, files, field, records), files)
+    default = default_of(manifest, name) if default is None else np.asarray(default).item()
+    with np.errstate(invalid="ignore"):
+        if field.dtype.kind in "biu" and np.array(default).astype(field.dtype) != default:
+            raise ShardError(f"default={default!r} does not fit {field}")
+    publish_edit(
+        ownership, with_default(contents.with_field(manifest, files, field, records), name, default), files
+    )
 
 
 def write_field(

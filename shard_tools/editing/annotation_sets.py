@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from playshards.shard_tools.editing.new_episodes import joined
+from playshards.shard_tools.editing.new_episodes import joined, without_journal
 from playshards.shard_tools.errors import ShardError, listed
 from playshards.shard_tools.format.annotations import (
     DEFAULT_SET,
@@ -98,14 +98,17 @@ def _attach(
     sentences = found.sentences
     assert sentences is not None
     with editing(dest, options) as (ownership, split):
-        folder, earlier = split.store.where(""), split.manifest.annotations.get(name)
+        files: Files = {}
+        manifest = (
+            without_journal(split, files) if split.journal and split.journal.sentences else split.manifest
+        )
+        folder, earlier = split.store.where(""), manifest.annotations.get(name)
         if outside := stray_annotations(sentences.ranges, split.clips.ranges):
             raise ShardError(f"{where} has annotations outside the frames of {folder}: {outside}")
         if earlier and append:
             if earlier.sentences:
                 sentences = _appended(split.annotations(name), sentences, f"{folder}: the set {name}")
             found = AnnotationSet(sentences, (found.goals or {}) | split.goals(name))
-        files: Files = {}
         entry = found.entry(files, attached=True)
         if earlier and earlier.content != entry.content and not (append or replace):
             raise ShardError(
@@ -116,8 +119,8 @@ def _attach(
             entry = dataclasses.replace(entry, attached=earlier.attached)
         if earlier and not entry.goals:  # correcting the sentences must not lose the rollout goals
             entry = dataclasses.replace(entry, goals=earlier.goals)
-        annotations = {**split.manifest.annotations, name: entry}
-        publish_edit(ownership, dataclasses.replace(split.manifest, annotations=annotations), files)
+        annotations = {**manifest.annotations, name: entry}
+        publish_edit(ownership, dataclasses.replace(manifest, annotations=annotations), files)
 
 
 def _appended(earlier: Annotations, more: Annotations, where: str) -> Annotations:

@@ -1,17 +1,19 @@
 """What `ShardWriter` and `convert --append` share: fitting new episodes into a finished split."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from playshards.shard_tools import ranges
 from playshards.shard_tools.codecs.choices import Size, stored_fields
 from playshards.shard_tools.codecs.resizing import height_axis
 from playshards.shard_tools.errors import ShardError, listed
-from playshards.shard_tools.fields import LOSSLESS, Field
-from playshards.shard_tools.format.annotations import Annotations, AnnotationSet
+from playshards.shard_tools.fields import LOSSLESS, Field, Frame, Value
+from playshards.shard_tools.format.annotations import DEFAULT_SET, Annotations, AnnotationSet
 from playshards.shard_tools.format.contents import Contents
 from playshards.shard_tools.format.manifest import SHARD_NAME, AnnotationEntry, Manifest
 from playshards.shard_tools.format.split import Split
@@ -22,6 +24,7 @@ from playshards.shard_tools.writing.publishing import OPEN_SHARD
 
 APPENDED = "appended"  # in a manifest's extras: the split is no longer the conversion of one source
 DEFAULTS = "defaults"  # likewise: see `default_of`
+EPISODE, TASK = "episode_index", "task_index"
 
 _KEPT = ("split", "profile", "language_only", "scenes", "side_files", "left_out", "metadata")
 
@@ -35,6 +38,10 @@ def added_fields(manifest: Manifest) -> list[str]:
 def default_of(manifest: Manifest, name: str) -> Any:
     """The value of an added field in frames that come later."""
     return manifest.extras.get(DEFAULTS, {}).get(name, 0)
+
+
+def default_note(name: str, default: Any) -> str:
+    return f"new episodes have {default} in the added field {name}, until add_field replaces it"
 
 
 def with_default(manifest: Manifest, name: str, default: Any) -> Manifest:
@@ -62,7 +69,8 @@ def fields_to_append(
 def check_takes_episodes(store: Store, earlier: Manifest, fields: Sequence[Field], where: str) -> None:
     if earlier.language_only:
         raise ShardError(f"{store.where('')} is language-only, so it takes no episodes")
-    if (given := set(fields)) != (stored := set(earlier.fields)):
+    given, filled = set(fields), set(added_fields(earlier)) - {field.name for field in fields}
+    if given != (stored := {field for field in earlier.fields if field.name not in filled}):
         raise ShardError(
             f"{where} does not have the fields of {store.where('')}: it would give "
             f"{described(given - stored)} where the dataset has {described(stored - given)}"
@@ -112,12 +120,21 @@ def extended_manifest(
     return replace(manifest, extras=extras | ({APPENDED: True} if len(episodes) else {}), **changes)
 
 
+def without_journal(split: Split, files: Files) -> Manifest:
+    """The split's manifest with the journal's rows in the tables. Its last shard stays open."""
+    if not split.journal:
+        return split.manifest
+    manifest = extended_manifest(split, Contents.of(split), files, ranges.as_ranges([]), {}, {})
+    return replace(manifest, extras=split.manifest.extras)
+
+
 def joined_sets(
     split: Split, additions: Mapping[str, AnnotationSet], files: Files
 ) -> dict[str, AnnotationEntry]:
-    """The split's annotation sets, with these sentences after their own."""
+    """The split's annotation sets, with those of its journal and then these sentences after their own."""
     entries = dict(split.manifest.annotations)
-    for name, found in additions.items():
+    journaled = dict.fromkeys(split.journal.sentences if split.journal else (), AnnotationSet(None, None))
+    for name, found in {**journaled, **additions}.items():
         if earlier := entries.get(name):
             sentences = split.annotations(name) if earlier.sentences else None
             if sentences and found.sentences:
@@ -141,3 +158,61 @@ def joined(first: Annotations, second: Annotations, where: str) -> Annotations:
         first.tasks + second.tasks,
         np.concatenate([first.embeddings, second.embeddings]),
     )
+
+
+def main_set(split: Split) -> str:
+    """The annotation set that takes the sentences of new episodes."""
+    with suppress(ShardError):
+        return split.annotation_set(DEFAULT_SET)
+    return DEFAULT_SET
+
+
+def sentences_of(split: Split) -> Annotations | None:
+    entry = split.manifest.annotations.get(main_set(split))
+    return split.annotations() if entry and entry.sentences else None
+
+
+def counters(fields: Iterable[Field]) -> list[str]:
+    """LeRobot's fields that number episodes, frames and tasks, which mean nothing outside their dataset."""
+    numbers = {f.name for f in fields if f.dtype.kind in "iu" and f.frame_bytes == f.dtype.itemsize}
+    return [name for name in (EPISODE, "index", TASK) if name in numbers and EPISODE in numbers]
+
+
+class Numbering:
+    """The numbers that a split's counters have used, so that new episodes get their own."""
+
+    def __init__(self, fields: Iterable[Field], split: Split | None) -> None:
+        self.fields = counters(fields)
+        self.rising = [name for name in self.fields if name != TASK]
+        self.next = {name: int(split.moments[name].max[0]) + 1 if split else 0 for name in self.fields}
+        listed = split.episode_values.get(EPISODE, np.empty(0)).tolist() if split else []
+        self.next[EPISODE] = max([self.next.get(EPISODE, 0), *(n + 1 for n in listed if type(n) is int)])
+        self._tasks: dict[str, int] = {}
+        if split and TASK in self.fields and (found := sentences_of(split)):
+            firsts = dict(zip(found.texts, found.ranges[:, 0]))
+            self._tasks = dict(zip(firsts, split.read(TASK, list(firsts.values())).ravel().tolist()))
+
+    def offsets(self, lowest: Mapping[str, int]) -> dict[str, int]:
+        """What to add to counters that start at these numbers, where they are in use."""
+        return {name: self.next[name] - n for name, n in lowest.items() if n < self.next[name]}
+
+    def task(self, sentence: str, wanted: int = 0) -> int:
+        """The number that the sentence has, or else a free one."""
+        if sentence not in self._tasks:
+            self._tasks[sentence] = max(self.next[TASK], wanted)
+            self.next[TASK] = self._tasks[sentence] + 1
+        return self._tasks[sentence]
+
+
+def renumbered(frame: Frame, offsets: Mapping[str, int], tasks: Mapping[str, int]) -> dict[str, Value]:
+    """The frame with `offsets` added to its counters, and its task's number looked up in `tasks`."""
+    numbers = {name: np.asarray(frame[name]).item() + offset for name, offset in offsets.items()}
+    if tasks and (task := str(np.asarray(frame[TASK]).item())) in tasks:
+        numbers[TASK] = tasks[task]
+    for name, number in numbers.items():
+        if number > np.iinfo(frame[name].dtype).max:
+            raise ShardError(f"{name} would be {number}, which is too large for {frame[name].dtype}")
+    return {
+        **frame,
+        **{name: np.full(frame[name].shape, n, frame[name].dtype) for name, n in numbers.items()},
+    }

@@ -13,10 +13,13 @@ from playshards.shard_tools import limits, ranges
 from playshards.shard_tools.editing.new_episodes import (
     APPENDED,
     extended_manifest,
+    main_set,
     next_frame_id,
     next_shard_number,
+    sentences_of,
 )
 from playshards.shard_tools.fields import Field, Frame
+from playshards.shard_tools.format.annotations import Annotations, AnnotationSet
 from playshards.shard_tools.format.contents import Contents, ShardRecord
 from playshards.shard_tools.format.journal import journal_line, journal_name
 from playshards.shard_tools.format.manifest import Manifest, Shard, shard_name
@@ -42,15 +45,18 @@ REMOTE_SHARD_BYTES = 64 * limits.MIB  # an object store cannot append, so the op
 class Recording:
     """What a writer knows of a split. It is out of date after an error, or an edit by anybody else."""
 
-    def __init__(self, ownership: Ownership, fields: Sequence[Field], profile: str, name: str) -> None:
+    def __init__(
+        self, ownership: Ownership, split: Split | None, fields: Sequence[Field], profile: str, name: str
+    ) -> None:
         self._ownership, self._destination = ownership, ownership.destination
         self._fields, self._profile, self._name = fields, profile, name
-        split = Split.of(self._destination) if ownership.manifest else None
         self._open_shard: dict[str, Any] = split.manifest.extras.get(OPEN_SHARD, {}) if split else {}
         self._next_id = next_frame_id(split) if split else 0
         self._moments = dict(split.moments) if split else {}
         self._episodes = len(split.episodes) if split else 0
         self._journaled = len(split.journal.rows[0]) if split and split.journal else 0
+        self._value_names = set(split.episode_values if split else ())
+        self._sets = {main_set(split)} if split and (found := sentences_of(split)) and found.texts else set()
         # The checksum of the episodes as a JSON list that is not closed yet.
         self._episodes_crc = crc32(_text(split.episodes)[:-1]) if split else 0
 
@@ -58,43 +64,64 @@ class Recording:
     def manifest(self) -> Manifest | None:
         return self._ownership.manifest
 
-    def add(self, frames: Iterator[Frame]) -> tuple[int, int]:
-        """Store one or more frames, and publish them as an episode."""
+    def store(self, frames: Iterator[Frame]) -> tuple[int, int]:
+        """Write an episode's frames, which `commit` then publishes. Returns its first and last id."""
         first = self._next_id
-        records: list[ShardRecord] = []
+        self._records: list[ShardRecord] = []
         for frame in frames:
-            records.append(self._store(chain([frame], frames), records))
-        episode = ranges.as_ranges([first, self._next_id - 1])
+            self._records.append(self._store(chain([frame], frames), self._records))
+        return first, self._next_id - 1
+
+    def commit(self, span: tuple[int, int], sets: dict[str, Annotations], values: dict[str, Any]) -> None:
+        records, episode = self._records, ranges.as_ranges(span)
         for record in records:
             merge_into(self._moments, record.moments)
         self._episodes_crc = crc32((b"," if self._episodes else b"[") + _text(episode[0]), self._episodes_crc)
         self._episodes += 1
         journal = self.manifest and self.manifest.journal
         is_long = 2 * (self._journaled + 1) >= self._episodes or (journal and journal.size > JOURNAL_BYTES)
-        if self._episodes <= EPISODES_WITHOUT_JOURNAL or is_long:
-            self.write_tables(records, episode)
+        # A line of the journal can only extend a table that exists.
+        is_new = bool(sets or values)
+        if self._episodes <= EPISODES_WITHOUT_JOURNAL or is_long or is_new:
+            self._write_tables(records, episode, sets, values)
         else:
-            self._write_journal(records, episode)
-        return first, self._next_id - 1
+            self._write_journal(records, episode, sets, values)
+        self._sets |= sets.keys()
+        self._value_names |= values.keys()
 
-    def write_tables(self, records: Sequence[ShardRecord], episodes: np.ndarray) -> None:
+    def _write_tables(
+        self,
+        records: list[ShardRecord],
+        episode: np.ndarray,
+        sets: dict[str, Annotations],
+        values: dict[str, Any],
+    ) -> None:
         """Publish with every row in the tables, and no journal."""
         files: Files = {}
         split = Split.of(self._destination) if self.manifest else None
         contents = Contents.of(split) if split else Contents(self._fields)
         for record in records:
             contents.add(record)
+        columns = {name: [value] for name, value in values.items()}
+        whole_sets = {name: AnnotationSet(found, None) for name, found in sets.items()}
         if split:
-            manifest = extended_manifest(split, contents, files, episodes, {}, {})
+            manifest = extended_manifest(split, contents, files, episode, columns, whole_sets)
         else:
             manifest = contents.manifest(
-                files, episodes, split=self._name, profile=self._profile, language_only=False, scenes={},
-                annotations={}, side_files=add_side_files(files, {}), left_out=[],
+                files, episode, columns, split=self._name, profile=self._profile, language_only=False,
+                scenes={}, side_files=add_side_files(files, {}), left_out=[],
+                annotations={name: found.entry(files, attached=False) for name, found in whole_sets.items()},
             )  # fmt: skip
         publish_edit(self._ownership, replace(manifest, extras=self._extras(manifest)), files)
         self._journaled = 0
 
-    def _write_journal(self, records: Sequence[ShardRecord], episode: np.ndarray) -> None:
+    def _write_journal(
+        self,
+        records: list[ShardRecord],
+        episode: np.ndarray,
+        sets: dict[str, Annotations],
+        values: dict[str, Any],
+    ) -> None:
         earlier = self.manifest
         assert earlier
         shards, field_shards, clips = list(earlier.shards), dict(earlier.field_shards), []
@@ -107,7 +134,7 @@ class Recording:
             number = len(field_shards.get(self._fields[0].name, shards)) - 1
             clips.append(np.column_stack([record.clips, np.full(len(record.clips), number)]))
         indexes = map(np.concatenate, zip(*(record.chunks for record in records)))
-        line = journal_line([episode, np.concatenate(clips), *indexes], self._moments)
+        line = journal_line([episode, np.concatenate(clips), *indexes], self._moments, sets, values)
         if journal := earlier.journal:
             self._destination.replace_end(journal.name, journal.size, io.BytesIO(line))
             journal, files = (
@@ -148,10 +175,8 @@ class Recording:
         return record
 
     def _encode(self, file: BinaryIO, name: str, frames: Iterator[Frame], content: int) -> ShardRecord:
-        shard, clip_frames = (
-            ShardFile(file, name, self._fields, self._profile, content),
-            clip_length(self._fields),
-        )
+        shard = ShardFile(file, name, self._fields, self._profile, content)
+        clip_frames = clip_length(self._fields)
         for number, frame in enumerate(frames):
             if number % clip_frames == 0:
                 shard.end_clip()

@@ -1,28 +1,34 @@
 """Appending episodes to a shard folder from Python, without files in between."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 from itertools import chain
 from pathlib import PurePosixPath
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from playshards.shard_tools import ranges
 from playshards.shard_tools.codecs.choices import stored_fields
-from playshards.shard_tools.codecs.images import StoredImage
 from playshards.shard_tools.codecs.lossless import check_profile
-from playshards.shard_tools.editing.new_episodes import check_takes_episodes, fields_to_append
+from playshards.shard_tools.editing.episode_input import EpisodeInput, Steps, frames_of
+from playshards.shard_tools.editing.new_episodes import (
+    check_takes_episodes,
+    fields_to_append,
+    without_journal,
+)
 from playshards.shard_tools.editing.recording import Recording
 from playshards.shard_tools.errors import ShardError
-from playshards.shard_tools.fields import LOSSLESS, Field, Frame, StoredFrame, Value, check_frame, fields_of
+from playshards.shard_tools.fields import Frame, fields_of
+from playshards.shard_tools.format.episode_values import add_episode_values
 from playshards.shard_tools.format.manifest import MANIFEST
-from playshards.shard_tools.sources.npz.npy_format import native
+from playshards.shard_tools.format.split import Split
+from playshards.shard_tools.format.tables import Files
 from playshards.shard_tools.storage.destination import Destination
 from playshards.shard_tools.storage.locations import Location
 from playshards.shard_tools.writing.ownership import FIRST_EPISODE, Ownership, unfinished_plan
-from playshards.shard_tools.writing.publishing import settle
+from playshards.shard_tools.writing.publishing import publish_edit, settle
 
 
 class ShardWriter:
@@ -45,7 +51,7 @@ class ShardWriter:
 
     Example:
         with ShardWriter("recorded/training", codec={"rgb_static": "jpeg"}) as writer:
-            first, last = writer.add_episode({"rgb_static": images, "actions": actions})
+            writer.add_episode({"rgb_static": images, "actions": actions}, sentence="open the drawer")
     """
 
     def __init__(
@@ -62,10 +68,11 @@ class ShardWriter:
         self._destination = destination = Destination(dest, storage_options)
         self._profile, self._codec, self._resize = profile or "fast", codec, resize
         self._split = split or PurePosixPath(destination.where("")).name
-        self._recording: Recording | None = None
-        self._fields: Sequence[Field] = ()  # as they are stored
+        self._open: tuple[Recording, EpisodeInput] | None = None
         self._last_manifest = b""
-        if earlier := self._ownership().manifest:
+        earlier = self._ownership().manifest
+        self._short = [field.name for field in earlier.fields if field.short] if earlier else []
+        if earlier:
             for key, value in (("profile", profile), ("split", split)):
                 if value not in (None, own := getattr(earlier, key)):
                     warnings.warn(
@@ -75,14 +82,25 @@ class ShardWriter:
                     )
 
     def add_episode(
-        self, frames: Iterable[Mapping[str, ArrayLike | bytes]] | Mapping[str, Any]
+        self,
+        frames: Steps,
+        *,
+        sentence: str | None = None,
+        embedding: ArrayLike | None = None,
+        values: Mapping[str, Any] | None = None,
     ) -> tuple[int, int]:
         """Store an episode.
 
         Args:
             frames: A dict for each step, drawn one at a time, so its arrays may be reused. All have the
-                same names, shapes and dtypes. The bytes of a JPEG or PNG file are stored as they are.
-                Or one dict of equally long arrays, with time as their first axis.
+                same names, shapes and dtypes. Or one dict of equally long arrays, with time first. The
+                bytes of a JPEG or PNG file are stored as they are. Arrays for a camera that is stored as
+                video or JPEG are encoded so, with a slight loss. Added fields may be left out, and so may
+                LeRobot's episode_index, index, frame_index, task_index and timestamp.
+            sentence: What the whole episode shows.
+            embedding: The sentence's, if the dataset has embeddings and the sentence is new to it.
+            values: Numbers, text or lists for `Split.episode_values`, such as {"success": True}. They are
+                read after the last frame, so the generator of `frames` may still fill them in.
 
         Returns:
             The ids of the episode's first and last frame, as `annotate` takes them.
@@ -90,14 +108,26 @@ class ShardWriter:
         Raises:
             ShardError: There is no frame, a frame is unlike the others, or the folder cannot be written.
         """
-        steps = _steps(frames) if isinstance(frames, Mapping) else frames
-        values = (_values(frame, number) for number, frame in enumerate(steps))
-        if (frame := next(values, None)) is None:
+        if not isinstance(sentence, str | None) or (embedding is not None and not sentence):
+            raise ValueError(f"sentence={sentence!r} must be text, which an embedding needs too")
+        if values is None:
+            values = {}
+        if not isinstance(values, Mapping) or not all(isinstance(name, str) for name in values):
+            raise ValueError(f"values={values!r} must be a dict with a name as each key")
+        given = frames_of(frames, self._short)
+        if (first := next(given, None)) is None:
             raise ShardError("an episode needs at least one frame")
         with self._destination.locked():
-            recording, self._recording = self._up_to_date() or self._begin(frame), None  # until it succeeds
-            span = recording.add(self._checked(chain([frame], values)))
-            self._recording, self._last_manifest = recording, self._destination.read_unlisted(MANIFEST)
+            (recording, fitter), self._open = (
+                self._up_to_date() or self._begin(first),
+                None,
+            )  # until it succeeds
+            sets = {fitter.set_name: fitter.annotation(sentence, embedding)} if sentence else {}
+            span = recording.store(fitter.frames(chain([first], given), sentence or ""))
+            add_episode_values({}, {name: [value] for name, value in values.items()}, 1)  # checks them
+            sets = {name: replace(found, ranges=ranges.as_ranges(span)) for name, found in sets.items()}
+            recording.commit(span, sets, fitter.values(values, sentence or ""))
+            self._open, self._last_manifest = (recording, fitter), self._destination.read_unlisted(MANIFEST)
         return span
 
     def close(self) -> None:
@@ -106,11 +136,10 @@ class ShardWriter:
         The dataset is complete without this. Leaving a `with` block calls it, and writing may go on after.
         """
         with self._destination.locked():
-            ownership, self._recording = Ownership(self._destination), None
-            if (manifest := ownership.manifest) and manifest.journal:
+            ownership, self._open, files = Ownership(self._destination), None, Files()
+            if ownership.manifest and ownership.manifest.journal:
                 settle(ownership)
-                recording = Recording(ownership, manifest.fields, manifest.profile, manifest.split)
-                recording.write_tables([], ranges.as_ranges([]))
+                publish_edit(ownership, without_journal(Split.of(self._destination), files), files)
 
     def __enter__(self) -> "ShardWriter":
         return self
@@ -130,57 +159,20 @@ class ShardWriter:
                 )
         return ownership
 
-    def _up_to_date(self) -> Recording | None:
+    def _up_to_date(self) -> tuple[Recording, EpisodeInput] | None:
         destination = self._destination
         is_same = destination.exists(MANIFEST) and destination.read_unlisted(MANIFEST) == self._last_manifest
-        return self._recording if is_same else None
+        return self._open if is_same else None
 
-    def _begin(self, frame: Frame) -> Recording:
-        ownership, given = self._ownership(), fields_of(frame, "frame 0 of the episode")
+    def _begin(self, frame: Frame) -> tuple[Recording, EpisodeInput]:
+        ownership, split, profile = self._ownership(), None, self._profile
         if earlier := ownership.manifest:
-            if earlier.language_only or any(field.short for field in earlier.fields):
-                folder = self._destination.where("")
-                raise ShardError(f"{folder} is language-only or has short fields, so it takes no episodes")
-            check_frame(frame, [field.as_given for field in earlier.fields], "frame 0 of the episode")
-            asked, self._fields = fields_to_append(earlier, given, self._codec, self._resize), earlier.fields
+            fields, profile = earlier.fields, earlier.profile
+            given = [field.as_given if field.lossy else field for field in fields]
+            asked = fields_to_append(earlier, given, self._codec, self._resize)
             check_takes_episodes(self._destination, earlier, asked, "the episode")
             settle(ownership)
+            split = Split.of(self._destination)
         else:
-            self._fields = stored_fields(given, self._codec, self._resize)
-        return Recording(ownership, self._fields, earlier.profile if earlier else self._profile, self._split)
-
-    def _checked(self, frames: Iterable[Frame]) -> Iterator[Frame]:
-        given = [field.as_given for field in self._fields]
-        kept = [field for field in self._fields if field.codec != LOSSLESS and field.quality is None]
-        for number, frame in enumerate(frames):
-            check_frame(frame, given, where := f"frame {number} of the episode")
-            for field in kept:
-                if getattr(frame[field.name], "codec", None) != field.codec:
-                    raise ShardError(
-                        f"{where}: field {field.name!r} is not {field.codec}, as in other frames"
-                    )
-            yield frame
-
-
-def _steps(episode: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    try:
-        lengths = {name: len(values) for name, values in episode.items()}
-    except TypeError:
-        raise ShardError("an episode that is one dict needs arrays with time as their first axis") from None
-    if len(set(lengths.values())) > 1:
-        raise ShardError(f"the episode's arrays differ in their number of steps: {lengths}")
-    return (dict(zip(episode, step)) for step in zip(*episode.values()))
-
-
-def _values(frame: Mapping[str, ArrayLike | bytes], number: int) -> dict[str, Value]:
-    if not isinstance(frame, Mapping) or not all(isinstance(name, str) for name in frame):
-        raise ShardError(f"frame {number} of the episode must be a dict from names to arrays")
-    return {
-        name: _value(value, f"frame {number} of the episode: field {name!r}") for name, value in frame.items()
-    }
-
-
-def _value(value: ArrayLike | bytes, where: str) -> Value:
-    if isinstance(value, bytes):
-        return StoredImage(value, where)
-    return value if isinstance(value, StoredFrame) else native(np.asarray(value))
+            fields = stored_fields(fields_of(frame, "frame 0 of the episode"), self._codec, self._resize)
+        return Recording(ownership, split, fields, profile, self._split), EpisodeInput(fields, split)

@@ -153,8 +153,10 @@ def test_the_writers_options_take_effect_or_are_answered(tmp_path):
     assert np.abs(split.read("made", 5) - np.full((16, 24, 3), 80)).max() <= 1
     with pytest.raises(ShardError, match=r"jpeg:50.*jpeg:80"):
         ShardWriter(tmp_path, codec={"made": "jpeg:50"}).add_episode(frames)
-    with pytest.raises(ShardError, match="frame 1 of the episode: field 'kept' is not jpeg"):
-        ShardWriter(tmp_path).add_episode([frames[0], {**frames[0], "kept": np.zeros((8, 16, 3), np.uint8)}])
+    ShardWriter(tmp_path).add_episode([frames[1], {**frames[0], "kept": np.full((8, 16, 3), 9, np.uint8)}])
+    assert np.array_equal(
+        Split(tmp_path).read("kept", [6, 7]), [split.read("kept", 1), np.full((8, 16, 3), 9)]
+    )
     with pytest.warns(UserWarning, match="profile='small' applies to a new folder"):
         ShardWriter(tmp_path, profile="small")
     assert_tidy(tmp_path)
@@ -231,13 +233,13 @@ def test_fields_and_episodes_are_added_in_turn(tmp_path):
     record(writer, 18)
     for name in ("a", "b"):  # their index tables are the same file
         add_field(tmp_path, name, lambda split, ids: ids)
-    with pytest.raises(ShardError, match="lacks the field 'a'"):
-        writer.add_episode(steps(90))
-    for n in (90, 91, 92):
+    with pytest.warns(UserWarning, match="new episodes have 0 in the added field a"):
+        writer.add_episode({**frame, "b": -90} for frame in steps(90, 1))
+    for n in (91, 92):
         writer.add_episode({**frame, "a": n, "b": -n} for frame in steps(n, 1))
     split = Split(tmp_path)
     assert_holds(split, 93)
-    assert [split.read(name, [89, 90, 92]).tolist() for name in "ab"] == [[89, 90, 92], [89, -90, -92]]
+    assert [split.read(name, [89, 90, 92]).tolist() for name in "ab"] == [[89, 0, 92], [89, -90, -92]]
     assert_tidy(tmp_path)
 
 

@@ -211,7 +211,8 @@ def test_wrong_folders(source, short_shards, tmp_path, command):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "cause"), [(os.unlink, "episode_0000001"), (halved, "episode_0000001.npz")]
+    ("spoil", "cause"),
+    [(os.unlink, "frames 1-2"), (lambda path: os.truncate(path, 9), "episode_0000001.npz")],
 )
 def test_the_cause_is_named_when_no_frame_is_left(tmp_path, command, spoil, cause):
     source = datasets.write_split(tmp_path / "npz", [(1, 2)])

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 from playshards import ShardError, ShardWriter, Split, add_field, convert, verify
@@ -122,3 +123,50 @@ def test_append_refuses_another_robot_or_order_of_joints(tmp_path, first, second
     with pytest.raises(ShardError, match=message):
         convert(lerobot_with(tmp_path / "b", second), out, fields=["action"], append=True)
     assert datasets.stamps(out) == before
+
+
+def test_appended_episodes_get_an_added_fields_default_and_are_still_repaired(tmp_path):
+    convert(episodes_in(tmp_path / "a", [0]), out := tmp_path / "out")
+    with pytest.raises(ShardError, match=r"default=0\.5 does not fit keep int64"):
+        add_field(out, "keep", lambda split, ids: ids % 2, default=0.5)
+    add_field(out, "keep", lambda split, ids: ids % 2, default=1)
+    add_field(out, "vector", lambda split, ids: np.ones((len(ids), 3)))
+    (report,) = convert(other := episodes_in(tmp_path / "b", [1]), out, append=True)
+    assert "new episodes have 1 in the added field keep" in " ".join(report.notes)
+    assert Split(out).read("keep", range(8, 12)).tolist() == [0, 1, 1, 1]
+    assert Split(out).read("vector", [9, 10]).tolist() == [[1, 1, 1], [0, 0, 0]]
+    add_field(out, "keep", lambda split, ids: ids / 2, replace=True)
+    whole = datasets.contents(out)
+    (out / "shard-000001.tar").unlink()
+    convert(other, out)
+    assert (datasets.contents(out), verify(out, other)) == (whole, [])
+
+
+def test_appended_episodes_get_numbers_of_their_own(tmp_path):
+    other = shutil.copytree(LEROBOT, tmp_path / "other")
+    rows = pq.read_table(path := other / "data/chunk-000/file-000.parquet")
+    action = rows["action"].combine_chunks()
+    pq.write_table(rows.set_column(rows.column_names.index("action"), "action", action[::-1]), path)
+    tasks = pq.read_table(path := other / "meta/tasks.parquet")
+    turned = tasks["task_index"].combine_chunks()[::-1]
+    pq.write_table(tasks.set_column(tasks.column_names.index("task_index"), "task_index", turned), path)
+
+    convert(LEROBOT, out := tmp_path / "out")
+    for _ in range(2):
+        convert(other, out, append=True)
+    (folder,) = out.iterdir()
+    split = Split(folder)
+    ids, lengths, found = (
+        datasets.ids_of(split.episodes),
+        np.diff(split.episodes)[:, 0] + 1,
+        split.annotations(),
+    )
+    assert split.episode_values["episode_index"].tolist() == [0, 1, 2, 3, 4, 5]
+    assert np.array_equal(split.read("episode_index", ids), np.repeat(range(6), lengths))
+    assert split.read("index", ids).tolist() == ids
+    numbered = set(zip(found.texts, split.read("task_index", found.ranges[:, 0]).tolist()))
+    assert len(numbered) == len(set(found.texts)) == len({number for _, number in numbered}) > 1
+    whole = datasets.contents(out)
+    (folder / "shard-000001.tar").unlink()
+    convert(other, out)
+    assert (datasets.contents(out), verify(out, other), verify(out, LEROBOT)) == (whole, [], [])
