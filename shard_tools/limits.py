@@ -1,4 +1,6 @@
-"""Limits on what a dataset may hold, far above real use, checked before memory is spent."""
+"""Limits on what a dataset may hold, checked before memory is spent, and on the cores that a process has."""
+
+import os
 
 from playshards.shard_tools.errors import ShardError
 
@@ -36,3 +38,8 @@ def check_unpacked(size: int, packed_size: int, what: str) -> None:
 def check_count(count: int, limit: int, things: str, where: str) -> None:
     if count > limit:
         raise ShardError(f"{where} has {count:,} {things}, above the limit of {limit:,}")
+
+
+def available_cores() -> int:
+    """The cores this process may use, which under Slurm are fewer than the machine's."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -13,8 +13,7 @@ from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.format.manifest import AnnotationEntry, checksum_of
 from playshards.shard_tools.format.tables import Files, add_table, read_table
 from playshards.shard_tools.ranges import parse_ranges
-from playshards.shard_tools.storage.store import Store
-from playshards.shard_tools.storage.stored_file import StoredFile
+from playshards.shard_tools.storage.store import Store, StoredFile
 
 DEFAULT_SET = "lang_annotations"
 SENTENCES_FILE = "auto_lang_ann.npy"

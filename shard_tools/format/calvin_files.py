@@ -14,12 +14,12 @@ import numpy as np
 from playshards.shard_tools import ranges
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.format.annotations import GOALS_FILE, SENTENCES_FILE
-from playshards.shard_tools.format.calvin_names import MARKER, RANGES_FILE, SCENES_FILE
+from playshards.shard_tools.format.conventions import MARKER, RANGES_FILE, SCENES_FILE
 from playshards.shard_tools.format.manifest import WORK_FOLDER
 from playshards.shard_tools.format.split import ROOT_SET, Split
 from playshards.shard_tools.storage.destination import Destination
 from playshards.shard_tools.storage.locations import Location
-from playshards.shard_tools.storage.stored_file import StoredFile
+from playshards.shard_tools.storage.store import StoredFile
 
 
 def calvin_files(split: Split, lang_folder: str | None = None) -> Iterator[tuple[str, bytes]]:

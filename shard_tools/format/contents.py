@@ -18,7 +18,7 @@ from playshards.shard_tools.format.manifest import Manifest, Shard, checksum_of
 from playshards.shard_tools.format.split import Split
 from playshards.shard_tools.format.statistics import Moments, merge_into
 from playshards.shard_tools.format.tables import Files, add_table
-from playshards.shard_tools.storage.stored_file import StoredFile
+from playshards.shard_tools.storage.store import StoredFile
 
 
 @dataclass(frozen=True)

@@ -73,6 +73,13 @@ LAST_ACTIONS = (
     ("leader/joint_position",),
 )
 
+# What CALVIN's layout calls the small files beside its frames.
+RANGES_FILE = "ep_start_end_ids.npy"
+SCENES_FILE = "scene_info.npy"
+STATISTICS_FILE = "statistics.yaml"
+HYDRA_FOLDER = ".hydra"
+MARKER = "playshards.npz"  # CALVIN's data module exits unless it sees some npz file
+
 
 def base_name(name: str) -> str:
     return name.rpartition("/")[2].lower()

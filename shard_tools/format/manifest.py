@@ -12,7 +12,7 @@ from playshards.shard_tools import limits
 from playshards.shard_tools.codecs.table import CODECS
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.fields import LOSSLESS, Field, check_fields
-from playshards.shard_tools.storage.stored_file import StoredFile
+from playshards.shard_tools.storage.store import StoredFile
 
 MANIFEST = "manifest.json"
 WORK_FOLDER = "unfinished"

@@ -1,10 +1,26 @@
-"""Mean, standard deviation and bounds of low-dimensional fields, in a form that shards can merge."""
+"""The statistics of low-dimensional fields.
 
+Mean, deviation and bounds are stored in a form that shards can merge. Quantiles have none, so they are
+computed from the frames.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
+from playshards.shard_tools import limits, ranges
+from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.fields import Field
+from playshards.shard_tools.format.chunk_index import Clips
+from playshards.shard_tools.format.field_reader import FieldReader
+
+QUANTILES = {"q01": 0.01, "q99": 0.99}
+EXACT_BYTES = 512 * limits.MIB  # CALVIN's largest split has 420 MiB in its widest field
+_REMOTE_READERS = 32
+
+Summary = dict[str, list[float]]
 
 
 def has_statistics(field: Field) -> bool:
@@ -47,3 +63,38 @@ class Moments:
 def merge_into(total: dict[str, Moments], part: dict[str, Moments]) -> None:
     for name, moments in part.items():
         total[name] = total[name].merged(moments) if name in total else moments
+
+
+class WithQuantiles(Summary):
+    """A field's statistics, which also answer to `q01` and `q99`. These are computed when asked for."""
+
+    def __init__(self, moments: Summary, quantiles: Callable[[], Summary]) -> None:
+        super().__init__(moments)
+        self._quantiles = quantiles
+
+    def __missing__(self, key: str) -> list[float]:
+        if key not in QUANTILES:
+            raise KeyError(key)
+        return self._quantiles()[key]
+
+    def __reduce__(self) -> tuple[type, tuple[Summary]]:
+        return dict, (dict(self),)  # a checkpoint that holds statistics must not hold the dataset
+
+
+def measure_quantiles(reader: FieldReader, clips: Clips, episodes: np.ndarray) -> Summary:
+    """As `np.quantile` gives them: over all frames or, past `EXACT_BYTES`, over evenly spaced clips."""
+    field = reader.field
+    if not has_statistics(field):
+        raise ShardError(f"{field} has no statistics, which are kept for vectors of up to 1,024 real numbers")
+    spans = clips.ranges[:: max(1, -(-int(clips.first_rows[-1]) * field.frame_bytes // EXACT_BYTES))]
+    if field.short:
+        spans = ranges.subtract(spans, episodes[:, [1, 1]])
+    rows = clips.rows(ranges.frame_ids(spans))
+    values = np.empty((len(rows), *field.shape), field.dtype)
+    readers = 1 if reader.store.direct else _REMOTE_READERS
+    with ThreadPoolExecutor(readers) as pool:
+        list(pool.map(reader.read_into, np.array_split(rows, readers), np.array_split(values, readers)))
+    with np.errstate(all="ignore"):  # NaN and infinity in the data carry through to the result
+        columns = values.reshape(len(rows), -1).T
+        found = [np.quantile(column.astype(np.float64), list(QUANTILES.values())) for column in columns]
+    return {key: [float(pair[place]) for pair in found] for place, key in enumerate(QUANTILES)}

@@ -5,21 +5,24 @@ import re
 import zipfile
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 
 from playshards.shard_tools import limits
 from playshards.shard_tools.errors import ShardError
-from playshards.shard_tools.format.manifest import check_name
-from playshards.shard_tools.sources import tar_format, zip_format
+from playshards.shard_tools.format.conventions import RANGES_FILE
+from playshards.shard_tools.format.manifest import MANIFEST, check_name
+from playshards.shard_tools.sources import archives
+from playshards.shard_tools.sources.archives import SourceFile
 from playshards.shard_tools.sources.tree import Tree, file_head, reading
-from playshards.shard_tools.sources.zip_format import Member
 from playshards.shard_tools.storage.locations import Location, absolute_path, is_url
 
+_DEEPEST = 8  # of the folders in which HDF5 files and Zarr stores are looked for
 _NUMBERED = re.compile(r"(.*\D|)([0-9]{1,15})(\.npz)", re.IGNORECASE | re.DOTALL)
 _DESKTOP_LITTER = re.compile(
     r"\._.*|__MACOSX|\.DS_Store|Thumbs\.db|desktop\.ini|\.ipynb_checkpoints|@eaDir|.*:Zone\.Identifier"
@@ -30,7 +33,7 @@ _DESKTOP_LITTER = re.compile(
 class NumberedFiles:
     """The files `<stem><number><suffix>` as one array, since there can be millions.
 
-    A row is the number, its count of digits, and the rest of its `Member`.
+    A row is the number, its count of digits, and the rest of its `SourceFile`.
     """
 
     stem: str
@@ -47,19 +50,19 @@ class NumberedFiles:
     def name(self, number: int, digits: int) -> str:
         return f"{self.stem}{number:0{digits}d}{self.suffix}"
 
-    def __iter__(self) -> Iterator[Member]:
-        return (Member(self.name(number, digits), *rest) for number, digits, *rest in self.rows.tolist())
+    def __iter__(self) -> Iterator[SourceFile]:
+        return (SourceFile(self.name(number, digits), *rest) for number, digits, *rest in self.rows.tolist())
 
 
 @dataclass
 class Listing:
     """One folder's entries, without what desktops leave behind."""
 
-    files: dict[str, Member] = field(default_factory=dict)
+    files: dict[str, SourceFile] = field(default_factory=dict)
     folders: set[str] = field(default_factory=set)
     _numbered: dict[tuple[str, str], array] = field(default_factory=lambda: defaultdict(partial(array, "q")))
 
-    def add(self, folder: str, name: str, member: Member) -> None:
+    def add(self, folder: str, name: str, member: SourceFile) -> None:
         if match := _NUMBERED.fullmatch(name):
             prefix, digits, suffix = match.groups()
             self._numbered[folder + prefix, suffix].extend((int(digits), len(digits), *member[1:]))
@@ -70,17 +73,17 @@ class Listing:
         groups = sorted(self._numbered.items())
         return [NumberedFiles(*key, np.frombuffer(rows, np.int64).reshape(-1, 7)) for key, rows in groups]
 
-    def has_npz(self) -> bool:
-        return bool(self._numbered or self.other_npz())
-
     def npz_count(self) -> int:
         return sum(len(group.rows) for group in self.numbered()) + len(self.other_npz())
 
-    def npz(self) -> list[Member]:
+    def npz(self) -> list[SourceFile]:
         return [*(member for group in self.numbered() for member in group), *self.other_npz()]
 
-    def other_npz(self) -> list[Member]:
+    def other_npz(self) -> list[SourceFile]:
         return [member for name, member in sorted(self.files.items()) if name.lower().endswith(".npz")]
+
+    def has_npz(self) -> bool:
+        return bool(self._numbered or self.other_npz())
 
 
 class Browser:
@@ -107,25 +110,57 @@ class Browser:
             self._listings[folder] = Listing() if self.tree.zipped else self._list_folder(folder)
         return self._listings[folder]
 
-    def walk(self, top: str) -> Iterator[str]:
-        """A folder and those below it. One that links lead to a second time is visited once."""
-        folders, seen = [top], {self._identity(top): top}
-        for folder in folders:
+    def walk(self, top: str, enters: Callable[[str], bool] | None = None) -> Iterator[str]:
+        """A folder and those below it, the shallowest first. One that links lead to again is visited once.
+
+        `enters` chooses among the folders. Without it all count, so that a loop of links is refused.
+        """
+        folders = [(top, os.path.realpath(self.tree.where(top)))]
+        seen = {folders[0][1]: top}
+        for folder, real in folders:
             yield folder
             self._check_depth(folder)
-            inner = [f"{folder}{name}/" for name in sorted(self[folder].folders)]
-            for name in sorted(inner, key=lambda name: os.path.islink(self.tree.where(name))):  # noqa: PTH114
-                first = seen.setdefault(self._identity(name), name)
+            names = sorted(name for name in self[folder].folders if not enters or enters(f"{folder}{name}/"))
+            for is_link, own in sorted((os.path.islink(f"{real}/{name}"), name) for name in names):  # noqa: PTH114
+                name, path = f"{folder}{own}/", f"{real}/{own}"
+                first = seen.setdefault(path := os.path.realpath(path) if is_link else path, name)
                 if first == name:
-                    folders.append(name)
-                elif name.startswith(first):
+                    folders.append((name, path))
+                elif name.startswith(first) and not enters:
                     raise ShardError(
                         f"{self.tree.where(name)} is a link to a folder that holds it, so its folders "
                         f"nest deeper than the limit of {limits.FOLDER_DEPTH}. Remove the link."
                     )
 
-    def _identity(self, folder: str) -> str:
-        return folder if self.tree.zipped else os.path.realpath(self.tree.path / folder)
+    def search(self, find: Callable[[str], list[str]]) -> list[str]:
+        """The files and folders that `find` picks in each folder, unless npz files are the dataset."""
+        found: dict[str, None] = {}
+        npz_files = 0
+
+        def enters(folder: str) -> bool:
+            path = PurePosixPath(folder)
+            if len(path.parts) > _DEEPEST or path.name[0] == "." or {"", f"{path.parent}/"} & found.keys():
+                return False
+            with suppress(ShardError):  # such as lost+found. It is named among the leftovers
+                files = self[folder].files
+                return not (MANIFEST in files and any(name.endswith(".tar") for name in files))
+            return False
+
+        for folder in self.walk("", enters):
+            if RANGES_FILE in self[folder].files or self[folder].numbered():
+                return []
+            npz_files += len(self[folder].other_npz())
+            found |= dict.fromkeys(find(folder))
+        return list(found) if len(found) > npz_files or "" in found else []
+
+    def leftovers(self, used: Collection[str], top: str = "") -> Iterator[str]:
+        """The files and whole folders below `top` that hold none of the `used` files or folders."""
+        homes = {top, *(f"{parent}/" for name in used for parent in PurePosixPath(name).parents[:-1])}
+        for home in (home for home in homes.difference(used) if home.startswith(top)):
+            listing = self[home]
+            names = {file.name for file in (*listing.files.values(), *listing.npz())}
+            names |= {f"{home}{name}/" for name in listing.folders}
+            yield from (name for name in names if name not in used and name not in homes)
 
     def _check_depth(self, folder: str) -> None:
         where = f"{self.tree.where(folder[:100])}..."
@@ -141,24 +176,24 @@ class Browser:
                 if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # noqa: PTH112
                     listing.folders.add(entry.name)
                 else:
-                    listing.add(folder, entry.name, Member(folder + entry.name))
+                    listing.add(folder, entry.name, SourceFile(folder + entry.name))
         return listing
 
     def _list_file(self, path: Path) -> None:
         head = file_head(path)
-        if tar_format.is_tar(head):
-            self._enter(tar_format.members(path))
-        elif copy := tar_format.unpacked(path, head):
+        if archives.is_tar(head):
+            self._enter(archives.tar_members(path))
+        elif copy := archives.unpacked_tar(path, head):
             self.tree = Tree(path, zipped=True, copy=copy)
-            self._enter(tar_format.members(copy.path))
+            self._enter(archives.tar_members(copy.path))
         elif (head.startswith(b"PK") or not head or zipfile.is_zipfile(path)) and not _is_npz(path):
             with path.open("rb") as archive:
-                self._enter(zip_format.members(archive))
+                self._enter(archives.zip_members(archive))
         else:
             self.tree, self.lone = Tree(path.parent, zipped=False), True
-            self._listings[""] = Listing({path.name: Member(path.name)})
+            self._listings[""] = Listing({path.name: SourceFile(path.name)})
 
-    def _enter(self, members: Iterator[Member]) -> None:
+    def _enter(self, members: Iterator[SourceFile]) -> None:
         homes: dict[str, str | None] = {}
         for member in members:
             spelled, _, name = member.name.replace("\\", "/").rpartition("/")
@@ -166,7 +201,7 @@ class Browser:
                 homes[spelled] = self._register(spelled)
             folder = homes[spelled]
             if folder is not None and name and not _DESKTOP_LITTER.fullmatch(name):
-                self[folder].add(folder, name, Member(folder + name, *member[1:]))
+                self[folder].add(folder, name, SourceFile(folder + name, *member[1:]))
 
     def _register(self, spelled: str) -> str | None:
         """Enter an archive's folder and its parents, and return its name unless it is litter."""
@@ -184,7 +219,31 @@ class Browser:
 
 def _is_npz(path: Path) -> bool:
     with path.open("rb") as archive:
-        names = (member.name for member in zip_format.members(archive))
+        names = (member.name for member in archives.zip_members(archive))
         if path.suffix == ".npz":
             return not any(name.lower().endswith(".npz") for name in names)
         return all(name.endswith(".npy") for name in names)
+
+
+def find_file(browser: Browser, name: str) -> SourceFile | None:
+    """A listed file. A name taken from a dataset's description thus never leads outside the source."""
+    *parents, last = name.split("/")
+    folder = ""
+    for parent in parents:
+        if parent not in browser[folder].folders:
+            return None
+        folder += f"{parent}/"
+    return browser[folder].files.get(last)
+
+
+def needed_file(browser: Browser, name: str) -> SourceFile:
+    if (member := find_file(browser, name)) is None:
+        raise ShardError(f"{browser.tree.where(name)} is missing")
+    return member
+
+
+def files_below(browser: Browser, folder: str, name: str) -> Iterator[SourceFile]:
+    """Every file in a folder's subfolder `name`, if there is one, and further down."""
+    if name in browser[folder].folders:
+        for inner in browser.walk(f"{folder}{name}/"):
+            yield from sorted(browser[inner].files.values())

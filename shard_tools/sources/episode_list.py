@@ -1,7 +1,7 @@
 """A split made from a list of episodes. The rules that hold for every format are kept here."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass, field, replace
@@ -16,11 +16,12 @@ from playshards.shard_tools.fields import LOSSLESS, Field, Frame, check_fields, 
 from playshards.shard_tools.format.annotations import DEFAULT_SET, Annotations, AnnotationSet
 from playshards.shard_tools.format.field_roles import has_channels_first
 from playshards.shard_tools.format.manifest import checksum_of
-from playshards.shard_tools.sources.source import SourceSplit, check_wanted
+from playshards.shard_tools.sources.source import Source, SourceSplit, check_wanted
 from playshards.shard_tools.sources.tree import reading
 
 T = TypeVar("T")
 
+_NO_SPLIT = "unsplit"
 _USE_THE_LAST_STEP = (
     "by CALVIN's rule no window holds an episode's last step, where a final reward may lie; "
     "load with include_last_frame=True to use it"
@@ -31,7 +32,7 @@ _LEAVE_THE_LAST_STEP = (
 )
 
 
-class OpenFiles:
+class KeptOpen:
     """Keeps a file open for as long as one episode after another asks for it."""
 
     def __init__(self) -> None:
@@ -60,7 +61,7 @@ class OpenFiles:
 class Steps(Protocol):
     """Reads one episode. It is pickled for workers, so it is small and holds no open file."""
 
-    def read(self, fields: Sequence[Field], start: int, stop: int, files: OpenFiles) -> Iterator[Frame]:
+    def read(self, fields: Sequence[Field], start: int, stop: int, files: KeptOpen) -> Iterator[Frame]:
         """The steps from `start` to before `stop`, one at a time. The last step lacks its short fields."""
 
     def stamp(self) -> Any:
@@ -71,7 +72,7 @@ Reader = tuple[str, Steps, Sequence[Field]]  # where an episode is, and the fiel
 
 
 @dataclass(frozen=True)
-class Episode:
+class SourceEpisode:
     where: str  # names it in messages, and gives its place in the natural order
     length: int
     fields: Sequence[Field]
@@ -88,7 +89,7 @@ def natural_key(name: str) -> tuple[list[Any], str]:
 
 
 def split_of(
-    episodes: Iterable[Episode],
+    episodes: Iterable[SourceEpisode],
     *,
     name: str,
     subfolder: str,
@@ -156,6 +157,57 @@ def split_of(
     )
 
 
+@dataclass
+class Survey:
+    """What was found in files of named arrays. Episodes and faults are by split, or under ""."""
+
+    episodes: dict[str, list[SourceEpisode]] = field(default_factory=lambda: defaultdict(list))
+    faults: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    arrays: set[str] = field(default_factory=set)  # that could be fields, but that the episodes may not list
+    lost_arrays: set[str] = field(default_factory=set)
+    not_carried: set[str] = field(default_factory=set)  # attributes and other files
+    cuts: set[str] = field(default_factory=set)  # the ways in which episodes were told apart
+    notes: dict[str, None] = field(default_factory=dict)  # each once, in order
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+    def note(self, remark: str) -> None:
+        self.notes[remark] = None
+
+    def add(self, other: "Survey") -> None:
+        self.episodes[""] += other.episodes[""]
+        self.faults[""] += other.faults[""]
+        self.arrays |= other.arrays
+        self.lost_arrays |= other.lost_arrays
+        self.cuts |= other.cuts
+        self.notes |= other.notes
+
+    def splits(self, source: Source) -> list[SourceSplit]:
+        names = sorted(name for name, episodes in self.episodes.items() if episodes) or [""]
+        self.faults[names[0]] += [
+            fault for n, faults in self.faults.items() if n not in names for fault in faults
+        ]
+        folders, path = [name or _NO_SPLIT * (len(names) > 1) for name in names], source.browser.path
+        return [
+            self.split(source, key, to or path.name.partition(".")[0], to, str(path))
+            for key, to in zip(names, folders)
+        ]
+
+    def split(
+        self, source: Source, key: str, name: str, subfolder: str, where: str, in_order: bool = False
+    ) -> SourceSplit:
+        unsplit = ["these episodes belong to none of the source's splits"] * (subfolder == _NO_SPLIT)
+        split = split_of(
+            self.episodes[key], name=name, subfolder=subfolder, where=where, wanted=source.wanted,
+            resized=source.resized, in_order=in_order, bad_episodes=self.faults[key],
+            not_carried=self.not_carried, metadata=self.metadata, notes=[*unsplit, *self.notes][:20],
+            cut="; or ".join(sorted(self.cuts)[:3]),
+        )  # fmt: skip
+        lost = listed(sorted(self.lost_arrays), 10)
+        gaps = [f"not carried over, being neither numbers per step nor small values: {lost}"]
+        unread = sorted({*split.other_fields, *self.arrays} - set(source.wanted or self.arrays))
+        return replace(split, other_fields=unread, gaps=gaps * bool(self.lost_arrays))
+
+
 def _common_sizes(cameras: set[Field]) -> dict[Field, Field]:
     """For each camera that comes in several sizes, one field that stands for them: the largest, decoded."""
     common = {}
@@ -170,11 +222,6 @@ def _differs_in_size_at_most(one: Field, other: Field) -> bool:
         return False
     axis = 0 if len(one.shape) == 3 and has_channels_first(one.shape) else 2
     return len(one.shape) in (2, 3) and one.shape[axis : axis + 1] == other.shape[axis : axis + 1]
-
-
-def lost_arrays_gap(names: Collection[str]) -> list[str]:
-    lost = listed(sorted(names), 10)
-    return [f"not carried over, being neither numbers per step nor small values: {lost}"] if names else []
 
 
 def unlike(where: str, own: Sequence[Field], usual: Sequence[Field]) -> str:
@@ -245,7 +292,7 @@ class EpisodeFrames:
         return replace(self, readers=readers, episodes=self.episodes[rows], needed=needed)
 
     def frames(self) -> Iterator[tuple[int, Frame | ShardError]]:
-        with closing(OpenFiles()) as files:
+        with closing(KeptOpen()) as files:
             for reader, episode in zip(self.readers, self.episodes):
                 for first, last in ranges.intersect(episode[None], self.needed).tolist():
                     frame_id = first
@@ -262,7 +309,7 @@ class EpisodeFrames:
         return checksum_of([steps.stamp() for _, steps, _ in self.readers])
 
     def _checked(
-        self, reader: Reader, episode: np.ndarray, first: int, last: int, files: OpenFiles
+        self, reader: Reader, episode: np.ndarray, first: int, last: int, files: KeptOpen
     ) -> Iterator[Frame]:
         (where, steps, fields), (begin, end) = reader, episode.tolist()
         with reading(where):
@@ -277,3 +324,6 @@ class EpisodeFrames:
                         expected[place] = sized if _differs_in_size_at_most(own, sized) else own
                 check_frame(frame, expected, where)
                 yield frame
+
+
+Episode, OpenFiles = SourceEpisode, KeptOpen  # MOVED

@@ -1,6 +1,7 @@
 """What a format is given, and what it tells a conversion."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol
@@ -17,6 +18,8 @@ from playshards.shard_tools.storage.locations import Location, absolute_path, is
 
 # How to read npz files of episodes: by what they mark, each as one episode, or as (episodes, time, ...).
 NPZ_LAYOUTS = ("auto", "whole", "stacked")
+_DEPTH = 3  # enough for an archive's top folder, and owner/name or name/version below it
+_TEMPLATE = re.compile(r"(?:[^{}]|\{\w+(?::0?\d{0,2}d?)?\}){1,1000}")
 
 
 @dataclass(frozen=True)
@@ -98,15 +101,39 @@ class SourceSplit:
         return self.annotation_files.get(name, self.where)
 
 
-class Format(Protocol):
-    """A module of `sources` that reads one format."""
-
-    def recognises(self, source: Source) -> bool:
-        """Whether the content is of this format. It is quick, and imports no extra."""
-
-    def find_splits(self, source: Source) -> list[SourceSplit]: ...
-
-
 def check_wanted(wanted: Collection[str] | None, present: Collection[str], where: str) -> None:
     if unknown := [repr(name) for name in wanted or () if name not in present]:
         raise ShardError(f"{where} has no field {listed(unknown)}. It has: {listed(sorted(present))}")
+
+
+def dataset_folders(source: Source, is_dataset: Callable[[Browser, str], bool]) -> list[str]:
+    """The source's top folder if it is a dataset, or the datasets below it if it holds nothing else."""
+
+    def search(folder: str, depth: int) -> list[str]:
+        if is_dataset(source.browser, folder):
+            return [folder]
+        if (listing := source.browser[folder]).has_npz():
+            return []
+        found: list[str] = []
+        for name in sorted(listing.folders) if depth else ():
+            if not name.startswith(".") and name != "downloads":  # TFDS leaves that beside its datasets
+                if not (inner := search(f"{folder}{name}/", depth - 1)):
+                    return []
+                found += inner
+        return found
+
+    return [] if is_url(source.location) else search("", _DEPTH)
+
+
+def only_folder(source: Source, folders: list[str]) -> str:
+    if len(folders) > 1:
+        where = source.browser.tree.where("")
+        raise ShardError(f"{where} holds several datasets. Convert one at a time: {listed(folders)}")
+    return folders[0]
+
+
+def file_name(template: str, **values: object) -> str:
+    """Fill in a description's template, in which a value may be padded to under 100 places, and no more."""
+    if not _TEMPLATE.fullmatch(template):
+        raise ValueError(f"{template[:200]!r} is not a template for file names")
+    return template.format(**values)

@@ -4,23 +4,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from playshards.shard_tools.errors import ShardError, listed
-from playshards.shard_tools.sources import hub
+from playshards.shard_tools.sources import hub, rlds
 from playshards.shard_tools.sources.array_stores import hdf5, replay_buffer
 from playshards.shard_tools.sources.choices import checked, with_choices
 from playshards.shard_tools.sources.lerobot import layout as lerobot
 from playshards.shard_tools.sources.npz import layout as npz
-from playshards.shard_tools.sources.rlds import layout as rlds
-from playshards.shard_tools.sources.source import NPZ_LAYOUTS, Format, Source, SourceSplit
+from playshards.shard_tools.sources.source import NPZ_LAYOUTS, Source, SourceSplit
 from playshards.shard_tools.storage.locations import Location
 
-# The first to recognise a source reads it. npz comes last, and explains a source that is none of these.
-FORMATS: dict[str, Format] = {
-    "RLDS": rlds,
-    "LeRobot": lerobot,
-    "Zarr": replay_buffer,
-    "HDF5": hdf5,
-    "npz": npz,
-}
+# The first module whose `recognises` is true reads the source. What is left is npz, or is explained there.
+FORMATS: dict[str, Any] = {"RLDS": rlds, "LeRobot": lerobot, "Zarr": replay_buffer, "HDF5": hdf5}
 
 
 def find_splits(
@@ -42,18 +35,12 @@ def find_splits(
         raise ValueError(f"npz_layout={npz_layout!r} must be one of {NPZ_LAYOUTS}")
     if hub.is_on_hub(location):
         location = hub.download(location)
-    source = Source(
-        location,
-        wanted,
-        storage_options,
-        npz_layout,
-        choices.get("sentences") or None,
-        choices.get("resized", ()),
-    )
-    name = next(name for name, known in FORMATS.items() if known.recognises(source))
+    sentences, resized = choices.get("sentences") or None, choices.get("resized", ())
+    source = Source(location, wanted, storage_options, npz_layout, sentences, resized)
+    name = next((name for name, known in FORMATS.items() if known.recognises(source)), "npz")
     if npz_layout != "auto" and name != "npz" and (name, npz_layout) != ("HDF5", "whole"):
         raise ValueError(f"npz_layout={npz_layout!r} is for npz files, but the source is {name}")
-    splits = FORMATS[name].find_splits(source)
+    splits = FORMATS.get(name, npz).find_splits(source)
     if "episodes" in choices and len(splits) > 1:
         names = listed(split.name for split in splits)
         raise ShardError(

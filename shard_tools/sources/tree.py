@@ -1,20 +1,20 @@
 """Reading a source's files, the same way whether they lie in a folder, a zip or a tar."""
 
-import io
 import os
 import stat
+import tarfile
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO, cast
 
 from playshards.shard_tools import limits
 from playshards.shard_tools.errors import ShardError
-from playshards.shard_tools.sources import tar_format, zip_format
-from playshards.shard_tools.sources.zip_format import Member
+from playshards.shard_tools.sources import archives
+from playshards.shard_tools.sources.archives import SourceFile
 
 
 @contextmanager
@@ -54,77 +54,56 @@ def _open_regular(path: Path, buffering: int = -1) -> BinaryIO:
     return path.open("rb", buffering)
 
 
-class _Slice(io.RawIOBase):
-    """A member of a tar as a file of its own."""
-
-    def __init__(self, archive: BinaryIO, member: Member) -> None:
-        self._descriptor, self._member, self._position = archive.fileno(), member, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self._member.size)[whence])
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        view = memoryview(buffer).cast("B")[: max(0, self._member.size - self._position)]
-        count = os.preadv(self._descriptor, [view], self._member.offset + self._position)
-        self._position += count
-        return count
-
-
 @dataclass(frozen=True)
 class Tree:
     """Reads members. It holds no listing, so it is cheap to send to a worker."""
 
     path: Path
     zipped: bool  # the path is a zip or a tar, not a folder
-    copy: tar_format.TemporaryTar | None = None  # what is read in place of a compressed tar
+    copy: archives.TemporaryTar | None = None  # what is read in place of a compressed tar
 
     def where(self, name: str) -> str:
         return str(self.path / name)
 
-    def size(self, member: Member) -> int:
+    def size(self, member: SourceFile) -> int:
         return next(iter(self.stamp(member)), 0)
 
-    def stamp(self, member: Member) -> list[int]:
+    def stamp(self, member: SourceFile) -> list[int]:
         return [member.size, member.crc32] if self.zipped else file_stamp(self.path / member.name)
 
-    def read(self, member: Member, limit: int) -> bytes | memoryview:
+    def read(self, member: SourceFile, limit: int) -> bytes | memoryview:
         where = self.where(member.name)
         with reading(where), _open_regular(self._file_of(member), buffering=0) as file:
             if not self.zipped:
                 limits.check_size(os.fstat(file.fileno()).st_size, limit, where)
                 return file.read()
             limits.check_size(max(member.size, member.packed_size), limit, where)
-            if member.method == tar_format.METHOD:
+            if member.method == archives.IN_TAR:
                 return os.pread(file.fileno(), member.size, member.offset)
             limits.check_unpacked(member.size, member.packed_size, where)
-            return zip_format.extract(partial(os.pread, file.fileno()), member)
+            return archives.extract(partial(os.pread, file.fileno()), member)
 
-    def read_metadata(self, member: Member) -> bytes:
+    def read_metadata(self, member: SourceFile) -> bytes:
         return bytes(self.read(member, limits.METADATA_BYTES))
 
     @contextmanager
-    def open(self, member: Member) -> Iterator[BinaryIO]:
+    def open(self, member: SourceFile) -> Iterator[BinaryIO]:
         """A member of any size, as a file that can seek."""
         with reading(self.where(member.name)), _open_regular(self._file_of(member)) as file:
             if not self.zipped:
                 yield file
-            elif member.method == tar_format.METHOD:
-                yield io.BufferedReader(_Slice(file, member))
+            elif member.method == archives.IN_TAR:
+                info = tarfile.TarInfo()
+                info.offset_data, info.size = member.offset, member.size
+                yield cast(BinaryIO, tarfile.TarFile(fileobj=file).extractfile(info))
             else:
                 limits.check_unpacked(member.size, member.packed_size, self.where(member.name))
                 with tempfile.TemporaryFile() as copy:
-                    copy.writelines(zip_format.extract_in_pieces(file, member))
+                    copy.writelines(archives.extract_in_pieces(file, member))
                     copy.seek(0)
                     yield copy
 
-    def _file_of(self, member: Member) -> Path:
+    def _file_of(self, member: SourceFile) -> Path:
         if self.copy and not self.copy.path.exists():
             raise ValueError(f"its unpacked copy {self.copy.path} is not on this machine; unpack it yourself")
         return self.copy.path if self.copy else self.path if self.zipped else self.path / member.name

@@ -11,10 +11,10 @@ import pytest
 
 from playshards import ShardError, Split, WindowDataset, convert, verify
 from playshards.shard_tools import ranges
+from playshards.shard_tools.sources.archives import SourceFile
 from playshards.shard_tools.sources.npz import npz_file
 from playshards.shard_tools.sources.table import find_splits
 from playshards.shard_tools.sources.tree import Tree
-from playshards.shard_tools.sources.zip_format import Member
 from tests import datasets
 
 LENGTHS = np.array([7, 12, 9])
@@ -306,7 +306,7 @@ def test_rows_are_read_from_anywhere_in_any_order(tmp_path, method, monkeypatch)
     array[100:250] = 0
     with zipfile.ZipFile(tmp_path / "a.npz", "w", method) as archive, archive.open("x.npy", "w") as file:
         np.save(file, array)
-    with npz_file.open_npz(Tree(tmp_path, zipped=False), Member("a.npz")) as opened:
+    with npz_file.open_npz(Tree(tmp_path, zipped=False), SourceFile("a.npz")) as opened:
         for start in [399, 0, *random.integers(400, size=30).tolist()]:
             for expected, row in zip(array[start : start + 20], opened.rows("x", start)):
                 assert np.array_equal(row, expected)

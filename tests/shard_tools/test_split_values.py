@@ -38,7 +38,7 @@ def test_quantiles_leave_out_the_zeros_that_stand_for_a_short_fields_last_value(
 
 
 def test_past_the_limit_quantiles_come_from_evenly_spaced_clips(tmp_path, monkeypatch):
-    monkeypatch.setattr("playshards.shard_tools.format.quantiles.EXACT_BYTES", 200)
+    monkeypatch.setattr("playshards.shard_tools.format.statistics.EXACT_BYTES", 200)
     split = write_split(tmp_path / "split", FRAMES, clips=[25, 50, 75])
     sampled = np.r_[0:25, 50:75]
     assert split.quantiles("state")["q99"] == [np.quantile(x, 0.99) for x in (sampled, -(sampled**2))]

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -12,27 +12,20 @@ import numpy as np
 from playshards.shard_tools import limits
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.format.conventions import SPLIT_NAMES, is_action, split_in
-from playshards.shard_tools.sources.array_stores import values
-from playshards.shard_tools.sources.array_stores.folders import (
-    Findings,
-    holds_npz_frames,
-    leftovers,
-    walk,
+from playshards.shard_tools.sources.archives import SourceFile
+from playshards.shard_tools.sources.array_stores import hdf5_file
+from playshards.shard_tools.sources.array_stores.arrays import (
+    is_small,
+    rate_in,
+    robot_in,
+    small_values,
 )
 from playshards.shard_tools.sources.array_stores.hdf5_episodes import EpisodeMaker
-from playshards.shard_tools.sources.array_stores.hdf5_file import (
-    Group,
-    Hdf5File,
-    attributes,
-    episode_groups,
-    h5py,
-    opened,
-    survey,
-)
-from playshards.shard_tools.sources.episode_list import OpenFiles, plain
+from playshards.shard_tools.sources.array_stores.hdf5_file import Group, Hdf5File, opened
+from playshards.shard_tools.sources.browser import needed_file
+from playshards.shard_tools.sources.episode_list import KeptOpen, Survey, plain
 from playshards.shard_tools.sources.source import Source, SourceSplit
-from playshards.shard_tools.sources.tree import Tree, reading
-from playshards.shard_tools.sources.zip_format import Member
+from playshards.shard_tools.sources.tree import file_head, reading
 from playshards.shard_tools.storage.locations import is_url
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -47,58 +40,62 @@ def recognises(source: Source) -> bool:
 
 
 def find_splits(source: Source) -> list[SourceSplit]:
-    h5py()
-    files, findings = _files(source), Findings()
+    hdf5_file.h5py()
+    files, survey = _files(source), Survey()
     groups: list[Group] = []
     masks: dict[Hdf5File, dict[str, set[str]]] = {}
     for file in files:
         try:
             with opened(file) as root, reading(file.where):
-                paths, outside = episode_groups(root, file.where)
-                masks[file] = _masks(file, paths, outside, findings)
-                groups += _surveyed(source, file, root, paths, outside, findings)
+                paths, outside = hdf5_file.episode_groups(root, file.where)
+                masks[file] = _masks(file, paths, outside, survey)
+                groups += _surveyed(source, file, root, paths, outside, survey)
         except ShardError as error:
-            findings.faults[split_in(file.member.name)].append(str(error))
+            survey.faults[split_in(file.member.name)].append(str(error))
 
     strays = _strays(groups)
     files, groups = (
         [file for file in files if file not in strays],
         [g for g in groups if g.file not in strays],
     )
-    findings.metadata = _metadata(groups)
-    maker = EpisodeMaker(groups, source, findings)
-    with closing(OpenFiles()) as open_files:
+    survey.metadata = _metadata(groups)
+    maker = EpisodeMaker(groups, source, survey)
+    with closing(KeptOpen()) as open_files:
         for group in groups:
             within = {name: _demo(group.path) in demos for name, demos in masks[group.file].items()}
             splits = [name for name in within if within[name] and name in SPLIT_NAMES]
-            more = {
-                name: value for name, value in group.shared_values.items() if name not in findings.metadata
-            }
+            more = {name: value for name, value in group.shared_values.items() if name not in survey.metadata}
             more |= {_MASKS + name: is_in for name, is_in in within.items() if name not in SPLIT_NAMES}
-            for split in splits or [split_in(f"{_folder(group.file, files)}/{group.path}")]:
+            # A lone test.hdf5 is no test split.
+            home = group.file.member.name if len(files) > 1 else group.file.member.name.rpartition("/")[0]
+            for split in splits or [split_in(f"{home}/{group.path}")]:
                 try:
-                    findings.episodes[split] += maker.episodes(group, more, open_files)
+                    survey.episodes[split] += maker.episodes(group, more, open_files)
                 except ShardError as error:
-                    findings.faults[split].append(str(error))
+                    survey.faults[split].append(str(error))
             open_files.close_unused()
-    findings.not_carried.update(leftovers(source.browser, {file.member.name for file in files}))
-    return findings.splits(source, str(source.browser.path))
+    survey.not_carried.update(source.browser.leftovers({file.member.name for file in files}))
+    return survey.splits(source)
 
 
 def _files(source: Source) -> list[Hdf5File]:
-    browser, files, npz_files = source.browser, [], 0
-    misses: Counter[str] = Counter()
-    for folder in walk(browser):
-        if holds_npz_frames(browser[folder]):
-            return []
-        npz_files += len(browser[folder].other_npz())
-        for name, member in sorted(browser[folder].files.items()):
-            suffix = PurePosixPath(name).suffix.lower()
-            if suffix in _SUFFIXES or (misses[suffix] < _MOST_MISSES and _is_hdf5(browser.tree, member)):
-                files.append(Hdf5File(browser.tree, member))
-            else:
-                misses[suffix] += 1
-    return files if len(files) > npz_files else []
+    browser, misses = source.browser, Counter[str]()
+
+    def is_hdf5(file: SourceFile) -> bool:
+        if (suffix := PurePosixPath(file.name).suffix.lower()) in _SUFFIXES:
+            return True
+        if misses[suffix] < _MOST_MISSES and not browser.tree.zipped:  # there a look would mean unpacking it
+            with suppress(ShardError):
+                head = file_head(browser.tree.path / file.name)
+                if any(head.startswith(_SIGNATURE, offset) for offset in (0, 512, 1024, 2048)):
+                    return True
+        misses[suffix] += 1
+        return False
+
+    names = browser.search(
+        lambda folder: [f.name for f in sorted(browser[folder].files.values()) if is_hdf5(f)]
+    )
+    return [Hdf5File(browser.tree, needed_file(browser, name)) for name in names]
 
 
 def _strays(groups: Sequence[Group]) -> set[Hdf5File]:
@@ -113,32 +110,11 @@ def _strays(groups: Sequence[Group]) -> set[Hdf5File]:
     return {group.file for group in groups if usual and not group.path and not signs(group) & usual}
 
 
-def _has_signature(head: bytes) -> bool:
-    return any(head.startswith(_SIGNATURE, offset) for offset in (0, 512, 1024, 2048))
-
-
-def _is_hdf5(tree: Tree, member: Member) -> bool:
-    if tree.zipped:  # a look would mean unpacking it
-        return False
-    try:
-        with tree.open(member) as file:
-            return _has_signature(file.read(4096))
-    except ShardError:
-        return False
-
-
-def _folder(file: Hdf5File, files: Sequence[Hdf5File]) -> str:
-    """The part of a file's path that may name its split. A lone `test.hdf5` is no test split."""
-    return file.member.name if len(files) > 1 else file.member.name.rpartition("/")[0]
-
-
 def _demo(path: str) -> str:
     return path.rpartition("/")[2]
 
 
-def _masks(
-    file: Hdf5File, paths: list[str], outside: dict[str, Any], findings: Findings
-) -> dict[str, set[str]]:
+def _masks(file: Hdf5File, paths: list[str], outside: dict[str, Any], survey: Survey) -> dict[str, set[str]]:
     """robomimic's lists of episodes, which are taken out of `outside`."""
     masks, present = {}, set(map(_demo, paths))
     for name in [name for name in outside if name.startswith(_MASKS) and outside[name].dtype.kind in "SO"]:
@@ -146,7 +122,7 @@ def _masks(
         masks[mask := name.removeprefix(_MASKS)] = set(map(str, plain(np.ravel(outside.pop(name)[()]))))
         if mask in SPLIT_NAMES:
             absent = sorted(masks[mask] - present)
-            findings.faults[mask] += (f"{file.where} lacks {demo}, which {name} lists" for demo in absent)
+            survey.faults[mask] += (f"{file.where} lacks {demo}, which {name} lists" for demo in absent)
     return masks
 
 
@@ -156,23 +132,21 @@ def _surveyed(
     root: Any,
     paths: list[str],
     outside: Mapping[str, Any],
-    findings: Findings,
+    survey: Survey,
 ) -> Iterator[Group]:
-    small = {
-        name: array[()] for name, array in outside.items() if array.size and values.is_small(array.shape)
-    }
-    findings.lost_arrays.update(outside.keys() - small.keys())
+    small = {name: array[()] for name, array in outside.items() if array.size and is_small(array.shape)}
+    survey.lost_arrays.update(outside.keys() - small.keys())
     shared: dict[str, dict[str, Any]] = {}
     for path in paths:
         if (home := path.rpartition("/")[0]) not in shared:
             found = dict(small)
             for parent in reversed(PurePosixPath(path).parents):
-                found |= attributes(root[str(parent)])
-            shared[home] = values.kept(found, findings.not_carried)
+                found |= hdf5_file.attributes(root[str(parent)])
+            shared[home] = small_values(found, survey.not_carried)
         try:
-            yield from survey(source, file, root, path, shared[home], findings.not_carried)
+            yield from hdf5_file.groups_in(source, file, root, path, shared[home], survey.not_carried)
         except ShardError as error:
-            findings.faults[split_in(f"{file.member.name}/{path}")].append(str(error))
+            survey.faults[split_in(f"{file.member.name}/{path}")].append(str(error))
 
 
 def _metadata(groups: Sequence[Group]) -> dict[str, Any]:
@@ -185,10 +159,10 @@ def _metadata(groups: Sequence[Group]) -> dict[str, Any]:
         for name, value in first.shared_values.items()
         if name not in ("fps", "names") and all(other.get(name) == value for other in shared)
     }
-    rates = {values.rate_in(group.values) for group in groups} - {None} or set(map(values.rate_in, shared))
+    rates = {rate_in(group.values) for group in groups} - {None} or set(map(rate_in, shared))
     if len(rates) == 1 and None not in rates:
         metadata["fps"] = rates.pop()
-    if len(robots := set(map(values.robot_in, shared))) == 1 and all(robots):
+    if len(robots := set(map(robot_in, shared))) == 1 and all(robots):
         metadata["robot_type"] = robots.pop()
     named = ((name, first.values.get(f"{name}/{key}")) for name in first.arrays for key in _NAMES_ATTRIBUTES)
     if names := {name: columns for name, columns in named if isinstance(columns, list)}:

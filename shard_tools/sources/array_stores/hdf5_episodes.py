@@ -16,11 +16,14 @@ from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.fields import LOSSLESS, Field
 from playshards.shard_tools.format.conventions import sentence_names
 from playshards.shard_tools.format.field_roles import is_colour
-from playshards.shard_tools.sources.array_stores import values
-from playshards.shard_tools.sources.array_stores.folders import Findings
+from playshards.shard_tools.sources.array_stores.arrays import (
+    is_small,
+    sentence_in,
+    small_values,
+)
 from playshards.shard_tools.sources.array_stores.hdf5_file import ACTIONS, Array, Group, GroupSteps, opened
-from playshards.shard_tools.sources.episode_list import Episode, OpenFiles, as_sentences
-from playshards.shard_tools.sources.npz.resets import BY_NUMBERS, cut_by, episode_starts
+from playshards.shard_tools.sources.episode_list import KeptOpen, SourceEpisode, Survey, as_sentences
+from playshards.shard_tools.sources.resets import BY_NUMBERS, cut_by, episode_starts
 from playshards.shard_tools.sources.source import Source
 from playshards.shard_tools.sources.tree import reading
 
@@ -28,13 +31,13 @@ _PICTURE_SIZES = "compress_len"  # ALOHA's, of shape (cameras, time). A picture 
 
 
 class EpisodeMaker:
-    def __init__(self, groups: Sequence[Group], source: Source, findings: Findings) -> None:
-        self._surplus, self._wanted, self._findings = _surplus_rows(groups), source.wanted, findings
+    def __init__(self, groups: Sequence[Group], source: Source, survey: Survey) -> None:
+        self._surplus, self._wanted, self._survey = _surplus_rows(groups), source.wanted, survey
         self._cuts_files = source.npz_layout != "whole"
         self._chosen = source.sentences
         self._is_alone = len(groups) == 1
 
-    def episodes(self, group: Group, more_values: Mapping[str, Any], files: OpenFiles) -> list[Episode]:
+    def episodes(self, group: Group, more_values: Mapping[str, Any], files: KeptOpen) -> list[SourceEpisode]:
         """One episode, or several if the group is a whole file that marks resets."""
 
         def read(name: str) -> Any:
@@ -49,17 +52,15 @@ class EpisodeMaker:
         length = group.steps + max((self._surplus[n] for n, a in in_time.items() if a.field), default=0)
         fields = list(self._fields(group, in_time, length))
         constants = {name: read(name) for name in self._constants(group)}
-        own = {**more_values, **group.values, **values.kept(constants, self._findings.not_carried)}
-        named = (values.sentence_in(found, self._chosen) for found in (constants, group.shared_values))
+        own = {**more_values, **group.values, **small_values(constants, self._survey.not_carried)}
+        named = (sentence_in(found, self._chosen) for found in (constants, group.shared_values))
         sentence, origin = group.sentence or next(filter(None, named), ("", ""))
         sentences: list[str] = []
         for name in sentence_names(in_time, self._chosen):
             if len(in_time[name].shape) < 3 and (sentences := as_sentences(read(name))):
                 origin = name
                 break
-        self._findings.lost_arrays.update(
-            n for n, array in in_time.items() if not array.field and n != origin
-        )
+        self._survey.lost_arrays.update(n for n, array in in_time.items() if not array.field and n != origin)
 
         starts, markers = list[int](), list[str]()
         if self._cuts_files and not group.path and not group.is_numbered:
@@ -69,13 +70,13 @@ class EpisodeMaker:
         if starts and any(field.short for field in fields):
             raise ShardError(f"{group.where} marks resets in {markers[0]}, but its arrays differ in length")
         whole = BY_NUMBERS if group.is_numbered else f"one for each {'group' if group.path else 'file'}"
-        self._findings.cuts.add(cut_by(markers) if starts else whole)
+        self._survey.cuts.add(cut_by(markers) if starts else whole)
         moved = {name: array.path for name, array in in_time.items() if group.is_numbered}
         columns = [
             name for name in constants if starts and group.arrays[name].shape[:1] == (len(starts) + 1,)
         ]
         return [
-            Episode(
+            SourceEpisode(
                 f"{group.where}, from row {first}" if starts else group.where,
                 end - first,
                 fields,
@@ -100,11 +101,9 @@ class EpisodeMaker:
                         f"{group.where}: {name} was not written to its end; was recording cut off?"
                     )
                 if unwritten:
-                    self._findings.notes.append(
-                        f"{name} has rows that were never written, and hold its fill value"
-                    )
+                    self._survey.note(f"{name} has rows that were never written, and hold its fill value")
                 if field.codec != LOSSLESS and is_colour(field) and not field.codec.endswith("_bgr"):
-                    self._findings.notes.append(
+                    self._survey.note(
                         f"{name} was read as RGB; if its recorder handed RGB arrays to OpenCV, as most of "
                         f"RoboMIND's do, --channels {name}=bgr is right"
                     )
@@ -124,14 +123,12 @@ class EpisodeMaker:
             if is_series and self._is_alone and self._is_wanted(name):  # another rate, or cut short
                 raise _unequal(group, name)
             if name == _PICTURE_SIZES or not all(shape):
-                self._findings.not_carried.add(name)
-            elif is_series or not values.is_small(shape):
-                self._findings.lost_arrays.add(name)
+                self._survey.not_carried.add(name)
+            elif is_series or not is_small(shape):
+                self._survey.lost_arrays.add(name)
             else:
                 if shape[:1] > (1,):
-                    self._findings.notes.append(
-                        f"{name} has no row for each step, and is a value of its episode"
-                    )
+                    self._survey.note(f"{name} has no row for each step, and is a value of its episode")
                 yield name
 
     def _is_wanted(self, name: str) -> bool:

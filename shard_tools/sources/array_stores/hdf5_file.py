@@ -14,13 +14,18 @@ from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.extras import require
 from playshards.shard_tools.fields import Field, Frame
 from playshards.shard_tools.format.conventions import ACTION_NAMES, LAST_ACTIONS, is_from_opencv
-from playshards.shard_tools.sources.array_stores import values
-from playshards.shard_tools.sources.array_stores.rows import Rows, field_of, frames_of
-from playshards.shard_tools.sources.episode_list import OpenFiles
-from playshards.shard_tools.sources.npz.resets import numbered_episodes
+from playshards.shard_tools.sources.archives import SourceFile
+from playshards.shard_tools.sources.array_stores.arrays import (
+    RowReader,
+    field_of,
+    frames_of,
+    sentence_in,
+    small_values,
+)
+from playshards.shard_tools.sources.episode_list import KeptOpen
+from playshards.shard_tools.sources.resets import numbered_episodes
 from playshards.shard_tools.sources.source import Source
 from playshards.shard_tools.sources.tree import Tree, reading
-from playshards.shard_tools.sources.zip_format import Member
 
 ACTIONS = (*ACTION_NAMES, *(row[0] for row in LAST_ACTIONS))
 _EPISODE = re.compile(
@@ -38,7 +43,7 @@ def h5py() -> Any:
 
 class Hdf5File(NamedTuple):
     tree: Tree
-    member: Member
+    member: SourceFile
 
     @property
     def where(self) -> str:
@@ -88,7 +93,7 @@ def episode_groups(root: Any, where: str) -> tuple[list[str], dict[str, Any]]:
         is_list = path.rstrip("/").rpartition("/")[2].lower() in _EPISODE_LISTS
         is_robomimic = path == "data/" and "env_args" in group.attrs
         for name in group:
-            kind = _kind(group, name)
+            kind = type(group.get(name))
             if kind is h5py().Dataset:
                 outside[path + name] = group[name]
             elif is_robomimic or _EPISODE.fullmatch(name) or (is_list and name.isdigit()):
@@ -100,7 +105,7 @@ def episode_groups(root: Any, where: str) -> tuple[list[str], dict[str, Any]]:
     return (paths, outside) if paths else ([""], {})
 
 
-def survey(
+def groups_in(
     source: Source, file: Hdf5File, root: Any, path: str, shared: Mapping[str, Any], not_carried: set[str]
 ) -> Iterator[Group]:
     """Read the headers of a group's episodes. `shared` has the values of the groups above it."""
@@ -113,7 +118,7 @@ def survey(
             found.update(attributes(entry, f"{name}/"))
             if isinstance(entry, h5py().Dataset):
                 datasets[name] = entry
-        own, sentence = values.kept(found, not_carried), values.sentence_in(found, source.sentences)
+        own, sentence = small_values(found, not_carried), sentence_in(found, source.sentences)
         shapes = {name: dataset.shape or () for name, dataset in datasets.items()}
         numbered = (
             {} if path or source.npz_layout == "whole" else numbered_episodes(shapes, source.wanted or ())
@@ -144,16 +149,11 @@ def attributes(entry: Any, prefix: str = "") -> dict[str, Any]:
 def _entries(group: Any, path: str, where: str) -> Iterator[tuple[str, Any]]:
     """All that a group holds. h5py's own visit leaves out soft links, and the second name of an array."""
     for name in group:
-        if _kind(group, name) is None:
+        if group.get(name) is None:
             raise ShardError(f"{where}: {path}{name} is a link to something that is not there")
         yield path + name, (entry := group[name])
         if isinstance(entry, h5py().Group):
             yield from _entries(entry, f"{path}{name}/", where)
-
-
-def _kind(group: Any, name: str) -> type | None:
-    entry = group.get(name)
-    return None if entry is None else type(entry)
 
 
 def _check_nesting(path: str, count: int, where: str) -> None:
@@ -187,7 +187,7 @@ class GroupSteps(NamedTuple):
     first: int
     last: int
 
-    def read(self, fields: Sequence[Field], start: int, stop: int, files: OpenFiles) -> Iterator[Frame]:
+    def read(self, fields: Sequence[Field], start: int, stop: int, files: KeptOpen) -> Iterator[Frame]:
         root, where = files.get(opened, self.file), f"{self.file.where}:{self.path}".rstrip(":")
         paths = (self.moved.get(field.name, f"{self.path}/{field.name}") for field in fields)
         rows = {field.name: files.get(_rows, root, path, field, where) for field, path in zip(fields, paths)}
@@ -197,5 +197,5 @@ class GroupSteps(NamedTuple):
         return [self.path, self.first, self.last, self.file.tree.stamp(self.file.member)]
 
 
-def _rows(root: Any, path: str, field: Field, where: str) -> AbstractContextManager[Rows]:
-    return nullcontext(Rows(root[path], field, where))
+def _rows(root: Any, path: str, field: Field, where: str) -> AbstractContextManager[RowReader]:
+    return nullcontext(RowReader(root[path], field, where))

@@ -4,33 +4,27 @@ Episodes lie end to end in the arrays under `data/`, and `meta/episode_ends` say
 """
 
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from playshards.shard_tools import limits, ranges
-from playshards.shard_tools.errors import ShardError, counted
+from playshards.shard_tools.errors import ShardError, counted, listed
 from playshards.shard_tools.extras import require
 from playshards.shard_tools.fields import LOSSLESS, Field
 from playshards.shard_tools.format.conventions import is_action, sentence_names, split_in
-from playshards.shard_tools.sources.array_stores import values
-from playshards.shard_tools.sources.array_stores.folders import (
-    Findings,
-    holds_npz_frames,
-    leftovers,
-    walk,
+from playshards.shard_tools.sources.array_stores import zarr_store
+from playshards.shard_tools.sources.array_stores.arrays import (
+    is_small,
+    rate_in,
+    sentence_in,
+    small_values,
 )
-from playshards.shard_tools.sources.array_stores.zarr_store import (
-    StoredArray,
-    StoreSteps,
-    ZarrStore,
-    arrays_in,
-    read_header,
-)
+from playshards.shard_tools.sources.array_stores.zarr_store import StoredArray, StoreSteps, ZarrStore
 from playshards.shard_tools.sources.browser import Browser
-from playshards.shard_tools.sources.episode_list import Episode, as_sentences
+from playshards.shard_tools.sources.episode_list import SourceEpisode, Survey, as_sentences
 from playshards.shard_tools.sources.source import Source, SourceSplit
 from playshards.shard_tools.sources.tree import reading
 from playshards.shard_tools.storage.locations import is_url
@@ -44,12 +38,10 @@ def recognises(source: Source) -> bool:
 
 def find_splits(source: Source) -> list[SourceSplit]:
     require("zarr", "zarr")
-    browser, findings = source.browser, Findings()
+    browser, survey = source.browser, Survey()
     if browser.tree.zipped and not zipfile.is_zipfile(browser.tree.path):
-        raise ShardError(
-            f"{browser.tree.path} holds a Zarr store, which zarr cannot read there: unpack it first"
-        )
-    findings.cuts.add(f"as {_ENDS} lists them")
+        raise ShardError(f"{browser.path} holds a Zarr store, which zarr cannot read there: unpack it first")
+    survey.cuts.add(f"as {_ENDS} lists them")
     names = _stores(browser)
     # Beside replay buffers, a store without their groups holds something else, such as statistics.
     names = [n for n in names if not _is_folder(n) or browser[n].folders & {"data", "meta"}] or names
@@ -58,54 +50,42 @@ def find_splits(source: Source) -> list[SourceSplit]:
         try:
             inner = browser if _is_folder(name) else Browser(browser.tree.path / name)
             for folder in [name] if _is_folder(name) else _stores(inner) or [""]:
-                for outcome in _episodes(inner, ZarrStore(inner.tree, folder), source, findings):
-                    if isinstance(outcome, Episode):
-                        findings.episodes[split].append(outcome)
-                    else:
-                        findings.faults[split].append(outcome)
+                _add_episodes(inner, ZarrStore(inner.tree, folder), source, survey, split)
         except ShardError as error:
-            findings.faults[split].append(str(error))
-    findings.not_carried.update(others := set(leftovers(browser, set(names))))
+            survey.faults[split].append(str(error))
+    survey.not_carried.update(others := set(browser.leftovers(set(names))))
     if any(name.endswith("videos/") for name in others):
-        findings.notes.append(
-            "the videos beside the store have another rate than its steps, and are left out"
-        )
-    return findings.splits(source, str(browser.path))
+        survey.note("the videos beside the store have another rate than its steps, and are left out")
+    return survey.splits(source)
 
 
 def _stores(browser: Browser) -> list[str]:
     """The folders that are stores, and the zipped stores that lie in folders."""
 
-    def is_store(folder: str) -> bool:
+    def find(folder: str) -> list[str]:
         listing = browser[folder]
         has_ends = {"data", "meta"} <= listing.folders and "episode_ends" in browser[f"{folder}meta/"].folders
-        return has_ends or bool(listing.files.keys() & {".zgroup", ".zarray", "zarr.json"})
+        if has_ends or listing.files.keys() & {".zgroup", ".zarray", "zarr.json"}:
+            return [folder]
+        zips = [
+            name for name in sorted(listing.files) if name.endswith(".zarr.zip") and not browser.tree.zipped
+        ]
+        return [
+            folder + name for name in zips if name[:-4] not in listing.folders
+        ]  # else it is there unpacked
 
-    names, npz_files = [], 0
-    for folder in walk(browser, is_leaf=is_store):
-        if holds_npz_frames(browser[folder]):
-            return []
-        npz_files += len(browser[folder].other_npz())
-        if is_store(folder):
-            names.append(folder)
-        elif not browser.tree.zipped:
-            names += (folder + name for name in sorted(browser[folder].files) if name.endswith(".zarr.zip"))
-    # A zip beside the folder that it unpacks to is the same store.
-    names = [name for name in names if f"{name.removesuffix('.zip')}/" not in names]
-    return names if len(names) > npz_files or "" in names else []
+    return browser.search(find)
 
 
 def _is_folder(name: str) -> bool:
     return not name or name.endswith("/")
 
 
-def _episodes(
-    browser: Browser, store: ZarrStore, source: Source, findings: Findings
-) -> Iterator[Episode | str]:
-    """Each episode of a store, or what is wrong with it."""
+def _add_episodes(browser: Browser, store: ZarrStore, source: Source, survey: Survey, split: str) -> None:
+    faults = survey.faults[split]
     folders, wanted = browser[store.folder].folders, source.wanted
-    arrays = {a.name: a for group in sorted(folders) for a in arrays_in(browser, store, group)}
-    findings.lost_arrays.update(name for name, array in arrays.items() if not array.is_readable)
+    arrays = {a.name: a for group in sorted(folders) for a in zarr_store.arrays_in(browser, store, group)}
+    survey.lost_arrays.update(name for name, array in arrays.items() if not array.is_readable)
     arrays = {name: array for name, array in arrays.items() if array.is_readable}
     if _ENDS not in arrays:
         raise ShardError(f"{store.where} is a Zarr store, but has no {_ENDS} to say where its episodes end")
@@ -115,42 +95,38 @@ def _episodes(
     }
     texts = (name for name in sentence_names(timed, source.sentences) if timed[name].array.ndim < 3)
     sentences, origin = next(((rows, n) for n in texts if (rows := as_sentences(timed[n].read()))), ([], ""))
-    fields, columns, constants = _sort_arrays(arrays, ends, findings)
-    findings.lost_arrays.discard(f"data/{origin}")
+    fields, columns, constants = _sort_arrays(arrays, ends, survey)
+    survey.lost_arrays.discard(f"data/{origin}")
     used = {name: arrays[f"data/{name}"] for name in fields if not wanted or name in wanted}
-    holes = {name: _holes(array, fields[name], findings) for name, array in used.items()}
-    for array in used.values():
-        if array.array.shape[0] > ends[-1]:
-            yield f"{array.where} has {array.array.shape[0]:,} rows, but {_ENDS} accounts for {ends[-1]:,}"
-    header = read_header(browser, store.folder, (".zattrs", "zarr.json"))
+    holes = {name: _holes(array, fields[name], survey) for name, array in used.items()}
+    for array in (array for array in used.values() if array.array.shape[0] > ends[-1]):
+        faults.append(
+            f"{array.where} has {array.array.shape[0]:,} rows, but {_ENDS} accounts for {ends[-1]:,}"
+        )
+    header = zarr_store.read_header(browser, store.folder, (".zattrs", "zarr.json"))
     constants |= header.get("attributes", {}) if "node_type" in header else header
-    shared = values.kept(constants, findings.not_carried)
-    findings.metadata |= {name: value for name, value in shared.items() if name not in ("fps", "names")}
-    if rate := values.rate_in(shared):
-        findings.metadata["fps"] = rate
-    sentence = values.sentence_in(shared, source.sentences) or ("", "")
-    unpacked = [name for name in used if used[name].uses_imagecodecs and fields[name].codec == LOSSLESS]
-    findings.notes += (
-        f"{name} is in a picture format that shards cannot hold. Without --codec {name}=jpeg:95 it is "
-        "stored decoded, with no further loss, and takes several times the space"
-        for name in unpacked
-    )
+    shared = small_values(constants, survey.not_carried)
+    survey.metadata |= {name: value for name, value in shared.items() if name not in ("fps", "names")}
+    if rate := rate_in(shared):
+        survey.metadata["fps"] = rate
+    sentence = sentence_in(shared, source.sentences) or ("", "")
+    for name in (name for name in used if used[name].uses_imagecodecs and fields[name].codec == LOSSLESS):
+        survey.note(
+            f"{name} is in a picture format that shards cannot hold. Without --codec {name}=jpeg:95 it is "
+            "stored decoded, with no further loss, and takes several times the space"
+        )
     uses_imagecodecs = any(array.uses_imagecodecs for array in used.values())
-    all_fields, falls, reached = (
-        list(fields.values()),
-        set(np.flatnonzero(np.diff([0, *ends]) < 0).tolist()),
-        0,
-    )
+    all_fields, falls, reached = list(fields.values()), np.flatnonzero(np.diff([0, *ends]) < 0), 0
     for number, (first, end) in enumerate(pairwise([0, *ends])):
         where = f"{store.where}, episode {number}"
-        if near := falls & {number - 1, number, number + 1} or (
-            first < reached and {max(n for n in falls if n < number)}
-        ):
-            yield f"{where} has no sure bounds: {_ENDS} must not fall, but does at episode {min(near)}"
+        if first < reached or (abs(falls - number) <= 1).any():  # either end of a fall may be the wrong one
+            faults.append(
+                f"{where} has no sure bounds: {_ENDS} must not fall, but does at {listed(falls, 5)}"
+            )
             continue
         reached = end
         if fault := next(filter(None, (_fault(used[name], holes[name], first, end) for name in used)), None):
-            yield f"{where} (rows {first:,} to {end - 1:,}) is incomplete: {fault}"
+            faults.append(f"{where} (rows {first:,} to {end - 1:,}) is incomplete: {fault}")
             continue
         pictures = {
             name: {row: array.chunks[row][0] for row in range(first, end)}
@@ -158,12 +134,14 @@ def _episodes(
             if fields[name].codec != LOSSLESS and array.holds_picture_files
         }
         stamp = sum(array.stamp(first, end - 1) for array in used.values())
-        own = values.kept({name: column[number] for name, column in columns.items()}, findings.not_carried)
+        own = small_values({name: column[number] for name, column in columns.items()}, survey.not_carried)
         steps = StoreSteps(store, uses_imagecodecs, first, pictures, stamp)
-        text, name = values.sentence_in(own, source.sentences) or sentence
-        yield Episode(
-            where, end - first, all_fields, steps, sentences[first:end] or text, own, origin or name
-        )
+        text: str | list[str]
+        text, name = sentence_in(own, source.sentences) or sentence
+        text = sentences[first:end] or text
+        survey.episodes[split] += [
+            SourceEpisode(where, end - first, all_fields, steps, text, own, origin or name)
+        ]
 
 
 def _read_ends(stored: StoredArray) -> list[int]:
@@ -179,7 +157,7 @@ def _read_ends(stored: StoredArray) -> list[int]:
 
 
 def _sort_arrays(
-    arrays: Mapping[str, StoredArray], ends: list[int], findings: Findings
+    arrays: Mapping[str, StoredArray], ends: list[int], survey: Survey
 ) -> tuple[dict[str, Field], dict[str, Any], dict[str, Any]]:
     """The fields, the arrays with a value for each episode, and other small ones."""
     fields, columns, constants = {}, {}, {}
@@ -188,20 +166,20 @@ def _sort_arrays(
         is_per_episode = shape[:1] == (len(ends),) and not (
             path.startswith("data/") and len(ends) == ends[-1]
         )
-        if is_per_episode and values.is_small(shape[1:]):
+        if is_per_episode and is_small(shape[1:]):
             columns[name] = stored.read()
-        elif not path.startswith("data/") and values.is_small(shape):
+        elif not path.startswith("data/") and is_small(shape):
             constants[name] = stored.read()
         elif not path.startswith("data/") or is_per_episode:
-            findings.lost_arrays.add(path)
+            survey.lost_arrays.add(path)
         elif field := stored.field(name):
             fields[name] = field
         else:
-            findings.lost_arrays.add(path)
+            survey.lost_arrays.add(path)
     return fields, columns, constants
 
 
-def _holes(stored: StoredArray, field: Field, findings: Findings) -> np.ndarray:
+def _holes(stored: StoredArray, field: Field, survey: Survey) -> np.ndarray:
     """The ranges of rows that are lost.
 
     zarr leaves out a chunk that holds only the fill value, and a partial download looks the same. The first
@@ -213,7 +191,7 @@ def _holes(stored: StoredArray, field: Field, findings: Findings) -> np.ndarray:
         return stored.absent
     if stored.chunks and not any(_has_a_filled_row(stored, place) for place in stored.chunks):
         return stored.absent
-    findings.notes.append(
+    survey.note(
         f"{stored.name} lacks {counted(stored.absent_chunks, 'chunk')}: its "
         f"{counted(ranges.lengths(stored.absent).sum(), 'row')} there hold the fill value, "
         f"{stored.array.fill_value or 0}"

@@ -18,11 +18,11 @@ from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.extras import require
 from playshards.shard_tools.fields import Field, Frame
 from playshards.shard_tools.format.manifest import checksum_of
-from playshards.shard_tools.sources.array_stores.rows import Rows, chunk_bytes, field_of, frames_of
+from playshards.shard_tools.sources.archives import SourceFile
+from playshards.shard_tools.sources.array_stores.arrays import RowReader, chunk_bytes, field_of, frames_of
 from playshards.shard_tools.sources.browser import Browser
-from playshards.shard_tools.sources.episode_list import OpenFiles
+from playshards.shard_tools.sources.episode_list import KeptOpen
 from playshards.shard_tools.sources.tree import Tree, file_stamp, reading
-from playshards.shard_tools.sources.zip_format import Member
 
 _HEADERS = (".zarray", "zarr.json")  # of formats 2 and 3
 _CHUNK_NAME = re.compile(r"(?:c[./])?(\d+(?:[./]\d+)*)")
@@ -100,13 +100,8 @@ class StoredArray:
         compressor, array = self._header.get("compressor") or {}, self.array
         is_plain = not self._header.get("filters") and self._header.get("order") == "C"
         is_colour = array.dtype == np.uint8 and array.shape[3:] == (3,)
-        return (
-            compressor.get("id") in _PICTURE_CODECS
-            and is_plain
-            and is_colour
-            and self._grid[1:] == [1] * 3
-            and self.rows == 1
-        )
+        is_whole = self._grid[1:] == [1] * 3 and self.rows == 1
+        return compressor.get("id") in _PICTURE_CODECS and is_plain and is_colour and is_whole
 
     @property
     def rows(self) -> int:
@@ -114,16 +109,14 @@ class StoredArray:
         return (getattr(self.array, "shards", None) or self.array.chunks)[0]
 
     @cached_property
-    def chunks(self) -> dict[int, list[Member]]:
+    def chunks(self) -> dict[int, list[SourceFile]]:
         """The files that are there, by their place along the first axis."""
         found, home = defaultdict(list), f"{self._store.folder}{self.name}/"
-        waiting = [home]
-        while waiting:
-            listing = self._browser[folder := waiting.pop()]
-            if folder.count("/") - home.count("/") < len(self._grid):
-                waiting += (f"{folder}{name}/" for name in listing.folders)
-            for name, member in sorted(listing.files.items()):
-                if named := _CHUNK_NAME.fullmatch((folder + name).removeprefix(home)):
+        for folder in self._browser.walk(
+            home, lambda inner: inner[len(home) :].count("/") <= len(self._grid)
+        ):
+            for member in sorted(self._browser[folder].files.values()):
+                if named := _CHUNK_NAME.fullmatch(member.name.removeprefix(home)):
                     place = [int(number) for number in re.split("[./]", named[1])]
                     if len(place) == len(self._grid) and all(n < size for n, size in zip(place, self._grid)):
                         found[place[0]].append(member)
@@ -188,30 +181,28 @@ class StoreSteps(NamedTuple):
     store: ZarrStore
     uses_imagecodecs: bool
     first: int
-    pictures: Mapping[str, Mapping[int, Member]]  # by field and row, where each is a file
+    pictures: Mapping[str, Mapping[int, SourceFile]]  # by field and row, where each is a file
     checksum: int
 
-    def read(self, fields: Sequence[Field], start: int, stop: int, files: OpenFiles) -> Iterator[Frame]:
+    def read(self, fields: Sequence[Field], start: int, stop: int, files: KeptOpen) -> Iterator[Frame]:
         arrays = [field for field in fields if field.name not in self.pictures]
+        kept = [field for field in fields if field.name in self.pictures]
         rows = {field.name: files.get(_rows, self.store, field, self.uses_imagecodecs) for field in arrays}
         wanted = range(self.first + start, self.first + stop)
         for row, frame in zip(wanted, frames_of(rows, arrays, wanted, -1)):
-            pictures = (field for field in fields if field.name in self.pictures)
-            yield {
-                **frame,
-                **{f.name: _picture(self.store.tree, self.pictures[f.name][row], f.shape) for f in pictures},
-            }
+            pictures = {f.name: _picture(self.store.tree, self.pictures[f.name][row], f.shape) for f in kept}
+            yield {**frame, **pictures}
 
     def stamp(self) -> Any:
         return [self.first, self.checksum]
 
 
 @contextmanager
-def _rows(store: ZarrStore, field: Field, uses_imagecodecs: bool) -> Iterator[Rows]:
-    yield Rows(store.open(f"data/{field.name}", uses_imagecodecs), field, store.where)
+def _rows(store: ZarrStore, field: Field, uses_imagecodecs: bool) -> Iterator[RowReader]:
+    yield RowReader(store.open(f"data/{field.name}", uses_imagecodecs), field, store.where)
 
 
-def _picture(tree: Tree, member: Member, shape: tuple[int, ...]) -> StoredImage:
+def _picture(tree: Tree, member: SourceFile, shape: tuple[int, ...]) -> StoredImage:
     return StoredImage(
         bytes(tree.read(member, limits.FRAME_BYTES)), tree.where(member.name), shape[-1], upright=False
     )

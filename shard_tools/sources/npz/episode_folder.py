@@ -1,25 +1,41 @@
 """Splits from a folder of episode files, which may lie in a folder per episode or per task."""
 
+import io
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import PurePosixPath
+from typing import Any
 
 import numpy as np
 
 from playshards.shard_tools import limits
 from playshards.shard_tools.errors import ShardError, listed
-from playshards.shard_tools.format.calvin_names import MARKER, RANGES_FILE
-from playshards.shard_tools.format.conventions import SPLIT_NAMES, is_action
+from playshards.shard_tools.fields import Field, Frame, check_frame, fields_of
+from playshards.shard_tools.format.conventions import (
+    MARKER,
+    RANGES_FILE,
+    SPLIT_NAMES,
+    is_action,
+    sentence_names,
+)
+from playshards.shard_tools.format.manifest import checksum_of
+from playshards.shard_tools.sources.archives import SourceFile
 from playshards.shard_tools.sources.browser import NumberedFiles
-from playshards.shard_tools.sources.episode_list import lost_arrays_gap, natural_key, split_of
-from playshards.shard_tools.sources.npz import episode_file, step_folders
-from playshards.shard_tools.sources.npz.arrays import open_arrays
-from playshards.shard_tools.sources.npz.episode_file import Findings
-from playshards.shard_tools.sources.npz.timeline import NotAnEpisodeError
+from playshards.shard_tools.sources.episode_list import (
+    KeptOpen,
+    SourceEpisode,
+    Survey,
+    natural_key,
+)
+from playshards.shard_tools.sources.npz import episode_file
+from playshards.shard_tools.sources.npz.calvin import FILE_BYTES
+from playshards.shard_tools.sources.npz.episode_file import NotAnEpisodeError
+from playshards.shard_tools.sources.npz.npy_format import array_members, load_npz
+from playshards.shard_tools.sources.npz.npz_file import open_arrays
 from playshards.shard_tools.sources.source import Source, SourceSplit
-from playshards.shard_tools.sources.zip_format import Member
+from playshards.shard_tools.sources.tree import Tree, reading
 
 
 class EpisodeFolder:
@@ -46,31 +62,16 @@ class EpisodeFolder:
 
     def unused(self) -> Iterator[str]:
         """After `splits`: the files and folders that hold no episode."""
-        ways = {parent for folder in self.folders for parent in PurePosixPath(f"{folder}file").parents}
-        for way in ways:
-            folder = f"{way}/".removeprefix("./")
-            if folder.startswith(self._top):
-                listing = self._browser[folder]
-                yield from (
-                    m.name for m in (*listing.files.values(), *listing.npz()) if m.name not in self._used
-                )
-                yield from (f"{folder}{name}/" for name in listing.folders if way / name not in ways)
+        return self._browser.leftovers(self._used, self._top)
 
     def _folders(self) -> list[str]:
         listing = self._browser[self._top]
-        if (
-            listing.numbered()
-            or self._browser.lone
-            or (listing.has_npz() and self._source.npz_layout == "whole")
-        ):
+        whole = listing.has_npz() and self._source.npz_layout == "whole"
+        if listing.numbered() or self._browser.lone or whole:
             return [self._top]
-        below = [
-            folder
-            for folder in list(self._browser.walk(self._top))[1:]
-            if self._browser[folder].has_npz()
-            and MARKER not in self._browser[folder].files  # shards, perhaps of this very source
-            and "/." not in f"/{folder.removeprefix(self._top)}"
-        ]
+        # A folder with the marker holds shards, perhaps of this very source.
+        inner = [f for f in self._browser.walk(self._top) if "/." not in f"/{f.removeprefix(self._top)}"][1:]
+        below = [f for f in inner if self._browser[f].has_npz() and MARKER not in self._browser[f].files]
         if sum(self._browser[folder].npz_count() for folder in below) <= listing.npz_count():
             return [self._top]
         if datasets := [self._tree.where(f) for f in below if RANGES_FILE in self._browser[f].files]:
@@ -79,7 +80,7 @@ class EpisodeFolder:
             )
         return below
 
-    def _units(self, folder: str) -> Iterator[tuple[str, Callable[[], Findings]]]:
+    def _units(self, folder: str) -> Iterator[tuple[str, Callable[[], Survey]]]:
         """What to inspect in a folder, by name: each file, or the folder if it is one episode."""
         listing, nested = self._browser[folder], folder != self._top
         values = {"folder": folder.removeprefix(self._top)[:-1]} if nested else {}
@@ -90,7 +91,7 @@ class EpisodeFolder:
                 if not nested:  # fail at once, rather than after opening millions of frames
                     raise ShardError(f"{self._no_ranges}: {cause}")
                 self._used.update(member.name for member in series)
-                yield folder, partial(step_folders.inspect, self._source, folder, series, values)
+                yield folder, partial(_inspect_steps, self._source, folder, series, values)
                 return
             self._series.update((member.name, group.stem) for group in groups for member in group)
         members = list(listing.files.values()) if self._browser.lone else listing.npz()
@@ -114,7 +115,7 @@ class EpisodeFolder:
                 return ""
         return cause
 
-    def _complete_each_other(self, members: Sequence[Member]) -> bool:
+    def _complete_each_other(self, members: Sequence[SourceFile]) -> bool:
         """Whether files such as obs.npz and actions.npz hold different arrays of the same steps."""
         if not 1 < len(members) <= limits.FIELDS:
             return False
@@ -133,9 +134,8 @@ class EpisodeFolder:
         for name in self._units_by_name:
             parts = PurePosixPath(name.removeprefix(self._top).lower().removesuffix(".npz")).parts
             paired = name.endswith("-val.npz") and f"{name[:-8]}.npz" in self._units_by_name
-            groups["val" if paired else next((part for part in parts if part in SPLIT_NAMES), "")].append(
-                name
-            )
+            named = next((part for part in parts if part in SPLIT_NAMES), "")
+            groups["val" if paired else named].append(name)
         if "" in groups and not groups.keys() & {"training", "train"}:
             if groups.keys() != {"", "val"}:
                 return {}
@@ -144,7 +144,7 @@ class EpisodeFolder:
         return groups
 
     def _split(self, name: str, subfolder: str, units: list[str]) -> SourceSplit:
-        found: dict[str, Findings] = {}
+        found: dict[str, Survey] = {}
         faults: dict[str, ShardError] = {}
         count = 0
         for unit in units:
@@ -153,9 +153,9 @@ class EpisodeFolder:
             except ShardError as error:
                 faults[unit] = error
             else:
-                count += len(found[unit].episodes)
+                count += len(found[unit].episodes[""])
                 limits.check_count(count, limits.EPISODES, "episodes", self._where)
-        kinds = {unit: frozenset(findings.episodes[0].fields) for unit, findings in found.items()}
+        kinds = {unit: frozenset(findings.episodes[""][0].fields) for unit, findings in found.items()}
         acting = [kind for kind in kinds.values() if any(is_action(field.name) for field in kind)]
         others = [fault for fault in faults.values() if isinstance(fault, NotAnEpisodeError)]
         if len(others) > len(found) and len(units) > 1 and not acting:  # a matrix can look like an episode
@@ -176,24 +176,49 @@ class EpisodeFolder:
             tables = getattr(fault, "tables", None) or [field.name for field in kinds.get(unit, ())]
             return any(field.name in tables for field in usual)
 
-        units = list(filter(is_episode, units))
-        self._used.update(units)
-        kept = [found[unit] for unit in units if unit in found]
-        split = split_of(
-            (episode for findings in kept for episode in findings.episodes),
-            name=name,
-            subfolder=subfolder,
-            where=self._where,
-            wanted=self._source.wanted,
-            resized=self._source.resized,
-            in_order=True,
-            cut="; or ".join(list(dict.fromkeys(findings.cut for findings in kept))[:3]),
-            bad_episodes=[
-                fault for u in units for fault in (found[u].faults if u in found else [str(faults[u])])
-            ],
-            notes=list(dict.fromkeys(note for findings in kept for note in findings.notes))[:10],
-        )
-        arrays = {array for findings in kept for array in findings.arrays}
-        unread = sorted(arrays - {field.name for field in split.frames.fields})
-        gaps = lost_arrays_gap({array for findings in kept for array in findings.not_carried})
-        return replace(split, other_fields=unread if self._source.wanted else [], gaps=gaps)
+        survey = Survey()
+        for unit in filter(is_episode, units):
+            self._used.update([] if unit.endswith("/") else [unit])
+            survey.add(found.get(unit) or Survey(faults=defaultdict(list, {"": [str(faults[unit])]})))
+        return survey.split(self._source, "", name, subfolder, self._where, in_order=True)
+
+
+@dataclass(frozen=True)
+class FileSteps:
+    tree: Tree
+    files: NumberedFiles  # in order
+    known: frozenset[str]  # the first step's arrays
+
+    def read(self, fields: Sequence[Field], start: int, stop: int, files: KeptOpen) -> Iterator[Frame]:
+        for member in self.files.take(np.arange(start, stop)):
+            where = self.tree.where(member.name)
+            content, unread = self.tree.read(member, FILE_BYTES), self.known - {f.name for f in fields}
+            with reading(where):
+                frame = load_npz(content, where, array_members(io.BytesIO(content)).keys() - unread)
+            check_frame(frame, fields, where)
+            yield frame
+
+    def stamp(self) -> Any:
+        return checksum_of([self.tree.stamp(member) for member in self.files])
+
+
+def _inspect_steps(source: Source, folder: str, files: NumberedFiles, values: Mapping[str, Any]) -> Survey:
+    """A folder with an npz for each step of one episode. The first gives the fields and the sentence."""
+    tree, where = source.browser.tree, source.browser.tree.where(folder)
+    files = files.take(np.argsort(files.numbers))
+    gaps = np.diff(files.numbers)
+    for row in np.flatnonzero((gaps != gaps.min(initial=1 << 62)) | (gaps == 0)):
+        before, after = files.take(np.array([row, row + 1]))
+        raise ShardError(f"{where} lacks or repeats steps between {before.name} and {after.name}")
+    with open_arrays(tree, list(files.take(np.array([0])))) as arrays:
+        texts = [name for name, h in arrays.headers.items() if h.dtype.kind == "U" and not h.shape]
+        texts = sentence_names(texts, source.sentences)[:1]
+        sentence = "".join(arrays.whole(name).item() for name in texts)
+        fields = fields_of({name: arrays.whole(name) for name in arrays.shapes}, arrays.where)
+    steps = FileSteps(tree, files, frozenset(arrays.headers))
+    found = Survey(arrays=set(arrays.shapes), lost_arrays=arrays.headers.keys() - {*arrays.shapes, *texts})
+    found.episodes[""] = [
+        SourceEpisode(where, len(files.rows), fields, steps, sentence, values, "".join(texts))
+    ]
+    found.cuts.add("one for each folder, with a file per step, of which the first gives any sentence")
+    return found

@@ -9,20 +9,14 @@ from playshards.shard_tools import limits, ranges
 from playshards.shard_tools.errors import ShardError, listed
 from playshards.shard_tools.format.conventions import SPLIT_NAMES
 from playshards.shard_tools.format.manifest import MANIFEST, SPLITS
+from playshards.shard_tools.sources.archives import unsupported_kind
 from playshards.shard_tools.sources.browser import Browser, Listing
-from playshards.shard_tools.sources.npz import frame_folder
+from playshards.shard_tools.sources.npz import calvin
+from playshards.shard_tools.sources.npz.calvin import read_annotation_set, with_side_files  # noqa: F401  # MOVED: read_annotation_set
 from playshards.shard_tools.sources.npz.episode_folder import EpisodeFolder
-from playshards.shard_tools.sources.npz.side_files import read_annotation_set, with_side_files
 from playshards.shard_tools.sources.source import Source, SourceSplit
-from playshards.shard_tools.sources.unsupported import unsupported_kind
-
-__all__ = ["find_splits", "read_annotation_set", "recognises"]
 
 _MAIN_SPLITS = (*SPLITS, "train")  # a fault in another split does not keep these from being converted
-
-
-def recognises(source: Source) -> bool:
-    return True
 
 
 def find_splits(source: Source) -> list[SourceSplit]:
@@ -38,7 +32,7 @@ def find_splits(source: Source) -> list[SourceSplit]:
 
 
 def _holds_data(listing: Listing) -> bool:
-    return listing.has_npz() or frame_folder.has_ranges(listing)
+    return listing.has_npz() or calvin.has_ranges(listing)
 
 
 def _split_folders(listing: Listing) -> list[str]:
@@ -80,7 +74,7 @@ def _named_splits(source: Source, top: str, named: list[str]) -> list[SourceSpli
             gaps.append(f"{name}/ was not converted: {error}")
             continue
         alike = any(split.frames.fields == other.frames.fields for other in splits.values())
-        if name in named or alike or frame_folder.has_ranges(browser[folder]):
+        if name in named or alike or calvin.has_ranges(browser[folder]):
             splits[label] = split
         else:
             gaps.append(
@@ -91,8 +85,8 @@ def _named_splits(source: Source, top: str, named: list[str]) -> list[SourceSpli
 
 def _splits_in(source: Source, folder: str, name: str, subfolder: str) -> list[SourceSplit]:
     browser, listing = source.browser, source.browser[folder]
-    if frame_folder.has_ranges(listing):
-        return frame_folder.splits(source, folder, name, subfolder)
+    if calvin.has_ranges(listing):
+        return calvin.frame_splits(source, folder, name, subfolder)
     if MANIFEST in listing.files and "tables" in listing.folders:
         raise ShardError(f"{browser.tree.where(folder)} already holds shards; give the dataset as the source")
     episodes = EpisodeFolder(source, folder)
@@ -108,9 +102,8 @@ def _with_surroundings(
 ) -> list[SourceSplit]:
     """Name, with the first split, the files in the folder that holds the splits and in those above it."""
     for folder in accumulate((f"{part}/" for part in parent.split("/")[:-1]), initial=""):
-        for name in sorted(
-            {member.name for member in (*browser[folder].files.values(), *browser[folder].npz())}
-        ):
+        listing = browser[folder]
+        for name in sorted({member.name for member in (*listing.files.values(), *listing.npz())}):
             path = browser.tree.path / name
             if os.path.islink(path) and not os.path.exists(path):  # noqa: PTH110, PTH114
                 gaps.append(f"{name} was not converted: it is a link to {path.readlink()}, which is missing")

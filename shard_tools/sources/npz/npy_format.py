@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from playshards.shard_tools import limits
-from playshards.shard_tools.sources import zip_format
+from playshards.shard_tools.sources import archives
 from playshards.shard_tools.sources.npz import safe_pickle
 from playshards.shard_tools.sources.tree import reading
 
@@ -76,8 +76,8 @@ def load_npy(content: bytes, where: str) -> Any:
         return safe_pickle.loads(content[header.length :]) if header.dtype.hasobject else parse_array(content)
 
 
-def array_members(archive: Any) -> dict[str, zip_format.Member]:
-    return {m.name.removesuffix(".npy"): m for m in zip_format.members(archive) if m.name.endswith(".npy")}
+def array_members(archive: Any) -> dict[str, archives.SourceFile]:
+    return {m.name.removesuffix(".npy"): m for m in archives.zip_members(archive) if m.name.endswith(".npy")}
 
 
 def load_npz(
@@ -94,5 +94,5 @@ def load_npz(
     arrays = {}
     for name, member in chosen.items():
         with reading(f"field {name!r} of {where}"):
-            arrays[name] = parse_array(zip_format.extract(lambda size, at: view[at : at + size], member))
+            arrays[name] = parse_array(archives.extract(lambda size, at: view[at : at + size], member))
     return arrays

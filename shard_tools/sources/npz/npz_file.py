@@ -7,17 +7,22 @@ would make a file of many episodes cost its whole size for every shard.
 import math
 import zipfile
 from bisect import bisect_right
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import repeat
+from pathlib import PurePosixPath
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from zlib_ng import zlib_ng
 
 from playshards.shard_tools import limits
-from playshards.shard_tools.sources import zip_format
+from playshards.shard_tools.fields import Field, Frame
+from playshards.shard_tools.sources import archives
+from playshards.shard_tools.sources.archives import SourceFile
+from playshards.shard_tools.sources.episode_list import KeptOpen
 from playshards.shard_tools.sources.npz.npy_format import (
     HEADER_SLACK,
     Header,
@@ -27,10 +32,10 @@ from playshards.shard_tools.sources.npz.npy_format import (
     parse_header,
 )
 from playshards.shard_tools.sources.tree import Tree, file_stamp, reading
-from playshards.shard_tools.sources.zip_format import Member
 
 _PIECE = limits.MIB
 _MOST_BOOKMARKS = 256  # each holds an inflater's 40 kB
+Homes = Mapping[str, tuple[SourceFile, str]]  # each array's file, and its name there
 
 
 class _Bookmark(NamedTuple):
@@ -44,9 +49,9 @@ class _Bookmark(NamedTuple):
 class _Content:
     """Reads the unpacked bytes of one array, quickest when each read starts where the last ended."""
 
-    def __init__(self, file: BinaryIO, member: Member, bookmarks: list[_Bookmark]) -> None:
+    def __init__(self, file: BinaryIO, member: SourceFile, bookmarks: list[_Bookmark]) -> None:
         self._file, self._member, self._bookmarks = file, member, bookmarks
-        self._data_offset = zip_format.seek_data(file, member)
+        self._data_offset = archives.seek_data(file, member)
         self._resume(_Bookmark())
 
     def read(self, position: int, size: int) -> bytearray:
@@ -75,9 +80,7 @@ class _Content:
     def _piece(self, size: int) -> bytes:
         self._file.seek(self._data_offset + self._packed_position)
         if self._member.method not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # NumPy writes no other
-            self._pieces = self._pieces or filter(
-                None, zip_format.extract_in_pieces(self._file, self._member)
-            )
+            self._pieces = self._pieces or filter(None, archives.extract_in_pieces(self._file, self._member))
             piece = packed = next(self._pieces, b"")
             self._packed_position = self._file.tell() - self._data_offset
         else:
@@ -107,8 +110,8 @@ class NpzFile:
         self._members = dict(sorted(array_members(file).items()))
         limits.check_count(len(self._members), limits.ARRAYS, "arrays", where)
         self.other_files = []
-        for member in list(zip_format.members(file)):
-            zip_format.check_entry(file, member)
+        for member in list(archives.zip_members(file)):
+            archives.check_entry(file, member)
             self.other_files += [] if member.name.endswith(".npy") else [member.name]
         self.headers = {name: self._header(member) for name, member in self._members.items()}
         self._contents: dict[str, _Content] = {}
@@ -121,9 +124,7 @@ class NpzFile:
             limits.check_size(member.size, limits.METADATA_BYTES, where)
             limits.check_unpacked(member.size, member.packed_size, where)
             with reading(where):
-                self._whole[name] = load_npy(
-                    b"".join(zip_format.extract_in_pieces(self._file, member)), where
-                )
+                self._whole[name] = load_npy(b"".join(archives.extract_in_pieces(self._file, member)), where)
         return self._whole[name]
 
     def rows(self, name: str, start: int, axes: int = 1) -> Iterator[np.ndarray]:
@@ -142,7 +143,7 @@ class NpzFile:
                 yield native(np.ndarray(shape, header.dtype, content.read(header.length + row * size, size)))
         raise ValueError(f"{name} has fewer rows than it had when the conversion began")
 
-    def _header(self, member: Member) -> Header:
+    def _header(self, member: SourceFile) -> Header:
         header = parse_header(bytes(self._content(member).read(0, min(member.size, HEADER_SLACK))))
         if not header.dtype.hasobject and header.length + header.data_bytes > member.size:
             raise ValueError(
@@ -150,7 +151,7 @@ class NpzFile:
             )
         return header
 
-    def _content(self, member: Member) -> _Content:
+    def _content(self, member: SourceFile) -> _Content:
         return _Content(self._file, member, [_Bookmark()])
 
     def _checked_content(self, name: str) -> _Content:
@@ -163,7 +164,7 @@ class NpzFile:
             self._contents[name] = _Content(self._file, member, bookmarks)
         return self._contents[name]
 
-    def _check(self, member: Member) -> list[_Bookmark]:
+    def _check(self, member: SourceFile) -> list[_Bookmark]:
         content, bookmarks, running = self._content(member), [_Bookmark()], 0
         spacing = max(_PIECE, member.size // _MOST_BOOKMARKS)
         for position in range(0, member.size, _PIECE):
@@ -176,7 +177,96 @@ class NpzFile:
 
 
 @contextmanager
-def open_npz(tree: Tree, member: Member) -> Iterator[NpzFile]:
+def open_npz(tree: Tree, member: SourceFile) -> Iterator[NpzFile]:
     stamp = (*tree.stamp(member), *file_stamp(tree.path))
     with tree.open(member) as file:
         yield NpzFile(file, tree.where(member.name), stamp)
+
+
+@dataclass(frozen=True)
+class Arrays:
+    """The arrays of an npz, of several that each hold some of them, or of one row of a stack."""
+
+    where: str
+    homes: Homes
+    headers: Mapping[str, Header]
+    whole: Callable[[str], Any]
+    other_files: list[str]  # what else the zips hold
+    stack_row: int | None = None
+    shared: frozenset[str] = frozenset()  # the arrays beside a stack, which belong to each of its rows
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of the arrays of numbers that are not shared."""
+        own = ((name, header) for name, header in self.headers.items() if name not in self.shared)
+        return {name: header.shape for name, header in own if header.dtype.kind in "biufc"}
+
+    def renamed(self, number: int, names: Mapping[str, str]) -> "Arrays":
+        """The episode of this number, given the file's name for each of its arrays."""
+        homes, headers = (
+            {name: own[stored] for name, stored in names.items()} for own in (self.homes, self.headers)
+        )
+        where = f"{self.where}, episode {number}"
+        return Arrays(where, homes, headers, lambda name: self.whole(names[name]), [])  # type: ignore[arg-type]
+
+    def row(self, number: int, count: int) -> "Arrays":
+        """One of `count` stacked episodes."""
+        stacked = {
+            n: h._replace(shape=h.shape[1:]) for n, h in self.headers.items() if h.shape[:1] == (count,)
+        }
+        return replace(
+            self,
+            where=f"{self.where}, row {number}",
+            headers={**self.headers, **stacked},
+            whole=lambda name: self.whole(name)[number] if name in stacked else self.whole(name),
+            stack_row=number,
+            shared=frozenset(self.headers.keys() - stacked.keys()),
+        )
+
+
+@contextmanager
+def open_arrays(tree: Tree, members: Sequence[SourceFile]) -> Iterator[Arrays]:
+    """Where two of the files use one name, every name starts with its file's."""
+    with ExitStack() as stack:
+        files = {member: stack.enter_context(open_npz(tree, member)) for member in members}
+        held = [(member, name) for member, file in files.items() for name in file.headers]
+        homes = {name: (member, name) for member, name in held}
+        if len(homes) < len(held):
+            homes = {f"{PurePosixPath(member.name).stem}/{name}": (member, name) for member, name in held}
+        yield Arrays(
+            tree.where(members[0].name.rpartition("/")[0] if members[1:] else members[0].name),
+            homes,
+            {key: files[member].headers[name] for key, (member, name) in homes.items()},
+            lambda key: files[homes[key][0]].whole(homes[key][1]),
+            [name for file in files.values() for name in file.other_files],
+        )
+
+
+@dataclass(frozen=True)
+class ArraySteps:
+    """The `Steps` of an episode that is a run of rows in each array."""
+
+    tree: Tree
+    homes: Homes
+    length: int
+    first_row: int  # in the arrays that have a row for each action
+    earlier: int  # the episodes before it, where the other arrays have a row more for each
+    stack_row: int | None
+
+    def read(self, fields: Sequence[Field], start: int, stop: int, files: KeptOpen) -> Iterator[Frame]:
+        columns = []
+        for field in fields:
+            member, name = self.homes[field.name]
+            file = files.get(open_npz, self.tree, member)
+            row = self.first_row + start + (0 if field.short else self.earlier)
+            if self.stack_row is None:
+                columns.append((field, file.rows(name, row)))
+            else:
+                row += self.stack_row * file.headers[name].shape[1]
+                columns.append((field, file.rows(name, row, axes=2)))
+        for step in range(start + 1, stop + 1):
+            yield {f.name: next(rows) for f, rows in columns if not f.short or step < self.length}
+
+    def stamp(self) -> Any:
+        members = sorted({member for member, _ in self.homes.values()})
+        return [number for member in members for number in self.tree.stamp(member)]

@@ -1,1 +1,0 @@
-"""RLDS datasets, as TensorFlow Datasets writes them, read without TensorFlow."""
