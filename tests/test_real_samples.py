@@ -6,10 +6,10 @@ import shutil
 import numpy as np
 import pytest
 
-from pipeline import WindowDataset, WindowLoader, WindowStream
-from pipeline.transforms import build_transforms
+from playshards import Split, annotate, convert, verify
+from playshards.pipeline import WindowDataset, WindowLoader, WindowStream
+from playshards.pipeline.transforms import build_transforms
 from playshards.shard_tools.sources.npz.npy_format import load_npy
-from shard_tools import Split, annotate, convert, verify
 
 
 @pytest.mark.slow

@@ -280,7 +280,7 @@ class EpisodeFrames:
     """The `FrameSource` of a list of episodes."""
 
     fields: list[Field]
-    readers: list[Reader]
+    readers: Sequence[Reader]
     episodes: np.ndarray
     needed: np.ndarray
     resized: Collection[str]
@@ -326,4 +326,5 @@ class EpisodeFrames:
                 yield frame
 
 
-Episode, OpenFiles = SourceEpisode, KeptOpen  # MOVED
+Episode = SourceEpisode  # MOVED
+OpenFiles = KeptOpen  # MOVED

@@ -13,7 +13,7 @@ from playshards.shard_tools.sources.table import find_splits
 
 crc32c = pytest.importorskip("google_crc32c")
 
-WRITTEN = Path(__file__).parents[1] / "data/other_formats"
+WRITTEN = Path(__file__).parents[2] / "data/other_formats"
 SECOND = "toy-train.tfrecord-00001-of-00002"  # episodes 2 and 3, of 6 and 7 steps
 
 

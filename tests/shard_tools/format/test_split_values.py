@@ -6,15 +6,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from playshards import ShardError, Split, convert
 from playshards.shard_tools import ranges
-from playshards.shard_tools.conversion.shard_file import ShardFile
 from playshards.shard_tools.fields import Field
 from playshards.shard_tools.format.contents import Contents
 from playshards.shard_tools.format.manifest import added_shard_name
-from shard_tools import ShardError, Split, convert
+from playshards.shard_tools.writing.shard_file import ShardFile
 from tests.cameras import publish, write_split
 
-VERSION1 = Path(__file__).parents[1] / "data/version1/training"
+VERSION1 = Path(__file__).parents[2] / "data/version1/training"
 FRAMES = [{"state": np.array([n, -n * n], np.int16), "done": np.array(n == 5)} for n in range(100)]
 
 

@@ -1,4 +1,4 @@
-"""Every split is found, names are read as zipfile reads them, and a tiny file cannot claim to be huge."""
+"""A tiny file that claims to be huge is refused quickly, in little memory."""
 
 import io
 import os
@@ -10,59 +10,10 @@ import zipfile
 import numpy as np
 import pytest
 
-from shard_tools import Split, convert, verify
 from tests import datasets
+from tests.shard_tools.sources.npz.test_calvin import small_split
 
 RANGES, SENTENCES = "ep_start_end_ids.npy", "lang_annotations/auto_lang_ann.npy"
-
-
-def small_split(folder):
-    return datasets.write_split(folder, [(0, 3)], [(0, 2)], side=2)
-
-
-@pytest.mark.parametrize("name", ["val", "test", "held_out"])
-def test_every_split_is_converted(tmp_path, name):
-    for split in ("training", name):
-        small_split(tmp_path / "npz" / split)
-    convert(tmp_path / "npz", tmp_path / "out")
-    assert Split(tmp_path / "out" / name).episodes.tolist() == [[0, 3]]
-    (tmp_path / "out" / name).rename(tmp_path / "elsewhere")
-    assert name in " ".join(verify(tmp_path / "out", tmp_path / "npz"))
-
-
-def test_a_split_that_cannot_be_converted_is_named(tmp_path, command):
-    small_split(tmp_path / "npz/training")
-    (small_split(tmp_path / "npz/test") / RANGES).unlink()
-    (tmp_path / "npz/validation").symlink_to("unmounted")
-    (tmp_path / "npz/videos").mkdir()
-    converted = command("convert", tmp_path / "npz", tmp_path / "out", "--jobs", 1)
-    for output in (converted, command("verify", tmp_path / "out", tmp_path / "npz", "--jobs", 1)):
-        assert "validation was not converted: it is a link to unmounted" in output
-        assert "test/ was not converted" in output
-        assert "videos/" in output
-
-
-def test_language_only_needs_only_the_annotated_frames(source, tmp_path):
-    convert(source, tmp_path / "full", language_only=True)
-    for frame_id in set(datasets.ids_of(datasets.SHORT_EPISODES)) - {*range(305, 341), *range(100, 131)}:
-        datasets.frame_path(source, frame_id).unlink()
-    convert(source, tmp_path / "out", language_only=True)
-    assert datasets.contents(tmp_path / "out") == datasets.contents(tmp_path / "full")
-    assert verify(tmp_path / "out", source) == []
-
-
-def test_zip_names_without_the_utf8_flag(tmp_path):
-    source = small_split(tmp_path / "training")
-    for letter in "AO":
-        datasets.write_annotations(source / f"lang_{letter}", [(0, 2)], prefix=letter)
-    archive = datasets.zipped(source, tmp_path / "data.zip")
-    content = archive.read_bytes().replace(b"lang_A", "lang_ä".encode("cp437"))
-    archive.write_bytes(content.replace(b"lang_O", "lang_ö".encode("cp437")))
-    with zipfile.ZipFile(archive) as opened:
-        assert "top/lang_ä/auto_lang_ann.npy" in opened.namelist()
-    convert(archive, tmp_path / "out")
-    texts = [Split(tmp_path / "out").annotations(name).texts for name in ("lang_ä", "lang_ö")]
-    assert texts == [["A thing 0"], ["O thing 0"]]
 
 
 def header(shape, descr="<f8"):
@@ -157,7 +108,7 @@ resource.setrlimit(resource.RLIMIT_CPU, (5, 5))
 resource.setrlimit(resource.RLIMIT_AS, (4 << 30, 4 << 30))
 signal.alarm(200)
 try:
-    runpy.run_module("shard_tools", run_name="__main__")
+    runpy.run_module("playshards.shard_tools", run_name="__main__")
 finally:
     print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
 """

@@ -11,7 +11,7 @@ import pytest
 from playshards import ShardError, Split, WindowDataset, convert, verify
 from playshards.shard_tools.sources.table import find_splits
 from tests import datasets
-from tests.shard_tools.test_hdf5 import assert_holds, camera, notes, sentences
+from tests.shard_tools.sources.array_stores.test_hdf5 import assert_holds, camera, notes, sentences
 
 zarr = pytest.importorskip("zarr", minversion="3")
 random = np.random.default_rng(0)
