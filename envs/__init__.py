@@ -8,10 +8,9 @@ from playshards.lazy_names import lazy_exports
 if TYPE_CHECKING:
     from playshards.envs.calvin_simulator import calvin_task_checker as calvin_task_checker
     from playshards.envs.calvin_wrapper import CalvinEnvWrapper as CalvinEnvWrapper
+    from playshards.envs.evaluation.calvin_chains import Chain as Chain
     from playshards.envs.evaluation.calvin_chains import calvin_chains as calvin_chains
-    from playshards.envs.evaluation.chain import Chain as Chain
     from playshards.envs.evaluation.evaluate import evaluate as evaluate
-    from playshards.envs.evaluation.websocket_policy import WebsocketPolicy as WebsocketPolicy
     from playshards.envs.gymnasium_adapters import FromGymnasium as FromGymnasium
     from playshards.envs.gymnasium_adapters import ToGymnasium as ToGymnasium
     from playshards.envs.play_table.env import PlayTableEnv as PlayTableEnv
@@ -23,6 +22,7 @@ if TYPE_CHECKING:
     from playshards.envs.rollouts.runner import RolloutRunner as RolloutRunner
     from playshards.envs.rollouts.starts import Start as Start
     from playshards.envs.rollouts.starts import annotated_starts as annotated_starts
+    from playshards.envs.rollouts.websocket_policy import WebsocketPolicy as WebsocketPolicy
     from playshards.envs.wrappers import ActionRepeatWrapper as ActionRepeatWrapper
     from playshards.envs.wrappers import FrameStack as FrameStack
     from playshards.envs.wrappers import MultiEpisodeWrapper as MultiEpisodeWrapper
@@ -35,10 +35,9 @@ else:
         {
             "calvin_simulator": ["calvin_task_checker"],
             "calvin_wrapper": ["CalvinEnvWrapper"],
-            "evaluation.calvin_chains": ["calvin_chains"],
-            "evaluation.chain": ["Chain"],
+            "evaluation.calvin_chains": ["Chain", "calvin_chains"],
             "evaluation.evaluate": ["evaluate"],
-            "evaluation.websocket_policy": ["WebsocketPolicy"],
+            "rollouts.websocket_policy": ["WebsocketPolicy"],
             "gymnasium_adapters": ["FromGymnasium", "ToGymnasium"],
             "play_table.env": ["PlayTableEnv"],
             "play_table.record": ["record"],

@@ -2,11 +2,30 @@
 
 import warnings
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from playshards.envs.summaries import HistogramSummary, ImageSummary, ScalarSummary
+try:
+    # YARR's log writer dispatches on its own classes. The unrelated `yarr` on PyPI has no such module.
+    from yarr.agents.agent import HistogramSummary, ImageSummary, ScalarSummary
+except ImportError:
+
+    @dataclass
+    class Summary:
+        name: str
+        value: Any
+
+    class ScalarSummary(Summary):  # type: ignore[no-redef]
+        """One number."""
+
+    class HistogramSummary(Summary):  # type: ignore[no-redef]
+        """A tensor whose values are binned."""
+
+    class ImageSummary(Summary):  # type: ignore[no-redef]
+        """A batch of images."""
+
 
 NORM_TYPES = ("zero_mean", "imagenet")
 

@@ -1,13 +1,10 @@
-"""The `playshards` command: the commands of shard_tools, and `evaluate`."""
+"""The `playshards` command, which gathers the commands of all three packages."""
 
-import click
-
-from playshards import __version__
-from playshards.envs.evaluation.command import evaluate_command
+from playshards.envs.commands import COMMANDS
 from playshards.shard_tools.commands.cli import main
 
-click.version_option(__version__, prog_name="playshards")(main)
-main.add_command(evaluate_command)
+for command in COMMANDS:
+    main.add_command(command)
 
 if __name__ == "__main__":
     main(prog_name="playshards")

@@ -17,6 +17,9 @@ from typing import Any
 
 # A released path, and the path that followed it, which may have moved in turn.
 _MOVED = {
+    "envs.evaluation.chain": "envs.evaluation.calvin_chains",
+    "envs.evaluation.websocket_policy": "envs.rollouts.websocket_policy",
+    "envs.summaries": "envs.preprocess_agent",
     "pipeline.collation": "pipeline.batching.collation",
     "pipeline.dataset": "pipeline.datasets.window_dataset",
     "pipeline.joint": "pipeline.loading.joint_loader",
@@ -24,14 +27,18 @@ _MOVED = {
     "pipeline.offsets": "pipeline.windows.offsets",
     "pipeline.processing": "pipeline.batching.processing",
     "pipeline.stream": "pipeline.loading.stream",
-    "shard_tools.annotating": "shard_tools.commands.annotating",
+    "shard_tools.annotating": "shard_tools.editing.annotation_sets",
     "shard_tools.annotations": "shard_tools.format.annotations",
     "shard_tools.cli": "shard_tools.commands.cli",
     "shard_tools.codec": "shard_tools.codecs.table",
+    "shard_tools.commands.annotating": "shard_tools.editing.annotation_sets",
+    "shard_tools.conversion.adding_fields": "shard_tools.editing.added_fields",
+    "shard_tools.conversion.job": "shard_tools.conversion.convert",
+    "shard_tools.conversion.writer": "shard_tools.editing.writer",
     "shard_tools.manifest": "shard_tools.format.manifest",
     "shard_tools.split": "shard_tools.format.split",
     "shard_tools.verification": "shard_tools.commands.verification",
-    "shard_tools.writer": "shard_tools.conversion.writer",
+    "shard_tools.writer": "shard_tools.editing.writer",
 }
 
 

@@ -5,7 +5,7 @@ import pytest
 from click.testing import CliRunner
 
 from playshards import convert
-from playshards.shard_tools.commands.cli import main
+from playshards.__main__ import main
 from tests import datasets, servers
 
 

@@ -44,9 +44,7 @@ def test_a_released_name_keeps_its_paths_arguments_and_members(path, released):
 
 @pytest.mark.parametrize(("name", "flags"), json.loads((DATA / "released_flags.json").read_text()).items())
 def test_a_released_command_keeps_its_flags(name, flags):
-    from playshards.envs.__main__ import main as envs_main
-
-    command = (main.commands | envs_main.commands)[name]
+    command = main.commands[name]
     assert set(flags) <= {flag for each in command.params for flag in (*each.opts, *each.secondary_opts)}
 
 

@@ -1,4 +1,4 @@
-"""Show looks to the policy, and check the actions that come back."""
+"""Show the looks of chains to the policy, and check the actions that come back."""
 
 import traceback
 from collections.abc import Mapping, Sequence
@@ -9,46 +9,44 @@ import numpy as np
 import torch
 
 from playshards.envs.actions import check_actions, float_array
-from playshards.envs.evaluation.goals import Goal
-from playshards.envs.evaluation.player import Look, Rules
-from playshards.envs.evaluation.policies import Policies
-from playshards.envs.observations import as_window, joined, observed_fields
+from playshards.envs.evaluation.benchmarks import Rules
+from playshards.envs.evaluation.goals import Instruction
+from playshards.envs.observations import as_window, observed_fields
+from playshards.envs.rollouts.playing import Look
+from playshards.envs.rollouts.policies import Policies
 from playshards.envs.rollouts.processes import RolloutError
 from playshards.envs.rollouts.seeding import POLICY, derived_seed, seed_globals_with
 from playshards.pipeline.batching.processing import process_language
 
 
 @dataclass
-class Actor:
-    """Acts for `rows` simulators. A row is a simulator's number."""
-
+class ChainActor:
     policies: Policies
-    rows: int
-    goals: Sequence[Sequence[Goal]]
+    goals: Sequence[Sequence[Instruction]]
     rules: Rules
     device: torch.device
     seed: int
     max_chunk: int | None
 
-    def __post_init__(self) -> None:
-        self._policies = self.policies.for_rows(self.rows)
-
-    @torch.no_grad()
     def act(self, looks: Mapping[int, Look]) -> list[np.ndarray]:
-        """A chunk of shape (T, A) for each row. A plain policy is given one row at a time."""
-        try:
-            inputs = [self._inputs(row, look) for row, look in looks.items()]
-            outputs = (self._call_batched if self.policies.batched else self._call_plain)(looks, inputs)
-        except Exception as error:
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            raise RolloutError(
-                f"{self._name(*looks.values())}: the policy raised {type(error).__name__} "
-                f"at {place.filename}:{place.lineno}: {error}"
-            ) from error
+        """A chunk of shape (T, A) for each row, which is a simulator's number."""
+        names = "; ".join(look.name for look in looks.values())
+        with self.policies.acting(looks):
+            try:
+                inputs = {row: self._inputs(row, look) for row, look in looks.items()}
+                if starting := [row for row, look in looks.items() if look.step == 0]:
+                    self.policies.reset(starting)
+                outputs = self.policies.step(inputs)
+            except Exception as error:
+                place = traceback.extract_tb(error.__traceback__)[-1]
+                raise RolloutError(
+                    f"{names}: the policy raised {type(error).__name__} "
+                    f"at {place.filename}:{place.lineno}: {error}"
+                ) from error
         shape = tuple(getattr(outputs, "shape", [len(outputs)] if isinstance(outputs, list | tuple) else []))
         if shape[:1] != (len(looks),):
             raise RolloutError(
-                f"{self._name(*looks.values())}: a batched policy must return ({len(looks)}, A) or "
+                f"{names}: a batched policy must return ({len(looks)}, A) or "
                 f"({len(looks)}, T, A), but returned a {type(outputs).__name__} of shape {shape}"
             )
         return [self._chunk(output, look) for output, look in zip(outputs, looks.values())]
@@ -70,30 +68,11 @@ class Actor:
             "seed": seed,
         }
 
-    def _call_plain(self, looks: Mapping[int, Look], inputs: list[Any]) -> list[Any]:
-        ((row, look),) = looks.items()
-        if look.step == 0:
-            self._policies[row].reset()
-        return [self._policies[row].step(*inputs[0])]
-
-    def _call_batched(self, looks: Mapping[int, Look], inputs: list[Any]) -> Any:
-        observations, goals = zip(*inputs)
-        goal: dict[str, Any] = {key: [each[key] for each in goals] for key in goals[0]}
-        if starting := [row for row, look in looks.items() if look.step == 0]:
-            self._policies[0].reset(rows=starting)
-        return self._policies[0].step(joined(list(observations)), {**goal, "lang": torch.cat(goal["lang"])})
-
     def _chunk(self, output: Any, look: Look) -> np.ndarray:
         try:
             values = float_array(output)
             chunk = np.atleast_2d(values.squeeze())
             check_actions(chunk, self.rules.relative_actions, values.shape, axes=2)
         except (TypeError, ValueError) as error:
-            raise RolloutError(f"{self._name(look)}: the policy returned a bad action. {error}") from None
+            raise RolloutError(f"{look.name}: the policy returned a bad action. {error}") from None
         return chunk[: self.max_chunk]
-
-    def _name(self, *looks: Look) -> str:
-        return "; ".join(
-            f"Chain {look.number}, step {look.step} of {self.goals[look.number][look.position].task}"
-            for look in looks
-        )

@@ -1,23 +1,23 @@
-"""The two simulators that chains run on, behind one interface. Simulator processes get a copy."""
+"""The two simulators that chains run on, behind one interface. Simulator processes get a copy of this."""
 
+import hashlib
 import os
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from playshards import __version__
 from playshards.envs import calvin_simulator
-from playshards.envs.evaluation.calvin_chains import calvin_chains
-from playshards.envs.evaluation.chain import Chain
+from playshards.envs.actions import simulator_action
+from playshards.envs.evaluation.calvin_chains import Chain, calvin_chains
 from playshards.envs.play_table.cameras import CAMERAS
-from playshards.envs.play_table.chains import random_chain
 from playshards.envs.play_table.env import PlayTableEnv
-from playshards.envs.play_table.goals import standard_goals
-from playshards.envs.play_table.tasks import TASKS, task_solved
-
-SuccessCheck = Callable[[Any, Any, str], bool]
+from playshards.envs.play_table.tasks import OPPOSITES, TASKS, standard_goals, task_solved
+from playshards.envs.rollouts.playing import Ending, Simulation, SuccessCheck, Trial
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class PlayTableBenchmark:
         if file is not None:
             raise ValueError(f"{file} holds CALVIN's chains, but the dataset is from the play table")
         with PlayTableEnv([]) as table:
-            return [Chain(*random_chain(table, seed)) for seed in range(count or 100)]
+            return [_random_chain(table, seed) for seed in range(count or 100)]
 
     def own_goals(self) -> dict[str, Any]:
         return standard_goals()
@@ -91,6 +91,16 @@ class PlayTableBenchmark:
         """Its reset leaves nothing behind."""
 
 
+def _random_chain(table: PlayTableEnv, seed: int) -> Chain:
+    """Each of the four mechanisms in random order, and then a lift."""
+    obs, rng = table.reset(seed=seed), np.random.default_rng([seed, 1])
+    info = table.get_info()
+    feasible = [name for name, task in TASKS.items() if task.feasible(info)]
+    mechanisms = rng.permutation([name for name in feasible if name in OPPOSITES]).tolist()
+    lift = str(rng.choice([name for name in feasible if name not in OPPOSITES]))
+    return Chain((*mechanisms, lift), obs["robot_obs"], obs["scene_obs"])
+
+
 Benchmark = CalvinBenchmark | PlayTableBenchmark
 
 
@@ -100,3 +110,71 @@ def benchmark_of(folder: Path) -> Benchmark:
     if calvin_simulator.is_play_table(config):
         return PlayTableBenchmark(config)
     return CalvinBenchmark(folder.absolute(), config)
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How every chain of a run is played."""
+
+    cameras: Sequence[str]
+    use_egl: bool
+    sequential: bool
+    relative_actions: bool
+    max_steps: int
+
+
+class ChainSimulation(Simulation):
+    """A benchmark's simulator, which renders only when the policy looks."""
+
+    def __init__(self, benchmark: Benchmark, rules: Rules, videos: bool, own_process: bool) -> None:
+        if own_process:
+            # PyBullet and Hydra would repeat their chatter in every process. Errors still reach stderr.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+            warnings.filterwarnings("ignore", module=r"calvin_env\.")
+        cameras = dict.fromkeys([*rules.cameras, *(["static"] if videos else [])])
+        super().__init__(*benchmark.build(list(cameras), rules.use_egl))
+        self._benchmark, self._rules = benchmark, rules
+        # Both simulators render their `cameras` in every step, so they hold them only during a look.
+        self._cameras, self._env.cameras = self._env.cameras, []
+
+    def close(self) -> None:
+        self._env.close()
+        calvin_simulator.forget_connection(self._env)
+
+    def _reset(self, trial: Trial) -> None:
+        if not self._rules.sequential:
+            self._benchmark.isolate(self._env)
+        self._env.reset(robot_obs=np.array(trial.robot_obs), scene_obs=np.array(trial.scene_obs))
+
+    def _look(self, trial: Trial, steps: int) -> dict[str, Any]:
+        self._env.cameras = self._cameras
+        obs = self._env.get_obs()
+        self._env.cameras = []
+        if trial.videos:
+            self._frames = self._frames if steps else []
+            self._seen = obs["rgb_obs"][
+                "rgb_static"
+            ].copy()  # a policy in this process may write into its own
+            if "static" not in self._rules.cameras:
+                del obs["rgb_obs"]["rgb_static"], obs["depth_obs"]["depth_static"]
+        return obs
+
+    def _actions(self, output: np.ndarray) -> Iterable[Any]:
+        return (simulator_action(action, self._rules.relative_actions) for action in output)
+
+    def _step(self, trial: Trial, steps: int, action: Any) -> tuple[bool, Any]:
+        self._frames += [self._seen] if trial.videos else []
+        return False, self._env.step(action)[3]
+
+    def _end(self, trial: Trial, episode: dict[str, Any]) -> Ending:
+        if trial.videos and episode["solved"] < len(trial.tasks):
+            self._look(trial, episode["steps"][-1])
+            self._frames.append(self._seen)
+            failed = trial.tasks[episode["solved"]]
+            episode["video"] = self._write_video(trial.videos, trial.number, failed, False)
+        return Ending({**episode, "end_state": state_digest(self._env.get_obs())}, None)
+
+
+def state_digest(obs: dict[str, Any]) -> str:
+    """Equal for two chains only if they ended in the same state, bit for bit."""
+    return hashlib.sha256(obs["robot_obs"].tobytes() + obs["scene_obs"].tobytes()).hexdigest()[:16]

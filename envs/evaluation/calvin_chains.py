@@ -6,15 +6,17 @@ import json
 import math
 import os
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from playshards.envs.arguments import checked_count
 from playshards.envs.evaluation.calvin_rules import CATEGORIES, SHELVES, Situation, after
-from playshards.envs.evaluation.chain import MAX_CHAINS, Chain
 
 OFFICIAL_COUNT, LENGTH = 1000, 5
+# A hundred times CALVIN's benchmark; drawing them takes minutes.
+MAX_CHAINS = 100_000
 
 _ROBOT_OBS = (
     *(0.02586889, -0.2313129, 0.5712808, 3.09045411, -0.02908596, 1.50013585, 0.07999963),
@@ -33,6 +35,25 @@ _STARTS = [
     for red, blue, pink in itertools.product(("table", *SHELVES), repeat=3)
     if (red, blue, pink).count("table") < 3 and all((red, blue, pink).count(shelf) < 2 for shelf in SHELVES)
 ]
+
+
+@dataclass(frozen=True, eq=False)
+class Chain:
+    """A start state, and the tasks to do from there in a row.
+
+    Attributes:
+        tasks: The tasks' names, in order.
+        robot_obs: The robot's start state, 15 float64 values.
+        scene_obs: The scene's start state, 24 float64 values.
+
+    Example:
+        first = calvin_chains(1000)[0]
+        shorter = Chain(first.tasks[:2], first.robot_obs, first.scene_obs)
+    """
+
+    tasks: tuple[str, ...]
+    robot_obs: np.ndarray
+    scene_obs: np.ndarray
 
 
 def calvin_chains(n: int | None = None, *, file: str | os.PathLike[str] | None = None) -> list[Chain]:

@@ -9,7 +9,7 @@ import os
 import statistics
 import sys
 import warnings
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
@@ -20,18 +20,15 @@ from tqdm import tqdm
 
 from playshards.envs import egl
 from playshards.envs.arguments import checked_count
-from playshards.envs.evaluation.actor import Actor
-from playshards.envs.evaluation.benchmarks import benchmark_of
-from playshards.envs.evaluation.chain import Chain
-from playshards.envs.evaluation.dataset_files import configuration_folder, find_split, stored_goals
-from playshards.envs.evaluation.goals import Goal, goals_of_chains
-from playshards.envs.evaluation.player import Episode, Player, Rules
-from playshards.envs.evaluation.policies import Policies
-from playshards.envs.evaluation.report import Report, build_report
-from playshards.envs.evaluation.request import chosen_cameras, chosen_chains, takes_relative_actions
-from playshards.envs.evaluation.results import Results
-from playshards.envs.evaluation.scheduling import play_chains
-from playshards.envs.rollouts.processes import TIMEOUT_SECONDS, Workers, checked_timeout
+from playshards.envs.evaluation import request
+from playshards.envs.evaluation.actor import ChainActor
+from playshards.envs.evaluation.benchmarks import ChainSimulation, Rules, benchmark_of
+from playshards.envs.evaluation.calvin_chains import Chain
+from playshards.envs.evaluation.goals import Instruction, goals_of_chains, stored_goals
+from playshards.envs.evaluation.report import Report, Results, build_report
+from playshards.envs.rollouts.playing import Player, Trial, play_trials
+from playshards.envs.rollouts.policies import Policies
+from playshards.envs.rollouts.processes import TIMEOUT_SECONDS, ChildProcesses, checked_timeout
 from playshards.envs.rollouts.ranks import can_gather, gather
 from playshards.envs.rollouts.seeding import keeping_global_generators
 from playshards.pipeline.ordering.ranks import resolve_rank
@@ -97,7 +94,7 @@ def evaluate(
         device: Where the policy's tensors are put, and whose GPU renders. Without an index, LOCAL_RANK's.
         seed: Seeds the global generators before each call of the policy; when sequential, only once.
         videos: Save each failed task, as the policy saw it, in `out/videos`.
-        timeout: Seconds that a simulator may take over one chunk.
+        timeout: Seconds that a simulator may take over one chunk, and the policy over one call.
         progress: Show a bar with the time left.
 
     Returns:
@@ -105,7 +102,7 @@ def evaluate(
         length, "tasks", "renderer", "simulator", "settings", "episodes", "chains" and "complete".
 
     Raises:
-        RolloutError: The policy raised or returned a bad action, or a simulator failed. It names the chain.
+        RolloutError: The policy raised, hung or gave a bad action, or a simulator failed. It names the chain.
         ValueError: An argument is wrong or contradicts another, or `out` holds a different run.
 
     Example:
@@ -127,21 +124,25 @@ def evaluate(
     device = torch.device("cuda", gpu) if device.type == "cuda" else device
 
     # What can be refused without the policy comes first, since a policy may take minutes to load.
-    split = find_split(dataset)
-    benchmark = benchmark_of(configuration_folder(split))
-    chains = chosen_chains(benchmark, chains, chains_file)
+    split = request.find_split(dataset)
+    benchmark = benchmark_of(request.configuration_folder(split))
+    chains = request.chosen_chains(benchmark, chains, chains_file)
 
-    with keeping_global_generators(), contextlib.closing(Policies(policy, policy_options, seed)) as policies:
-        batch_size = policies.checked_batch_size(batch_size, rows)
+    with (
+        keeping_global_generators(),
+        contextlib.closing(Policies(policy, policy_options, seed, timeout)) as policies,
+    ):
+        batch_size = request.checked_batch_size(policies, batch_size, rows)
         stored = stored_goals(split, lang_folder, policies.window_dataset) or benchmark.own_goals()
         goals = goals_of_chains(chains, stored, sentences)
-        cameras = chosen_cameras(benchmark, cameras, policies.window_dataset)
+        cameras = request.chosen_cameras(benchmark, cameras, policies.window_dataset)
         use_egl = bool(cameras or videos) and _start_egl(use_egl, benchmark.config, gpu)
         renderer = f"EGL on {egl.driver_name()}" if use_egl else "CPU"
-        relative = takes_relative_actions(actions, policies.window_dataset)
+        relative = request.takes_relative_actions(actions, policies.window_dataset)
         rules = Rules(cameras, use_egl, bool(sequential), relative, max_steps)
         settings = {
-            **policies.settings,
+            "policy": policies.name,
+            "policy_options": policies.options,
             "simulator": f"{benchmark.version()}, PyBullet {importlib.metadata.version('pybullet')}",
             "chains": len(chains),
             "chains_digest": _digest(chains, goals, benchmark.config),
@@ -153,22 +154,24 @@ def evaluate(
         results = None if out is None else Results(Path(out), settings)
         episodes = results.episodes() if results else {}
         share = range(rank, len(chains), world_size)
-        unplayed = {number: chains[number] for number in share if number not in episodes}
-        _tell_of_resuming(len(share) - len(unplayed), len(share), out, rules, progress)
+        folder = results.video_folder() if results and videos else None
+        unplayed = [
+            Trial(number, f"Chain {number}", chain.tasks, chain.robot_obs, chain.scene_obs, max_steps, folder)
+            for number, chain in enumerate(chains)
+            if number in share and number not in episodes
+        ]
+        done, count = len(share) - len(unplayed), min(processes, len(unplayed))
+        _tell_of_resuming(done, len(share), out, rules, progress)
+        actor = ChainActor(policies, goals, rules, device, seed, max_chunk)
+        make_simulation = functools.partial(ChainSimulation, benchmark, rules, videos, own_process=count > 0)
 
-        def play() -> Generator[Episode, None, None]:
-            count = min(processes, len(unplayed))
-            actor = Actor(policies, count or 1, goals, rules, device, seed, max_chunk)
-            video_folder = results.video_folder() if results and videos else None
-            make_player = functools.partial(Player, benchmark, rules, video_folder, own_process=count > 0)
-            with Workers(make_player, count, timeout) as players:
-                yield from play_chains(players, actor, unplayed, batch_size)
-
-        def run_share() -> dict[int, Episode]:
-            done = len(share) - len(unplayed)
+        def run_share() -> dict[int, dict[str, Any]]:
+            if not unplayed:
+                return episodes
+            policies.build_for(count)
             bar = tqdm(total=len(share), initial=done, unit="chain", smoothing=0, disable=not progress)
-            with bar, contextlib.closing(play()) as played:
-                for episode in played if unplayed else ():
+            with bar, ChildProcesses(functools.partial(Player, make_simulation), count, timeout) as players:
+                for _, (episode, _) in play_trials(players, actor.act, unplayed, len(players), batch_size):
                     episodes[episode["index"]] = episode = {**episode, "renderer": renderer}
                     if results:
                         results.save(episode)
@@ -192,7 +195,7 @@ def _start_egl(asked: bool | None, config: dict[str, Any], gpu: int) -> bool:
     return egl.will_use_egl(asked, configured)
 
 
-def _digest(chains: Sequence[Chain], goals: list[list[Goal]], config: dict[str, Any]) -> str:
+def _digest(chains: Sequence[Chain], goals: list[list[Instruction]], config: dict[str, Any]) -> str:
     """Tells a run from one with other starts, sentences, embeddings or another table."""
     digest = hashlib.sha256(repr(config).encode())
     for chain, row in zip(chains, goals):

@@ -4,25 +4,40 @@ import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import yaml
 
-from playshards.envs.evaluation.chain import Chain
+from playshards.envs.evaluation.calvin_chains import Chain
 from playshards.shard_tools.errors import listed
-from playshards.shard_tools.format.annotations import Goals
+from playshards.shard_tools.format.annotations import DEFAULT_SET, GOALS_FILE, Goals, goals_from_calvin
+from playshards.shard_tools.format.split import Split
+from playshards.shard_tools.sources.npz.npy_format import load_npy
 
 
-class Goal(NamedTuple):
+class Instruction(NamedTuple):
     task: str
     sentence: str
     embedding: np.ndarray
 
 
+def stored_goals(split: Split | Path, lang_folder: str | None, window_dataset: Any) -> Goals:
+    """The embeddings.npy of the set asked for, or else of the set that the policy was trained on."""
+    name = lang_folder or getattr(window_dataset, "lang_folder", DEFAULT_SET)
+    goals: Goals = {}
+    if isinstance(split, Split):
+        goals = split.goals(name) if name in split.annotation_sets else {}
+    elif (path := split / name / GOALS_FILE).exists():
+        goals = goals_from_calvin(load_npy(path.read_bytes(), str(path)), str(path))
+    if lang_folder and not goals:
+        raise ValueError(f"The dataset has no {lang_folder}/{GOALS_FILE}")
+    return goals
+
+
 def goals_of_chains(
     chains: Sequence[Chain], stored: Goals, file: str | os.PathLike[str] | None
-) -> list[list[Goal]]:
+) -> list[list[Instruction]]:
     """Sentences come from `file`, or else from the dataset's embeddings.npy, which is `stored`.
 
     The embeddings are empty unless the dataset has one for every sentence.
@@ -41,7 +56,10 @@ def goals_of_chains(
     if not all(sentence in known for row in sentences for sentence in row):
         known = {}
     return [
-        [Goal(task, sentence, known.get(sentence, np.empty(0))) for task, sentence in zip(chain.tasks, row)]
+        [
+            Instruction(task, sentence, known.get(sentence, np.empty(0)))
+            for task, sentence in zip(chain.tasks, row)
+        ]
         for chain, row in zip(chains, sentences)
     ]
 

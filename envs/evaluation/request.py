@@ -1,13 +1,42 @@
 """Settle the arguments of `evaluate` that have several sources, and refuse those that disagree."""
 
+import contextlib
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from playshards.envs.arguments import checked_count
+from playshards.envs.calvin_simulator import CONFIG
 from playshards.envs.evaluation.benchmarks import Benchmark
-from playshards.envs.evaluation.chain import MAX_CHAINS, Chain
+from playshards.envs.evaluation.calvin_chains import MAX_CHAINS, Chain
 from playshards.envs.observations import has_relative_actions, observed_fields
+from playshards.envs.rollouts.policies import Policies
+from playshards.pipeline.datasets.local_files import local_files
+from playshards.shard_tools.format.annotations import DEFAULT_SET
+from playshards.shard_tools.format.manifest import MANIFEST
+from playshards.shard_tools.format.split import Split
+from playshards.shard_tools.storage.locations import Location, is_url, join, shown
+from playshards.shard_tools.storage.store import MissingFileError
+
+
+def find_split(dataset: Location) -> Split | Path:
+    """Shards, or else a folder that was never converted. Of several splits, it takes validation."""
+    for place in (join(dataset, "validation"), dataset):
+        if is_url(place) or (Path(place) / MANIFEST).exists():
+            with contextlib.suppress(MissingFileError):
+                return Split(place)
+        elif (Path(place) / CONFIG).exists():
+            return Path(place)
+    raise FileNotFoundError(
+        f"{shown(dataset)} is not a dataset with a simulator: it needs validation/{CONFIG} or {CONFIG}, "
+        "as shards or as CALVIN's unzipped folder."
+    )
+
+
+def configuration_folder(split: Split | Path) -> Path:
+    """A local folder with the split's `.hydra`."""
+    return split if isinstance(split, Path) else split.store.folder or local_files(split, DEFAULT_SET)
 
 
 def chosen_chains(benchmark: Benchmark, chains: Any, file: str | os.PathLike[str] | None) -> Sequence[Chain]:
@@ -48,3 +77,13 @@ def takes_relative_actions(actions: str | None, window_dataset: Any) -> bool:
     if actions is None and window_dataset is not None:
         return has_relative_actions(window_dataset)
     return actions != "absolute"
+
+
+def checked_batch_size(policies: Policies, batch_size: int | None, rows: int) -> int | None:
+    if batch_size is None:
+        return None if policies.batched else 1
+    if checked_count("batch_size", batch_size) > 1 and not policies.batched:
+        raise ValueError(f"{policies.name} cannot be called in batches, since its reset() takes no `rows`")
+    if batch_size > rows:
+        raise ValueError(f"A process holds one simulator, so a batch of {batch_size} needs as many processes")
+    return batch_size

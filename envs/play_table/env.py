@@ -123,7 +123,7 @@ class PlayTableEnv(gym.Env):
             if len(orientation) == 4 and not orientation.any():
                 raise ValueError("The orientation is an all-zero quaternion; no rotation is (0, 0, 0, 1)")
         else:
-            relative = _vector("A relative action", action, 7)
+            relative = _vector("A relative action", np.squeeze(action), 7)
             target = self._robot.tool_pose() + relative[:6] * layout.ACTION_SCALE
             position, orientation, gripper = target[:3], target[3:], relative[6]
         self._robot.drive_to(position, orientation, gripper)

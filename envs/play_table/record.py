@@ -17,13 +17,13 @@ from playshards.envs.play_table import side_files
 from playshards.envs.play_table.env import PlayTableEnv, checked_cameras
 from playshards.envs.play_table.play import Annotation, Play
 from playshards.envs.play_table.tasks import TASKS, find_task
-from playshards.envs.rollouts.processes import Workers
+from playshards.envs.rollouts.processes import ChildProcesses
 from playshards.shard_tools.format.manifest import SPLITS
 
 SUMMARISED_FIELDS = ("robot_obs", "scene_obs", "actions")
 
 
-class Episode(NamedTuple):
+class PlannedEpisode(NamedTuple):
     folder: Path
     first: int
     frames: int
@@ -42,7 +42,7 @@ class EpisodeRecorder:
         self._env = PlayTableEnv(cameras, use_egl=use_egl)
         self._tasks, self._noise = tasks, noise
 
-    def record(self, episode: Episode) -> Recorded:
+    def record(self, episode: PlannedEpisode) -> Recorded:
         states: dict[str, list[np.ndarray]] = {field: [] for field in SUMMARISED_FIELDS}
 
         def keep(index: int, frame: dict[str, np.ndarray]) -> None:
@@ -122,15 +122,15 @@ def record(
 
     dest.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".recording-", dir=dest) as staging:
-        plan: list[Episode] = []
+        plan: list[PlannedEpisode] = []
         folders = [Path(staging, split) for split, count in zip(SPLITS, counts) if count]
         for kind, (folder, count) in enumerate(zip(folders, counts)):
             folder.mkdir()
             for number in range(count):
-                plan.append(Episode(folder, len(plan) * frames, frames, (seed, kind, number)))
+                plan.append(PlannedEpisode(folder, len(plan) * frames, frames, (seed, kind, number)))
 
         make_recorder = functools.partial(EpisodeRecorder, cameras, use_egl, tasks, noise)
-        with Workers(make_recorder, min(jobs, len(plan)), timeout=None) as workers:
+        with ChildProcesses(make_recorder, min(jobs, len(plan)), timeout=None) as workers:
             finished = workers.map_unordered("record", plan)
             recorded = dict(
                 tqdm(finished, total=len(plan), unit="episode", disable=None if progress else True)

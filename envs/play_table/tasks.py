@@ -1,7 +1,11 @@
-"""The table's tasks. As in CALVIN, a task is a change between two `get_info()` results."""
+"""The table's tasks and their sentences. As in CALVIN, a task is a change between two `get_info()`s."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
+
+import mmh3
+import numpy as np
 
 from playshards.envs.play_table.layout import DRAWER, SLIDER, Mechanism
 
@@ -9,6 +13,8 @@ Info = dict[str, Any]
 
 DOOR_FRACTION = 0.6
 LIFT_HEIGHT = 0.05
+# The width of CALVIN's default embeddings, so that its model configurations fit.
+EMBEDDING_SIZE = 384
 
 
 @dataclass(frozen=True)
@@ -111,3 +117,19 @@ def task_solved(start_info: Info, info: Info, task: str) -> bool:
         solved = task_solved(start_info, env.get_info(), "open_drawer")
     """
     return bool(find_task(task).solved(start_info, info))
+
+
+def embed(sentence: str) -> np.ndarray:
+    """A unit vector of shape (1, 384): the sum of a fixed random vector per word. No language model."""
+    seeds = [mmh3.hash(word, signed=False) for word in re.findall(r"\w+", sentence.lower())]
+    # RandomState's stream is frozen, so recordings made with different NumPy versions agree.
+    total = np.sum([np.random.RandomState(seed).standard_normal(EMBEDDING_SIZE) for seed in seeds], axis=0)
+    return (total / np.linalg.norm(total)).astype(np.float32)[None]
+
+
+def standard_goals() -> dict[str, dict[str, Any]]:
+    """Each task's first sentence and its embedding, as CALVIN's embeddings.npy holds them."""
+    return {
+        name: {"ann": [task.sentences[0]], "emb": embed(task.sentences[0])[None]}
+        for name, task in TASKS.items()
+    }

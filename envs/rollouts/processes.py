@@ -1,6 +1,6 @@
 """Objects that live in child processes and whose methods the parent calls.
 
-The parent owns the children from `Workers(...)` until `close()`. A child has at most one call
+The parent owns the children from `ChildProcesses(...)` until `close()`. A child has at most one call
 outstanding, so neither side can block the other on a full pipe. A child that raises, dies or stays
 silent past the timeout becomes a RolloutError; a child whose parent is gone exits.
 
@@ -32,13 +32,15 @@ _START_CHILD = (
     "from playshards.envs.rollouts.processes import serve; serve(int(sys.argv[2]))"
 )
 POLL_SECONDS, GRACE_SECONDS = 0.5, 5.0
+# Past its timeout, a child has this long to say that it was the policy that hung.
+LATE_SECONDS = 1.5
 # Importing torch from a network file system can take minutes, however quick a rollout is.
 STARTUP_SECONDS = 600.0
 TIMEOUT_SECONDS = 600
 
 
 class RolloutError(RuntimeError):
-    """A simulator process raised, died or stopped answering, or an evaluated policy failed.
+    """A simulator process raised, died or stopped answering, or a policy failed or hung.
 
     The message's first line says which. `process` is the number of the simulator process, if one failed.
     """
@@ -52,7 +54,7 @@ def checked_timeout(timeout: float | None, processes: int) -> float | None:
     if timeout is not None and not timeout > 0:
         raise ValueError(f"timeout must be a positive number of seconds or None, got {timeout}")
     if not processes and timeout not in (None, TIMEOUT_SECONDS):
-        warnings.warn("timeout has no effect with processes=0. Pass processes=1 to enforce it.", stacklevel=3)
+        warnings.warn("With processes=0, timeout has no effect on the simulator.", stacklevel=3)
     return timeout
 
 
@@ -129,14 +131,14 @@ class _Child:
         return self.process.wait()
 
 
-class Workers:
+class ChildProcesses:
     """`count` processes that each hold a `make_object()`, which must have a `close` method.
 
     With a count of 0 there is one object, in this process.
     """
 
     def __init__(self, make_object: Callable[[], Any], count: int, timeout: float | None) -> None:
-        self._timeout = timeout and max(timeout, STARTUP_SECONDS)
+        self._timeout = timeout
         self._local = None if count else make_object()
         self._local_call: Callable[[], Any] = make_object
         self._children: list[_Child] = []
@@ -144,13 +146,11 @@ class Workers:
         try:
             for number in range(count):
                 self._children.append(_Child(number))
-                self.ask(number, make_object)
-            for _ in range(count):
-                self.next_answer()
+            if count:
+                self.set_up(make_object)
         except BaseException:
             self.close(patience=0)
             raise
-        self._timeout = timeout
 
     def __len__(self) -> int:
         return len(self._children) or 1
@@ -175,12 +175,14 @@ class Workers:
         """Wait that long at most for a call to end."""
         return bool(wait([child.connection for child in self._asked], max(0.0, seconds)))
 
-    def call_each(self, method: str, arguments: Sequence[Any]) -> list[Any]:
-        """Call `method(arguments[i])` in process i, all at once, and return the results in order."""
-        for process, argument in enumerate(arguments):
-            self.ask(process, method, argument)
-        answers = dict(self.next_answer() for _ in arguments)
-        return [answers[process] for process in range(len(arguments))]
+    def set_up(self, method: Any, *arguments: Any) -> None:
+        """Make the same call in every process, and wait for all as patiently as for their start."""
+        timeout, self._timeout = self._timeout, self._timeout and max(self._timeout, STARTUP_SECONDS)
+        for process in range(len(self)):
+            self.ask(process, method, *arguments)
+        for _ in range(len(self)):
+            self.next_answer()
+        self._timeout = timeout
 
     def map_unordered(self, method: str, items: Sequence[Any]) -> Iterator[tuple[int, Any]]:
         """Yield `(i, method(items[i]))` as results come, giving each item to the next free process."""
@@ -203,7 +205,7 @@ class Workers:
             child.stop(patience)
         self._local, self._children, self._asked = None, [], []
 
-    def __enter__(self) -> "Workers":
+    def __enter__(self) -> "ChildProcesses":
         return self
 
     def __exit__(self, error_type: type | None, *_: object) -> None:
@@ -218,7 +220,10 @@ class Workers:
                 # A process that the child forked can keep the pipe open after the child's death.
                 if child.process.poll() is not None and not child.connection.poll():
                     raise child.obituary()
-                if self._timeout is not None and time.monotonic() - child.asked_at > self._timeout:
+                if (
+                    self._timeout is not None
+                    and time.monotonic() - child.asked_at > self._timeout + LATE_SECONDS
+                ):
                     raise RolloutError(
                         f"{child.name} (pid {child.process.pid}) gave no answer in {self._timeout:g} s. "
                         "If it is only slow, raise `timeout`.",

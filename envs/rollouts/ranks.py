@@ -1,5 +1,6 @@
 """Gather the ranks' shares of a run through torch.distributed."""
 
+import datetime
 from collections.abc import Callable
 from typing import Any
 
@@ -17,14 +18,19 @@ def can_gather(world_size: int) -> bool:
 
 def gather(run_share: Callable[[], Any], world_size: int) -> list[Any]:
     """Every rank's result of `run_share()`. If one rank raises, all do."""
+    # Ranks can finish hours apart, and the default group gives up after minutes: ten, under NCCL.
+    patient = torch.distributed.new_group(backend="gloo", timeout=datetime.timedelta(days=7))
     parts: list[Any] = [None] * world_size
     try:
         share = run_share()
     except Exception as error:
         # The other ranks are about to wait for this one, so it must still take part.
-        torch.distributed.all_gather_object(parts, str(error))
+        torch.distributed.all_gather_object(parts, str(error), patient)
         raise
-    torch.distributed.all_gather_object(parts, share)
+    else:
+        torch.distributed.all_gather_object(parts, share, patient)
+    finally:
+        torch.distributed.destroy_process_group(patient)
     for rank, part in enumerate(parts):
         if isinstance(part, str):
             raise RolloutError(f"Rank {rank} failed: {part}")

@@ -1,5 +1,6 @@
 """Split rollouts over ranks and processes, and gather their outcomes."""
 
+import contextlib
 import functools
 import hashlib
 import os
@@ -12,12 +13,13 @@ from tqdm import tqdm
 
 from playshards.envs.arguments import checked_count
 from playshards.envs.calvin_simulator import as_success_check
-from playshards.envs.rollouts.lockstep import roll_out_together
-from playshards.envs.rollouts.processes import TIMEOUT_SECONDS, Workers, checked_timeout
+from playshards.envs.rollouts.playing import play_trials
+from playshards.envs.rollouts.policies import Policies, is_policy
+from playshards.envs.rollouts.processes import TIMEOUT_SECONDS, ChildProcesses, checked_timeout
 from playshards.envs.rollouts.ranks import can_gather, gather
 from playshards.envs.rollouts.report import Report, build_report, merge_reports, write_report
-from playshards.envs.rollouts.seeding import keeping_global_generators
-from playshards.envs.rollouts.simulators import Job, Outcome, Simulators
+from playshards.envs.rollouts.seeding import derived_seed, keeping_global_generators
+from playshards.envs.rollouts.simulators import Rollout, RolloutActor, RolloutPlayer
 from playshards.envs.rollouts.starts import Start
 from playshards.pipeline.ordering.ranks import resolve_rank
 
@@ -30,7 +32,7 @@ class RolloutRunner:
         success: Called as `success(start_info, info, task)` after every step, or an instance of
             CALVIN's Tasks.
         processes: Simulator processes. With 0 everything runs in the caller's process, for debugging.
-        timeout: Seconds that a process may take over one rollout (one step, when batched), or None.
+        timeout: Seconds for one rollout, or None. When batched, for one chunk or one call of the policy.
 
     Raises:
         TypeError: `make_env` or `success` cannot be called.
@@ -56,8 +58,8 @@ class RolloutRunner:
             raise TypeError(f"success must be callable as success(start_info, info, task), got {success!r}")
         self._processes = checked_count("processes", processes, 0)
         self._timeout = checked_timeout(timeout, processes)
-        self._make_simulators = functools.partial(Simulators, make_env, success, own_process=processes > 0)
-        self._workers: Workers | None = None
+        self._make_player = functools.partial(RolloutPlayer, make_env, success, own_process=processes > 0)
+        self._players: ChildProcesses | None = None
 
     def run(
         self,
@@ -79,7 +81,7 @@ class RolloutRunner:
         clears the policy's memory and that its randomness comes from the global generators.
 
         Args:
-            policy: Has `reset()` and `step(obs, goal)`. Each process gets a copy.
+            policy: As for `evaluate`, but `obs` is always the environment's. Each process gets a copy.
             starts: The same list on every rank.
             max_steps: The steps allowed for each rollout.
             batch_size: Keep the policy in this process, and call it for this many environments at once.
@@ -96,9 +98,9 @@ class RolloutRunner:
             "complete". Under torch.distributed every rank gets the whole of it.
 
         Raises:
-            RolloutError: A process raised, died or timed out. The next run starts new ones.
+            RolloutError: A process raised or died, or time ran out. The next run starts new processes.
         """
-        if not all(callable(getattr(policy, method, None)) for method in ("reset", "step")):
+        if not (is_policy(policy) or isinstance(policy, str) or callable(policy)):
             raise TypeError(f"A policy needs reset() and step(obs, goal), got {type(policy).__name__}")
         if len(starts) == 0:
             raise ValueError("starts is empty. Check that the dataset has annotations of the tasks you want.")
@@ -116,19 +118,24 @@ class RolloutRunner:
         if folder:
             folder.mkdir(parents=True, exist_ok=True)
 
-        jobs = [Job(number, start, seed, max_steps, folder) for number, start in enumerate(starts)]
+        lockstep = batch_size is not None
+        load = functools.partial(Policies, policy, None, derived_seed(seed), self._timeout, lockstep)
+        rollouts = [
+            Rollout(
+                n, f"Rollout {n}", [s.task], s.robot_obs, s.scene_obs, max_steps, folder, s, seed, lockstep
+            )
+            for n, s in enumerate(starts)
+        ]
         # Ranks share out whole batches, so a batch holds the same rollouts however many ranks there are.
         size = batch_size or 1
-        groups = [jobs[first : first + size] for first in range(0, len(jobs), size)][rank::world_size]
+        groups = [rollouts[first : first + size] for first in range(0, len(starts), size)][rank::world_size]
 
         def run_share() -> Report:
-            outcomes = self._outcomes(policy, groups, batched=batch_size is not None)
             total, hidden = sum(map(len, groups)), None if progress else True
             try:
                 with keeping_global_generators():
-                    return build_report(
-                        list(tqdm(outcomes, total=total, unit="rollout", disable=hidden)), settings
-                    )
+                    outcomes = tqdm(self._outcomes(load, groups), total=total, unit="rollout", disable=hidden)
+                    return build_report(list(outcomes), settings)
             except BaseException:
                 self._stop(patience=0)
                 raise
@@ -152,23 +159,29 @@ class RolloutRunner:
         self.close()
 
     def _stop(self, **options: float) -> None:
-        workers, self._workers = self._workers, None
-        if workers is not None:
-            workers.close(**options)
+        players, self._players = self._players, None
+        if players is not None:
+            players.close(**options)
 
-    def _outcomes(self, policy: Any, groups: list[list[Job]], batched: bool) -> Iterator[Outcome]:
+    def _outcomes(
+        self, load: Callable[[], Policies], groups: list[list[Rollout]]
+    ) -> Iterator[dict[str, Any]]:
         if not groups:
             return
-        if self._workers is None:
-            self._workers = Workers(self._make_simulators, self._processes, self._timeout)
-        workers = self._workers
-        if batched:
+        if self._players is None:
+            self._players = ChildProcesses(self._make_player, self._processes, self._timeout)
+        players = self._players
+        if not groups[0][0].lockstep:
+            players.set_up("use_policy", load)
+            yield from (outcome for _, outcome in players.map_unordered("roll_out", [r for (r,) in groups]))
+            players.set_up("use_policy", None)
+            return
+        with contextlib.closing(load()) as policies:
             for group in groups:
-                yield from roll_out_together(workers, policy, group)
-        else:
-            workers.call_each("use_policy", [policy] * len(workers))
-            for _, outcome in workers.map_unordered("roll_out", [job for (job,) in groups]):
-                yield outcome
+                actor = RolloutActor(policies, group)
+                for row, ending in play_trials(players, actor.act, group, len(group), len(group)):
+                    actor.latest[row] = ending.obs
+                    yield ending.episode
 
 
 def _digest(starts: Sequence[Start]) -> str:

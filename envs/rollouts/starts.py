@@ -93,17 +93,3 @@ def _warn_of_mixed_scenes(scenes: dict[str, list[int]], starts: list[Start]) -> 
             "Evaluate each with WindowDataset(scenes=[name]) and CalvinEnvWrapper(scene=name).",
             stacklevel=3,
         )
-
-
-def goal_of(start: Start) -> dict[str, Any]:
-    """What a policy gets as `goal`: the keys of a language window, with a batch axis on `lang`."""
-    lang = torch.empty(0) if start.lang is None else torch.as_tensor(start.lang)
-    return {"task": start.task, "lang_text": start.lang_text, "lang": lang.unsqueeze(0).clone()}
-
-
-def batched_goal(starts: list[Start]) -> dict[str, Any]:
-    return {
-        "task": [start.task for start in starts],
-        "lang_text": [start.lang_text for start in starts],
-        "lang": torch.cat([goal_of(start)["lang"] for start in starts]),
-    }

@@ -1,8 +1,8 @@
 import pytest
 
-import envs
+from playshards import envs
 from playshards.envs import egl
-from shard_tools import convert
+from playshards.shard_tools import convert
 
 
 @pytest.fixture(autouse=True)
@@ -43,3 +43,11 @@ def table(tmp_path_factory):
     envs.record(root / "npz", episodes=1, frames=80, cameras=[])
     convert(root / "npz", root / "shards", jobs=1)
     return root
+
+
+@pytest.fixture
+def working_egl(monkeypatch, no_egl_device_chosen):
+    for name in (egl.VISIBLE_DEVICES, egl.CHOSEN_BY_US):
+        monkeypatch.setenv(name, "0")
+    if problem := egl.egl_problem():
+        pytest.skip(f"EGL cannot render here: {problem}")

@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch.utils.data import default_collate
 
-from envs import (
+from playshards.envs import (
     CalvinEnvWrapper,
     RolloutRunner,
     Start,
@@ -20,8 +20,8 @@ from envs import (
     calvin_task_checker,
     egl,
 )
-from pipeline import WindowDataset
-from shard_tools import convert
+from playshards.pipeline import WindowDataset
+from playshards.shard_tools import convert
 
 pytestmark = [
     pytest.mark.slow,
@@ -159,3 +159,29 @@ def test_rollouts_are_judged_by_calvins_task_checker(shards, actions, processes)
     assert episodes[0]["steps"] == episodes[2]["steps"]
     with pytest.raises(ValueError, match="no task 'juggle'"):
         calvin_task_checker(dataset)({}, {}, "juggle")
+
+
+def test_the_scene_is_the_one_asked_for_on_any_calvin_env(shards):
+    with CalvinEnvWrapper(dataset_of(shards), "cpu", use_egl=False, scene="calvin_scene_B") as env:
+        assert "table_B" in str(env.scene.fixed_objects[0].file)
+    with pytest.raises(ValueError, match=r"no scene 'B'.*calvin_scene_B"):
+        CalvinEnvWrapper(dataset_of(shards), "cpu", use_egl=False, scene="B")
+
+
+def test_float32_actions_give_calvins_trajectory_bit_for_bit(shards):
+    actions = torch.rand(30, 7, generator=torch.Generator().manual_seed(0)) - 0.6
+    actions[:, 6] = -1
+    ends = []
+    for wrapped in (True, False):
+        with CalvinEnvWrapper(dataset_of(shards), "cpu", use_egl=False) as env:
+            env.reset()
+            for action in actions:
+                # CALVIN's wrapper hands its simulator the tensor's own array.
+                env.step(action) if wrapped else env.unwrapped.step(action.clone().numpy())
+            ends.append(env.unwrapped.get_obs()["robot_obs"])
+    np.testing.assert_array_equal(*ends)
+
+
+def test_the_first_egl_images_of_calvins_simulator_are_as_later_ones(shards, working_egl):
+    with CalvinEnvWrapper(dataset_of(shards, rgb=["rgb_static", "rgb_gripper"]), "cpu", use_egl=True) as env:
+        torch.testing.assert_close(env.reset()["rgb_obs"], env.get_obs()["rgb_obs"], rtol=0, atol=0)

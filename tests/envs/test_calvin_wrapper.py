@@ -7,9 +7,9 @@ import torch
 from gymnasium.utils.env_checker import check_env
 from torch.utils.data import default_collate
 
-from envs import CalvinEnvWrapper, PlayTableEnv, ToGymnasium
-from pipeline import WindowDataset
-from pipeline.transforms import Compose, Normalize, NormalizeVector, Resize, ScaleImageTensor
+from playshards.envs import CalvinEnvWrapper, PlayTableEnv, ToGymnasium
+from playshards.pipeline import WindowDataset
+from playshards.pipeline.transforms import Compose, Normalize, NormalizeVector, Resize, ScaleImageTensor
 
 pytestmark = pytest.mark.slow
 EVERYTHING = {
@@ -207,3 +207,17 @@ def test_without_calvin_env_it_says_so_instead_of_swapping_in_ours(played, monke
         monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ModuleNotFoundError, match=r"calvin_env\) is not installed"):
         CalvinEnvWrapper(blind(played), "cpu", use_egl=False)
+
+
+def test_a_misspelt_keyword_is_refused(played):
+    with pytest.raises(TypeError, match="no keyword scnee"):
+        CalvinEnvWrapper(blind(played), "cpu", use_egl=False, scnee="B")
+
+
+def test_arguments_without_an_effect_warn(played):
+    with CalvinEnvWrapper(blind(played), "cpu", env=PlayTableEnv([])) as env:
+        state = {name: env.unwrapped.get_obs()[name][None, None] for name in ("robot_obs", "scene_obs")}
+        with pytest.warns(UserWarning, match="reset_info overrides"):
+            env.reset(state, robot_obs=state["robot_obs"][0, 0])
+        with pytest.warns(UserWarning, match="no effect without reset_info"):
+            env.reset(seq_idx=3)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from envs import CalvinEnvWrapper, PlayTableEnv, egl
+from playshards.envs import CalvinEnvWrapper, PlayTableEnv, egl
 
 
 @pytest.fixture
@@ -80,3 +80,9 @@ def test_egl_sees_the_same_scene_as_the_cpu():
     for name, depth in expected["depth_obs"].items():
         assert np.median(np.abs(obs["depth_obs"][name] - depth)) < 0.01
     assert not np.array_equal(obs["rgb_obs"]["rgb_static"], expected["rgb_obs"]["rgb_static"])
+
+
+@pytest.mark.slow
+def test_the_first_egl_images_of_the_play_table_are_as_later_ones(working_egl):
+    with PlayTableEnv(use_egl=True) as env:
+        np.testing.assert_equal(env.reset()["rgb_obs"], env.get_obs()["rgb_obs"])

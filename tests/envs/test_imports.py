@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-import envs
+from playshards import envs
 
 
 def run_without_simulator_packages(code):
@@ -14,8 +14,8 @@ def run_without_simulator_packages(code):
 @pytest.mark.slow
 def test_the_data_packages_and_the_agent_need_no_simulator_packages():
     result = run_without_simulator_packages(
-        "from pipeline import *\nfrom shard_tools import *\nassert 'envs' not in sys.modules\n"
-        "from envs import PreprocessAgent"
+        "from playshards.pipeline import *\nfrom playshards.shard_tools import *\n"
+        "assert 'playshards.envs' not in sys.modules\nfrom playshards.envs import PreprocessAgent"
     )
     assert result.returncode == 0, result.stderr
 
@@ -23,7 +23,7 @@ def test_the_data_packages_and_the_agent_need_no_simulator_packages():
 @pytest.mark.slow
 def test_the_command_names_the_missing_extra(tmp_path):
     result = run_without_simulator_packages(
-        f"from envs.__main__ import main; main(['record', {str(tmp_path)!r}])"
+        f"from playshards.envs.__main__ import main; main(['record', {str(tmp_path)!r}])"
     )
     assert "'envs' extra" in result.stderr and "Traceback" not in result.stderr
 

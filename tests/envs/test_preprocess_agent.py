@@ -7,7 +7,7 @@ from unittest.mock import Mock, call
 import pytest
 import torch
 
-from envs import PreprocessAgent
+from playshards.envs import PreprocessAgent
 
 
 @pytest.fixture
@@ -108,13 +108,19 @@ def test_bad_input_is_named(inner):
 
 
 @pytest.mark.parametrize(
-    ("module", "owner"), [("agents/agent", "yarr.agents.agent"), ("feeds", "playshards.envs.summaries")]
+    ("module", "owner"),
+    [("agents/agent", "yarr.agents.agent"), ("feeds", "playshards.envs.preprocess_agent")],
 )
 @pytest.mark.slow
 def test_yarr_classes_are_used_where_they_exist_and_its_namesake_is_ignored(tmp_path, module, owner):
     path = tmp_path / "yarr" / f"{module}.py"
     path.parent.mkdir(parents=True)
     path.write_text("".join(f"class {kind}Summary: pass\n" for kind in ("Scalar", "Histogram", "Image")))
-    code = "from envs.summaries import ImageSummary; print(ImageSummary.__module__)"
+    code = "from playshards.envs.preprocess_agent import ImageSummary; print(ImageSummary.__module__)"
     environment = {**os.environ, "PYTHONPATH": str(tmp_path)}
     assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True).strip() == owner
+
+
+def test_a_norm_type_without_an_effect_warns():
+    with pytest.warns(UserWarning, match="no effect unless norm_rgb"):
+        PreprocessAgent(None, norm_rgb=False, norm_type="imagenet")

@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 import pytest
 
-from envs import ActionRepeatWrapper, FrameStack, MultiEpisodeWrapper, TrialStateWrapper, WarpFrame
+from playshards.envs import ActionRepeatWrapper, FrameStack, MultiEpisodeWrapper, TrialStateWrapper, WarpFrame
 
 
 class Counter(gym.Env):

@@ -9,7 +9,7 @@ import pytest
 from playshards.envs import calvin_chains
 from playshards.envs.evaluation.calvin_chains import _choices
 
-RECORDED = json.loads((Path(__file__).parents[1] / "data" / "calvin_chains.json").read_text())
+RECORDED = json.loads((Path(__file__).parents[2] / "data" / "calvin_chains.json").read_text())
 
 
 def assert_recorded(chains):

@@ -3,6 +3,7 @@ import os
 import random
 import shutil
 import signal
+import threading
 import warnings
 from pathlib import Path
 
@@ -291,3 +292,19 @@ def test_a_folder_without_a_simulator_is_named(shards, tmp_path):
     Path(tmp_path, "split/.hydra/merged_config.yaml").unlink()
     with pytest.raises(FileNotFoundError, match=r"merged_config\.yaml is missing"):
         evaluate(tmp_path / "split", Fixed)
+
+
+@pytest.mark.filterwarnings("ignore:With processes=0")
+@pytest.mark.parametrize(("method", "step"), [("step", 1), ("reset", 0)])
+def test_a_policy_that_hangs_is_named_and_finished_chains_are_kept(shards, tmp_path, method, step):
+    class Stuck(Fixed):
+        def reset(self):
+            if method == "reset" and self.seen:
+                threading.Event().wait()
+
+    policy = Stuck(lambda self: STAY if len(self.seen) < 4 else threading.Event().wait())
+    with pytest.raises(
+        RolloutError, match=rf"^Chain 1, step {step} of \w+: the policy gave no answer in 1 s"
+    ):
+        evaluate(shards, policy, out=tmp_path, timeout=1, **BRIEFLY)
+    assert [path.name for path in (tmp_path / "chains").iterdir()] == ["00000.json"]

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 import yaml
 
-from envs import PlayTableEnv, record, task_solved
+from playshards.envs import PlayTableEnv, record, task_solved
 from playshards.envs.play_table.tasks import TASKS
-from shard_tools import Split
+from playshards.shard_tools import Split
 
 pytestmark = pytest.mark.slow
-COMMAND = [sys.executable, "-m", "envs"]
+COMMAND = [sys.executable, "-m", "playshards"]
 
 
 def run(*arguments):

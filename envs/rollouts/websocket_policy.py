@@ -19,6 +19,8 @@ _IMAGE_KEYS = {"rgb_static": "observation/image", "rgb_gripper": "observation/wr
 class WebsocketPolicy:
     """Asks a server that speaks openpi's protocol for each chunk of actions. Nothing is unpickled.
 
+    openpi's own server ignores "seed", so its samples depend on the order in which requests reach it.
+
     Args:
         url: The server, as ws://host:port or wss://host:port.
         request: A function from `(obs, goal)` to the dict to send, for a server with keys of its own.
@@ -26,10 +28,11 @@ class WebsocketPolicy:
             "observation/state" (robot_obs), "observation/scene" (scene_obs), "prompt", "task", "seed",
             and "reset", which is true in a task's first request.
         headers: Sent when connecting, such as {"Authorization": "Api-Key ..."}.
+        timeout: Seconds to wait for a busy server to accept us, and for each reply, or None.
 
     Raises:
         ConnectionError: The server cannot be reached, or hangs up.
-        TimeoutError: It has not answered in ten minutes.
+        TimeoutError: It has not answered in time.
         RuntimeError: It reports an error, or its reply has no "actions".
 
     Example:
@@ -42,20 +45,23 @@ class WebsocketPolicy:
         url: str,
         request: Callable[[Any, Any], Mapping[str, Any]] | None = None,
         headers: Mapping[str, str] | None = None,
+        timeout: float | None = 600,
     ) -> None:
-        self._url, self._request, self._headers = url, request or self._default_request, headers
+        self._arguments = url, request, headers, timeout
+        self._request, self._timeout = request or self._default_request, timeout
         self._msgpack = require("msgpack", "envs")
         self._closed = require("websockets.exceptions", "envs").WebSocketException
         self._name, self._starting, self._open = shown(url), True, contextlib.ExitStack()
         connect = require("websockets.sync.client", "envs").connect
         try:
-            # No pings: a server that is compiling its model does not answer them.
+            # While openpi's server compiles or runs its model, it answers neither pings nor a handshake.
             self._connection = self._open.enter_context(
                 connect(
                     url,
                     additional_headers=headers,
                     compression=None,
                     max_size=MAX_REPLY_BYTES,
+                    open_timeout=timeout,
                     ping_interval=None,
                 )
             )
@@ -80,10 +86,12 @@ class WebsocketPolicy:
         """Hang up."""
         self._open.close()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Each copy gets its own connection, by which a server can keep the simulators' memories apart."""
+        return WebsocketPolicy, self._arguments
+
     def __deepcopy__(self, _: object) -> "WebsocketPolicy":
-        """Each simulator gets its own connection, by which a server can keep their memories apart."""
-        request = None if self._request == self._default_request else self._request
-        return WebsocketPolicy(self._url, request, self._headers)
+        return WebsocketPolicy(*self._arguments)
 
     def _default_request(self, obs: Any, goal: Any) -> dict[str, Any]:
         return {
@@ -99,7 +107,11 @@ class WebsocketPolicy:
         try:
             if request is not None:
                 self._connection.send(self._msgpack.packb(dict(request), default=_packed))
-            reply = self._connection.recv(timeout=600)
+            reply = self._connection.recv(timeout=self._timeout)
+        except TimeoutError:
+            raise TimeoutError(
+                f"The policy server at {self._name} was silent for {self._timeout} s"
+            ) from None
         except self._closed as error:
             raise ConnectionError(f"The policy server at {self._name} hung up: {error}") from None
         if isinstance(reply, str):  # a traceback, whose last line says the most

@@ -51,13 +51,13 @@ def test_isolated_chains_depend_on_neither_processes_nor_a_kill(calvin, tmp_path
     command = [sys.executable, "-m", "playshards", "evaluate", calvin.split, "--out", tmp_path, "--no-egl"]
     command += ["--policy", "benchmarks.calvin_script:CalvinScript", "--sentences", sentences]
     command += ["--chains", "8", "--max-steps", "80", "--cameras", "gripper"]
-    with subprocess.Popen(command, cwd=Path(__file__).parents[2]) as run:
+    with subprocess.Popen(command, cwd=Path(__file__).parents[3]) as run:
         while not (tmp_path / "chains/00002.json").exists():
             assert run.poll() is None
             time.sleep(0.05)
         run.kill()
     assert not (tmp_path / "report.json").exists()
-    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
+    subprocess.run(command, cwd=Path(__file__).parents[3], check=True)
     assert json.loads((tmp_path / "report.json").read_text()) == one
 
 

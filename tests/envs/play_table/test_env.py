@@ -2,7 +2,7 @@ import numpy as np
 import pybullet
 import pytest
 
-from envs import PlayTableEnv, ScriptedPolicy, task_solved
+from playshards.envs import PlayTableEnv, ScriptedPolicy, task_solved
 from playshards.envs.play_table.tasks import TASKS
 
 STAY = np.array([0, 0, 0, 0, 0, 0, 1.0])

@@ -8,21 +8,23 @@ import sys
 import time
 
 import cv2
+import gym
 import numpy as np
 import pytest
 import torch
 
-from envs import (
+from playshards.envs import (
     CalvinEnvWrapper,
     PlayTableEnv,
     RolloutError,
     RolloutRunner,
     ScriptedPolicy,
+    Start,
     annotated_starts,
     task_solved,
 )
-from pipeline import WindowDataset
 from playshards.envs.play_table.tasks import TASKS
+from playshards.pipeline import WindowDataset
 
 pytestmark = pytest.mark.slow
 STATE = {"rgb_obs": [], "depth_obs": [], "state_obs": ["robot_obs", "scene_obs"], "actions": ["rel_actions"]}
@@ -159,7 +161,7 @@ def test_the_reports_of_ranks_merge_into_that_of_one(runners, starts, tmp_path, 
         return runners[2].run(Shaky(), starts[:5], max_steps=40, batch_size=batch_size, **options)
 
     def merge(parts):
-        command = [sys.executable, "-m", "envs", "merge", *parts, "--output", tmp_path / "all.json"]
+        command = [sys.executable, "-m", "playshards", "merge", *parts, "--output", tmp_path / "all.json"]
         return subprocess.run(command, capture_output=True, text=True)
 
     for rank in range(world_size):
@@ -181,16 +183,21 @@ def test_the_reports_of_ranks_merge_into_that_of_one(runners, starts, tmp_path, 
 
 
 RANK_SCRIPT = """
-import json, pathlib, sys
+import datetime, json, pathlib, sys, time
 import torch.distributed as dist
-from envs import *
+from playshards.envs import *
 
 folder, rank = pathlib.Path(sys.argv[1]), int(sys.argv[2])
-dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=2)
+while len(list(folder.glob("*.ready"))) < 2:
+    (folder / f"{rank}.ready").touch()
+    time.sleep(0.01)
+store, patience = (folder / "store").as_uri(), datetime.timedelta(seconds=3)
+dist.init_process_group("gloo", init_method=store, rank=rank, world_size=2, timeout=patience)
 obs = PlayTableEnv([], seed=0).get_obs()
 state = obs["robot_obs"], obs["scene_obs"]
 starts = [Start(f"lift_{colour}_block", *state) for colour in ("red", "blue", "pink")]
-with RolloutRunner(lambda: PlayTableEnv([]), task_solved) as runner:
+# Rank 1 finishes later than the job's own group would wait.
+with RolloutRunner(lambda: time.sleep(6 * rank) or PlayTableEnv([]), task_solved) as runner:
     report = runner.run(ScriptedPolicy(), starts, output=folder / "report.json")
     try:
         runner.run(ScriptedPolicy(), [starts[0], Start("juggle", *state)])
@@ -200,7 +207,7 @@ dist.destroy_process_group()
 """
 
 
-def test_under_torch_distributed_every_rank_gets_the_report_and_every_failure(tmp_path):
+def test_under_torch_distributed_every_rank_gets_the_report_however_late_and_every_failure(tmp_path):
     # The script has no main guard, which the runner must not need.
     script = tmp_path / "evaluate.py"
     script.write_text(RANK_SCRIPT)
@@ -289,7 +296,7 @@ def test_the_scripted_policy_refuses_a_state_it_cannot_read(played):
 
 def test_a_stuck_simulator_times_out(make_env, starts):
     runner = RolloutRunner(make_env, lambda *_: time.sleep(600), timeout=2)
-    with runner, pytest.raises(RolloutError, match="no answer in 2 s"):
+    with runner, pytest.raises(RolloutError, match=r"Simulator process 0 .* no answer in 2 s"):
         runner.run(ScriptedPolicy(), starts[:1])
 
 
@@ -310,3 +317,72 @@ def test_bad_arguments_are_named(runners, make_env, starts, tmp_path):
         runners[0].run(ScriptedPolicy(), [])
     with make_env() as env, pytest.raises(TypeError, match="make_env must be a function"):
         RolloutRunner(env, task_solved)
+
+
+def test_float32_actions_reach_the_simulator_as_float32(dataset):
+    received = []
+
+    class Spy(gym.Wrapper):
+        def reset(self, **states):
+            return self.env.reset(**states)
+
+        def step(self, action):
+            received.append(action.dtype)
+            return self.env.step(action)
+
+    class Still:
+        def reset(self):
+            pass
+
+        def step(self, obs, goal):
+            return torch.zeros(1, 7)
+
+    def make_env():
+        return CalvinEnvWrapper(dataset, "cpu", env=Spy(PlayTableEnv([])))
+
+    with PlayTableEnv([]) as table:
+        starts = [Start("open_drawer", *map(table.get_obs().get, ("robot_obs", "scene_obs")))]
+    with RolloutRunner(make_env, task_solved, processes=0) as runner:
+        for batch_size in (None, 1):
+            runner.run(Still(), starts, max_steps=1, batch_size=batch_size)
+    assert received == [np.float32] * 2
+
+
+def test_a_timeout_without_processes_warns():
+    with pytest.warns(UserWarning, match="timeout has no effect on the simulator"):
+        RolloutRunner(PlayTableEnv, task_solved, processes=0, timeout=5)
+
+
+@pytest.mark.filterwarnings("ignore:With processes=0")
+@pytest.mark.parametrize(("processes", "batch_size"), [(0, None), (1, None), (0, 2)])
+def test_a_policy_that_hangs_is_named(make_env, starts, processes, batch_size):
+    class Stuck(ScriptedPolicy):
+        def step(self, obs, goal):
+            time.sleep(600)
+
+    message = r"Rollout 0, step 0 of .*: the policy gave no answer in 1 s. It was at .+:\d+"
+    runner = RolloutRunner(make_env, task_solved, processes=processes, timeout=1)
+    with runner, pytest.raises(RolloutError, match=message):
+        runner.run(Stuck(), starts[:2], batch_size=batch_size)
+
+
+@pytest.mark.parametrize("batch_size", [None, 1])
+def test_the_policys_draws_are_those_of_the_released_runner(runners, starts, batch_size):
+    draws = []
+
+    class Drawing(ScriptedPolicy):
+        def reset(self):
+            draws.append(np.random.rand())
+
+        def step(self, obs, goal):
+            self.reset()
+            return super().step(obs, goal)
+
+    def generator(*key):
+        return np.random.RandomState(np.random.SeedSequence((5, 1, *key)).generate_state(1)[0])
+
+    runners[0].run(Drawing(), starts[:2], max_steps=2, seed=5, batch_size=batch_size)
+    if batch_size:
+        assert draws == [generator(number, call).rand() for number in (0, 1) for call in range(3)]
+    else:
+        assert draws == [draw for number in (0, 1) for draw in generator(number).rand(3)]

@@ -1,13 +1,23 @@
 import contextlib
 import pickle
 import threading
+import time
 
 import msgpack
 import numpy as np
 import pytest
 from websockets.sync.server import serve
 
-from playshards.envs import RolloutError, ScriptedPolicy, WebsocketPolicy, evaluate
+from playshards.envs import (
+    PlayTableEnv,
+    RolloutError,
+    RolloutRunner,
+    ScriptedPolicy,
+    Start,
+    WebsocketPolicy,
+    evaluate,
+    task_solved,
+)
 
 pytestmark = pytest.mark.slow
 OPTIONS = {"chains": 2, "max_steps": 30}
@@ -22,7 +32,7 @@ def unpacked(entry):
 
 
 @contextlib.contextmanager
-def server(answer):
+def server(answer, busy_seconds=0):
     """Greets as openpi's server does, then sends `answer(bytes)`. Gives its URL and each connection's log."""
     logs = []
 
@@ -35,7 +45,9 @@ def server(answer):
                 return
             connection.send(reply)
 
-    with serve(handle, "127.0.0.1", 0) as running:
+    with serve(
+        handle, "127.0.0.1", 0, process_request=lambda *_: time.sleep(busy_seconds), open_timeout=None
+    ) as running:
         threading.Thread(target=running.serve_forever, daemon=True).start()
         yield f"ws://127.0.0.1:{running.socket.getsockname()[1]}", logs
 
@@ -92,3 +104,28 @@ def test_a_server_that_is_gone_is_named_without_its_password():
     with pytest.raises(ConnectionError, match=f"Cannot reach the policy server at {url}:") as caught:
         WebsocketPolicy(url.replace("//", "//me:hunter2@"))
     assert "hunter2" not in str(caught.value)
+
+
+def test_a_server_that_is_busy_is_waited_for_until_the_timeout():
+    # The websockets library gives up after ten seconds by itself.
+    with server(lambda _: msgpack.packb({"actions": [0] * 7}), busy_seconds=10.5) as (url, _):
+        with pytest.raises(ConnectionError, match="timed out"):
+            WebsocketPolicy(url, timeout=0.1)
+        with contextlib.closing(WebsocketPolicy(url, lambda obs, goal: {})) as policy:
+            assert policy.step(None, None) == [0] * 7
+
+
+def test_a_silent_server_is_named():
+    with server(lambda _: time.sleep(1)) as (url, _):
+        policy = WebsocketPolicy(url, lambda obs, goal: {}, timeout=0.5)
+        with contextlib.closing(policy), pytest.raises(TimeoutError, match=f"{url} was silent"):
+            policy.step(None, None)
+
+
+def test_the_runner_takes_a_server_too():
+    with PlayTableEnv([], seed=0) as env:
+        starts = [Start("lift_red_block", *map(env.get_obs().get, ("robot_obs", "scene_obs")))]
+    with server(scripted) as (url, _), RolloutRunner(lambda: PlayTableEnv([]), task_solved) as runner:
+        assert runner.run(url, starts)["successes"] == 1
+        with contextlib.closing(WebsocketPolicy(url)) as policy:
+            assert runner.run(policy, starts)["successes"] == 1

@@ -1,1 +1,0 @@
-from playshards.aliases import serve_bare_name as serve_bare_name  # MOVED

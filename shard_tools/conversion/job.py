@@ -1,1 +1,0 @@
-from playshards.shard_tools.conversion.convert import convert as convert  # MOVED

@@ -1,1 +1,0 @@
-from playshards.shard_tools.editing.writer import ShardWriter as ShardWriter  # MOVED
