@@ -11,7 +11,7 @@ from playshards.envs.calvin_simulator import CONFIG, PLAY_TABLE_TARGET
 from playshards.envs.play_table.play import Annotation
 from playshards.envs.play_table.tasks import EMBEDDING_SIZE, embed, standard_goals
 from playshards.shard_tools.format.annotations import DEFAULT_SET, GOALS_FILE, SENTENCES_FILE, Annotations
-from playshards.shard_tools.format.calvin_names import RANGES_FILE, SCENES_FILE, STATISTICS_FILE
+from playshards.shard_tools.format.conventions import RANGES_FILE, SCENES_FILE, STATISTICS_FILE
 from playshards.shard_tools.ranges import as_ranges, lengths
 
 
