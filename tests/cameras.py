@@ -5,12 +5,12 @@ import io
 import numpy as np
 from PIL import Image
 
+from playshards import Split
 from playshards.shard_tools.codecs.choices import stored_fields
-from playshards.shard_tools.conversion.shard_file import ShardFile
+from playshards.shard_tools.writing.shard_file import ShardFile
 from playshards.shard_tools.fields import fields_of
 from playshards.shard_tools.format.contents import Contents
 from playshards.shard_tools.format.manifest import shard_name
-from shard_tools import Split
 
 
 def moving_scene(frames, height=64, width=80):
@@ -26,17 +26,18 @@ def picture(array, kind, **options):
     return file.getvalue()
 
 
-def write_video(path, frames, encoder="libx264", options=None, pix_fmt="yuv420p", shift=0, **settings):
+def write_video(path, frames, encoder="libx264", options=None, pix_fmt="yuv420p", shift=0, rate=30, **settings):
     import av
 
+    given = "rgb24" if frames.ndim == 4 else pix_fmt if pix_fmt.startswith("gray") else "gray16le"
     with av.open(str(path), "w") as container:
-        stream = container.add_stream(encoder, 30, options or {})
+        stream = container.add_stream(encoder, rate, options or {})
         stream.height, stream.width, stream.pix_fmt = *frames.shape[1:3], pix_fmt
         stream.codec_context.thread_count = 1
         for key, value in settings.items():
             setattr(stream.codec_context, key, value)
         for number, array in enumerate(frames):
-            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(array), "rgb24")
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(array), given)
             frame.pts = number + shift
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
@@ -47,7 +48,46 @@ def plain_decode(file):
     import av
 
     with av.open(file if hasattr(file, "read") else str(file)) as container:
-        return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+        return np.stack([rgb(frame) for frame in container.decode(video=0)])
+
+
+def rgb(frame):
+    """PyAV before 17 must be told the frame's own range, and heeds its matrix only if the target's differs."""
+    import av
+
+    if int(av.__version__.split(".")[0]) >= 17:
+        return frame.to_ndarray(format="rgb24")
+    return frame.to_ndarray(format="rgb24", dst_colorspace=7, src_color_range=frame.color_range, dst_color_range=2)
+
+
+def numbered(count, first=0, size=(48, 64)):
+    """Frames that spell their own numbers in 16 stripes."""
+    bits = np.arange(first, first + count)[:, None] >> np.arange(16) & 1
+    rows = np.repeat(20 + 210 * bits, size[1] // 16, axis=1).astype(np.uint8)
+    return np.broadcast_to(rows[:, None, :, None], (count, *size, 3))
+
+
+def spelt(frames):
+    stripes = np.asarray(frames).reshape(len(frames), frames.shape[1], 16, -1).mean((1, 3))
+    return ((stripes > 128) << np.arange(16)).sum(1).tolist()
+
+
+def join_videos(path, parts, **options):
+    """Packets end to end under the first part's header, as a stream copy leaves them."""
+    import av
+
+    with av.open(str(path), "w", options=options) as joined:
+        seconds = 0
+        for part in parts:
+            with av.open(str(part)) as file:
+                source = file.streams.video[0]
+                stream = joined.streams.video[0] if seconds else joined.add_stream_from_template(source, True)
+                packets, shift = [p for p in file.demux(source) if p.size], round(seconds / source.time_base)
+                for packet in packets:
+                    packet.pts, packet.dts, packet.stream = packet.pts + shift, packet.dts + shift, stream
+                    joined.mux(packet)
+                seconds += len(packets) / 30
+    return path
 
 
 def write_split(folder, frames, *, clips=(), forced=(), shards=(), codec=None, resize=None, **entries):

@@ -60,23 +60,14 @@ class Bitstream:
             return None
         return b"" if all(each in self._extradata for each in sets) else sets[0]
 
-    def recovery(self, key: Buffer) -> int | None:
-        """How many reference frames follow a key frame until the picture is whole. None if it never says.
-
-        With intra refresh, H.264 marks frames as key frames that hold only a strip of the picture.
-        """
+    def stands_alone(self, key: Buffer) -> bool:
+        """With intra refresh, H.264 marks frames as key frames that hold only a strip of the picture."""
         for kind, unit in self._units(key):
             if kind in ((5,) if self._codec == "h264" else range(16, 24)):
-                return 0
+                return True
             if self._codec == "h264" and kind == 6 and (message := _recovery_message(bytes(unit))):
-                bits = f"{int.from_bytes(message, 'big'):0{8 * len(message)}b}"
-                end = 2 * bits.find("1") + 1  # of an Exp-Golomb number, after which a flag says "exact"
-                if end > 0 and (end == 1 or bits[end : end + 1] == "1"):
-                    return int(bits[:end], 2) - 1
-        return None if self._length_bytes else 0
-
-    def is_reference(self, data: Buffer) -> bool:
-        return any(kind in (1, 5) and unit[0] & 0x60 for kind, unit in self._units(data))
+                return message[0] >= 128  # the picture is whole after 0 further frames
+        return not self._length_bytes
 
     def _units(self, data: Buffer) -> Iterator[tuple[int, memoryview]]:
         """The type and the bytes of each NAL unit."""

@@ -29,12 +29,13 @@ from playshards.shard_tools.codecs.video_decoding import (
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.fields import StoredFrame
 
-# `recovery` is as in `Bitstream.recovery` where decoding can start, and -1 elsewhere.
-_PACKET = np.dtype([
-    ("pts", "i8"), ("position", "i8"), ("size", "u4"), ("crc32", "u4"),
-    ("hidden", "?"), ("recovery", "i4"), ("reference", "?"),
-])  # fmt: skip
+# Where decoding can start, `wait` is the number of frames until they come out right. Elsewhere it is -1.
+_PACKET = np.dtype(
+    [("pts", "i8"), ("position", "i8"), ("size", "u4"), ("crc32", "u4"), ("hidden", "?"), ("wait", "i4")]
+)
+_MOST_REFERENCES = 16  # the frames that a decoder can remember
 _TO_SAMPLE_DESCRIPTIONS = (b"moov", b"trak", b"mdia", b"minf", b"stbl")
+_START = -1 << 40  # a time before any
 _NEAR_PACKETS = 64  # reading on is cheaper than seeking
 _REMEMBERED_FILES = 8
 
@@ -52,13 +53,10 @@ class Packets:
     def of(cls, table: np.ndarray) -> "Packets":
         order = np.argsort(table["pts"], kind="stable")
         ranks = np.argsort(order)
-        keys = np.union1d([0], np.flatnonzero(table["recovery"] >= 0))
+        keys = np.union1d([0], np.flatnonzero(table["wait"] >= 0))
         # A key frame serves the frames that are shown from some point on. In an open GOP, that excludes some
         # that are stored after it. With intra refresh, it excludes all until the picture is whole.
-        serves, waits = ranks[keys], table["recovery"][keys]
-        references = np.flatnonzero(table["reference"])
-        whole = np.minimum(references.searchsorted(keys) + waits + 1, len(references))
-        serves = np.where(waits > 0, np.append(ranks[references], len(table))[whole], serves)
+        serves = ranks[keys] + table["wait"][keys].clip(0)
         serving = np.minimum.accumulate(serves[::-1])[::-1].searchsorted(ranks, "right")
         stored_before = keys.searchsorted(np.arange(len(table)), "right")
         entries = keys[np.maximum(0, np.minimum(serving, stored_before) - 1)]
@@ -198,29 +196,48 @@ class VideoFile:
 
     def _scan(self) -> Packets:
         rows: list[tuple[int, ...]] = []
-        bitstream, header = Bitstream(self.settings), b""
+        bitstream, header, doubtful = Bitstream(self.settings), b"", set()
         with self._reading():
-            self._seek(-1 << 40)
+            self._seek(_START)
             for packet in self._demuxed:
                 if packet.is_corrupt or (packet.size and packet.pts is None):
                     raise ShardError(f"{self.where} is truncated or damaged after {len(rows):,} frames")
                 if packet.size:
-                    data, recovery = memoryview(packet), None
-                    if (own := bitstream.own_header(data)) is not None:
+                    if (own := bitstream.own_header(data := memoryview(packet))) is not None:
                         header = own
-                    # A key frame that relies on the header of an earlier packet does not stand alone.
-                    if packet.is_keyframe and (own is not None or not header):
-                        recovery = bitstream.recovery(data)
-                    flags = (
-                        packet.is_discard,
-                        -1 if recovery is None else recovery,
-                        bitstream.is_reference(data),
-                    )
-                    rows.append((packet.pts, packet.pos, packet.size, crc32(data), *flags))
+                    # A key frame that relies on the header of an earlier packet is none.
+                    is_key = packet.is_keyframe and (own is not None or not header)
+                    if is_key and rows and not (is_key := bitstream.stands_alone(data)):
+                        doubtful.add(len(rows))
+                    rows.append((packet.pts, packet.pos, packet.size, crc32(data), packet.is_discard, is_key - 1))
             table = np.array(rows, _PACKET)
-        if table["hidden"].all():
-            raise ShardError(f"{self.where} is truncated: it ends after {len(table):,} frames")
+            if table["hidden"].all():
+                raise ShardError(f"{self.where} is truncated: it ends after {len(table):,} frames")
+            if doubtful:
+                self._try_keys(Packets.of(table), doubtful)
         return Packets.of(table)
+
+    def _try_keys(self, packets: Packets, keys: set[int]) -> None:
+        """Note how long decoding from these takes to agree with a plain decode. Their own word can be wrong."""
+        settings = {**self.settings, "reorder_depth": packets.reorder_depth}
+        plain, trial = PacketDecoder(settings), PacketDecoder(settings)
+        start, agreed, expected = None, 0, {}
+        self._seek(_START)
+        for number, data in enumerate(bytes(packet) for packet in self._demuxed if packet.size):
+            if start is None and number in keys:
+                start, agreed = number, 0
+                trial.restart()
+            with suppress(UndecodableError):
+                frames = plain.decode(data, number)
+                if start is None:
+                    continue
+                expected |= {frame.pts: crc32(plain.pixels(frame).tobytes()) for frame in frames}
+                for frame in trial.decode(data, number):
+                    agreed = agreed + 1 if expected.get(frame.pts) == crc32(trial.pixels(frame).tobytes()) else 0
+                    if agreed == _MOST_REFERENCES:
+                        packets.table["wait"][start] = packets.ranks[frame.pts] - packets.ranks[start]
+                        start, expected = None, {}
+                        break
 
     def _seek(self, pts: int) -> None:
         self._container.seek(pts, stream=self.stream)

@@ -21,18 +21,20 @@ pytestmark = pytest.mark.slow
 
 WRITTEN = Path(__file__).parents[1] / "data/other_formats"
 COMMITS = {"main": "a" * 40, "v2.1": "b" * 40}
-FOLDERS = {"a" * 40: WRITTEN / "lerobot-v3.0", "b" * 40: WRITTEN}
+FOLDERS = {"a" * 40: WRITTEN / "lerobot-v3.0", "b" * 40: WRITTEN, "c" * 40: WRITTEN / "lerobot-v2.1"}
 
 
 class Hub(BaseHTTPRequestHandler):
     """Has one dataset, lab/toy."""
 
     def do_GET(self):
+        commits = self.server.commits
+        if self.server.refusals:
+            self.server.refusals -= 1
+            return self.answer(429, b"", {"Retry-After": "1"})
         match unquote(urlsplit(self.path).path).split("/")[1:]:
-            case ["api", "datasets", "lab", "toy", kind, revision] if (
-                COMMITS.get(revision, revision) in FOLDERS
-            ):
-                commit = COMMITS.get(revision, revision)
+            case ["api", "datasets", "lab", "toy", kind, revision] if commits.get(revision, revision) in FOLDERS:
+                commit = commits.get(revision, revision)
                 paths = [path for path in FOLDERS[commit].rglob("*") if path.is_file()]
                 files = [
                     {
@@ -74,7 +76,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub():
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.fetched = []
+        server.fetched, server.commits, server.refusals = [], dict(COMMITS), 0
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -91,9 +93,9 @@ def run(hub, tmp_path):
         "HF_HUB_DISABLE_XET": "1",
     }
 
-    def run(*arguments, fails=False):
+    def run(*arguments, fails=False, **variables):
         command = [sys.executable, "-m", "playshards", *map(str, arguments)]
-        result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+        result = subprocess.run(command, env=environment | variables, capture_output=True, text=True, check=False)
         assert (result.returncode != 0) == fails, result.stderr
         assert "Traceback" not in result.stderr
         return result.stdout + result.stderr
@@ -127,3 +129,20 @@ def test_a_revision_and_a_folder_can_be_named(hub, run, tmp_path):
 def test_a_wrong_address_is_named(run, tmp_path, source, cause):
     assert cause in run("convert", source, tmp_path / "shards", fails=True)
     assert not (tmp_path / "shards").exists()
+
+
+def test_the_tag_that_lerobot_takes_is_taken_and_recorded(hub, run, tmp_path):
+    hub.commits |= {"main": "c" * 40, "v3.0": "a" * 40}
+    hub.refusals = 1
+    output = run("convert", "hf://lab/toy", tmp_path / "shards", "--jobs", 1)
+    assert f"lab/toy at v3.0, commit {'a' * 40}" in output and "Waiting for 1 s" in output
+    origin = {"repository": "lab/toy", "revision": "v3.0", "commit": "a" * 40}
+    assert Split(tmp_path / "shards/train").metadata["hub"] == origin
+    assert "data/chunk-000/file-000.parquet" in hub.fetched
+    run("verify", tmp_path / "shards", "hf://lab/toy", "--jobs", 1, HF_HUB_OFFLINE="1")
+
+
+def test_only_the_videos_of_the_chosen_fields_are_fetched(hub, run, tmp_path):
+    output = run("convert", "hf://lab/toy", tmp_path / "shards", "--fields", "action", "--jobs", 1)
+    assert not [name for name in hub.fetched if name.endswith(".mp4")]
+    assert "observation.images.top" in output and "none of its videos" not in output

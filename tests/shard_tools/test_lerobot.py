@@ -9,9 +9,12 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from playshards import ShardError, Split, WindowDataset, convert
+from playshards import ShardError, Split, WindowDataset, convert, verify
 from playshards.shard_tools.sources.lerobot import parquet_rows
 from playshards.shard_tools.sources.table import find_splits
+from tests import lerobot_files as files
+from tests.cameras import numbered, spelt, write_video
+from tests.lerobot_files import converted, set_columns, set_info, spelling, whole
 
 av = pytest.importorskip("av")
 from benchmarks.generated_lerobot import CAMERA, FPS, video_bytes, write_lerobot  # noqa: E402
@@ -32,28 +35,9 @@ def v3(tmp_path):
     return write_lerobot(tmp_path / "source", LENGTHS, "v3.0", episodes_per_file=2)
 
 
-def converted(source, **options):
-    convert(source, source.parent / "shards", jobs=1, **options)
-    return Split(source.parent / "shards/train")
-
-
-def whole(split, name):
-    return split.read(name, np.arange(split.episodes.max() + 1))
-
-
 def decoded(path):
     with av.open(str(path)) as video:
         return np.stack([frame.to_ndarray(format="rgb24") for frame in video.decode(video=0)])
-
-
-def set_columns(path, **columns):
-    table = pq.read_table(path)
-    pq.write_table(pa.table({name: table[name] for name in table.column_names} | columns), path)
-
-
-def set_info(source, **entries):
-    path = source / "meta/info.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | entries))
 
 
 def cut(path, share=0.6):
@@ -322,3 +306,122 @@ def test_a_folder_of_datasets_is_not_taken_for_one(tmp_path):
         write_lerobot(tmp_path / name, [7])
     with pytest.raises(ShardError, match=r"several datasets.*lab/pour/, lab/wipe/"):
         find_splits(tmp_path)
+
+
+def declare(source, **camera):
+    features = json.loads((source / "meta/info.json").read_text())["features"]
+    set_info(source, features=features | {CAMERA: camera})
+
+
+@pytest.mark.parametrize(
+    ("declared", "pix_fmt"),
+    [
+        ({"info": {"is_depth_map": True, "video.depth_max": 5.0}}, "gray12le"),
+        ({"video_info": {"video.is_depth_map": True}}, "gray12le"),
+        ({}, "gray10le"),
+        ({"info": {"video.is_depth_map": True}}, "yuv420p16le"),
+    ],
+)
+def test_a_video_of_depth_keeps_its_codes(tmp_path, declared, pix_fmt):
+    source = spelling(tmp_path / "source", [6])
+    codes = 1000 + np.arange(6, dtype=np.uint16)[:, None, None] + np.zeros((48, 64), np.uint16)
+    x265 = {"encoder": "libx265", "options": {"x265-params": "lossless=1:log-level=none"}}
+    encoding = x265 if "gray" in pix_fmt else {"encoder": "ffv1", "options": {"level": "3"}, "color_range": 2}
+    write_video(source / files.VIDEO, codes, pix_fmt=pix_fmt, **encoding)
+    declare(source, dtype="video", **declared)
+    split = converted(source)
+    assert (split.fields[CAMERA].dtype, split.fields[CAMERA].codec) == (np.uint16, "video")
+    if "gray" in pix_fmt:
+        assert np.array_equal(whole(split, CAMERA), codes)
+    else:
+        with av.open(str(source / files.VIDEO)) as video:
+            luma = [np.frombuffer(frame.planes[0], "<u2")[0] for frame in video.decode(video=0)]
+        assert whole(split, CAMERA)[:, 0, 0].tolist() == luma
+    assert split.metadata.get("depth", {}).get(CAMERA) == next(iter(declared.values()), None)
+    assert not verify(tmp_path / "shards", source)
+
+
+def test_colour_of_over_eight_bits_is_named(tmp_path):
+    (split,) = find_splits(spelling(tmp_path / "source", [4], pix_fmt="yuv420p10le"))
+    assert f"{CAMERA} has 10 bits, but is read as RGB of 8 bits" in split.notes[0]
+
+
+@pytest.mark.parametrize("declared", [{"dtype": "VideoFrame"}, {"dtype": "image"}, {}])
+def test_the_files_decide_what_is_a_camera(tmp_path, declared):
+    declare(source := spelling(tmp_path / "source", [4, 3]), **declared)
+    assert spelt(whole(converted(source), CAMERA)) == list(range(7))
+
+
+def test_videos_that_no_feature_describes_are_named(v3):
+    set_info(v3, features={})
+    assert find_splits(v3)[0].gaps == [f"not carried over, since meta/info.json does not list them: the videos of {CAMERA}"]
+
+
+def test_a_template_may_use_the_other_versions_name_for_a_chunk(v2):
+    set_info(v2, data_path="data/chunk-{chunk_index:03d}/episode_{episode_index:06d}.parquet")
+    assert len(converted(v2).episodes) == 3
+
+
+@pytest.mark.parametrize(
+    ("chosen", "sentence"), [(None, "put the pear in the bowl"), ("task_index", "valid"), ("note", "slowly")]
+)
+def test_groots_sentence_is_not_its_validity(v2, chosen, sentence):
+    tasks = [{"task_index": 0, "task": "valid"}, {"task_index": 1, "task": "put the pear in the bowl"}]
+    (v2 / "meta/tasks.jsonl").write_text("\n".join(map(json.dumps, tasks)))
+    for path, n in zip(sorted(v2.rglob("*.parquet")), LENGTHS):
+        columns = {"annotation.human.validity": [0] * n, "annotation.human.action.task_description": [1] * n}
+        set_columns(path, **columns, note=["slowly"] * n)
+    assert converted(v2, sentences=chosen).annotations().texts == [sentence] * 3
+
+
+@pytest.mark.parametrize("splits", [{"train": "None"}, {"train": None}, {"train": [0, 3]}, {"train": "0:"}])
+def test_a_lone_split_needs_no_range(v3, splits):
+    set_info(v3, splits=splits, total_episodes=None)
+    assert [(split.name, len(split.episodes)) for split in find_splits(v3)] == [("train", 3)]
+
+
+def test_one_of_several_splits_without_a_range_is_named(v3):
+    set_info(v3, splits={"train": "0:2", "test": "None"})
+    found = find_splits(v3)
+    assert [(split.name, len(split.episodes)) for split in found] == [("train", 2), ("unassigned", 1)]
+    assert "gives 'None' for the split test" in found[0].notes[0]
+
+
+@pytest.mark.parametrize(
+    ("file", "columns", "cause"),
+    [
+        (files.EPISODES, {"length": [3, None, 3]}, r"episode 1: row 1 of .*file-000\.parquet.*'length' is None"),
+        (files.EPISODES, {"episode_index": [0, None, 2]}, r"row 1 of .*'episode_index' is None"),
+        (files.EPISODES, {"data/file_index": ["0", "x", "0"]}, r"episode 1: .*'data/file_index' is 'x'"),
+        (files.EPISODES, {files.SPAN + "from_timestamp": [0, np.nan, 0.2]}, r"episode 1: .*from_timestamp' is nan"),
+        (files.ROWS, {"task_index": [0] * 4 + [None] + [0] * 4}, "episode 1: .*'task_index' has empty cells"),
+        (files.ROWS, {"episode_index": [0, 0, 0, 1, None, 1, 2, 2, 2]}, "episode 1: .*scattered rows"),
+    ],
+)
+def test_one_bad_entry_costs_only_its_episode(tmp_path, file, columns, cause):
+    set_columns((source := spelling(tmp_path / "source", [3] * 3)) / file, **columns)
+    with pytest.raises(ShardError, match=f"(?s){cause}.*--skip-bad-frames"):
+        converted(source)
+    assert spelt(whole(converted(source, skip_bad_frames=True), CAMERA)) == [0, 1, 2, 6, 7, 8]
+
+
+def test_a_torn_list_of_episodes_costs_only_those_that_it_lists(v3):
+    cut(Path(shutil.copy(v3 / files.EPISODES, v3 / files.EPISODES.replace("file-000", "file-001"))))
+    set_info(v3, total_episodes=6)
+    split = converted(v3, skip_bad_frames=True)
+    torn, unlisted = (entry["cause"] for entry in split.manifest.left_out)
+    assert (len(split.episodes), "file-001.parquet is truncated" in torn, unlisted[-3:]) == (3, True, "3-5")
+
+
+@pytest.mark.parametrize("size", ["16x16", "32x48"])
+def test_videos_of_two_sizes_can_be_resized_to_one(v2, size):
+    write_video(v2 / VIDEO, numbered(13, size=(64, 96)))
+    split = converted(v2, resize={CAMERA: size})
+    assert spelt(split.read(CAMERA, range(7, 20))) == list(range(13))
+    assert not verify(v2.parent / "shards", v2)
+
+
+def test_lance_storage_is_called_by_name(v3):
+    set_info(v3, storage_format="lance")
+    with pytest.raises(ShardError, match="LeRobot's Lance storage, which is not supported"):
+        find_splits(v3)

@@ -6,13 +6,13 @@ import tarfile
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image
 
 from playshards.shard_tools.codecs.choices import stored_fields
 from playshards.shard_tools.codecs.images import StoredImage
 from playshards.shard_tools.codecs.table import as_stored
 from playshards.shard_tools.fields import Field
-from shard_tools import ShardError, decode_member
+from playshards import ShardError, decode_member
 from tests.cameras import moving_scene, picture, write_split
 
 SCENE = moving_scene(12, 24, 32)
@@ -166,3 +166,34 @@ def test_bad_choices_are_refused_with_the_cause(options, error, message):
     ]
     with pytest.raises(error, match=message):
         stored_fields(fields, **options)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_turned_picture_comes_out_as_opencv_reads_it(tmp_path, orientation):
+    cv2 = pytest.importorskip("cv2", reason="needs the envs extra")
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = orientation
+    files = [picture(frame, "JPEG", exif=exif) for frame in SCENE]
+    split = store(tmp_path, [StoredImage(data, "a", bgr=True) for data in files])
+    expected = [cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR) for data in files]
+    assert np.array_equal(split.read("camera", range(12)), expected)
+    assert np.array_equal(StoredImage(files[0], "a", upright=False), pillow(files[0]))
+
+
+@pytest.mark.parametrize("size", [(24, 32), (17, 23), (2, 3)])
+def test_every_kind_of_jpeg_has_pillows_pixels(tmp_path, size):
+    frame = np.random.default_rng(0).integers(256, size=(*size, 3), dtype=np.uint8)
+    files = [picture(frame, "JPEG", subsampling=n, progressive=bool(n % 2)) for n in (0, 1, 2)]
+    for mode in ("L", "CMYK"):
+        Image.fromarray(frame).convert(mode).save(file := io.BytesIO(), "JPEG")
+        files.append(file.getvalue())
+    files.append(files[2][:-2] + b"stray" + files[2][-2:])
+    split = store(tmp_path, [StoredImage(data, "a", channels=3) for data in files])
+    expected = [Image.open(io.BytesIO(data)).convert("RGB") for data in files]
+    assert np.array_equal(split.read("camera", range(6)), expected)
+
+
+def test_stored_pictures_are_handed_over_as_their_files(tmp_path):
+    files = [picture(frame, "JPEG") for frame in SCENE]
+    split = store(tmp_path, [StoredImage(data, "a", bgr=True) for data in files])
+    stored = list(split.stored("camera", ids := [3, 4, 4, 5, 11, 0]))
+    assert [(each.data, each.codec) for each in stored] == [(files[n], "jpeg_bgr") for n in ids]
