@@ -7,10 +7,10 @@ from PIL import Image
 
 from playshards import Split
 from playshards.shard_tools.codecs.choices import stored_fields
-from playshards.shard_tools.writing.shard_file import ShardFile
 from playshards.shard_tools.fields import fields_of
 from playshards.shard_tools.format.contents import Contents
 from playshards.shard_tools.format.manifest import shard_name
+from playshards.shard_tools.writing.shard_file import ShardFile
 
 
 def moving_scene(frames, height=64, width=80):
@@ -26,7 +26,9 @@ def picture(array, kind, **options):
     return file.getvalue()
 
 
-def write_video(path, frames, encoder="libx264", options=None, pix_fmt="yuv420p", shift=0, rate=30, **settings):
+def write_video(
+    path, frames, encoder="libx264", options=None, pix_fmt="yuv420p", shift=0, rate=30, **settings
+):
     import av
 
     given = "rgb24" if frames.ndim == 4 else pix_fmt if pix_fmt.startswith("gray") else "gray16le"
@@ -52,12 +54,14 @@ def plain_decode(file):
 
 
 def rgb(frame):
-    """PyAV before 17 must be told the frame's own range, and heeds its matrix only if the target's differs."""
+    """PyAV before 17 must be told the frame's range, and heeds its matrix only if the target's differs."""
     import av
 
     if int(av.__version__.split(".")[0]) >= 17:
         return frame.to_ndarray(format="rgb24")
-    return frame.to_ndarray(format="rgb24", dst_colorspace=7, src_color_range=frame.color_range, dst_color_range=2)
+    return frame.to_ndarray(
+        format="rgb24", dst_colorspace=7, src_color_range=frame.color_range, dst_color_range=2
+    )
 
 
 def numbered(count, first=0, size=(48, 64)):

@@ -11,6 +11,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -209,7 +210,9 @@ class VideoFile:
                     is_key = packet.is_keyframe and (own is not None or not header)
                     if is_key and rows and not (is_key := bitstream.stands_alone(data)):
                         doubtful.add(len(rows))
-                    rows.append((packet.pts, packet.pos, packet.size, crc32(data), packet.is_discard, is_key - 1))
+                    rows.append(
+                        (packet.pts, packet.pos, packet.size, crc32(data), packet.is_discard, is_key - 1)
+                    )
             table = np.array(rows, _PACKET)
             if table["hidden"].all():
                 raise ShardError(f"{self.where} is truncated: it ends after {len(table):,} frames")
@@ -218,7 +221,7 @@ class VideoFile:
         return Packets.of(table)
 
     def _try_keys(self, packets: Packets, keys: set[int]) -> None:
-        """Note how long decoding from these takes to agree with a plain decode. Their own word can be wrong."""
+        """Note how long decoding from these takes to agree with a plain decode. They may claim less."""
         settings = {**self.settings, "reorder_depth": packets.reorder_depth}
         plain, trial = PacketDecoder(settings), PacketDecoder(settings)
         start, agreed, expected = None, 0, {}
@@ -233,7 +236,9 @@ class VideoFile:
                     continue
                 expected |= {frame.pts: crc32(plain.pixels(frame).tobytes()) for frame in frames}
                 for frame in trial.decode(data, number):
-                    agreed = agreed + 1 if expected.get(frame.pts) == crc32(trial.pixels(frame).tobytes()) else 0
+                    agreed = (
+                        agreed + 1 if expected.get(frame.pts) == crc32(trial.pixels(frame).tobytes()) else 0
+                    )
                     if agreed == _MOST_REFERENCES:
                         packets.table["wait"][start] = packets.ranks[frame.pts] - packets.ranks[start]
                         start, expected = None, {}
@@ -288,23 +293,32 @@ class VideoFrame(StoredFrame):
 
 
 def encode_video(frames: Iterable[np.ndarray], fps: float, lossless: bool) -> VideoFile:
-    """RGB frames as H.264 in memory, with a key frame every two. Frames of uint16 always lose nothing."""
-    av, file, stream = pyav(), io.BytesIO(), None
-    with av.open(file, "w", "mp4", container_options={"fflags": "+bitexact"}) as mp4:
-        for number, array in enumerate(frames):
-            if array.dtype == np.uint16:
-                encoder, given, stored, options = "ffv1", "gray16le", "gray16le", {"level": "3"}
-            elif lossless:
-                encoder, given, stored, options = "libx264rgb", "rgb24", "rgb24", {"qp": "0"}
-            else:
-                stored = "yuv444p" if array.shape[0] % 2 or array.shape[1] % 2 else "yuv420p"
-                encoder, given, options = "libx264", "rgb24", {"crf": "15", "preset": "veryfast"}
-            if stream is None:
-                stream = mp4.add_stream(encoder, Fraction(fps).limit_denominator(1001), options)
-                stream.height, stream.width, stream.pix_fmt = *array.shape[:2], stored
-                stream.gop_size, stream.codec_context.thread_count = 2, 1
-            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(array), given)
-            frame.pts = number
-            mp4.mux(stream.encode(frame))
-        mp4.mux(stream.encode() if stream else [])
+    """One or more RGB frames as H.264 in memory, with a key frame every two. uint16 always loses nothing."""
+    av, file, frames = pyav(), io.BytesIO(), iter(frames)
+    first, given = next(frames), "rgb24"
+    frames = chain([first], frames)
+    if first.dtype == np.uint16:
+        frames = list(frames)
+        if max(frame.max() for frame in frames) < 1 << 12:  # as LeRobot stores depth
+            encoder, given, options = "libx265", "gray12le", {"x265-params": "lossless=1:log-level=none"}
+        else:
+            encoder, given, options = "ffv1", "gray16le", {"level": "3"}
+    elif lossless:
+        encoder, options = "libx264rgb", {"qp": "0"}
+    else:
+        encoder, options = "libx264", {"crf": "15", "preset": "veryfast"}
+    height, width = first.shape[:2]
+    stored = given if encoder != "libx264" else "yuv444p" if height % 2 or width % 2 else "yuv420p"
+    try:
+        with av.open(file, "w", "mp4", container_options={"fflags": "+bitexact"}) as mp4:
+            stream = mp4.add_stream(encoder, Fraction(fps).limit_denominator(1001), options)
+            stream.height, stream.width, stream.pix_fmt = height, width, stored
+            stream.gop_size, stream.codec_context.thread_count = 2, 1
+            for number, array in enumerate(frames):
+                frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(array), given)
+                frame.pts = number
+                mp4.mux(stream.encode(frame))
+            mp4.mux(stream.encode())
+    except (av.FFmpegError, ValueError) as error:
+        raise ShardError(f"PyAV cannot encode frames of {first.dtype} {first.shape}: {error}") from None
     return VideoFile(file, "the encoded frames")

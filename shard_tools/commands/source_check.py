@@ -3,18 +3,21 @@
 from collections.abc import Iterator
 from functools import partial
 from itertools import permutations
-from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
 from playshards.shard_tools import ranges
 from playshards.shard_tools.conversion.backends import Workers
-from playshards.shard_tools.conversion.comparison import Comparison, differences
+from playshards.shard_tools.conversion.comparison import (
+    Comparison,
+    DatasetFrames,
+    ExpectedFrames,
+    differences,
+)
 from playshards.shard_tools.conversion.plan import Plan, annotated_frames, as_bad_frames
 from playshards.shard_tools.conversion.report import left_out_lines, only_in_source
-from playshards.shard_tools.editing.added_fields import added_fields
-from playshards.shard_tools.editing.new_episodes import APPENDED
+from playshards.shard_tools.editing.new_episodes import APPENDED, added_fields
 from playshards.shard_tools.errors import ShardError, counted, listed
 from playshards.shard_tools.format.annotations import AnnotationSet
 from playshards.shard_tools.format.split import Split
@@ -164,7 +167,7 @@ class SourceCheck:
         )
 
 
-def _differences(stored: Any, expected: Any, where: str) -> list[str]:
+def _differences(stored: DatasetFrames, expected: ExpectedFrames, where: str) -> list[str]:
     """A shard that does not decode must not hide what is wrong with the others."""
     try:
         return differences(stored, expected, where)

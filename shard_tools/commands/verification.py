@@ -8,8 +8,7 @@ from tqdm import tqdm
 
 from playshards.shard_tools.commands.source_check import SourceCheck
 from playshards.shard_tools.conversion.backends import Workers, workers
-from playshards.shard_tools.editing.added_fields import added_fields
-from playshards.shard_tools.editing.new_episodes import APPENDED
+from playshards.shard_tools.editing.new_episodes import APPENDED, added_fields
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.format.split import Split, split_locations
 from playshards.shard_tools.sources.choices import ROLES, remembered

@@ -171,7 +171,10 @@ class Split:
         Text, values of differing shapes and values that some episodes lack (None) are arrays of objects.
         """
         file = self.manifest.episode_values
-        return values_of(read_table(self.store, file), len(self.episodes)) if file else {}
+        if not file:
+            return {}
+        table = read_table(self.store, file)
+        return values_of(self.journal.with_values(table) if self.journal else table, len(self.episodes))
 
     @property
     def metadata(self) -> dict[str, Any]:
@@ -197,9 +200,10 @@ class Split:
         Raises:
             ShardError: There is no such set.
         """
-        file = self.manifest.annotations[self.annotation_set(name)].sentences
+        file = self.manifest.annotations[name := self.annotation_set(name)].sentences
         assert file is not None
-        return read_sentences(self.store, file)
+        found = read_sentences(self.store, file)
+        return self.journal.with_sentences(name, found) if self.journal else found
 
     def goals(self, name: str = DEFAULT_SET) -> Goals:
         """The set's embeddings.npy: task to {"ann": [sentence], "emb": array}. Empty if it had none."""

@@ -12,8 +12,7 @@ from zlib_ng.zlib_ng import crc32
 from playshards.shard_tools import limits, ranges
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.storage.destination import Destination
-from playshards.shard_tools.storage.store import Store
-from playshards.shard_tools.storage.stored_file import StoredFile
+from playshards.shard_tools.storage.store import Store, StoredFile
 
 TABLES = "tables"
 _HELD_BYTES = 32 * limits.MIB

@@ -33,7 +33,9 @@ class Hub(BaseHTTPRequestHandler):
             self.server.refusals -= 1
             return self.answer(429, b"", {"Retry-After": "1"})
         match unquote(urlsplit(self.path).path).split("/")[1:]:
-            case ["api", "datasets", "lab", "toy", kind, revision] if commits.get(revision, revision) in FOLDERS:
+            case ["api", "datasets", "lab", "toy", kind, revision] if (
+                commits.get(revision, revision) in FOLDERS
+            ):
                 commit = commits.get(revision, revision)
                 paths = [path for path in FOLDERS[commit].rglob("*") if path.is_file()]
                 files = [
@@ -95,7 +97,9 @@ def run(hub, tmp_path):
 
     def run(*arguments, fails=False, **variables):
         command = [sys.executable, "-m", "playshards", *map(str, arguments)]
-        result = subprocess.run(command, env=environment | variables, capture_output=True, text=True, check=False)
+        result = subprocess.run(
+            command, env=environment | variables, capture_output=True, text=True, check=False
+        )
         assert (result.returncode != 0) == fails, result.stderr
         assert "Traceback" not in result.stderr
         return result.stdout + result.stderr

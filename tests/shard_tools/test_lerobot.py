@@ -319,25 +319,25 @@ def declare(source, **camera):
         ({"info": {"is_depth_map": True, "video.depth_max": 5.0}}, "gray12le"),
         ({"video_info": {"video.is_depth_map": True}}, "gray12le"),
         ({}, "gray10le"),
+        ({"shape": [48, 64, 1]}, "yuv420p12le"),
         ({"info": {"video.is_depth_map": True}}, "yuv420p16le"),
     ],
 )
 def test_a_video_of_depth_keeps_its_codes(tmp_path, declared, pix_fmt):
+    if "16" in pix_fmt and av.library_versions["libavformat"] < (62,):
+        pytest.skip("this FFmpeg puts no codec of 16 bits into MP4")
     source = spelling(tmp_path / "source", [6])
     codes = 1000 + np.arange(6, dtype=np.uint16)[:, None, None] + np.zeros((48, 64), np.uint16)
     x265 = {"encoder": "libx265", "options": {"x265-params": "lossless=1:log-level=none"}}
-    encoding = x265 if "gray" in pix_fmt else {"encoder": "ffv1", "options": {"level": "3"}, "color_range": 2}
+    encoding = x265 if "16" not in pix_fmt else {"encoder": "ffv1", "options": {"level": "3"}}
     write_video(source / files.VIDEO, codes, pix_fmt=pix_fmt, **encoding)
     declare(source, dtype="video", **declared)
     split = converted(source)
     assert (split.fields[CAMERA].dtype, split.fields[CAMERA].codec) == (np.uint16, "video")
-    if "gray" in pix_fmt:
-        assert np.array_equal(whole(split, CAMERA), codes)
-    else:
-        with av.open(str(source / files.VIDEO)) as video:
-            luma = [np.frombuffer(frame.planes[0], "<u2")[0] for frame in video.decode(video=0)]
-        assert whole(split, CAMERA)[:, 0, 0].tolist() == luma
-    assert split.metadata.get("depth", {}).get(CAMERA) == next(iter(declared.values()), None)
+    # FFmpeg squeezes grey into YUV's limited range, which rounds.
+    codes = codes / 16 if pix_fmt == "yuv420p12le" else codes
+    assert np.abs(whole(split, CAMERA).astype(int) - codes).max() <= ("yuv" in pix_fmt)
+    assert split.metadata.get("depth", {}).get(CAMERA) == declared.get("info", declared.get("video_info"))
     assert not verify(tmp_path / "shards", source)
 
 
@@ -354,7 +354,9 @@ def test_the_files_decide_what_is_a_camera(tmp_path, declared):
 
 def test_videos_that_no_feature_describes_are_named(v3):
     set_info(v3, features={})
-    assert find_splits(v3)[0].gaps == [f"not carried over, since meta/info.json does not list them: the videos of {CAMERA}"]
+    assert find_splits(v3)[0].gaps == [
+        f"not carried over, since meta/info.json does not list them: the videos of {CAMERA}"
+    ]
 
 
 def test_a_template_may_use_the_other_versions_name_for_a_chunk(v2):
@@ -390,10 +392,18 @@ def test_one_of_several_splits_without_a_range_is_named(v3):
 @pytest.mark.parametrize(
     ("file", "columns", "cause"),
     [
-        (files.EPISODES, {"length": [3, None, 3]}, r"episode 1: row 1 of .*file-000\.parquet.*'length' is None"),
+        (
+            files.EPISODES,
+            {"length": [3, None, 3]},
+            r"episode 1: row 1 of .*file-000\.parquet.*'length' is None",
+        ),
         (files.EPISODES, {"episode_index": [0, None, 2]}, r"row 1 of .*'episode_index' is None"),
         (files.EPISODES, {"data/file_index": ["0", "x", "0"]}, r"episode 1: .*'data/file_index' is 'x'"),
-        (files.EPISODES, {files.SPAN + "from_timestamp": [0, np.nan, 0.2]}, r"episode 1: .*from_timestamp' is nan"),
+        (
+            files.EPISODES,
+            {files.SPAN + "from_timestamp": [0, np.nan, 0.2]},
+            r"episode 1: .*from_timestamp' is nan",
+        ),
         (files.ROWS, {"task_index": [0] * 4 + [None] + [0] * 4}, "episode 1: .*'task_index' has empty cells"),
         (files.ROWS, {"episode_index": [0, 0, 0, 1, None, 1, 2, 2, 2]}, "episode 1: .*scattered rows"),
     ],

@@ -84,7 +84,8 @@ def frame_numbers(
     steps, half = len(seconds), 0.5 / fps
     starts_late = times[0] - span.file_begin > half
     late = f"the video starts {times[0] - span.file_begin:.3f} s late, as after a stream copy"
-    if starts_late and span.begin > span.file_begin and times[-1] > span.file_end - half:
+    is_shared = span.begin > span.file_begin or span.next_begin < math.inf
+    if starts_late and is_shared and times[-1] > span.file_end - half:
         raise ShardError(f"{where}: {late}, and ends late too, so the times in meta point at other frames")
 
     wanted = span.begin + seconds
@@ -97,7 +98,9 @@ def frame_numbers(
 
     ends = np.minimum([span.end - half, span.end + half, math.inf], span.next_begin - half)
     first, *stops = np.searchsorted(times, [span.begin - half, *ends]).tolist()
-    if first + steps in stops:
+    # Where further frames follow, a gap or another rate could make the count fit by chance.
+    is_even = (np.abs(np.diff(times[first : first + steps]) - 1 / fps) < half / 2).all()
+    if first + steps in (stops if is_even else stops[-1:]):
         return np.arange(first, first + steps)
     # A camera that is slower than the steps shows each of its frames to a few of them.
     if found.all() and most_repeats <= min(fps, steps - 1) and (np.diff(nearest) >= 0).all():

@@ -54,7 +54,9 @@ def test_it_answers_as_the_whole_table_does_however_little_it_holds(seed, monkey
     assert index.chunks_of(spans[:2]).tolist() == np.unique(np.concatenate(held[:2]), axis=0).tolist()
     assert index.starts_within(spans[:1]).tolist() == [n for n in starts if spans[0, 0] <= n <= spans[0, 1]]
 
-    rows = np.minimum(random.integers(len(packets), size=(5, 1)) + random.integers(9, size=6), len(packets) - 1)
+    rows = np.minimum(
+        random.integers(len(packets), size=(5, 1)) + random.integers(9, size=6), len(packets) - 1
+    )
     plan, found = index.plan(rows), {}
     for (address, size, seed, checksum, _, _), (settings, sizes, wanted) in zip(plan.reads, plan.pieces):
         [first] = np.flatnonzero(table[:, 1] == address % (1 << OFFSET_BITS))

@@ -1,4 +1,4 @@
-"""Which frame a step gets: the pure rule on made-up times, and whole datasets whose frames spell their numbers."""
+"""Which frame a step gets: the rule on made-up times, and datasets whose frames spell their numbers."""
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -15,21 +15,30 @@ def paired(times, span, seconds, fps=10):
     return frame_numbers(np.asarray(times), VideoSpan(*span), np.asarray(seconds), fps, "video").tolist()
 
 
-@pytest.mark.parametrize("seed", range(300))
-def test_a_step_gets_the_frame_that_was_recorded_for_it_or_is_refused(seed):
-    """Episodes are recorded into one file with a known frame for each step, and then described in many ways."""
+def test_a_step_gets_the_frame_that_was_recorded_for_it_or_is_refused():
+    for seed in range(1000):
+        check_recording(seed)
+
+
+def check_recording(seed):
+    """Episodes are recorded into one file with a known frame for each step, and described in many ways."""
     random = np.random.default_rng(seed)
     fps, faster = random.choice([5, 10, 15, 29.97, 30, 50]), random.choice([1, 1, 1, 2, 3, 6])
     lengths, pauses = random.integers(2, 40, 4), random.choice([0, 0, 3], 4)
     firsts = np.r_[0, np.cumsum(lengths + pauses)] * faster
     times = np.arange(firsts[-1]) / (fps * faster)
     begins = [*times[firsts[:-1]], np.inf]
-    ends = times[firsts[:-1]] + (lengths - random.choice([0, 1])) / fps  # the end may be the last frame's time
+    ends = (
+        times[firsts[:-1]] + (lengths - random.choice([0, 1])) / fps
+    )  # the end may be the last frame's time
     times = times + random.uniform(-0.1, 0.1, len(times)) / (fps * faster) * random.choice([0, 1])
     late, gap = random.choice([0, 0, 0, 2]), random.choice([None, None, random.integers(1, len(times) - 1)])
     kept = np.delete(np.arange(len(times)), [] if gap is None or faster > 1 else [gap])
     for episode, length in enumerate(lengths):
-        truth, stamps = firsts[episode] + faster * np.arange(length), random.choice(["exact", "clock", "stuck"])
+        truth, stamps = (
+            firsts[episode] + faster * np.arange(length),
+            random.choice(["exact", "clock", "stuck"]),
+        )
         seconds = {
             "exact": (np.arange(length) / fps).astype(np.float32),
             "clock": 1.7e9 + np.cumsum(random.uniform(0.5, 1.5, length)) / fps,
@@ -40,9 +49,9 @@ def test_a_step_gets_the_frame_that_was_recorded_for_it_or_is_refused(seed):
         try:
             frames = kept[paired(times[kept] + late / fps, span, seconds, fps)]
         except ShardError:
-            assert not (complete and (stamps == "exact" or (faster == 1 and not pauses[episode])))
+            assert not (complete and (stamps == "exact" or (faster == 1 and not pauses[episode]))), seed
         else:
-            assert frames.tolist() == truth.tolist()
+            assert frames.tolist() == truth.tolist(), seed
 
 
 def test_timestamps_from_a_clock_need_a_frame_for_each_step():
