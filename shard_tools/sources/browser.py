@@ -94,7 +94,7 @@ class Browser:
 
     def __init__(self, source: Location) -> None:
         if is_url(source):
-            raise ShardError("the source must be a local folder or file, not a URL: download it first")
+            raise ShardError("a source other than shards must be local, not a URL: download it first")
         self.path = path = absolute_path(source)
         if not path.exists():
             raise ShardError(f"{path} does not exist")

@@ -90,6 +90,7 @@ class SourceSplit:
     sentences_from: str = ""  # the name of their text in the source
     advice: str = ""  # whether to train on an episode's last step
     choices: dict[str, Any] = field(default_factory=dict)  # the manifest's
+    language_only: bool = False  # it holds only its annotated frames
 
     def needing(self, frames: np.ndarray) -> "SourceSplit":
         """The split, with only these sorted, disjoint ranges counted as missing where they have no file."""

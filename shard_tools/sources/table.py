@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from playshards.shard_tools.errors import ShardError, listed
-from playshards.shard_tools.sources import hub, rlds
+from playshards.shard_tools.sources import hub, rlds, shards
 from playshards.shard_tools.sources.array_stores import hdf5, replay_buffer
 from playshards.shard_tools.sources.choices import checked, with_choices
 from playshards.shard_tools.sources.lerobot import layout as lerobot
@@ -13,7 +13,13 @@ from playshards.shard_tools.sources.source import NPZ_LAYOUTS, Source, SourceSpl
 from playshards.shard_tools.storage.locations import Location
 
 # The first module whose `recognises` is true reads the source. What is left is npz, or is explained there.
-FORMATS: dict[str, Any] = {"RLDS": rlds, "LeRobot": lerobot, "Zarr": replay_buffer, "HDF5": hdf5}
+FORMATS: dict[str, Any] = {
+    "RLDS": rlds,
+    "LeRobot": lerobot,
+    "Zarr": replay_buffer,
+    "HDF5": hdf5,
+    "shards": shards,
+}
 
 
 def find_splits(
@@ -33,8 +39,8 @@ def find_splits(
     npz_layout = choices.get("npz_layout", "auto")
     if npz_layout not in NPZ_LAYOUTS:
         raise ValueError(f"npz_layout={npz_layout!r} must be one of {NPZ_LAYOUTS}")
-    if hub.is_on_hub(location):
-        location = hub.download(location)
+    if copy := hub.fetch(location, wanted) if hub.is_on_hub(location) else None:
+        location = copy.folder
     sentences, resized = choices.get("sentences") or None, choices.get("resized", ())
     source = Source(location, wanted, storage_options, npz_layout, sentences, resized)
     name = next((name for name, known in FORMATS.items() if known.recognises(source)), "npz")
@@ -46,4 +52,4 @@ def find_splits(
         raise ShardError(
             f"--episodes counts within one split, but the source has {names}. Give one's folder."
         )
-    return [with_choices(split, choices) for split in splits]
+    return [with_choices(copy.noted(split) if copy else split, choices) for split in splits]

@@ -88,7 +88,9 @@ def _splits_in(source: Source, folder: str, name: str, subfolder: str) -> list[S
     if calvin.has_ranges(listing):
         return calvin.frame_splits(source, folder, name, subfolder)
     if MANIFEST in listing.files and "tables" in listing.folders:
-        raise ShardError(f"{browser.tree.where(folder)} already holds shards; give the dataset as the source")
+        raise ShardError(
+            f"{browser.tree.where(folder)} holds shards. To copy them, give that folder, unpacked"
+        )
     episodes = EpisodeFolder(source, folder)
     if episodes.folders == [folder] and not (listing.has_npz() or browser.lone):
         raise _refusal(browser, folder)
