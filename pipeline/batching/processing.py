@@ -1,26 +1,33 @@
 """Stored arrays to the tensors of a window, by CALVIN's rules.
 
 The first functions work on any leading axes, and serve single windows, batches and rollouts alike.
+What their casts would do to a field's values is judged once, when a dataset opens.
 The `process_*` functions give them CALVIN's signatures, for an episode dict or a single frame.
 """
 
 import math
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from playshards.pipeline.batching.casts import BYTES, PixelRange, check_whole_numbers, pixel_range
 from playshards.pipeline.transforms.base import Transforms, action_keys, runs_on_batches, transform_for
-from playshards.pipeline.windows.outputs import STATE_INFO, check_action_fields
+from playshards.pipeline.windows.outputs import STATE_INFO, Outputs, check_action_fields
+from playshards.shard_tools import ranges
 from playshards.shard_tools.format.field_roles import has_channels_first
+from playshards.shard_tools.format.split import Split
 
 Episode = Mapping[str, Any]  # arrays, or tensors on any device
 ObsSpace = Mapping[str, Sequence[str]]
+PixelRange = tuple[int, int]  # the stored values of black and of white
 
 PROPRIO_KEYS = ("keep_indices", "robot_orientation_idx", "normalize", "normalize_robot_orientation")
+BYTES: PixelRange = (0, 255)
 
+_SAMPLED_FRAMES = 32
+_FLOAT32_WHOLE_NUMBERS = 1 << 24
 _FLAT_DEPTH = ("depth_static", "depth_gripper")  # CALVIN's, whose frames have no channel axis
 
 
@@ -45,6 +52,59 @@ def _pixel_bytes(frames: torch.Tensor, span: PixelRange | None) -> torch.Tensor:
         return frames.byte()
     black, white = span
     return (frames.float() - black).mul_(255 / (white - black)).round_().clamp_(0, 255).byte()
+
+
+def pixel_range(lowest: float, highest: float) -> PixelRange:
+    """Floats that stay below 2 would be cast to black, so they must be on another scale."""
+    if not highest < 2 or lowest <= -2:
+        return BYTES
+    return (-1, 1) if lowest < -0.5 else (0, 1)
+
+
+def check_casts(split: Split, outputs: Outputs) -> dict[str, PixelRange]:
+    """Warn of casts that lose values, and find the range of each float camera that is not blank."""
+    found = {}
+    for name in dict.fromkeys(output.field for output in outputs.images["rgb_obs"]):
+        dtype = split.fields[name].dtype
+        if np.can_cast(dtype, np.uint8):
+            continue
+        lowest, highest = _extremes(split, name)
+        span = pixel_range(lowest, highest) if dtype.kind == "f" else BYTES
+        if lowest or highest:
+            found[name] = span
+        if span == BYTES and (lowest <= -1 or highest >= 256):
+            _warn(name, f"holds values from {lowest:g} to {highest:g}, which do not fit rgb_obs's uint8")
+    for group in ("depth_obs", "state_obs", "actions"):
+        for name in outputs.names[group]:
+            if not np.can_cast(split.fields[name].dtype, np.float32):
+                check_whole_numbers(name, max(map(abs, _extremes(split, name))), group)
+    return found
+
+
+def check_whole_numbers(name: str, largest: float, group: str) -> None:
+    if largest > _FLOAT32_WHOLE_NUMBERS:
+        _warn(name, f"reaches {largest:g}, and {group} casts it to float32, which loses whole numbers there")
+
+
+def _warn(name: str, loss: str) -> None:
+    warnings.warn(f'{name!r} {loss}. List it under obs_space["extra"] to get it as stored', stacklevel=2)
+
+
+def _extremes(split: Split, name: str) -> tuple[float, float]:
+    """The least and greatest finite value: of all frames for a vector, and of a sample for an image."""
+    if name in split.statistics:
+        values = np.array([split.statistics[name][bound] for bound in ("min", "max")])
+        return _finite_extremes(values)
+    ids = ranges.frame_ids(split.clips.ranges)
+    if split.fields[name].short:
+        ids = np.setdiff1d(ids, split.episodes[:, 1])
+    sample = ids[:: max(1, len(ids) // _SAMPLED_FRAMES)]
+    return _finite_extremes(np.array([_finite_extremes(split.read(name, frame)) for frame in sample]))
+
+
+def _finite_extremes(values: np.ndarray) -> tuple[float, float]:
+    values, finite = values.real, np.isfinite(values)
+    return float(values.min(initial=0, where=finite)), float(values.max(initial=0, where=finite))
 
 
 def plain_settings(proprio_state: Mapping[str, Any]) -> dict[str, Any]:
