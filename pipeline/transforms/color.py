@@ -56,25 +56,27 @@ _ADJUSTMENTS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = 
 
 
 def _jittered_bytes(frames: np.ndarray, steps: Sequence[tuple[str, float]]) -> np.ndarray:
-    """The same steps in place, on planes of floats in 0..255. Rounding after each would add up."""
-    planes = frames.astype(np.float32, order="C")
+    """The same steps in place, on planes of floats, since rounding after each would add up to 3 levels.
+
+    The picture is `planes * scale`, so all the steps share one multiplication, at the end.
+    """
+    planes, scale = frames.astype(np.float32, order="C"), 1.0
     weights = np.array(_GREY if planes.shape[1] == 3 else [1], np.float32)
     for name, amount in steps:
         if name == "hue":
             planes = _hue(torch.from_numpy(planes), torch.tensor(amount)).numpy()
             continue
-        grey = None
+        amount = max(amount, 1e-6)
+        scale, grey_share = scale * amount, (1 - amount) / amount
         if name == "contrast":
             rows = np.einsum("nchw->nch", planes)  # short sums, which float32 can hold
-            means = (rows.sum(axis=2) * weights).sum(axis=1) * ((1 - amount) / planes[0, 0].size)
-            grey = means[:, None, None, None]
+            means = np.einsum("nch,c->n", rows, weights * (grey_share / planes[0, 0].size))
+            planes += means[:, None, None, None]
         elif name == "saturation":
-            grey = np.einsum("nchw,c->nhw", planes, weights * (1 - amount))[:, None]
-        planes *= amount
-        if grey is not None:
-            planes += grey
+            planes += np.einsum("nchw,c->nhw", planes, weights * grey_share)[:, None]
         if amount > 1:  # a blend stays between its ends
-            planes.clip(0, 255, out=planes)
+            planes.clip(0, 255 / scale, out=planes)
+    planes *= scale
     planes += 0.5
     return planes.astype(np.uint8)
 

@@ -59,21 +59,25 @@ def _cut(
 def _cutting(corners: Sequence[np.ndarray], before: tuple[int, int, int], height: int, width: int) -> Kernel:
     """`_cut` in NumPy. Rows are gathered past their ends, and the columns outside are then written over."""
     channels, rows, columns = before
-    pixel = np.dtype((np.void, channels))
-    tops, lefts = corners[0], np.clip(corners[1], 1 - width, columns - 1)
+    length = corners[0].shape[1]
+    tops, lefts = corners[0].reshape(-1, 1), np.clip(corners[1], 1 - width, columns - 1).reshape(-1, 1)
+    # All places are worked out here, since each small call in the kernel would hand the GIL over.
+    numbers = np.arange(len(tops) + 1)
+    starts = (np.clip(tops + np.arange(height), 0, rows - 1) + numbers[:-1, None] * rows) * columns + lefts
+    owners, outside = ((np.arange(width) < -lefts) | (np.arange(width) >= columns - lefts)).nonzero()
+    edges = np.clip(outside, -lefts[owners, 0], columns - 1 - lefts[owners, 0])
+    firsts = owners.searchsorted(numbers).tolist()
 
     def kernel(frames: np.ndarray, window: int, positions: slice) -> np.ndarray:
-        count, top, left = len(frames), tops[window, positions, None], lefts[window, positions, None]
+        count, first = len(frames), window * length + positions.start
         memory = np.empty((count * rows + 2, columns, channels), np.uint8)  # with a spare row at each end
         memory[1:-1].reshape(count, rows, columns, channels)[...] = frames.transpose(0, 2, 3, 1)
         runs = np.ndarray(len(memory) * columns - width + 1, f"V{width * channels}", memory, 0, channels)
-        source_rows = np.minimum(np.maximum(top + np.arange(height), 0), rows - 1)
-        cut = runs[(source_rows + np.arange(1, count * rows + 1, rows)[:, None]) * columns + left]
-        wanted = left + np.arange(width)
-        nearest = np.minimum(np.maximum(wanted, 0), columns - 1)
-        frame, outside = (wanted != nearest).nonzero()
-        pixels = cut.view(pixel).reshape(count, height, width)
-        pixels[frame, :, outside] = pixels[frame, :, (nearest - left)[frame, outside]]
+        cut = runs[starts[first : first + count] - (first * rows - 1) * columns]
+        pixels = cut.view(f"V{channels}").reshape(count, height, width)
+        own = slice(firsts[first], firsts[first + count])
+        frame = owners[own] - first
+        pixels[frame, :, outside[own]] = pixels[frame, :, edges[own]]
         return cut.view(np.uint8).reshape(count, height, width, channels).transpose(0, 3, 1, 2)
 
     return kernel
@@ -156,8 +160,11 @@ def _resized(frames: torch.Tensor, size: tuple[int, int], mode: str, antialias: 
         return frames
     # Bicubic in uint8 would clip its overshoot between the two axes, which moves pixels by many levels.
     as_bytes = _TORCH_RESIZES_BYTES and frames.dtype == torch.uint8 and frames.is_cpu and mode != "bicubic"
-    channels = 3 if as_bytes and frames.shape[-3] == 3 else 1
-    images = frames.reshape(-1, channels, *frames.shape[-2:])
+    if as_bytes and frames.shape[-3] == 3 and frames.stride(-3) == 1:
+        # The quick kernel wants channels last, which it tells by all strides, even a lone frame's.
+        images = frames.movedim(-3, -1).reshape(-1).view(-1, *frames.shape[-2:], 3).movedim(3, 1)
+    else:
+        images = frames.reshape(-1, 1, *frames.shape[-2:])
     as_they_are = as_bytes or frames.is_floating_point()
     resized = torch.nn.functional.interpolate(
         images if as_they_are else images.float(), size, mode=mode, antialias=antialias and mode != "nearest"
@@ -294,9 +301,7 @@ class FixedSteps:
         """Write the frames (N, H, W, C) into `out`, just as the whole transform would resize them."""
         count = frames_at_once(max(frames[:1].size, out[:1].size))
         for begin in range(0, len(frames), count):
-            given = frames[begin : begin + count]
-            # torch wants writable memory, and tells that channels come last by the strides of every axis.
-            piece = np.require(given, requirements="CW").ravel().reshape(given.shape).transpose(0, 3, 1, 2)
+            piece = np.require(frames[begin : begin + count], requirements="CW").transpose(0, 3, 1, 2)
             for step in self.steps:
                 piece = step.on_bytes(piece)
             out[begin : begin + count] = piece.transpose(0, 2, 3, 1)

@@ -16,7 +16,7 @@ Allocate = Callable[[tuple[int, ...], Any], np.ndarray]
 # Gets uint8 frames (N, C, H, W), their window and their positions in it, and gives new uint8 frames.
 Kernel = Callable[[np.ndarray, int, slice], np.ndarray]
 
-_CPU_VALUES = 1 << 19  # in one piece
+_CPU_VALUES = 1 << 20  # in one piece
 _DEVICE_VALUES = 1 << 22
 
 
