@@ -13,7 +13,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from playshards.pipeline.transforms.base import Transforms, action_keys, runs_on_batches, transform_for
+from playshards.pipeline.transforms.base import (
+    Transforms,
+    WindowContext,
+    action_keys,
+    needs_state,
+    on_window,
+    runs_on_batches,
+    transform_for,
+)
 from playshards.pipeline.windows.outputs import STATE_INFO, Outputs, check_action_fields
 from playshards.shard_tools import ranges
 from playshards.shard_tools.format.field_roles import has_channels_first
@@ -310,14 +318,23 @@ def process_actions(
         parts = [_vectors(name, episode, observation_space) for name in names]
         stored = torch.cat(parts, dim=1) if torch.is_tensor(stored) else np.concatenate(parts, axis=1)
     actions = _frames(stored, False, seq_idx, window_size).float()
+    held = [name for name in observation_space.get("state_obs") or () if name in episode]
+    state = [_vectors(name, episode, observation_space) for name in held]
+    joined = (torch.cat if torch.is_tensor(state[0]) else np.concatenate)(state, 1) if state else None
     for key in action_keys(transforms, names):
-        if key != "actions" or runs_on_batches(transforms[key]):
-            actions = transforms[key](actions)
-        elif not (seq_idx or window_size):
-            result = transforms[key]((stored, episode.get("robot_obs")))
-            actions = (
-                result if torch.is_tensor(result) else _frames(np.asarray(result), False, 0, 0)
-            ).float()
+        transform, paired = transforms[key], key == "actions" and not runs_on_batches(transforms[key])
+        if paired and (seq_idx or window_size):
+            continue
+        given = (stored, episode.get("robot_obs", joined)) if paired else actions
+        if needs_state(transform) and joined is not None:
+            result = on_window(transform, given, WindowContext.fresh(len(actions), joined[seq_idx:][:1]))
+        else:
+            result = transform(given)
+        actions = (
+            _frames(result if torch.is_tensor(result) else np.asarray(result), False, 0, 0).float()
+            if paired
+            else result
+        )
     return {"actions": actions}
 
 

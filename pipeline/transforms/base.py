@@ -19,7 +19,7 @@ Loaded = Mapping[str, Sequence[str]]  # the fields of each group
 GROUPS = ("rgb_obs", "depth_obs", "state_obs", "actions", "extra")
 
 
-def constant(values: Numbers, like: torch.Tensor) -> torch.Tensor:
+def constant(values: Numbers | np.ndarray, like: torch.Tensor) -> torch.Tensor:
     """A transform's numbers as float32 on a tensor's device.
 
     Even one number goes there: CUDA divides by a number on the host by multiplying with its reciprocal,
@@ -52,16 +52,16 @@ class WindowContext:
 
     keys: np.ndarray  # (windows,)
     frames: np.ndarray  # (windows, positions): which frame each position holds
-    state: np.ndarray | None = None  # (windows, columns): as stored at each start, if a step needs it
+    state: Any = None  # (windows, columns): as stored at each start, if a step needs it
 
     @classmethod
-    def fresh(cls, frames: int, state: np.ndarray | None = None) -> "WindowContext":
+    def fresh(cls, frames: int, state: Any = None) -> "WindowContext":
         return cls(torch.randint(1 << 62, (1,)).numpy().astype(np.uint64), np.arange(frames)[None], state)
 
     def branch(self, number: int) -> "WindowContext":
         return WindowContext(draws.mix(self.keys, number), self.frames, self.state)
 
-    def part(self, windows: slice, positions: slice) -> "WindowContext":
+    def part(self, windows: slice, positions: slice | np.ndarray) -> "WindowContext":
         state = None if self.state is None else self.state[windows]
         return WindowContext(self.keys[windows], self.frames[windows, positions], state)
 
@@ -92,9 +92,11 @@ class Transform:
         """Transform (windows, positions, ...) without changing it in place."""
         raise NotImplementedError
 
-    def __call__(self, window: torch.Tensor) -> torch.Tensor:
-        window = as_frames(window)
-        return self.on_batch(window[None], WindowContext.fresh(len(window)))[0]
+    def __call__(self, window: Any) -> torch.Tensor:
+        frames, state = as_frames(window), None
+        if needs_state(self) and isinstance(window, tuple) and window[1] is not None:
+            state = torch.atleast_2d(torch.asarray(window[1], copy=True))[:1]
+        return on_window(self, frames if state is None else window, WindowContext.fresh(len(frames), state))
 
 
 class ImageTransform(Transform):
@@ -149,19 +151,25 @@ class Compose(Transform):
         return batch
 
     def __call__(self, window: Any) -> Any:
+        if needs_state(self):
+            return super().__call__(window)
         for step in self.transforms:
             window = step(window)
         return window
 
-    def inverse(self, values: Any) -> Any:
-        """Undo the normalisers, last one first. Our random steps, such as noise, are passed over.
+    def inverse(self, values: Any, state: Any = None) -> Any:
+        """Undo the steps, last one first. Our random steps, such as noise, are passed over.
+
+        Args:
+            values: A tensor or an array, such as a policy's actions.
+            state: The robot's state, not normalised, if a step is `RelativeToState`.
 
         Raises:
             TypeError: Some other step has no `inverse`.
         """
         for step in reversed(self.transforms):
             if hasattr(step, "inverse"):
-                values = step.inverse(values)
+                values = step.inverse(values, state) if needs_state(step) else step.inverse(values)
             elif isinstance(step, FixedTransform) or not isinstance(step, Transform):
                 raise TypeError(f"{step!r} has no inverse")
         return values

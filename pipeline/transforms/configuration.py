@@ -1,18 +1,29 @@
-"""Transforms from CALVIN-style lists of `{_target_: ..., arguments}`. Nothing is ever imported by name."""
+"""Transforms from and to files, as CALVIN-style `{_target_: ..., arguments}`. Nothing is imported by name."""
 
+import json
+import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import yaml
 
 from playshards.pipeline.transforms import actions, color, geometry, normalizers, values
-from playshards.pipeline.transforms.base import GROUPS, Compose
+from playshards.pipeline.transforms.base import (
+    GROUPS,
+    Compose,
+    Transforms,
+    action_keys,
+    steps_of,
+    transform_for,
+)
+from playshards.pipeline.transforms.fitting import warn_if_changed_before
 from playshards.pipeline.transforms.normalizers import Normalizer
 from playshards.shard_tools import limits
 from playshards.shard_tools.errors import ShardError, listed
-from playshards.shard_tools.format.calvin_names import STATISTICS_FILE
+from playshards.shard_tools.format.conventions import STATISTICS_FILE
 from playshards.shard_tools.format.split import Split
 from playshards.shard_tools.storage.locations import Location
 
@@ -28,13 +39,15 @@ _KNOWN: dict[str, Callable[..., Any]] = {
         values.AddGaussianNoise,
         values.AddDepthNoise,
         actions.RelativeActions,
+        actions.RelativeToState,
         geometry.RandomShiftsAug,
         geometry.RandomCrop,
         geometry.Resize,
         geometry.Letterbox,
     )
 }
-_NUMBERS = ("mean", "std", "min", "max", "q01", "q99", "shape", "rate", "max_pos", "max_orn")
+_NUMBERS = ("mean", "std", "min", "max", "q01", "q99", "shape", "rate", "max_pos", "max_orn", "epsilon")
+_OPENPI_EPSILON = 1e-6
 
 
 def build_transforms(
@@ -76,15 +89,125 @@ def build_transforms(
             step = _instance(entry, origin, ShardError)
             place = next((n for n, other in enumerate(steps) if type(other) is type(step)), len(steps))
             normalised = isinstance(step, Normalizer) and any(isinstance(s, Normalizer) for s in steps)
-            if place < len(steps) or not normalised:
+            measures = place < len(steps) and getattr(steps[place], "fit", "") == "windows"
+            if not measures and (place < len(steps) or not normalised):
                 steps[place : place + 1] = [step]
-        built[field] = Compose(_with_statistics(step, field, split) if split else step for step in steps)
+        built[field] = Compose(
+            _with_statistics(step, steps[:number], field, split) if split else step
+            for number, step in enumerate(steps)
+        )
     return built
 
 
-def _with_statistics(step: Any, key: str, split: Split) -> Any:
-    if not (isinstance(step, Normalizer) and step.lacks_statistics):
+def save_transforms(transforms: Transforms, path: str | os.PathLike[str]) -> None:
+    """Write transforms and their statistics as JSON, for `load_transforms`.
+
+    Args:
+        transforms: A dataset's `transforms`, in which the normalisers are fitted.
+        path: The file to write.
+
+    Raises:
+        TypeError: A step is not one of ours.
+        ValueError: A normaliser has not been fitted yet.
+
+    Example:
+        >>> save_transforms(dataset.transforms, "transforms.json")
+    """
+
+    def entry(step: Any, key: str) -> Any:
+        if isinstance(getattr(step, "transforms", None), list):
+            return [entry(inner, key) for inner in step.transforms]
+        if _KNOWN.get(type(step).__name__) is not type(step):
+            raise TypeError(f"{step!r} under {key!r} is not one of our transforms, so it cannot be saved")
+        # A group's normaliser is fitted under the name of each of its fields.
+        if isinstance(step, Normalizer) and key not in ("state_obs", "extra"):
+            step.centre_and_scale()
+        given = {field.name: getattr(step, field.name) for field in fields(step) if field.init}
+        return {
+            "_target_": type(step).__name__,
+            **{name: np.asarray(v).tolist() for name, v in given.items()},
+        }
+
+    entries = {key: entry(transform, key) for key, transform in transforms.items() if transform is not None}
+    Path(path).write_text(json.dumps(entries, indent=1), "utf-8")
+
+
+def load_transforms(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The transforms that `save_transforms` wrote. They need no dataset.
+
+    Args:
+        path: The JSON file.
+
+    Raises:
+        ValueError: The file holds something else.
+
+    Example:
+        >>> targets = load_transforms("transforms.json")["actions"].inverse(predicted, state)
+    """
+
+    def built(entry: Any) -> Any:
+        return Compose(map(built, entry)) if isinstance(entry, list) else _instance(entry, str(path))
+
+    try:
+        return {key: built(entry) for key, entry in json.loads(Path(path).read_bytes()).items()}
+    except (json.JSONDecodeError, AttributeError) as error:
+        raise ValueError(f"{path} is not a mapping in JSON: {error}") from None
+
+
+def save_norm_stats(dataset: Any, path: str | os.PathLike[str]) -> None:
+    """Write the statistics of a dataset's state and actions as openpi's `norm_stats.json`.
+
+    Given the file, openpi normalises as the dataset does. Unless a normaliser has openpi's `epsilon`, its
+    `std` or `q99` is moved by the difference, and a column that never changes gets a scale of 1.
+
+    Args:
+        dataset: A `WindowDataset` with one `NormalizeVector` or `NormalizeQuantiles` for each state field
+            and for the actions.
+        path: The file to write. Its folders are made.
+
+    Raises:
+        ValueError: The dataset lacks such a normaliser, or changes the state's columns with `proprio_state`.
+
+    Example:
+        >>> save_norm_stats(dataset, "assets/pi0_aloha/my_data/norm_stats.json")
+    """
+    transforms, space = dataset.transforms, dataset.observation_space
+    if dataset.proprio_state:
+        raise ValueError("openpi's statistics describe the whole state: leave out proprio_state")
+    states = [_for_openpi(transform_for(transforms, name, "state_obs"), name) for name in space["state_obs"]]
+    joined = Compose(transforms[key] for key in action_keys(transforms, space["actions"]))
+    found = {
+        "state": {
+            key: np.hstack([s[key] for s in states]) for key in states[0] if all(key in s for s in states)
+        },
+        "actions": _for_openpi(joined, "actions"),
+    }
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(json.dumps({"norm_stats": found}, indent=2, default=np.ndarray.tolist), "utf-8")
+
+
+def _for_openpi(transform: Any, name: str) -> dict[str, np.ndarray]:
+    found = [step for step in steps_of(transform) if isinstance(step, Normalizer)]
+    step = found[0] if len(found) == 1 else None
+    if isinstance(step, normalizers.NormalizeVector | normalizers.NormalizeQuantiles):
+        centre, scale = step.centre_and_scale()
+        scale, measured = np.where(scale, scale, 1), step.measured or {}
+        own = {"mean": centre, "std": scale - _OPENPI_EPSILON}
+        if isinstance(step, normalizers.NormalizeQuantiles):
+            own = {"q01": centre - scale, "q99": centre + scale - _OPENPI_EPSILON}
+        own = {key: getattr(step, key) for key in own} if step.epsilon == _OPENPI_EPSILON else own
+        if np.ndim((measured | own).get("mean", 0)):
+            return {key: np.asarray(values) for key, values in (measured | own).items()}
+    raise ValueError(
+        f"openpi needs {name} to have one NormalizeVector or NormalizeQuantiles, fitted to the dataset"
+    )
+
+
+def _with_statistics(step: Any, earlier: Sequence[Any], key: str, split: Split) -> Any:
+    if not (isinstance(step, Normalizer) and step.lacks_statistics and step.fit == "split"):
         return step
+    if key not in GROUPS and key in split.statistics:  # the dataset warns of the others
+        warn_if_changed_before(step, earlier)
     step = step.fitted(split.statistics, key) if key in split.statistics else replace(step)
     if key in GROUPS:
         step.candidates = split.statistics
@@ -133,6 +256,6 @@ def _instance(entry: Any, where: str, fault: type[Exception] = ValueError) -> An
 
 
 def _argument(name: str, value: Any) -> Any:
-    if name in _NUMBERS:
+    if name in _NUMBERS and value is not None:
         return np.array(value, dtype=float).tolist()  # PyYAML leaves numbers such as 1e-3 as text
     return list(value) if isinstance(value, Sequence) and not isinstance(value, str) else value

@@ -2,21 +2,30 @@
 
 import copy
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from playshards.pipeline.transforms.actions import RelativeActions
+import numpy as np
+
+from playshards.pipeline.transforms.actions import RelativeToState
 from playshards.pipeline.transforms.base import (
     GROUPS,
+    Compose,
+    FixedTransform,
     Loaded,
+    Transform,
     Transforms,
     action_keys,
     extra_key,
+    runs_on_batches,
     spoken_for,
     steps_of,
 )
-from playshards.pipeline.transforms.normalizers import Normalizer, NormalizeVector
+from playshards.pipeline.transforms.normalizers import NormalizeMinMax, Normalizer, NormalizeVector
+from playshards.pipeline.transforms.window_statistics import WindowSample
+from playshards.pipeline.windows.spec import WindowSpec
 from playshards.shard_tools.errors import listed
+from playshards.shard_tools.format.field_roles import obs_space_of
 from playshards.shard_tools.format.split import Split
 
 # The configurations of CALVIN and its descendants list all of these, whatever is stored or loaded.
@@ -25,15 +34,17 @@ _CALVIN_FIELDS = {
     "robot_obs",
     "scene_obs",
 }
+_MOST_COLUMNS = 1024
 
 
 def bound_transforms(transforms: Transforms, loaded: Loaded, split: Split) -> Transforms:
-    """Check `transforms` against the fields loaded in each group, and give statistics to bare normalisers.
+    """Check `transforms` against the fields loaded in each group, and fill in what the split knows.
 
-    The result is `transforms` itself unless a normaliser needed them.
+    That is the stored statistics for bare normalisers, and the numbers of named joints. The result is
+    `transforms` itself unless a step needed them.
     """
     _warn_of_unknown_keys(transforms, loaded, split)
-    fitted = {}
+    bound = {}
     for group, key, fields in _uses(transforms, loaded):
         transform = transforms.get(key)
         if transform is not None and not callable(transform):
@@ -42,13 +53,119 @@ def bound_transforms(transforms: Transforms, loaded: Loaded, split: Split) -> Tr
                 "Join steps with Compose, and give configurations to build_transforms"
             )
         like_calvin = key in fields and group not in ("actions", "extra")
-        if wanting := [step for step in steps_of(transform) if _wants_statistics(step, like_calvin)]:
-            own_key = key if group == "actions" else fields[0]
-            _check_can_be_fitted(group, own_key, transforms, loaded)
-            fitted[own_key] = _with_steps(
-                transform, {id(step): _fitted(step, fields, split) for step in wanting}
+        steps, changed = _earlier_steps(transforms, group, key), False
+        first = len(steps)
+        for given in steps_of(transform):
+            step = given
+            if isinstance(step, RelativeToState):
+                step = _resolved(step, steps, group, loaded, split)
+            elif _wants_statistics(step, like_calvin):
+                _check_key(group, fields[0], loaded)
+                warn_if_changed_before(step, steps)
+                step = _fitted(step, fields, split)
+            changed |= step is not given
+            steps.append(step)
+        if changed:
+            bound[key if group == "actions" else fields[0]] = _with_steps(transform, iter(steps[first:]))
+    return {**transforms, **bound} if bound else transforms
+
+
+def fitted_to_windows(
+    transforms: Transforms, spec: WindowSpec, split: Split, weights: np.ndarray | None
+) -> Transforms:
+    """Give statistics to the normalisers with `fit="windows"`. Without any, the result is `transforms`."""
+    if not any(map(_fits_windows, steps_of(Compose(filter(callable, transforms.values()))))):
+        return transforms
+    fitted, outputs, sample = dict(transforms), spec.outputs, WindowSample(spec, split, weights)
+    loaded, state = outputs.names, _state_fields(outputs.names, split)
+    for group, key, fields in _uses(transforms, loaded):
+        if not any(map(_fits_windows, steps_of(transforms.get(key)))):
+            continue
+        _check_key(group, fields[0], loaded)
+        if spec.validation:
+            _warn_of_validation(f'fit="windows" for {listed(fields)}')
+        own = {"state_obs": outputs.state, "actions": outputs.actions, "extra": outputs.extra}.get(group)
+        if own is None:
+            raise ValueError(f'fit="windows" needs a vector, unlike the camera {fields[0]!r}')
+        layout = outputs.layouts[next(output.layout for output in own if output.field == fields[0])]
+        paired = group == "actions" and not runs_on_batches(transforms.get("actions") or Compose([]))
+        pose = (["robot_obs"] if "robot_obs" in split.fields else state) if paired else None
+        steps = _earlier_steps(fitted, group, key)
+        first = len(steps)
+        for step in steps_of(transforms[key]):
+            if _fits_windows(step):
+                # A callable gets each frame once, in time order, which must then be the chunk's order.
+                rising = not layout.goals and (np.diff(np.array([-1, *layout.entries])) > 0).all()
+                plain = rising or runs_on_batches(transforms[key])
+                if step.per_step and not (plain and len(layout.shape) == 1):
+                    raise ValueError(
+                        f"per_step needs one list of offsets for {listed(fields)}, not a grid. "
+                        "Beside a callable of your own, they must rise and not be negative"
+                    )
+                found = sample.measure(
+                    fields, layout, Compose(steps), state=state, paired_with=pose if steps else None,
+                    per_step=step.per_step, extremes=isinstance(step, NormalizeMinMax),
+                )  # fmt: skip
+                step = step.having({name: values.tolist() for name, values in found.items()})
+            steps.append(step)
+        own_key = key if group == "actions" else fields[0]
+        fitted[own_key] = _with_steps(transforms[key], iter(steps[first:]))
+        if len(loaded[group]) == 1:  # the group's key then means just this field
+            fitted[key] = fitted[own_key]
+    return fitted
+
+
+def fitted_like(transforms: Transforms, training: Transforms) -> Transforms:
+    """Validation's transforms, with the normalisers of training in place of those with `fit="windows"`."""
+
+    def like(given: Any, trained: Any) -> Any:
+        normalizers = (step for step in steps_of(trained) if isinstance(step, Normalizer))
+        pairs = ((s, next(normalizers, s) if isinstance(s, Normalizer) else s) for s in steps_of(given))
+        return _with_steps(given, (other if _fits_windows(own) else own for own, other in pairs))
+
+    return {key: like(given, training.get(key)) for key, given in transforms.items()}
+
+
+def warn_if_changed_before(normalizer: Normalizer, earlier: Sequence[Any]) -> None:
+    """For one that takes the stored statistics. Noise leaves those about right."""
+    for step in earlier:
+        if isinstance(step, FixedTransform | RelativeToState) or not isinstance(step, Transform):
+            warnings.warn(
+                f"{type(normalizer).__name__} takes the statistics of the stored values, but comes after "
+                f'{step!r}, which changes them: give it fit="windows", or arguments',
+                stacklevel=4,
             )
-    return {**transforms, **fitted} if fitted else transforms
+            return
+
+
+def _earlier_steps(transforms: Transforms, group: str, key: str) -> list[Any]:
+    """The transform under the action field's own name follows the one under "actions"."""
+    follows = group == "actions" and key != "actions" and transforms.get("actions") is not None
+    return list(steps_of(transforms["actions"])) if follows else []
+
+
+def _state_fields(loaded: Loaded, split: Split) -> Sequence[str]:
+    return loaded["state_obs"] or obs_space_of(split.manifest, warn=False)["state_obs"]
+
+
+def _resolved(step: RelativeToState, earlier: Sequence[Any], group: str, loaded: Loaded, split: Split) -> Any:
+    if group != "actions" or any(isinstance(other, Normalizer) for other in earlier):
+        raise ValueError('RelativeToState belongs under "actions", before any normaliser')
+    if not (state := _state_fields(loaded, split)):
+        raise ValueError('RelativeToState needs a state: list its fields under obs_space["state_obs"]')
+
+    def names(fields: Sequence[str]) -> Iterator[str | None]:
+        for name in fields:
+            known, width = (
+                split.metadata.get("names", {}).get(name, ()),
+                int(np.prod(split.field(name).shape)),
+            )
+            yield from known if len(known) == width else [None] * width
+
+    # A callable of the user's may have added or moved columns.
+    columns = names(loaded["actions"]) if runs_on_batches(Compose(earlier)) else [None] * _MOST_COLUMNS
+    resolved = step.resolved(list(columns), list(names(state)))
+    return step if resolved == step else resolved
 
 
 def _uses(transforms: Transforms, loaded: Loaded) -> Iterator[tuple[str, str, Sequence[str]]]:
@@ -73,38 +190,39 @@ def _warn_of_unknown_keys(transforms: Transforms, loaded: Loaded, split: Split) 
         )
 
 
-def _with_steps(transform: Any, steps: Mapping[int, Normalizer]) -> Any:
+def _with_steps(transform: Any, steps: Iterator[Any]) -> Any:
+    """A copy in which these stand in place of `steps_of(transform)`."""
     if not isinstance(getattr(transform, "transforms", None), list):
-        return steps.get(id(transform), transform)
+        return next(steps)
     changed = copy.copy(transform)
     changed.transforms = [_with_steps(step, steps) for step in transform.transforms]
     return changed
 
 
+def _fits_windows(step: Any) -> bool:
+    return isinstance(step, Normalizer) and step.fit == "windows"
+
+
 def _wants_statistics(step: Any, like_calvin: bool) -> bool:
     if not isinstance(step, Normalizer) or (like_calvin and isinstance(step, NormalizeVector)):
         return False
-    return step.lacks_statistics or step.candidates is not None
+    return step.fit == "split" and (step.lacks_statistics or step.candidates is not None)
 
 
-def _check_can_be_fitted(group: str, key: str, transforms: Transforms, loaded: Loaded) -> None:
-    if group == "actions" and any(
-        isinstance(step, RelativeActions) for step in steps_of(transforms.get(group))
-    ):
-        warnings.warn(
-            "the normaliser after RelativeActions takes the statistics of the stored actions, which do not "
-            "describe the relative ones: give it arguments",
-            stacklevel=4,
-        )
-    if group == "extra" and spoken_for(key, loaded):
-        raise ValueError(f'{key!r} also names something else: give the normaliser under "extra" arguments')
+def _check_key(group: str, name: str, loaded: Loaded) -> None:
+    if group == "extra" and spoken_for(name, loaded):
+        raise ValueError(f'{name!r} also names something else: give the normaliser under "extra" arguments')
+
+
+def _warn_of_validation(what: str) -> None:
+    warnings.warn(
+        f"{what} takes the statistics of the validation split. "
+        "To normalise as in training, pass the training dataset's `transforms`",
+        stacklevel=5,
+    )
 
 
 def _fitted(step: Normalizer, fields: Sequence[str], split: Split) -> Normalizer:
     if step.candidates is None and split.manifest.split == "validation":
-        warnings.warn(
-            f"{step} for {listed(fields)} takes the statistics of the validation split. "
-            "To normalise as in training, pass the training dataset's `transforms`",
-            stacklevel=5,
-        )
+        _warn_of_validation(f"{step} for {listed(fields)}")
     return step.fitted(split.statistics if step.candidates is None else step.candidates, *fields)

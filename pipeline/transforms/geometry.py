@@ -301,7 +301,7 @@ class FixedSteps:
         """Write the frames (N, H, W, C) into `out`, just as the whole transform would resize them."""
         count = frames_at_once(max(frames[:1].size, out[:1].size))
         for begin in range(0, len(frames), count):
-            piece = np.require(frames[begin : begin + count], requirements="CW").transpose(0, 3, 1, 2)
+            piece = np.require(frames[begin : begin + count], requirements=["C", "W"]).transpose(0, 3, 1, 2)
             for step in self.steps:
                 piece = step.on_bytes(piece)
             out[begin : begin + count] = piece.transpose(0, 2, 3, 1)
