@@ -1,7 +1,7 @@
 """The one table of what names mean, for every format. docs/sources.md describes it for users."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 # A dataset records the edition that it was written under, so that its default inputs never change.
 EDITION = 2
@@ -26,7 +26,7 @@ NOT_COLOUR = re.compile(r"point|xyz|normal|flow|seg|mask|feature|embed", re.IGNO
 # Cameras whose recorder hands RGB arrays to OpenCV, which takes them for BGR: each pattern of camera names
 # with a pattern that some array beside them must fit.
 OPENCV_CAMERAS = (
-    (r"observations/images/.*", r"action|observations/qpos"),  # ALOHA
+    (r"observations/images/.*", r".*"),  # ALOHA
     (r".*", r"compress_len"),  # Mobile ALOHA
     (r".*", r"joint_action/.*"),  # RoboTwin
 )
@@ -104,7 +104,8 @@ def split_in(path: str) -> str:
     return next((stem for stem in stems if stem in SPLIT_NAMES), "")
 
 
-def is_from_opencv(camera: str, beside: Iterable[str]) -> bool:
+def is_from_opencv(camera: str, beside: Collection[str]) -> bool:
     """Whether a camera's JPEG or PNG files have red and blue swapped, going by the layout around them."""
     signs = [sign for pattern, sign in OPENCV_CAMERAS if re.fullmatch(pattern, camera)]
-    return any(re.fullmatch(sign, name) for name in beside for sign in signs)
+    is_minari = "terminations" in beside and "truncations" in beside  # whose pictures are Pillow's
+    return not is_minari and any(re.fullmatch(sign, name) for name in beside for sign in signs)

@@ -110,8 +110,9 @@ def split_of(
     whose fields are not the usual ones, join them. The `resized` cameras may differ in height and width.
     """
     found = list(episodes) if in_order else sorted(episodes, key=lambda episode: natural_key(episode.where))
-    bad = [*bad_episodes, *(f"{episode.where} has no steps" for episode in found if episode.length < 1)]
-    if not (found := [episode for episode in found if episode.length > 0]):
+    faults = [_fault(episode) for episode in found]
+    bad = [*bad_episodes, *filter(None, faults)]
+    if not (found := [episode for episode, fault in zip(found, faults) if not fault]):
         raise ShardError("\n".join([f"{where} has no episode that can be read", *bad[:20]]))
     present = {f.name for episode in found for f in episode.fields}
     check_wanted(wanted, present, where)
@@ -206,6 +207,12 @@ class Survey:
         gaps = [f"not carried over, being neither numbers per step nor small values: {lost}"]
         unread = sorted({*split.other_fields, *self.arrays} - set(source.wanted or self.arrays))
         return replace(split, other_fields=unread, gaps=gaps * bool(self.lost_arrays))
+
+
+def _fault(episode: SourceEpisode) -> str:
+    if re.search(r"[\ud800-\udfff]", "".join(episode.sentence)):
+        return f"{episode.where} has a sentence that is not Unicode text"
+    return f"{episode.where} has no steps" if episode.length < 1 else ""
 
 
 def _common_sizes(cameras: set[Field]) -> dict[Field, Field]:

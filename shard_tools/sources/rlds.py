@@ -96,10 +96,7 @@ def _parsed(browser: Browser, name: str, parse: Callable[[Any], T]) -> T:
     where = browser.tree.where(name)
     content = bytes(browser.tree.read(needed_file(browser, name), limits.MANIFEST_BYTES))
     with reading(where):
-        try:
-            return parse(json.loads(content))
-        except (TypeError, AttributeError, IndexError):
-            raise ValueError("an entry is not of the type that TensorFlow Datasets writes") from None
+        return parse(json.loads(content))
 
 
 def _files_by_split(info: dict[str, Any]) -> dict[str, dict[str, int]]:

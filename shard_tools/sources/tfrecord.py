@@ -162,6 +162,12 @@ class Feature:
         """How many values a record has, and a function that reads one of them."""
         if self.kind == "numbers":
             flat = example.numbers(self.path).astype(self.dtype)
+            if flat.size % (size := abs(math.prod(self.shape))) or (
+                not self.in_steps and flat.size < size and -1 not in self.shape
+            ):
+                raise ValueError(
+                    f"{self.name} has {flat.size:,} numbers, which do not fit the shape {self.shape}"
+                )
             array = flat.reshape(-1, *self.shape) if self.in_steps else flat.reshape(1, *self.shape)
             return len(array), lambda row: array[row, ...]
         spans = list(example.strings(self.path))
@@ -202,7 +208,10 @@ def _leaves(node: dict[str, Any], path: str, lengths: tuple[int, ...]) -> Iterat
     """`lengths` are those of the sequences around a node, other than the steps."""
     if "featuresDict" in node:
         for name, child in node["featuresDict"].get("features", {}).items():
-            yield from _leaves(child, f"{path}/{name}" if path else name, lengths)
+            try:
+                yield from _leaves(child, inner_path := f"{path}/{name}".lstrip("/"), lengths)
+            except (TypeError, AttributeError, KeyError):
+                raise ValueError(f"{inner_path} is not declared as TensorFlow Datasets would") from None
     elif "sequence" in node:
         inner = (
             lengths if f"{path}/" == STEPS else (*lengths, _size(node["sequence"].get("length", -1), path))

@@ -30,6 +30,8 @@ def reading(where: str) -> Iterator[None]:
         cause = getattr(error, "strerror", None) or str(error) or "it is truncated or damaged"
         if isinstance(error, KeyError) and error.args:  # h5py's hold a sentence
             cause = error.args[0] if " " in str(error.args[0]) else f"it lacks the entry {error}"
+        elif isinstance(error, TypeError | AttributeError | IndexError):
+            cause = f"an entry is not of the expected type ({error})"
         raise ShardError(f"{where} cannot be read: {cause}") from None
 
 

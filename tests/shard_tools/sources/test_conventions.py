@@ -130,7 +130,11 @@ def test_numbered_cameras_and_robots_are_no_episodes(tmp_path, suffix, names):
 )
 def test_the_layout_decides_the_channel_order_and_a_flag_overrides_it(tmp_path, camera, beside, from_opencv):
     files = jpegs(RED[..., ::-1] if from_opencv else RED)
-    source, name = write(tmp_path / "a.h5", {camera: files, beside: STEPS}), camera.removeprefix("episode_0/")
+    flags = [] if from_opencv else ["episode_0/terminations", "episode_0/truncations"]
+    source = write(
+        tmp_path / "a.h5", {camera: files, beside: STEPS, **dict.fromkeys(flags, np.zeros(40, bool))}
+    )
+    name = camera.removeprefix("episode_0/")
     (report,) = convert(source, tmp_path / "usual")
     assert colour(tmp_path / "usual", name) == "R"
     assert f"{name} ({'BGR' if from_opencv else 'RGB'}" in report.chosen[0]

@@ -147,6 +147,12 @@ def test_features_that_the_records_do_not_bear_out_are_named(toy):
     )
     with pytest.raises(ShardError, match=r"episode 0\) has 4 steps, but 8 of action"):
         converted(toy)
+    edit(toy / "features.json", lambda d: step_features(d).update(large=tensor("int64", 11)))
+    with pytest.raises(ShardError, match=r"episode 0\).* large has 12 numbers, which do not fit"):
+        find_splits(toy, ["large"])
+    edit(toy / "features.json", lambda d: step_features(d).update(large=None))
+    with pytest.raises(ShardError, match=r"features\.json .* steps/large is not declared"):
+        converted(toy)
 
 
 def test_other_records_are_called_by_their_name(toy):

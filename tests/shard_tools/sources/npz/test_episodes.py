@@ -362,10 +362,14 @@ def test_a_spoilt_episode_is_not_taken_for_statistics(tmp_path):
     assert [name in fault for name, fault in zip(("middle.npz", "right.npz"), faults)] == [True, True]
 
 
-def test_one_bad_length_or_range_spoils_only_its_episode(tmp_path):
+def test_one_bad_length_sentence_or_range_spoils_only_its_episode(tmp_path):
     (split,) = find_splits(saved(tmp_path / "all.npz", **steps(3, 12), lengths=[7, 99, 9]))
     assert ranges.lengths(split.episodes).tolist() == [7, 9]
     assert "row 1 has 12 steps, but lengths gives it 99" in split.bad_files[0]
+    (split,) = find_splits(
+        saved(tmp_path / "all.npz", **steps(28), lengths=LENGTHS, task=["a", "\ud800", "c"])
+    )
+    assert "episode 1 has a sentence that is not Unicode" in split.bad_files[0]
     source = datasets.write_split(tmp_path / "frames", [(0, 3), (7, 4), (8, 9)], side=2)
     with pytest.raises(ShardError, match=r"range 1 is reversed"):
         convert(source, tmp_path / "out")
