@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from playshards import Split
-from playshards.shard_tools.codecs.choices import stored_fields
+from playshards.shard_tools.codecs.table import stored_fields
 from playshards.shard_tools.fields import fields_of
 from playshards.shard_tools.format.contents import Contents
 from playshards.shard_tools.format.manifest import shard_name

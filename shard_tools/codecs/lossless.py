@@ -1,13 +1,16 @@
 """The lossless codec: arrays of any dtype and shape, under zstd.
 
-A member is the npy header as one zstd frame, then one zstd frame per chunk. benchmarks/codec_choices.py
-measures the settings.
+A member is the npy header as one zstd frame, then one zstd frame per chunk. A chunk that would not shrink, as
+a noisy camera's, is *raw*: a frame of uncompressed blocks (RFC 8878). Its headers follow from its size alone,
+so a reader knows where the pixels lie without parsing. benchmarks/codec_choices.py measures the settings.
 """
 
 import io
+import struct
 import threading
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
+from typing import NamedTuple
 
 import numpy as np
 import zstandard
@@ -25,7 +28,6 @@ from playshards.shard_tools.codecs.interface import (
     chunk_rows,
     frame_scratch,
 )
-from playshards.shard_tools.codecs.raw_chunks import raw_chunk, raw_targets
 from playshards.shard_tools.fields import Field, Value
 
 PROFILES = ("fast", "small")
@@ -37,6 +39,11 @@ _RAW_FROM_RATIO = {"fast": 0.9, "small": 1.0}
 _GROUPS_PER_TRIAL = 3  # a search for matches that has just failed is not repeated at once
 _CHEAP_SURPLUS = 3
 _SCRATCH_BYTES = 2 << 20
+_BLOCK_BYTES = 128 << 10  # zstd's largest
+_FRAME_HEADER = struct.Struct("<LBL")
+_MAGIC, _ONE_SEGMENT_WITH_SIZE = 0xFD2FB528, 0xA0
+_MOST_BLOCKS = 512  # with their headers, as many buffers as one read can fill
+_DISCARDED = [memoryview(bytearray(size)) for size in range(16)]  # never read, so threads may share them
 
 
 def check_profile(profile: str) -> None:
@@ -46,6 +53,47 @@ def check_profile(profile: str) -> None:
 
 def short_chunk_frames(field: Field) -> int:
     return max(1, SHORT_CHUNK_BYTES // max(1, field.frame_bytes))
+
+
+class RawLayout(NamedTuple):
+    """A run of equal chunks, as a header and a span of the decoded bytes for each block."""
+
+    headers: list[bytes]
+    spans: list[slice]
+    stored_bytes: int
+
+
+@lru_cache(256)
+def raw_layout(chunk_bytes: int, chunks: int = 1) -> RawLayout:
+    headers, spans = [], []
+    for origin in range(0, chunks * chunk_bytes, chunk_bytes):
+        for begin in range(0, chunk_bytes, _BLOCK_BYTES):
+            end = min(chunk_bytes, begin + _BLOCK_BYTES)
+            opening = b"" if begin else _FRAME_HEADER.pack(_MAGIC, _ONE_SEGMENT_WITH_SIZE, chunk_bytes)
+            headers.append(opening + ((end - begin) << 3 | (end == chunk_bytes)).to_bytes(3, "little"))
+            spans.append(slice(origin + begin, origin + end))
+    return RawLayout(headers, spans, chunks * chunk_bytes + sum(map(len, headers)))
+
+
+def raw_chunk(content: memoryview) -> bytes:
+    headers, spans, _ = raw_layout(len(content))
+    return b"".join(part for header, span in zip(headers, spans) for part in (header, content[span]))
+
+
+def raw_targets(chunk_bytes: int, chunks: int, size: int, target: memoryview) -> InPlace | None:
+    """How to read a run of raw chunks straight into the target, if `size` stored bytes could be one.
+
+    Its checksum is taken with the headers that we expect, so a match also proves that it was raw.
+    """
+    one = raw_layout(chunk_bytes)
+    if size != chunks * one.stored_bytes or chunks * len(one.spans) > _MOST_BLOCKS:
+        return None
+    headers, spans, _ = raw_layout(chunk_bytes, chunks)
+    buffers = 2 * [target[span] for span in spans]
+    buffers[::2], buffers[1::2] = [_DISCARDED[len(header)] for header in headers], buffers[: len(spans)]
+    checked: list[bytes | memoryview] = [*buffers]
+    checked[::2] = headers
+    return InPlace(buffers, checked)
 
 
 def _compressor(field: Field, profile: str, *, long_matches: bool) -> Callable[[memoryview | bytes], bytes]:

@@ -1,15 +1,26 @@
 """`verify`: check every stored byte, and optionally every frame against the source."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
+from itertools import permutations
 from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
-from playshards.shard_tools.commands.source_check import SourceCheck
+from playshards.shard_tools import ranges
 from playshards.shard_tools.conversion.backends import Workers, workers
+from playshards.shard_tools.conversion.comparison import (
+    Comparison,
+    DatasetFrames,
+    ExpectedFrames,
+    differences,
+)
+from playshards.shard_tools.conversion.plan import Plan, annotated_frames, as_bad_frames
+from playshards.shard_tools.conversion.report import left_out_lines, only_in_source
 from playshards.shard_tools.editing.new_episodes import APPENDED, added_fields
-from playshards.shard_tools.errors import ShardError
+from playshards.shard_tools.errors import ShardError, counted, listed
+from playshards.shard_tools.format.annotations import AnnotationSet
 from playshards.shard_tools.format.split import Split, split_locations
 from playshards.shard_tools.sources.choices import ROLES, remembered
 from playshards.shard_tools.sources.source import SourceSplit
@@ -132,3 +143,154 @@ def _damaged_files(split: Split, folder: Destination, pool: Workers, progress: b
         pool.run(checks), f"verifying {split.manifest.split}", len(files), unit="file", disable=not progress
     )
     return [fault for _, fault in sorted(results) if fault]
+
+
+class SourceCheck:
+    """Is all that an intact split stores equal to its source, and what is not stored? Call `faults` first."""
+
+    def __init__(self, split: Split, source: SourceSplit, workers: Workers, progress: bool) -> None:
+        manifest = self._manifest = split.manifest
+        self._source = source = source.needing(annotated_frames(source)) if manifest.language_only else source
+        self._split, self._workers, self._progress = split, workers, progress
+        self._where = split.store.where("")
+        self._plan = Plan(source, manifest.fields, manifest.profile, manifest.language_only, [])
+        self._comparison = Comparison(split, source.frames, workers, progress)
+        self._uncompared: list[str] = []
+        self._ours = {f.as_given for f in manifest.fields if f.name not in added_fields(manifest)}
+        self._theirs = {field.as_given for field in source.frames.fields}
+        if {field.name for field in self._ours} != {field.name for field in self._theirs}:
+            ours = listed(sorted(map(str, self._ours)))
+            raise ShardError(f"{source.where} has the fields {listed(source.frames.fields)}, not {ours}")
+
+    def faults(self) -> list[str]:
+        if self._ours != self._theirs:
+            ours, theirs = (
+                listed(sorted(map(str, a - b))) for a, b in permutations((self._ours, self._theirs))
+            )
+            return [self._differ(f"their fields: {ours} is {theirs} in the source")]
+        faults: list[str] = []
+        try:
+            faults += self._held_somewhere() if self._manifest.extras.get(APPENDED) else self._held_in_place()
+        except ShardError as error:
+            faults.append(str(error))
+        return faults
+
+    def gaps(self) -> list[str]:
+        manifest, source = self._manifest, self._source
+        gaps = [*only_in_source(source), *left_out_lines(manifest.left_out), *self._uncompared]
+        if manifest.language_only and len(rest := ranges.subtract(source.episodes, self._split.clips.ranges)):
+            count = ranges.lengths(ranges.union(rest)).sum()
+            gaps.append(f"only the source holds the {counted(count, 'frame')} that have no annotation")
+        gaps += [
+            f"only the source holds the original {field.name}: it is stored as {field.describe_codec()}"
+            for field in manifest.fields
+            if field.lossy
+        ]
+        return [f"{manifest.split}: {gap}" for gap in gaps]
+
+    def notes(self) -> list[str]:
+        manifest = self._manifest
+        notes = [
+            f"{name} was added later, so only its checksums were checked" for name in added_fields(manifest)
+        ]
+        notes += [
+            f"only the source holds its own {name}: `annotate` has changed that set"
+            for name, found in self._source.annotations.items()
+            if (entry := manifest.annotations.get(name))
+            and entry.attached
+            and entry.content != found.entry({}, attached=False).content
+        ]
+        return [f"{manifest.split}: {note}" for note in (*self._source.notes, *notes)]
+
+    def _held_in_place(self) -> Iterator[str]:
+        """For a split that is the conversion of this source, under the source's frame ids."""
+        split, source, manifest = self._split, self._source, self._manifest
+        episodes, annotations, _ = self._plan.outcome(manifest.bad_frames)
+        same = {
+            "the episodes": np.array_equal(episodes, split.episodes),
+            "the scene ranges": source.scenes == manifest.scenes,
+            **{name: split.side_file(name) == content for name, content in source.side_files.items()},
+        }
+        for name, found in annotations.items():
+            same[name] = name in manifest.annotations and found.agrees_with(manifest.annotations[name])
+        yield from (self._differ(name) for name in same if not same[name])
+
+        present = ranges.subtract(ranges.union(source.episodes), source.missing)
+        wanted = ranges.intersect(present, annotated_frames(source)) if manifest.language_only else present
+        lacking = ranges.subtract(wanted, split.clips.ranges)
+        if len(lacking := ranges.subtract(lacking, self._comparison.unreadable(lacking))):
+            yield self._lacks(f"{counted(ranges.lengths(lacking).sum(), 'frame')}", lacking, "--overwrite")
+        yield from self._differing_frames(present)
+
+    def _differing_frames(self, present: np.ndarray) -> Iterator[str]:
+        clips, comparison = self._split.clips, self._comparison
+        if len(absent := ranges.subtract(clips.ranges, present)):
+            spans = listed(ranges.described(absent))
+            yield f"{self._source.where} lacks frames that {self._where} holds: {spans}"
+        shards = self._manifest.frame_shards
+        parts = [ranges.intersect(clips.ranges[clips.shards == n], present) for n in range(len(shards))]
+        work = [
+            (self._split.store.where(shard.name), part) for shard, part in zip(shards, parts) if len(part)
+        ]
+        calls = (
+            partial(_differences, comparison.stored(part), comparison.expected(part), w) for w, part in work
+        )
+        label = f"comparing {self._manifest.split}"
+        results = tqdm(self._workers.run(calls), label, len(work), unit="shard", disable=not self._progress)
+        yield from (fault for _, found in sorted(results) for fault in found)
+
+    def _held_somewhere(self) -> Iterator[str]:
+        """For a split that has been appended to, where the source's episodes may have other frame ids."""
+        split, comparison = self._split, self._comparison
+        episodes, annotations, left_out = self._plan.outcome([])
+        rows = comparison.find(episodes)
+        if len(bad := comparison.unreadable(episodes[rows < 0])):
+            episodes, annotations, left_out = self._plan.outcome(as_bad_frames(bad))
+            rows = comparison.find(episodes)
+        self._uncompared += [f"of the source, {line}" for line in left_out_lines(left_out)]
+        if len(lacking := episodes[rows < 0]):
+            yield self._lacks(counted(len(lacking), "episode"), lacking, "--append")
+            return
+        if others := len(split.episodes) - len(episodes):
+            self._uncompared.append(
+                f"{counted(others, 'episode')} of other origin, with only checksums checked"
+            )
+        order = np.argsort(episodes[:, 0])
+        firsts, shifts = episodes[order, 0], (split.episodes[rows, 0] - episodes[:, 0])[order]
+        yield from (
+            self._differ(n) for n, found in annotations.items() if not self._has(n, found, firsts, shifts)
+        )
+        files = [
+            name for name, content in self._source.side_files.items() if split.side_file(name) != content
+        ]
+        self._uncompared += [f"only the source holds its {name}" for name in files]
+
+    def _has(self, name: str, found: AnnotationSet, firsts: np.ndarray, shifts: np.ndarray) -> bool:
+        """Whether the split's set has each of these sentences, wherever its episode now lies."""
+        entry, theirs = self._manifest.annotations.get(name), found.sentences
+        if not entry or entry.attached or not theirs or not entry.sentences:
+            return bool(entry and (entry.attached or not theirs))
+        ours = self._split.annotations(name)
+        moved = theirs.ranges + shifts[np.searchsorted(firsts, theirs.ranges[:, :1], side="right") - 1]
+        stored, given = (
+            set(zip(*spans.T.tolist(), side.texts, side.tasks, (row.tobytes() for row in side.embeddings)))
+            for side, spans in ((ours, ours.ranges), (theirs, moved))
+        )
+        return given <= stored
+
+    def _differ(self, what: str) -> str:
+        return f"{self._where} and {self._source.where} differ in {what}"
+
+    def _lacks(self, what: str, spans: np.ndarray, flag: str) -> str:
+        return (
+            f"{self._where} lacks {what} that {self._source.where} holds: frames "
+            f"{listed(ranges.described(spans))}. Convert with {flag} to add them."
+        )
+
+
+def _differences(stored: DatasetFrames, expected: ExpectedFrames, where: str) -> list[str]:
+    """A shard that does not decode must not hide what is wrong with the others."""
+    try:
+        return differences(stored, expected, where)
+    except ShardError as error:
+        return [f"{error} (in frames {stored.ids[0]}-{stored.ids[-1]})"]

@@ -6,30 +6,35 @@ share its windows out.
 
 import io
 import tarfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Protocol
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from playshards.shard_tools import limits
-from playshards.shard_tools.codecs.images import StoredImage
-from playshards.shard_tools.codecs.interface import FrameSteps, Slots, UndecodableError
-from playshards.shard_tools.codecs.resizing import height_axis
+from playshards.shard_tools.codecs.images import StoredImage, height_axis
+from playshards.shard_tools.codecs.interface import FrameSteps, InPlace, Scratch, Slots, UndecodableError
 from playshards.shard_tools.codecs.table import CODECS
 from playshards.shard_tools.codecs.video_file import VideoFile, VideoFrame
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.fields import LOSSLESS, Field, Value
-from playshards.shard_tools.format.checked_reads import CheckedReads, Fetcher, Pending
 from playshards.shard_tools.format.chunk_index import OFFSET_BITS, OFFSET_MASK, ChunkIndex, Clips, ReadPlan
-from playshards.shard_tools.format.manifest import Manifest
+from playshards.shard_tools.format.manifest import Manifest, Shard
 from playshards.shard_tools.format.packet_index import Columns, PacketIndex
-from playshards.shard_tools.storage.store import Store
-
-__all__ = ["Fetcher", "FieldReader", "FrameRequest", "Pending"]
+from playshards.shard_tools.storage.store import Buffer, Store
 
 _COPIED_BYTES = 32 * limits.MIB  # of frames, read at once
 _LONG_RUN = 64  # rows; shorter runs are read at once
 _LOCAL_READ_BYTES = limits.MIB  # still in the CPU's cache when it is checked and decoded
+_BYTE, _scratch = np.dtype(np.uint8), Scratch()
+
+Pending = Callable[[], Buffer]
+
+
+class Fetcher(Protocol):
+    def fetch(self, address: int, size: int) -> Pending:
+        """Start getting these bytes, and return a function that waits for them."""
 
 
 class FieldReader:
@@ -185,3 +190,38 @@ class FrameRequest:
             except UndecodableError as error:
                 where = self._store.where(self._shards[address >> OFFSET_BITS].name)
                 raise ShardError(f"{where} cannot be decoded: field {field.name!r}: {error}") from None
+
+
+class CheckedReads:
+    """One thread's walk through a plan's reads, from a later one back to read number `first`."""
+
+    def __init__(
+        self, store: Store, shards: Sequence[Shard], plan: ReadPlan, pending: list[Pending] | None, first: int
+    ) -> None:
+        self._store, self._shards, self._reads, self._pending = store, shards, plan.reads, pending
+        self._first, self._scratch = first, _scratch.array((0 if pending else plan.largest_read,), _BYTE).data
+        self._cold = False  # whether the page cache has missed
+
+    def get(self, number: int, in_place: InPlace | None) -> memoryview | None:
+        """A read's bytes, valid until the thread's next read. None if they went straight into place."""
+        address, size, seed, checksum, _, _ = self._reads[number]
+        store, shard, offset = self._store, self._shards[address >> OFFSET_BITS], address & OFFSET_MASK
+        if self._pending:
+            data = memoryview(self._pending[number]())
+        else:
+            if in_place and store.read_into(shard, offset, size, in_place.buffers, self._cold):
+                running = seed
+                for part in in_place.checked:
+                    running = crc32(part, running)
+                if running == checksum:
+                    return None
+            data = self._scratch[:size]
+            if not (self._cold or store.read_into(shard, offset, size, [data], wait=False)):
+                self._cold = True
+                for later, length, *_ in reversed(self._reads[self._first : number + 1]):
+                    store.announce(self._shards[later >> OFFSET_BITS], later & OFFSET_MASK, length)
+            if self._cold and not store.read_into(shard, offset, size, [data], wait=True):
+                data = memoryview(store.read(shard, offset, size))
+        if crc32(data, seed) == checksum:
+            return data
+        return memoryview(store.read_again(shard, offset, size, seed, checksum))

@@ -30,8 +30,7 @@ from playshards.shard_tools.format.manifest import (
     Manifest,
     shard_name,
 )
-from playshards.shard_tools.format.quantiles import WithQuantiles, measure_quantiles
-from playshards.shard_tools.format.statistics import Moments
+from playshards.shard_tools.format.statistics import Moments, WithQuantiles, measure_quantiles
 from playshards.shard_tools.format.tables import frame_ranges, read_columns, read_in_parts, read_table
 from playshards.shard_tools.storage.destination import Destination
 from playshards.shard_tools.storage.disk_cache import DiskCache

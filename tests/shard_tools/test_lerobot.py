@@ -110,7 +110,7 @@ def test_episodes_need_not_start_on_a_key_frame(version, tmp_path):
 def test_any_rows_can_be_read_in_any_order(tmp_path, monkeypatch):
     monkeypatch.setattr(parquet_rows, "_BATCH_BYTES", 100)
     pq.write_table(pa.table({"row": np.arange(100)}), tmp_path / "rows.parquet", row_group_size=17)
-    rows = parquet_rows.Rows(pq.ParquetFile(tmp_path / "rows.parquet"), ["row"], "rows")
+    rows = parquet_rows.ParquetRows(pq.ParquetFile(tmp_path / "rows.parquet"), ["row"], "rows")
     for start, stop in np.sort(np.random.default_rng(0).integers(0, 101, (200, 2))).tolist():
         assert [int(frame["row"]) for frame in rows.read(start, stop)] == list(range(start, stop))
 

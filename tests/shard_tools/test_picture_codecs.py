@@ -9,9 +9,8 @@ import pytest
 from PIL import ExifTags, Image
 
 from playshards import ShardError, decode_member
-from playshards.shard_tools.codecs.choices import stored_fields
 from playshards.shard_tools.codecs.images import StoredImage
-from playshards.shard_tools.codecs.table import as_stored
+from playshards.shard_tools.codecs.table import as_stored, stored_fields
 from playshards.shard_tools.fields import Field
 from tests.cameras import moving_scene, picture, write_split
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import zstandard
 
-from playshards.shard_tools.codecs.raw_chunks import raw_chunk
+from playshards.shard_tools.codecs.lossless import raw_chunk
 from shard_tools import ShardError, ShardWriter, Split
 from tests import datasets
 

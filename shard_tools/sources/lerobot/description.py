@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 
 from playshards.shard_tools import limits
 from playshards.shard_tools.errors import ShardError
-from playshards.shard_tools.sources.browser import Browser
-from playshards.shard_tools.sources.dataset_folder import file_name, files_below, needed_file
+from playshards.shard_tools.sources.archives import SourceFile
+from playshards.shard_tools.sources.browser import Browser, files_below, needed_file
 from playshards.shard_tools.sources.lerobot.parquet_rows import open_parquet
+from playshards.shard_tools.sources.source import file_name
 from playshards.shard_tools.sources.tree import reading
-from playshards.shard_tools.sources.zip_format import Member
 
 T = TypeVar("T")
 
@@ -172,7 +172,7 @@ class Description:
             "a template of LeRobot's names", self._where,
         )  # fmt: skip
 
-    def _rows(self, member: Member, report: Callable[[str], None]) -> Iterator[tuple[str, Any]]:
+    def _rows(self, member: SourceFile, report: Callable[[str], None]) -> Iterator[tuple[str, Any]]:
         """Each row with its place. What cannot be read is reported."""
         tree, where = self._browser.tree, self._browser.tree.where(member.name)
         self.files.append(member.name)

@@ -10,20 +10,19 @@ from playshards.shard_tools import limits, ranges
 from playshards.shard_tools.errors import ShardError, listed
 from playshards.shard_tools.fields import LOSSLESS, Field
 from playshards.shard_tools.format.manifest import check_name
-from playshards.shard_tools.sources.browser import Browser
-from playshards.shard_tools.sources.dataset_folder import (
+from playshards.shard_tools.sources.archives import SourceFile
+from playshards.shard_tools.sources.browser import Browser, files_below, find_file, needed_file
+from playshards.shard_tools.sources.episode_list import SourceEpisode, split_of
+from playshards.shard_tools.sources.lerobot.description import INFO, Description, ListedEpisode
+from playshards.shard_tools.sources.lerobot.parquet_rows import EpisodeRows, survey
+from playshards.shard_tools.sources.lerobot.steps import LeRobotSteps, VideoSpan, open_video
+from playshards.shard_tools.sources.source import (
+    Source,
+    SourceSplit,
+    check_wanted,
     dataset_folders,
-    files_below,
-    find_file,
-    needed_file,
     only_folder,
 )
-from playshards.shard_tools.sources.episode_list import Episode, split_of
-from playshards.shard_tools.sources.lerobot.data_file import EpisodeRows, survey
-from playshards.shard_tools.sources.lerobot.description import INFO, Description, ListedEpisode
-from playshards.shard_tools.sources.lerobot.steps import LeRobotSteps, VideoSpan, open_video
-from playshards.shard_tools.sources.source import Source, SourceSplit, check_wanted
-from playshards.shard_tools.sources.zip_format import Member
 
 _PROBED_VIDEOS = 3  # of each camera, so that one odd file does not decide its size
 _PROBED_FOR_SIZES = 64  # of a camera that is to be resized
@@ -94,9 +93,9 @@ class _Dataset:
         )
         return [replace(split, other_fields=others, gaps=self._gaps()) for split in splits]
 
-    def _episodes_by_split(self) -> tuple[dict[str, list[Episode]], dict[str, list[str]]]:
+    def _episodes_by_split(self) -> tuple[dict[str, list[SourceEpisode]], dict[str, list[str]]]:
         """The episodes that can be converted, and what is wrong with the others."""
-        episodes: dict[str, list[Episode]] = defaultdict(list)
+        episodes: dict[str, list[SourceEpisode]] = defaultdict(list)
         bad: dict[str, list[str]] = defaultdict(list)
         for index, fault in self._description.bad_episodes:
             for name in [""] if index is None else self._split_names(index):
@@ -143,7 +142,7 @@ class _Dataset:
             return list(splits) or [""]
         return [name for name, span in splits.items() if index in span] or ["unassigned"]
 
-    def _episode(self, entry: ListedEpisode, rows: EpisodeRows) -> Episode:
+    def _episode(self, entry: ListedEpisode, rows: EpisodeRows) -> SourceEpisode:
         where = self._tree.where(rows.file.name)
         if rows.fault:
             raise rows.fault
@@ -164,7 +163,7 @@ class _Dataset:
             self._tree, entry.index, rows.file, rows.rows, videos,
             self._description.fps, rows.timestamps, self._source.resized,
         )  # fmt: skip
-        return Episode(
+        return SourceEpisode(
             f"{where} (episode {entry.index})",
             entry.length,
             (*rows.fields, *self._cameras),
@@ -250,7 +249,7 @@ class _Dataset:
                 cameras.append(self._camera(name, members))
         return cameras
 
-    def _camera(self, name: str, members: list[Member]) -> Field:
+    def _camera(self, name: str, members: list[SourceFile]) -> Field:
         shape = self._description.features[name].get("shape")
         depth = self._description.depth_settings(name) is not None or "depth" in name.lower()
         depth = depth or (isinstance(shape, list) and 1 in shape)

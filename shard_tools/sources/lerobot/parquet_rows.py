@@ -1,8 +1,11 @@
-"""The rows of a LeRobot Parquet file as frames, a few at a time."""
+"""A LeRobot Parquet file: which episodes it holds, and its rows as frames, a few at a time."""
 
 import io
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -14,16 +17,19 @@ from PIL import Image
 from playshards.shard_tools import limits
 from playshards.shard_tools.codecs.images import StoredImage, is_image
 from playshards.shard_tools.errors import ShardError
-from playshards.shard_tools.fields import Value
+from playshards.shard_tools.fields import Field, Value, fields_of
+from playshards.shard_tools.format.conventions import sentence_names
+from playshards.shard_tools.sources.archives import SourceFile
 from playshards.shard_tools.sources.tree import Tree
-from playshards.shard_tools.sources.zip_format import Member
 
 _BATCH_BYTES = 8 * limits.MIB
 _LFS_POINTER = b"version https://git-lfs"
+# GR00T keeps other annotations, such as "valid", among the tasks, and task_index may point at those.
+_GROOT_SENTENCE = re.compile(r"annotation\..*(task_description|instruction)")
 
 
 @contextmanager
-def open_file(tree: Tree, member: Member) -> Iterator[Any]:
+def open_file(tree: Tree, member: SourceFile) -> Iterator[Any]:
     """A file of the dataset, unless it is the stand-in that a clone without Git LFS leaves."""
     with tree.open(member) as file:
         if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
@@ -33,15 +39,15 @@ def open_file(tree: Tree, member: Member) -> Iterator[Any]:
 
 
 @contextmanager
-def open_parquet(tree: Tree, member: Member) -> Iterator[pq.ParquetFile]:
+def open_parquet(tree: Tree, member: SourceFile) -> Iterator[pq.ParquetFile]:
     with open_file(tree, member) as file, _decoding(tree.where(member.name)):
         yield pq.ParquetFile(file, buffer_size=limits.MIB, pre_buffer=False)
 
 
 @contextmanager
-def open_rows(tree: Tree, member: Member, columns: tuple[str, ...]) -> Iterator["Rows"]:
+def open_rows(tree: Tree, member: SourceFile, columns: tuple[str, ...]) -> Iterator["ParquetRows"]:
     with open_parquet(tree, member) as file:
-        yield Rows(file, columns, tree.where(member.name))
+        yield ParquetRows(file, columns, tree.where(member.name))
 
 
 def holds_frames(kind: pa.DataType) -> bool:
@@ -53,7 +59,7 @@ def holds_frames(kind: pa.DataType) -> bool:
     return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
 
 
-class Rows:
+class ParquetRows:
     """Remembers its place, so that episodes read in order cost one pass over a file that they share."""
 
     def __init__(self, file: pq.ParquetFile, columns: Sequence[str], where: str) -> None:
@@ -144,3 +150,90 @@ def _decoding(where: str) -> Iterator[None]:
         yield
     except (pa.ArrowException, OSError) as error:
         raise ShardError(f"{where} is truncated or damaged: {error}") from None
+
+
+@dataclass(frozen=True)
+class EpisodeRows:
+    index: int | None  # None in a file of one episode, which its name identifies
+    file: SourceFile
+    rows: range
+    fields: tuple[Field, ...]
+    columns: list[str]  # all that could be fields
+    tasks: list[Any]  # sentences, or their indices among the tasks: one for the episode, or one for each step
+    tasks_from: str  # their column
+    timestamps: np.ndarray | None  # None for the usual ones, a frame apart from 0
+    texts: dict[str, str]  # the columns of text that does not change in the episode
+    unread: list[str]  # the columns that are neither such text nor fields
+    fault: ShardError | None = None
+
+
+def survey(
+    tree: Tree,
+    member: SourceFile,
+    shared: bool,
+    fps: float,
+    wanted: Sequence[str] | None,
+    sentences: str | None,
+) -> list[EpisodeRows]:
+    """The episodes in a file. Fields have the dtype and shape of its first row, whatever was declared."""
+    where, episodes = tree.where(member.name), []
+    with open_parquet(tree, member) as file:
+        schema, count = file.schema_arrow, file.metadata.num_rows
+        usable = [column.name for column in schema if holds_frames(column.type)]
+        if not count:
+            raise ShardError(f"{where} has no rows")
+        if shared and "episode_index" not in usable:
+            raise ShardError(f"{where} lacks the column 'episode_index'")
+        texts = [column.name for column in schema if column.type in (pa.string(), pa.large_string())]
+        source = _sentence_column(usable, texts, sentences)
+        numbers = [name for name in ("episode_index", "timestamp", source) if name in usable]
+        table = file.read(list(dict.fromkeys(numbers + texts)), use_threads=False)
+        indices = _one_number_a_row(table, "episode_index", where, empty=-1) if shared else np.zeros(count)
+        chosen, fields = [name for name in usable if not wanted or name in wanted], tuple[Field, ...]()
+        for first, stop in pairwise([0, *(np.flatnonzero(np.diff(indices)) + 1).tolist(), count]):
+            own, fault = table.slice(first, stop - first), None
+            tasks: list[Any] = []
+            seconds = None
+            try:
+                if chosen and not fields:
+                    fields = tuple(
+                        fields_of(next(ParquetRows(file, chosen, where).read(first, first + 1)), where)
+                    )
+                if source in texts:
+                    tasks = [text or "" for text in own[source].to_pylist()]
+                elif source:
+                    tasks = _one_number_a_row(own, source, where).tolist()
+                if "timestamp" in numbers:
+                    seconds = _one_number_a_row(own, "timestamp", where).astype(np.float64)
+                    seconds = None if np.abs(seconds - np.arange(len(own)) / fps).max() < 1e-4 else seconds
+            except ShardError as error:
+                fault = error
+            distinct = {name: own[name].unique().to_pylist() for name in texts}
+            steady = {name: found[0] for name, found in distinct.items() if len(found) == 1}
+            unread = [name for name in schema.names if name not in (*usable, *steady, source)]
+            index, tasks = (
+                int(indices[first]) if shared else None,
+                tasks if len(set(tasks)) > 1 else tasks[:1],
+            )
+            episodes.append(EpisodeRows(
+                index, member, range(first, stop), fields, usable,
+                tasks, source, seconds, steady, unread, fault,
+            ))  # fmt: skip
+    return episodes
+
+
+def _sentence_column(numbers: Collection[str], texts: Collection[str], chosen: str | None) -> str:
+    annotations = sorted(filter(_GROOT_SENTENCE.fullmatch, numbers), key=lambda name: "coarse" in name)
+    candidates = (chosen, *annotations, "task_index", *sentence_names(texts))
+    return next((name for name in candidates if name and name in (*numbers, *texts)), "")
+
+
+def _one_number_a_row(table: pa.Table, name: str, where: str, empty: int | None = None) -> np.ndarray:
+    """Some recorders put each number in a list of its own."""
+    column = table[name].combine_chunks()
+    if empty is not None and pa.types.is_signed_integer(column.type):
+        column = column.fill_null(empty)
+    values = None if pa.types.is_struct(column.type) else as_array(column, f"{where}: column {name!r}")
+    if values is None or values.size != len(values):
+        raise ShardError(f"{where}: column {name!r} must have one number in each row")
+    return values.ravel()

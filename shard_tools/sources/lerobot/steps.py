@@ -11,10 +11,10 @@ import numpy as np
 from playshards.shard_tools.codecs.video_file import VideoFile
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.fields import Field, Frame
-from playshards.shard_tools.sources.episode_list import OpenFiles
+from playshards.shard_tools.sources.archives import SourceFile
+from playshards.shard_tools.sources.episode_list import KeptOpen
 from playshards.shard_tools.sources.lerobot.parquet_rows import open_file, open_rows
 from playshards.shard_tools.sources.tree import Tree
-from playshards.shard_tools.sources.zip_format import Member
 
 
 class VideoSpan(NamedTuple):
@@ -28,7 +28,7 @@ class VideoSpan(NamedTuple):
 
 
 @contextmanager
-def open_video(tree: Tree, member: Member, depth: bool) -> Iterator[VideoFile]:
+def open_video(tree: Tree, member: SourceFile, depth: bool) -> Iterator[VideoFile]:
     where = tree.where(member.name)
     # Given a path, FFmpeg reads by itself, and the file's index is remembered from shard to shard.
     with (
@@ -42,14 +42,14 @@ def open_video(tree: Tree, member: Member, depth: bool) -> Iterator[VideoFile]:
 class LeRobotSteps:
     tree: Tree
     index: int
-    table: Member
+    table: SourceFile
     rows: range
-    videos: dict[str, tuple[Member, VideoSpan]]  # by camera
+    videos: dict[str, tuple[SourceFile, VideoSpan]]  # by camera
     fps: float
     timestamps: np.ndarray | None  # None for the usual ones, a frame apart from 0
     resized: Collection[str]  # the cameras that may have any size
 
-    def read(self, fields: Sequence[Field], start: int, stop: int, files: OpenFiles) -> Iterator[Frame]:
+    def read(self, fields: Sequence[Field], start: int, stop: int, files: KeptOpen) -> Iterator[Frame]:
         columns = tuple(field.name for field in fields if field.name not in self.videos)
         cameras = {field.name: self._camera(field, files) for field in fields if field.name in self.videos}
         rows = files.get(open_rows, self.tree, self.table, columns)
@@ -60,7 +60,7 @@ class LeRobotSteps:
         videos = [[self.tree.stamp(member), span.begin] for member, span in self.videos.values()]
         return [self.tree.stamp(self.table), videos]
 
-    def _camera(self, field: Field, files: OpenFiles) -> tuple[VideoFile, np.ndarray]:
+    def _camera(self, field: Field, files: KeptOpen) -> tuple[VideoFile, np.ndarray]:
         member, span = self.videos[field.name]
         video = files.get(open_video, self.tree, member, field.dtype != np.uint8)
         if video.shape != field.shape and field.name not in self.resized:
