@@ -19,7 +19,7 @@ from tests.lerobot_files import converted, set_columns, set_info, spelling, whol
 av = pytest.importorskip("av")
 from benchmarks.generated_lerobot import CAMERA, FPS, video_bytes, write_lerobot  # noqa: E402
 
-WRITTEN = Path(__file__).parents[1] / "data/other_formats"
+WRITTEN = Path(__file__).parents[3] / "data/other_formats"
 DATA = "data/chunk-000/episode_000001.parquet"
 VIDEO = f"videos/chunk-000/{CAMERA}/episode_000001.mp4"
 LENGTHS = [7, 13, 9]

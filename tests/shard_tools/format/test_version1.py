@@ -6,10 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from pipeline import WindowDataset, WindowLoader, WindowStream
-from shard_tools import Split, verify
+from playshards import Split, WindowDataset, WindowLoader, WindowStream, verify
 
-FOLDER = Path(__file__).parent / "data/version1"
+FOLDER = Path(__file__).parents[2] / "data/version1"
 EXPECTED = json.loads((FOLDER / "expected.json").read_text())
 
 

@@ -19,7 +19,7 @@ pytest.importorskip("av")
 pytest.importorskip("huggingface_hub")
 pytestmark = pytest.mark.slow
 
-WRITTEN = Path(__file__).parents[1] / "data/other_formats"
+WRITTEN = Path(__file__).parents[2] / "data/other_formats"
 COMMITS = {"main": "a" * 40, "v2.1": "b" * 40}
 FOLDERS = {"a" * 40: WRITTEN / "lerobot-v3.0", "b" * 40: WRITTEN, "c" * 40: WRITTEN / "lerobot-v2.1"}
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import zstandard
 
+from playshards import ShardError, ShardWriter, Split
 from playshards.shard_tools.codecs.lossless import raw_chunk
-from shard_tools import ShardError, ShardWriter, Split
 from tests import datasets
 
 FRAMES = 300

@@ -10,8 +10,8 @@ import pytest
 import webdataset
 import zstandard
 
+from playshards import ShardError, ShardWriter, Split, convert, decode_member
 from playshards.shard_tools.format.manifest import checksum_of
-from shard_tools import ShardError, ShardWriter, Split, convert, decode_member
 from tests import datasets
 
 
@@ -115,9 +115,9 @@ def rewrite_manifest(folder, change):
 
 def test_a_newer_format_is_refused_and_never_overwritten(source, tmp_path, command):
     convert(source, tmp_path / "out")
-    rewrite_manifest(tmp_path / "out", lambda body: body.update(version=3))
+    rewrite_manifest(tmp_path / "out", lambda body: body.update(version=4))
     for arguments in (["info"], ["verify"], ["convert", "--overwrite", source]):
-        assert "format version 3" in command(*arguments, tmp_path / "out", fails=True)
+        assert "format version 4" in command(*arguments, tmp_path / "out", fails=True)
 
 
 @pytest.mark.parametrize("name", ["../outside", "/etc/passwd", "a/../../b", "a\\..\\b", "C:/x"])

@@ -12,7 +12,7 @@ import webdataset
 
 from playshards import Split, WindowDataset, decode_member, verify
 
-FOLDER = Path(__file__).parent / "data/version2/training"
+FOLDER = Path(__file__).parents[2] / "data/version2/training"
 EXPECTED = dict(np.load(FOLDER.parent / "expected.npz"))
 CODECS = {
     "actions": "lossless",

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from shard_tools import ShardError, Split
+from playshards import ShardError, Split
 
 
 @pytest.fixture

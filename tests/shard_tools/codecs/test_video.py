@@ -259,7 +259,7 @@ def test_a_frame_never_depends_on_the_colours_of_what_was_read_before(tmp_path, 
 
 @pytest.mark.parametrize("name", ["bt601", "bt709", "bt709_full_range", "full_range", "bt2020_444"])
 def test_every_pyav_gives_the_pixels_of_the_newest(tmp_path, name):
-    folder = Path(__file__).parents[1] / "data/colours"
+    folder = Path(__file__).parents[2] / "data/colours"
     split = copied(tmp_path / "split", folder / f"{name}.mp4")
     assert np.array_equal(split.read("camera", [0, 1]), np.load(folder / "expected.npz")[name])
 
