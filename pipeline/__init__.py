@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from playshards.pipeline.loading.joint_loader import JointLoader as JointLoader
     from playshards.pipeline.loading.loader import WindowLoader as WindowLoader
     from playshards.pipeline.loading.stream import WindowStream as WindowStream
-    from playshards.pipeline.windows.episodes import Episode as Episode
     from playshards.pipeline.windows.offsets import Goal as Goal
+    from playshards.pipeline.windows.subsets import Episode as Episode
 else:
     __all__, __getattr__, __dir__ = lazy_exports(
         __name__,
@@ -38,7 +38,7 @@ else:
             "loading.joint_loader": ["JointLoader"],
             "loading.loader": ["WindowLoader"],
             "loading.stream": ["WindowStream"],
-            "windows.episodes": ["Episode"],
+            "windows.subsets": ["Episode"],
             "windows.offsets": ["Goal"],
         },
     )

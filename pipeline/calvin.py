@@ -1,25 +1,74 @@
 """`ShardDataset`: a stand-in for the datasets of CALVIN, HULC, FLOWER and MDT, in their own data modules."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-import torch
 from torch.utils.data import get_worker_info
 
 from playshards.pipeline.arguments import at_least, check_choice
-from playshards.pipeline.datasets.action_chunks import ActionChunks
 from playshards.pipeline.datasets.local_files import local_files
-from playshards.pipeline.datasets.window_dataset import WindowDataset
-from playshards.pipeline.reading.budget import check_fits
+from playshards.pipeline.datasets.window_dataset import ADJUSTABLE, WindowDataset
+from playshards.pipeline.loading.planner import check_fits
 from playshards.pipeline.reading.decoded_cache import DecodedCache
-from playshards.pipeline.transforms.keys import Transforms
+from playshards.pipeline.transforms.base import Transforms
+from playshards.pipeline.windows.offsets import Goal, Windows
 from playshards.shard_tools.format.annotations import DEFAULT_SET, Annotations
+from playshards.shard_tools.sizes import parse_size
 from playshards.shard_tools.storage.locations import Location
 
 __all__ = ["ShardDataset"]
+
+_FUTURE_CAMERAS = {"gen_static": "rgb_static", "gen_gripper": "rgb_gripper"}
+
+
+@dataclass(frozen=True)
+class _ActionChunks:
+    """FLOWER's windows, as offsets: some observed frames, and the actions from the last of them on.
+
+    MDT's windows, which have a `frame_diff`, add a goal frame and future images.
+    """
+
+    observed: int
+    actions: int
+    frame_diff: int | None
+
+    @classmethod
+    def parse(
+        cls, obs_seq_len: Any, action_seq_len: Any, img_gen_frame_diff: Any, cameras: Sequence[str]
+    ) -> "_ActionChunks":
+        if img_gen_frame_diff is None and set(cameras) & set(_FUTURE_CAMERAS):
+            img_gen_frame_diff = 3  # MDT's default
+        return cls(
+            at_least(1, "obs_seq_len", obs_seq_len),
+            at_least(1, "action_seq_len", action_seq_len),
+            None if img_gen_frame_diff is None else at_least(-1, "img_gen_frame_diff", img_gen_frame_diff),
+        )
+
+    @property
+    def _future(self) -> Goal:
+        assert self.frame_diff is not None
+        nearest, farthest = (0, self.actions - 1) if self.frame_diff < 0 else (self.frame_diff,) * 2
+        return Goal(nearest, farthest, origin=self.observed - 1)
+
+    def aliases(self, cameras: Sequence[str]) -> dict[str, str]:
+        return {name: _FUTURE_CAMERAS[name] for name in cameras if name in _FUTURE_CAMERAS}
+
+    def offsets(self, aliases: Mapping[str, str]) -> dict[str, Any]:
+        seen: list[int | Goal] = [*range(self.observed)]
+        now = self.observed - 1
+        if self.frame_diff is not None:
+            # MDT's goal lies the window's size beyond the frame that follows the last action.
+            seen.append(Goal(now + self.actions + 1, now + self.actions + 1, origin="end"))
+        chunk = [*range(now, now + self.actions)]
+        offsets = {**dict.fromkeys(("rgb_obs", "depth_obs", "state_obs"), seen), "actions": chunk}
+        return offsets | {name: [self._future] for name in aliases}
+
+    def future_frame_diff(self, windows: Windows) -> np.ndarray:
+        return self._future.offsets(windows) - (self.observed - 1)
 
 
 class ShardDataset(WindowDataset):
@@ -75,7 +124,7 @@ class ShardDataset(WindowDataset):
         aux_lang_loss_window: int = 1,
         *,
         save_format: str = "npz",
-        decoded_bytes: int | None = None,
+        decoded_bytes: int | str | None = None,
         obs_seq_len: int | None = None,
         action_seq_len: int | None = None,
         img_gen_frame_diff: int | None = None,
@@ -94,7 +143,7 @@ class ShardDataset(WindowDataset):
         chunks = None
         if (obs_seq_len, action_seq_len, img_gen_frame_diff) != (None, None, None):
             cameras = (obs_space or {}).get("rgb_obs") or ()
-            chunks = ActionChunks.parse(obs_seq_len, action_seq_len, img_gen_frame_diff, cameras)
+            chunks = _ActionChunks.parse(obs_seq_len, action_seq_len, img_gen_frame_diff, cameras)
             if "offsets" in keywords or (pad and max_window_size != action_seq_len):
                 raise ValueError(
                     "obs_seq_len and action_seq_len fix the shapes: give pad=False, and no offsets"
@@ -119,12 +168,13 @@ class ShardDataset(WindowDataset):
                 future_range,
             )
 
-        self.decoded_bytes = decoded_bytes
+        self.decoded_bytes = None if decoded_bytes is None else parse_size(decoded_bytes, "decoded_bytes")
         self._decoded: DecodedCache | None = None
-        if decoded_bytes is not None:
-            frame = sum(reader.field.frame_bytes for reader in self.stored_frames.readers.values())
-            check_fits(at_least(frame * max_window_size, "decoded_bytes", decoded_bytes), torch.device("cpu"))
+        if self.decoded_bytes is not None:
+            frame = sum(field.frame_bytes for field in self.stored_frames.fields.values())
+            check_fits(at_least(frame * max_window_size, "decoded_bytes", self.decoded_bytes))
             self._decoded_cache()  # made now, so that the workers that are forked later share it
+        self.settle(ShardDataset, adjustable=(*ADJUSTABLE, "num_workers", "batch_size"))
 
     def __getitems__(self, indices: Sequence[int | tuple[int, int]]) -> list[dict[str, Any]]:
         if self._in_turn and self.transforms:
@@ -139,7 +189,7 @@ class ShardDataset(WindowDataset):
         return self._decoded
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_decoded": None}
+        return {**vars(self), "_decoded": None}
 
     @property
     def abs_datasets_dir(self) -> Path:

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 
 from playshards.pipeline.arguments import at_least, check_choice
-from playshards.pipeline.datasets.idle_settings import LANGUAGE_DEFAULTS
 from playshards.pipeline.datasets.mixture import Mixture
-from playshards.pipeline.datasets.window_dataset import WindowDataset
+from playshards.pipeline.datasets.window_dataset import LANGUAGE_DEFAULTS, WindowDataset
 from playshards.pipeline.loading.joint_loader import JointLoader
 from playshards.pipeline.loading.loader import WindowLoader
 from playshards.pipeline.loading.stream import WindowStream
 from playshards.pipeline.transforms import build_transforms
 from playshards.shard_tools.format.split import Split
+from playshards.shard_tools.sizes import parse_size
 from playshards.shard_tools.storage.locations import Location, join, shown
 from playshards.shard_tools.storage.store import MissingFileError
 
@@ -65,7 +65,7 @@ class WindowDataModule(_DataModules):
             "streaming".
         seed: As for `WindowStream`.
         decoded_bytes: As for `WindowStream`, for each rank. Several keys share it equally. Validation takes
-            as much again.
+            as much again, but on the host.
         pool_bytes: As for `WindowStream`, for each loader.
         batches_per_epoch: As for `WindowLoader`, for training only.
         drop_last: As for `WindowLoader`, for training only.
@@ -100,8 +100,8 @@ class WindowDataModule(_DataModules):
         batch_size: int = 32,
         shuffle: Literal["global", "streaming"] | None = "global",
         seed: int = 0,
-        decoded_bytes: int | None = None,
-        pool_bytes: int = 4 << 30,
+        decoded_bytes: int | str | None = None,
+        pool_bytes: int | str = 4 << 30,
         batches_per_epoch: int | None = None,
         drop_last: bool = False,
         threads: int | None = None,
@@ -129,7 +129,9 @@ class WindowDataModule(_DataModules):
         self._shuffle, self.batch_size = shuffle, batch_size
         self._stream_keywords: dict[str, Any] = {"seed": seed, "pool_bytes": pool_bytes}
         if decoded_bytes is not None:
-            share = at_least(1, "decoded_bytes", decoded_bytes) // len(self.modalities)
+            share = at_least(1, "decoded_bytes", parse_size(decoded_bytes, "decoded_bytes")) // len(
+                self.modalities
+            )
             self._stream_keywords["decoded_bytes"] = share
         self._loader_keywords: dict[str, Any] = {
             "threads": threads,
@@ -155,7 +157,8 @@ class WindowDataModule(_DataModules):
 
     def val_dataloader(self) -> "_LightningLoader":
         self.val_datasets = self._datasets("val")
-        return self._loader(self.val_datasets, "streaming" if self._shuffle == "streaming" else None, {})
+        shuffle = "streaming" if self._shuffle == "streaming" else None
+        return self._loader(self.val_datasets, shuffle, {"frames_on_host": True})
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)

@@ -20,12 +20,7 @@ Task = Callable[[], object]
 _LEADERS = 2  # threads that are expected to be busy with jobs of their own, and so cannot help
 
 
-def run_alone(tasks: Sequence[Task]) -> None:
-    for task in tasks:
-        task()
-
-
-class Job(Generic[T]):
+class ThreadJob(Generic[T]):
     """Work that is done once, by the first thread to try. Calling it waits for the result."""
 
     def __init__(self, work: Callable[[], T], pool: "ThreadPool") -> None:
@@ -41,6 +36,7 @@ class Job(Generic[T]):
             return
         try:
             self._outcome = work(), None
+            self._pool.unsettled.discard(self)
         except BaseException as error:
             self._outcome = None, error
             if not self._pool.size:  # this is the caller's own thread, so it may be a Ctrl-C
@@ -56,10 +52,14 @@ class Job(Generic[T]):
             self._pool.check_open()
             if self._unfinished.acquire(timeout=0.1):
                 self._unfinished.release()
-        value, error = self._outcome
-        if error is not None:
-            raise error
-        return value
+        if self._outcome[1] is not None:
+            raise self._outcome[1]
+        return self._outcome[0]
+
+    def abandon(self) -> None:
+        """Let go of the work or the error. Either may refer back to this job, and keep a budget alive."""
+        self._work.clear()
+        self._outcome = None
 
 
 class ThreadPool:
@@ -67,15 +67,17 @@ class ThreadPool:
 
     def __init__(self, name: str, size: int) -> None:
         self._name, self.size, self._process = name, size, os.getpid()
-        self._jobs: SimpleQueue[Job[Any] | None] = SimpleQueue()
+        self._jobs: SimpleQueue[ThreadJob[Any] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._unstarted = [None] * size  # popping is atomic, so any thread may start jobs
         self._helpers = max(0, size - _LEADERS)
         self.shares = 1 + 4 * self._helpers  # enough tasks to even out, and none more where nobody helps
         self.closed = threading.Event()
+        self.unsettled: set[ThreadJob[Any]] = set()  # the jobs that have not succeeded
 
-    def start(self, work: Callable[[], T]) -> Job[T]:
-        job = Job(work, self)
+    def start(self, work: Callable[[], T]) -> ThreadJob[T]:
+        job = ThreadJob(work, self)
+        self.unsettled.add(job)
         if self.size:
             self.check_open()
             self._jobs.put(job)
@@ -123,9 +125,12 @@ class ThreadPool:
         self._jobs.put(None)
 
     def join(self) -> None:
-        """After `close`, wait for the work under way."""
+        """After `close`, wait for the work under way, and let go of the rest."""
         for thread in filter(threading.Thread.is_alive, self._threads):
             thread.join()
+        for job in list(self.unsettled):
+            job.abandon()
+        self.unsettled.clear()
 
     def _add_thread(self) -> None:
         try:
@@ -141,3 +146,6 @@ class ThreadPool:
             job.run()
             del job  # an idle thread must not keep the last result alive
         self._jobs.put(None)  # wakes the next thread
+
+
+NO_THREADS = ThreadPool("playshards", 0)

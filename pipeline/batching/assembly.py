@@ -1,6 +1,11 @@
-"""Frames to tensors: transform and pad. A single window is a batch of one, so there is one path."""
+"""A batch's assembly: plan its reads, carry them out, then transform and pad the frames.
 
-from collections.abc import Callable, Mapping, Sequence
+A single window is a batch of one, so there is one path.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
@@ -8,20 +13,148 @@ import numpy as np
 import torch
 
 from playshards.pipeline import draws
-from playshards.pipeline.batching.blueprint import Blueprint
-from playshards.pipeline.batching.buffers import stacked_strides
+from playshards.pipeline.batching.casts import PixelRange
 from playshards.pipeline.batching.processing import image_tensor, joined_state
-from playshards.pipeline.batching.workbench import Workbench
-from playshards.pipeline.threads import Task, run_alone
-from playshards.pipeline.transforms.base import Randomness, on_window, runs_on_batches
-from playshards.pipeline.transforms.keys import action_keys, standing_still
+from playshards.pipeline.buffers import stacked_strides
+from playshards.pipeline.devices import PLAIN, Workbench
+from playshards.pipeline.reading.decoded_cache import CachedSource, DecodedCache
+from playshards.pipeline.reading.frames import (
+    Frames,
+    FrameSource,
+    ShardFrames,
+    fetching_threads,
+    filling,
+    is_on_device,
+)
+from playshards.pipeline.threads import NO_THREADS, Task
+from playshards.pipeline.transforms.actions import standing_still
+from playshards.pipeline.transforms.base import (
+    Transforms,
+    WindowContext,
+    action_keys,
+    extra_key,
+    on_images,
+    on_window,
+    runs_on_batches,
+    transform_for,
+)
 from playshards.pipeline.windows.offsets import Positions, Windows
 from playshards.pipeline.windows.outputs import Output
+from playshards.pipeline.windows.spec import Labels, WindowSpec
 
 Batch = dict[str, Any]
 
 # torch cannot assign to tensors of these dtypes, and its older versions do not have them.
 _SIGNED = {"torch.uint16": torch.int16, "torch.uint32": torch.int32, "torch.uint64": torch.int64}
+_GROUP_BYTES = 20 << 20
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that a dataset hands to the code that makes its batches."""
+
+    spec: WindowSpec
+    stored: ShardFrames
+    labels: Labels
+    transforms: Transforms
+    proprio_state: Mapping[str, Any]
+    relative_actions: bool
+    pad_with: str
+    offsets: Mapping[str, Any] | None
+    pixel_ranges: Mapping[str, PixelRange]
+
+    def transform(self, output: Output, group: str) -> Callable[[Any], Any] | None:
+        if not self.transforms:
+            return None
+        if group == "extra":
+            return self.transforms.get(extra_key(self.transforms, output.field, self.spec.outputs.names))
+        return transform_for(self.transforms, output.name, group)
+
+    def window_bytes(self) -> int:
+        """The size of a padded window's frames, before any transform."""
+        layouts, reads = self.spec.outputs.layouts, self.spec.outputs.reads
+        return sum(len(layouts[o.layout].entries) * self.stored.fields[o.field].frame_bytes for o in reads)
+
+    def windows_at_once(self) -> int:
+        """How many single windows to make together, as views of one small batch."""
+        return max(1, min(32, _GROUP_BYTES // max(1, self.window_bytes()))) if self.spec.pad else 1
+
+    def cameras(self) -> dict[Output, str]:
+        """The group of each image whose field serves nothing else."""
+        outputs = self.spec.outputs
+        images = [(output, group) for group, found in outputs.images.items() for output in found]
+        uses = [output.field for output, _ in images] + [output.field for output in outputs.vectors]
+        return {
+            output: group
+            for output, group in images
+            if uses.count(output.field) == 1
+            and not output.alias
+            and not self.stored.fields[output.field].low_dimensional
+        }
+
+    def device_fields(self) -> set[str]:
+        """The fields whose frames may arrive on the device. A user's own callable gets them on the host."""
+        transforms = {output.field: self.transform(output, group) for output, group in self.cameras().items()}
+        return {name for name, step in transforms.items() if step is None or runs_on_batches(step)}
+
+    def untouched_cameras(self) -> list[Output]:
+        """The colour images whose stored bytes are the batch's, with only their axes reordered."""
+        return [
+            output
+            for output, group in self.cameras().items()
+            if group == "rgb_obs"
+            and self.stored.fields[output.field].dtype == np.uint8
+            and self.transform(output, group) is None
+            and self.pad_with == "repeat"
+            and len(self.spec.outputs.layouts[output.layout].shape) == 1
+        ]
+
+
+class BatchRequest:
+    """The reads for some windows, planned together. Making one starts any fetching."""
+
+    def __init__(
+        self, blueprint: Blueprint, windows: Windows, frames: Frames, is_repeat: np.ndarray | None = None
+    ) -> None:
+        self._blueprint, self._windows = blueprint, windows
+        self.is_repeat = np.empty(0, bool) if is_repeat is None else is_repeat
+        self._positions = blueprint.spec.positions(windows)
+        self.reads = {
+            output: frames(output.field, self._positions[output.layout].rows)
+            for output in blueprint.spec.outputs.reads
+        }
+        self.large = sum(not blueprint.stored.fields[output.field].low_dimensional for output in self.reads)
+
+    def batch(self, span: slice, bench: Workbench, without: Collection[Output] = ()) -> Batch:
+        """What default collation makes of some of these windows, less the cameras in `without`."""
+        positions = [positions[span] for positions in self._positions]
+        frames: dict[Output, np.ndarray | torch.Tensor] = {}
+        tasks: list[Task] = []
+        for output, read in self.reads.items():
+            stored = self._blueprint.stored.fields[output.field]
+            if output in without:
+                continue
+            if stored.low_dimensional:
+                frames[output] = read.result(span)
+            elif is_on_device(read):
+                frames[output] = read.device_result(span, bench)
+            else:
+                shape = (*positions[output.layout].rows.shape, *stored.shape)
+                out = frames[output] = bench.allocate(shape, stored.dtype)
+                tasks += filling(read, out, span.start, bench.threads.shares)
+        bench.threads.run(tasks)
+        labels = {"is_repeat": self.is_repeat[span]} if len(self.is_repeat) else {}
+        return Assembly(self._blueprint, self._windows[span], positions, frames, bench).batch(labels)
+
+
+def read_now(
+    blueprint: Blueprint, windows: Windows, bench: Workbench = PLAIN, cache: DecodedCache | None = None
+) -> Batch:
+    """A batch outside any pass."""
+    stored = blueprint.stored
+    with closing(fetching_threads([stored.split])) as fetching:
+        source = CachedSource(stored, fetching, cache, NO_THREADS) if cache else FrameSource(stored, fetching)
+        return BatchRequest(blueprint, windows, source.request).batch(slice(0, len(windows.idx)), bench)
 
 
 class Assembly:
@@ -100,7 +233,10 @@ class Assembly:
     def _actions(self) -> torch.Tensor:
         output, fields = self._outputs.actions[0], self._outputs.names["actions"]
         at, transforms = self._positions[output.layout], self._blueprint.transforms
-        stored, keys = self._stored_actions.astype(np.float32), action_keys(transforms, fields)
+        stored, keys = (
+            self._stored_actions.astype(np.float32),
+            action_keys(transforms, fields) if transforms else [],
+        )
         stored = stored.reshape(*stored.shape[:2], stored[0, 0].size)
         if not keys:
             if self._blueprint.relative_actions:
@@ -139,9 +275,9 @@ class Assembly:
         if transform is None:
             return self._moved(embeddings)
         elements = np.broadcast_to(np.arange(embeddings.shape[1]), embeddings.shape[:2])
-        randomness = Randomness(self._windows.keys, elements).branch(draws.label("language"))
+        context = WindowContext(self._windows.keys, elements).branch(draws.label("language"))
         vectors = [
-            on_window(transform, x, randomness.window(n)) for n, x in enumerate(torch.from_numpy(embeddings))
+            on_window(transform, x, context.window(n)) for n, x in enumerate(torch.from_numpy(embeddings))
         ]
         return self._bench.device.move(torch.stack([torch.as_tensor(vector) for vector in vectors]))
 
@@ -156,13 +292,10 @@ class Assembly:
             return device.move(
                 self._each_window(lambda n, chosen: _taken(frames[n], chosen), transform, name, at, large)
             )
-        randomness = Randomness(self._windows.keys, at.offsets).branch(draws.label(name))
-        if not (large and device.is_cpu):
-            return transform.on_batch(device.move(frames), randomness)
-        # A window's temporaries stay in the cache and in the allocator; a batch's would be fresh memory.
-        return self._stacked(
-            lambda n: transform.on_batch(frames[n : n + 1], randomness.window(n))[0], run_alone
-        )
+        context = WindowContext(self._windows.keys, at.offsets).branch(draws.label(name))
+        if large:
+            return on_images(transform, device.move(frames), context, self._bench.allocate)
+        return transform.on_batch(device.move(frames), context)
 
     def _each_window(
         self,
@@ -177,19 +310,17 @@ class Assembly:
 
         def run(window: int) -> torch.Tensor:
             first, inverse = at.distinct(window)
-            randomness = Randomness(keys[window : window + 1], at.offsets[window, first][None])
-            result = torch.as_tensor(on_window(transform, inputs(window, first), randomness))
+            context = WindowContext(keys[window : window + 1], at.offsets[window, first][None])
+            result = torch.as_tensor(on_window(transform, inputs(window, first), context))
             if len(result) != len(first):  # as in CALVIN, a result of another length gets the same padding
                 if self._blueprint.offsets:
                     raise ValueError(f"with offsets, the transform of {name} must keep the number of frames")
                 inverse = np.minimum(np.arange(len(result) + len(inverse) - len(first)), len(result) - 1)
             return _taken(result, inverse)
 
-        return self._stacked(run, self._bench.run) if large else torch.stack(list(map(run, range(len(keys)))))
+        return self._stacked(run) if large else torch.stack(list(map(run, range(len(keys)))))
 
-    def _stacked(
-        self, make: Callable[[int], torch.Tensor], run: Callable[[Sequence[Task]], None]
-    ) -> torch.Tensor:
+    def _stacked(self, make: Callable[[int], torch.Tensor]) -> torch.Tensor:
         """The windows that `make` gives, in a reused buffer."""
         count, first = len(self._windows.idx), make(0)
         if count == 1:
@@ -209,7 +340,7 @@ class Assembly:
                 )
             out[number] = window
 
-        run([partial(place, number) for number in range(count)])
+        self._bench.threads.run([partial(place, number) for number in range(count)])
         return out
 
     def _padded(self, frames: torch.Tensor, output: Output) -> torch.Tensor:

@@ -1,9 +1,9 @@
-"""A `collate_fn` for torch's DataLoader that reuses its shared memory.
+"""Batches into single windows and back, for torch's DataLoader.
 
 Default collation takes fresh shared memory for every batch, and the page faults cost several times what
-decoding does. Here each worker keeps its blocks. A block's first bytes count how often it was sent and,
-written only by the receiver, how often it was released. It is reused when the counts agree and nothing in
-the worker refers to it either, so what a user holds is never overwritten.
+decoding does. With `collate`, each worker keeps its blocks. A block's first bytes count how often it was sent
+and, written only by the receiver, how often it was released. It is reused when the counts agree and nothing
+in the worker refers to it either, so what a user holds is never overwritten.
 """
 
 import os
@@ -15,13 +15,53 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.data import default_collate, get_worker_info
+from torch.utils.data._utils.collate import default_collate_fn_map
 
-from playshards.pipeline.batching.buffers import stacked_strides, watched
-from playshards.pipeline.batching.single_windows import with_scenes_alike
+from playshards.pipeline.buffers import stacked_strides, watched
 
 _SENT, _RELEASED, _HEADER_BYTES = 0, 1, 64
 _SMALLEST_SHARED_BYTES = 1 << 20
 _MOST_BLOCKS = 32  # a user who keeps more batches than this gets fresh memory for the rest
+_SCALARS = ("idx", "window_size", "is_repeat", "use_for_aux_lang_loss")
+
+
+class _WithoutScene(dict[str, Any]):
+    """A window of a split that names no scenes. In a batch beside windows that have one, its scene is ""."""
+
+    def __missing__(self, key: str) -> str:
+        if key != "scene":
+            raise KeyError(key)
+        return ""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+def _with_scenes_alike(windows: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """If any window has a scene, all have."""
+    scene = {"scene": ""} if any("scene" in window for window in windows) else {}
+    return [{**scene, **window} for window in windows]
+
+
+# Default collation goes by the first window's keys. This table is torch's documented way to extend it.
+default_collate_fn_map[_WithoutScene] = lambda windows, **_: default_collate(_with_scenes_alike(windows))
+
+
+def separated(batch: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """A batch's windows, as views. One value per window becomes a Python scalar, as CALVIN's `idx` is."""
+    count = len(batch["idx"])
+
+    def column(value: Any, scalars: bool) -> Sequence[Any]:
+        if isinstance(value, dict):
+            columns = {name: column(item, False) for name, item in value.items()}
+            return [{name: values[number] for name, values in columns.items()} for number in range(count)]
+        if isinstance(value, list):
+            return value
+        return value.tolist() if scalars else value.unbind()
+
+    columns = [column(value, name in _SCALARS) for name, value in batch.items()]
+    kind = dict if "scene" in batch else _WithoutScene
+    return [kind(zip(batch, values)) for values in zip(*columns)]
 
 
 def collate(windows: Sequence[Any]) -> Any:
@@ -42,7 +82,7 @@ def collate(windows: Sequence[Any]) -> Any:
     """
     first = windows[0]
     if isinstance(first, Mapping):
-        windows = with_scenes_alike(windows)
+        windows = _with_scenes_alike(windows)
         for window in windows:
             if differing := window.keys() ^ windows[0].keys():
                 raise ValueError(

@@ -10,18 +10,17 @@ from typing import Any
 import numpy as np
 import torch.utils.data
 
-from playshards.pipeline.batching.assembly import Batch
-from playshards.pipeline.batching.mixed_layout import MixedLayout
-from playshards.pipeline.batching.mixing import joined
-from playshards.pipeline.batching.single_windows import separated
-from playshards.pipeline.batching.workbench import PLAIN
+from playshards.pipeline.arguments import Settled
+from playshards.pipeline.batching.assembly import Batch, read_now
+from playshards.pipeline.batching.collation import separated
+from playshards.pipeline.batching.mixed_layout import MixedLayout, joined
 from playshards.pipeline.datasets.window_dataset import WindowDataset
+from playshards.pipeline.devices import PLAIN
 from playshards.pipeline.ordering.mixture_order import apportioned
-from playshards.pipeline.reading.batch_request import read_now
 from playshards.shard_tools.errors import listed
 
 
-class Mixture(torch.utils.data.Dataset[dict[str, Any]]):
+class Mixture(Settled, torch.utils.data.Dataset[dict[str, Any]]):
     """Several datasets, which a `WindowStream` draws from by weight.
 
     An epoch has as many windows as the parts have together. A part that is owed more than it has goes on
@@ -74,6 +73,11 @@ class Mixture(torch.utils.data.Dataset[dict[str, Any]]):
             if not isinstance(names, Mapping) or not all(isinstance(new, str) for new in names.values()):
                 raise TypeError(f"rename[{name!r}] must be a dict from old names to new ones, not {names!r}")
         self.layout = MixedLayout({name: _window(part, 0, 0) for name, part in parts.items()}, rename)
+        self.settle(Mixture)
+
+    def __repr__(self) -> str:
+        shares = listed(f"{name} {share:.0%}" for name, share in self.weights.items())
+        return f"<Mixture of {len(self):,} windows: {shares}>"
 
     def __len__(self) -> int:
         return int(self._ends[-1])
@@ -99,9 +103,7 @@ class Mixture(torch.utils.data.Dataset[dict[str, Any]]):
 
 def _window(part: WindowDataset, idx: int, key: int) -> Batch:
     blueprint = part.blueprint()
-    return read_now(
-        blueprint, blueprint.spec.windows(np.array([idx]), np.array([key], np.uint64)), part.stored_frames
-    )
+    return read_now(blueprint, blueprint.spec.windows(np.array([idx]), np.array([key], np.uint64)))
 
 
 def _check_parts(parts: Mapping[str, WindowDataset]) -> None:

@@ -2,7 +2,7 @@
 
 import operator
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -11,34 +11,36 @@ import numpy as np
 import torch.utils.data
 from numpy.typing import ArrayLike
 
-from playshards.pipeline.arguments import at_least, check_choice, whole_numbers
-from playshards.pipeline.batching.blueprint import Blueprint
-from playshards.pipeline.batching.buffers import SPARE_GROUPS, BufferPool
+from playshards.pipeline.arguments import Settled, at_least, check_choice, whole_numbers
+from playshards.pipeline.batching.assembly import Blueprint, read_now
 from playshards.pipeline.batching.casts import check_casts
-from playshards.pipeline.batching.processing import plain_settings
-from playshards.pipeline.batching.single_windows import separated
-from playshards.pipeline.batching.workbench import PLAIN, Workbench
-from playshards.pipeline.datasets.idle_settings import idle_settings
+from playshards.pipeline.batching.collation import separated
+from playshards.pipeline.batching.processing import PROPRIO_KEYS, plain_settings
+from playshards.pipeline.buffers import SPARE_GROUPS, BufferPool
 from playshards.pipeline.datasets.local_files import local_files
-from playshards.pipeline.reading.batch_request import read_now
+from playshards.pipeline.devices import PLAIN, Workbench
 from playshards.pipeline.reading.decoded_cache import DecodedCache
-from playshards.pipeline.reading.stored_frames import StoredFrames
-from playshards.pipeline.transforms.keys import Transforms, bound_transforms
-from playshards.pipeline.windows.episodes import EpisodeChoice, chosen_episodes, held_out_episodes
-from playshards.pipeline.windows.indexing import StartRules, index_windows
+from playshards.pipeline.reading.frames import ShardFrames
+from playshards.pipeline.transforms.base import Transforms
+from playshards.pipeline.transforms.fitting import bound_transforms
 from playshards.pipeline.windows.outputs import Outputs, check_action_fields
-from playshards.pipeline.windows.spec import WindowSpec
-from playshards.pipeline.windows.subsets import Subset
+from playshards.pipeline.windows.spec import StartRules, WindowSpec, index_windows
+from playshards.pipeline.windows.subsets import EpisodeChoice, Subset, chosen_episodes, held_out_episodes
 from playshards.shard_tools import ranges
+from playshards.shard_tools.errors import listed
 from playshards.shard_tools.format.annotations import DEFAULT_SET
-from playshards.shard_tools.format.field_roles import default_obs_space, is_relative
+from playshards.shard_tools.format.field_roles import is_relative, obs_space_of
 from playshards.shard_tools.format.manifest import checksum_of
 from playshards.shard_tools.format.split import Split
 from playshards.shard_tools.format.window_table import WINDOW_HASHES
+from playshards.shard_tools.sizes import parse_size
 from playshards.shard_tools.storage.locations import Location
 
+LANGUAGE_DEFAULTS = {"skip_frames": 1, "pretrain": False, "aux_lang_loss_window": 1}
+ADJUSTABLE = ("transforms", "pad", "pad_with", "validation", "relative_actions")
 
-class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):
+
+class WindowDataset(Settled, torch.utils.data.Dataset[dict[str, Any]]):
     """Random access to the windows of one split: `dataset[idx]`, or `dataset[idx, size]` for a given size.
 
     A window is a run of frames from one range, which is an episode or an annotation. A range `(first, last)`
@@ -155,12 +157,12 @@ class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):
         frames: ArrayLike | None = None,
         fraction: float = 1.0,
         unannotated: bool = False,
-        resident_bytes: int = 256 << 20,
+        resident_bytes: int | str = 256 << 20,
         storage_options: Mapping[str, Any] | None = None,
         timeout: float = 60.0,
         retries: int = 4,
         cache_dir: Location | None = None,
-        cache_bytes: int = 50 << 30,
+        cache_bytes: int | str = 50 << 30,
     ) -> None:
         check_choice("key", key, ("vis", "lang"))
         check_choice("window_hash", window_hash, tuple(WINDOW_HASHES))
@@ -171,13 +173,15 @@ class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):
         self.aux_lang_loss_window = at_least(0, "aux_lang_loss_window", aux_lang_loss_window)
         self.with_lang, self.lang_folder, self.pretrain = key == "lang", lang_folder, pretrain
         self.pad, self.pad_with, self.offsets = pad, pad_with, offsets
-        self._window_hash, resident_bytes = window_hash, at_least(0, "resident_bytes", int(resident_bytes))
+        self._window_hash = window_hash
+        resident_bytes = resident_bytes if isinstance(resident_bytes, str) else int(resident_bytes)
+        resident_bytes = at_least(0, "resident_bytes", parse_size(resident_bytes, "resident_bytes"))
         if holdout_seed and not holdout:
             raise ValueError(f"holdout_seed={holdout_seed} needs holdout, the share of episodes to hold out")
         self._rules = StartRules(
             self.with_lang, self.min_window_size, self.max_window_size, bool(include_last_frame),
             self.skip_frames, pretrain, self.aux_lang_loss_window,
-            None if starts is None else np.unique(whole_numbers("starts", starts, "frame ids")),
+            None if starts is None else whole_numbers("starts", starts, "frame ids"),
         )  # fmt: skip
 
         self.split = split = Split(
@@ -185,7 +189,7 @@ class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):
             cache_dir=cache_dir, cache_bytes=cache_bytes,
         )  # fmt: skip
         self.validation = split.manifest.split == "validation" if validation is None else validation
-        self.observation_space = default_obs_space(split.fields) if obs_space is None else obs_space
+        self.observation_space = obs_space_of(split.manifest) if obs_space is None else obs_space
         actions = self.observation_space.get("actions") or ()
         transforms = {} if transforms is None else transforms
         self._outputs = outputs = Outputs(
@@ -199,9 +203,9 @@ class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):
         )
         self.proprio_state = {} if proprio_state is None else proprio_state
         self._proprio = plain_settings(self.proprio_state)
-        self.transforms = bound_transforms(transforms, outputs.names, split)
+        self.transforms = bound_transforms(transforms, outputs.names, split) if transforms else transforms
         self._pixel_ranges = check_casts(split, outputs)
-        for message in idle_settings(self, outputs):
+        for message in self._idle_settings():
             warnings.warn(message, stacklevel=2)
 
         chosen = chosen_episodes(split, episodes, lang_folder)
@@ -211,19 +215,27 @@ class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):
         self._table, self._bounds, self._labels = index_windows(
             split, lang_folder, subset, self._rules, outputs
         )
-        self.stored_frames = StoredFrames(split, self._outputs.fields, resident_bytes)
-        self._settings = self._identity()
+        self.stored_frames = ShardFrames(split, self._outputs.fields, resident_bytes)
         self._buffers: BufferPool | None = None
+        self.settle(WindowDataset, "observation_space", "with_lang", "split", adjustable=ADJUSTABLE)
+
+    def __repr__(self) -> str:
+        sizes = dict.fromkeys(map(str, (self.min_window_size, self.max_window_size)))
+        return (
+            f"<{type(self).__name__} {self.split.store.where('')}: {len(self):,} windows of "
+            f"{' to '.join(sizes)} frames{' with sentences' * self.with_lang}; "
+            f"{listed(self._outputs.fields)}>"
+        )
 
     def blueprint(self) -> Blueprint:
-        """How this dataset's windows are made from `stored_frames`. Streams and loaders go by it."""
+        """How this dataset's windows are made. Streams and loaders go by it."""
         spec = WindowSpec(
             self._table, self._bounds, self._outputs, self.pad, self.validation, self._window_hash,
             self._size_decay, self._rules.starts is not None,
         )  # fmt: skip
         return Blueprint(
-            spec, self.split.fields, self._labels, self.transforms, self._proprio, self.relative_actions,
-            self.pad_with, self.offsets, self._settings, self._pixel_ranges,
+            spec, self.stored_frames, self._labels, self.transforms, self._proprio, self.relative_actions,
+            self.pad_with, self.offsets, self._pixel_ranges,
         )  # fmt: skip
 
     @property
@@ -267,7 +279,7 @@ class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):
         blueprint = self.blueprint()
         windows = blueprint.spec.windows(idx, np.random.randint(1 << 63, size=len(idx), dtype=np.uint64))
         windows = replace(windows, sizes=np.where(sizes, sizes, windows.sizes))
-        return separated(read_now(blueprint, windows, self.stored_frames, bench, self._decoded_cache()))
+        return separated(read_now(blueprint, windows, bench, self._decoded_cache()))
 
     def _decoded_cache(self) -> DecodedCache | None:
         return None
@@ -280,9 +292,6 @@ class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):
             raise IndexError(f"window {idx} does not exist: there are {len(self)}")
         idx %= len(self)
         return idx, 0 if size is None else self._checked_size(idx, operator.index(size))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_buffers": None}
 
     def _checked_size(self, idx: int, size: int) -> int:
         start = int(self._table.starts[idx])
@@ -300,11 +309,20 @@ class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):
             )
         return size
 
-    def _identity(self) -> dict[str, Any]:
-        """What decides the windows besides their spec, for saved states."""
+    def identity(self, saved_data: object = None) -> dict[str, Any]:
+        """What a saved state must agree on. `saved_data` is its checksum of the frames, if there is one."""
         manifest = self.split.manifest
+        read = {
+            n for name in (manifest.fields[0].name, *self._outputs.fields) for n in manifest.shards_of(name)
+        }
+        # Only the tars that are read count. Older states also counted the other fields added by then.
+        ends = {max(numbers, default=0) + 1 for numbers in manifest.field_shards.values()}
+        checksums = [
+            checksum_of([manifest.episodes_content, [manifest.shards[n].content for n in numbers]])
+            for numbers in (sorted(read), *(range(end) for end in ends if end > max(read, default=0)))
+        ]
         settings: dict[str, Any] = {
-            "data": checksum_of([manifest.episodes_content, [shard.content for shard in manifest.shards]]),
+            "data": saved_data if saved_data in checksums else checksums[0],
             "key": "lang" if self.with_lang else "vis",
             "include_last_frame": self._rules.include_last_frame,
         }
@@ -315,4 +333,32 @@ class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):
                 "pretrain": bool(self.pretrain),
                 "aux_lang_loss_window": self.aux_lang_loss_window,
             }
-        return settings
+        return {**settings, **self.blueprint().spec.settings(), "pad_with": self.pad_with}
+
+    def _idle_settings(self) -> Iterator[str]:
+        """A sentence for each setting that can have no effect, which says what to do instead."""
+        for name, default in LANGUAGE_DEFAULTS.items():
+            if not self.with_lang and getattr(self, name) != default:
+                yield f'{name} has no effect without key="lang". For fewer episode windows, use starts='
+        if self.pad_with == "zeros" and not self.pad and not self.offsets:
+            yield 'pad_with="zeros" has no effect with pad=False. Drop one of them'
+        if not self.pad and any(len(set(layout.sized)) > 1 for layout in self._outputs.layouts):
+            yield (
+                'pad=False has no effect on offsets that add frames to "window". Use the mask to find padding'
+            )
+        if {"robot_obs", "state_obs"} <= set(self.offsets or ()):
+            yield 'offsets["state_obs"] has no effect beside offsets["robot_obs"]. Give one of them'
+        if self.observation_space.get("language") not in (None, [], (), ["language"], ("language",)):
+            yield (
+                'obs_space["language"] chooses nothing. '
+                'For sentences use key="lang", and lang_folder for a set'
+            )
+        settings = self.proprio_state  # CALVIN's models read n_state_obs from the same configuration
+        if unknown := [repr(key) for key in settings if key not in (*PROPRIO_KEYS, "n_state_obs")]:
+            yield f"proprio_state has {listed(unknown)}, which has no effect. Use {listed(PROPRIO_KEYS)}"
+        exempt = settings.get("normalize", True) and settings.get("normalize_robot_orientation") is False
+        if exempt and settings.get("robot_orientation_idx") is None:
+            yield (
+                "normalize_robot_orientation=False has no effect until robot_orientation_idx "
+                "gives the columns"
+            )

@@ -1,71 +1,151 @@
-"""One consumer's pass through its share of an epoch: the step between the order and the batches."""
+"""One consumer's pass through its plan: where an epoch's plan, the sources of frames and the assembly meet.
+
+The pass owns its threads, which end with it. The memory for decoded frames is kept from pass to pass on its
+owner's shelf, since fresh memory costs more than decoding. It is off the shelf meanwhile, so two passes at
+once never share it.
+"""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
-from playshards.pipeline.batching.assembly import Batch
-from playshards.pipeline.batching.blueprint import Blueprint
-from playshards.pipeline.batching.workbench import Workbench
-from playshards.pipeline.ordering.epoch_order import Leg, Worker
-from playshards.pipeline.ordering.itinerary import Itinerary
-from playshards.pipeline.reading.batch_request import BatchRequest
-from playshards.pipeline.reading.frames import Supply
+import numpy as np
 
+from playshards.pipeline.batching.assembly import Batch, BatchRequest, Blueprint
+from playshards.pipeline.batching.mixed_request import MixedRequest, shared_cameras
+from playshards.pipeline.devices import HOST, Device, Workbench
+from playshards.pipeline.loading.planner import Planner
+from playshards.pipeline.ordering.epoch_plan import ALONE, EpochOrder, Leg, Share, Worker
+from playshards.pipeline.reading.compressed_waves import CompressedWaves
+from playshards.pipeline.reading.decoded_cache import CachedSource, DecodedCache
+from playshards.pipeline.reading.decoded_waves import DecodedWaves, WaveMemory
+from playshards.pipeline.reading.frames import FrameSource, fetching_threads
+from playshards.pipeline.threads import ThreadPool
+
+Shelf = list[dict[object, tuple[object, Any]]]
+
+# Planning costs the same few array operations for one batch or for many, all under the GIL.
 _PLANNED_WINDOWS, _PLANNED_BATCHES = 256, 4
 
-Maker = Callable[[Workbench], Batch]
 
+class EpochPass:
+    """Positions `begin` to `end` of a consumer's plan, or to its end. It lasts until the stack closes.
 
-@dataclass(frozen=True)
-class Route:
-    """Which windows a pass covers: positions `begin` to `end` of a consumer's share, or to its end."""
+    `device` is where the decoded frames are to be held.
+    """
 
-    seed: int
-    epoch: int
-    legs: Sequence[Leg]
-    rank: int
-    worker: Worker
-    begin: int
-    end: int | None
-    decoded_bytes: int
+    def __init__(
+        self,
+        stack: ExitStack,
+        planner: Planner,
+        epoch: int,
+        legs: Sequence[Leg],
+        begin: int,
+        end: int | None,
+        shelf: Shelf,
+        threads: int = 0,
+        device: Device = HOST,
+        worker: Worker = ALONE,
+    ) -> None:
+        self._planner, self._device, self._kept = planner, device, shelf.pop() if shelf else {}
+        self.threads = ThreadPool("playshards-assemble", threads)
+        self._fetching = fetching_threads([part.stored.split for part in planner.parts])
+        stack.callback(shelf.__setitem__, slice(None), [self._kept])
+        for step in (self.threads.join, self.threads.close, self._fetching.close):
+            stack.callback(step)
 
+        self.plan, self._orders = planner.plan(epoch, legs, end or 0, worker), planner.orders(epoch)
+        self.end = len(self.plan) if end is None else end
+        self._blueprints = [part.blueprint() for part in planner.parts]
+        self._cameras = shared_cameras(planner.layout, self._blueprints) if planner.layout else {}
+        self._requested, self._done = self.plan.counts(0, begin), self.plan.counts(0, begin)
+        self._done_before = begin
+        ends, budgets = self.plan.counts(0, self.end), planner.divided(planner.decoded_bytes // worker.count)
+        self._sources = [self._source(n, *own) for n, own in enumerate(zip(self._done, ends, budgets))]
+        self._planned: tuple[slice, BatchRequest | MixedRequest] | None = None
 
-class Pass(Protocol):
-    end: int
-
-    def request(self, begin: int, end: int) -> Maker:
+    def request(self, begin: int, end: int) -> Callable[[Workbench], Batch]:
         """Start on the next positions. The result makes their batch, on any thread."""
+        if self._planned is None or end > self._planned[0].stop:
+            span = slice(begin, self._horizon(begin, end))
+            self._planned = span, self._request(span)
+        span, request = self._planned
+        return partial(request.batch, slice(begin - span.start, end - span.start))
 
     def done_before(self, position: int) -> None:
         """All batches before this position have been made."""
+        for part, count in enumerate(self.plan.counts(self._done_before, position)):
+            if count:
+                self._done[part] += count
+                self._sources[part].done_before(self._done[part])
+        self._done_before = position
+
+    def _horizon(self, begin: int, end: int) -> int:
+        """The end of as many batches like this one as every part can plan now."""
+        size, plan = end - begin, self.plan
+        batches = max(_PLANNED_BATCHES, -(-_PLANNED_WINDOWS * min(2, len(plan.parts)) // size))
+        stop = min(self.end, begin + size * (batches if self._blueprints[0].spec.pad else 1))
+        for part, wanted in enumerate(plan.counts(begin, stop)):
+            first = self._requested[part]
+            if wanted and (possible := self._sources[part].horizon(first, first + wanted) - first) < wanted:
+                later = np.flatnonzero(plan.sources[begin:stop] == part)[possible:]
+                stop = begin + int(later[0]) // size * size if len(later) else stop
+        return max(end, stop)
+
+    def _request(self, span: slice) -> BatchRequest | MixedRequest:
+        layout, requests = self._planner.layout, {}
+        for part, count in enumerate(self.plan.counts(span.start, span.stop)):
+            if count:
+                first, self._requested[part] = self._requested[part], self._requested[part] + count
+                share, blueprint = self.plan.parts[part], self._blueprints[part]
+                idx, laps = share.idx[first : first + count], share.laps[first : first + count]
+                windows = blueprint.spec.windows(idx, self._orders[part].keys(idx, laps))
+                frames = self._sources[part].frames_for(first, first + count)
+                requests[part] = BatchRequest(blueprint, windows, frames, laps != 0)
+        return (
+            MixedRequest(layout, self._cameras, self.plan.sources[span], requests) if layout else requests[0]
+        )
+
+    def _source(self, number: int, begin: int, end: int, budget: int) -> FrameSource:
+        """Where a part's frames come from. `budget` is this worker's and this part's own."""
+        part, blueprint, share = (
+            self._planner.parts[number],
+            self._blueprints[number],
+            self.plan.parts[number],
+        )
+        spec, stored, shuffle = blueprint.spec, blueprint.stored, self._planner.shuffle
+        if begin == end or not (budget or part.clips):
+            return FrameSource(stored, self._fetching)
+        if not budget:
+            return CompressedWaves(stored, self._fetching, share.wave_edges(begin, end), spec, share.idx)
+        on_device = frozenset(() if self._device.is_cpu else blueprint.device_fields())
+        # What fits whole is decoded once for all epochs, whatever the order.
+        if shuffle == "global" or part.all_bytes() <= budget:
+            make: Any = partial(DecodedCache, spec, stored, budget, self._device, on_device)
+            cache = (None if on_device else part.shared_cache) or self._keep(
+                number, (budget, on_device), make
+            )
+            return CachedSource(stored, self._fetching, cache, self.threads)
+        if shuffle is None:
+            share = replace(share, waves=part.stretches.waves_in_order(share.idx, budget))
+        memory = self._keep(number, (budget, on_device), partial(WaveMemory, budget, self._device, on_device))
+        rows_read = partial(_rows_read, blueprint, self._orders[number], share)
+        return DecodedWaves(
+            stored, self._fetching, share.wave_edges(begin, end), rows_read, memory, self.threads
+        )
+
+    def _keep(self, owner: object, purpose: object, make: Callable[[], Any]) -> Any:
+        """Memory that outlives the pass. It is made anew if its purpose has changed."""
+        if owner not in self._kept or self._kept[owner][0] != purpose:
+            self._kept.pop(owner, None)
+            self._kept[owner] = purpose, make()
+        return self._kept[owner][1]
 
 
-class DatasetPass:
-    def __init__(self, blueprint: Blueprint, itinerary: Itinerary, end: int, supply: Supply) -> None:
-        self._blueprint, self._itinerary, self.end, self._supply = blueprint, itinerary, end, supply
-        self._planned: tuple[slice, BatchRequest] | None = None
-
-    def request(self, begin: int, end: int) -> Maker:
-        (request, part), is_repeat = self.plan(begin, end), self._itinerary.share.laps[begin:end] != 0
-        return lambda bench: request.result(bench, part, is_repeat=is_repeat)
-
-    def horizon(self, begin: int, wanted: int) -> int:
-        """Up to which position, at most `wanted`, windows can be planned now at no cost."""
-        return self._supply.horizon(begin, wanted)
-
-    def plan(self, begin: int, end: int) -> tuple[BatchRequest, slice]:
-        """A request that covers these positions, and their place in it."""
-        if self._planned is None or end > self._planned[0].stop:
-            # Planning costs the same few array operations for one batch or for many, all under the GIL.
-            spec, count = self._blueprint.spec, end - begin
-            wanted = begin + count * (max(_PLANNED_BATCHES, -(-_PLANNED_WINDOWS // count)) if spec.pad else 1)
-            span = slice(begin, max(end, self._supply.horizon(begin, min(self.end, wanted))))
-            windows = self._itinerary.windows(span)
-            frames = self._supply.frames_for(span.start, span.stop)
-            self._planned = span, BatchRequest(self._blueprint, windows, frames)
-        span, request = self._planned
-        return request, slice(begin - span.start, end - span.start)
-
-    def done_before(self, position: int) -> None:
-        self._supply.done_before(position)
+def _rows_read(
+    blueprint: Blueprint, order: EpochOrder, share: Share, begin: int, end: int
+) -> dict[str, np.ndarray]:
+    idx = share.idx[begin:end]
+    return blueprint.spec.rows_read(idx, order.keys(idx, share.laps[begin:end]))

@@ -21,19 +21,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from playshards.pipeline.arguments import at_least
+from playshards.pipeline.arguments import Settled, at_least
 from playshards.pipeline.batching.assembly import Batch
-from playshards.pipeline.batching.buffers import BufferPool
-from playshards.pipeline.batching.devices import open_device
-from playshards.pipeline.batching.finishing import Finishing, Hook, in_batches
-from playshards.pipeline.batching.workbench import Workbench
-from playshards.pipeline.loading.cursor import Cursor, Position
-from playshards.pipeline.loading.epoch_pass import Maker
-from playshards.pipeline.loading.resources import Kept, open_resources
+from playshards.pipeline.buffers import BufferPool
+from playshards.pipeline.devices import HOST, Workbench, open_device, with_tensors
+from playshards.pipeline.loading.epoch_pass import EpochPass, Shelf
+from playshards.pipeline.loading.planner import check_fits
+from playshards.pipeline.loading.position import Cursor, Position
 from playshards.pipeline.loading.stream import WindowStream
 from playshards.pipeline.ordering.ranks import ranks_on_node
 from playshards.pipeline.threads import ThreadPool
-from playshards.shard_tools.machine import available_cores
+from playshards.shard_tools.limits import available_cores
+from playshards.shard_tools.sizes import describe_size
 
 _MOST_THREADS = 16  # by default; memory bandwidth runs out before that
 _TOGETHER_BYTES, _TOGETHER_WINDOWS = 40 << 20, 256
@@ -56,7 +55,7 @@ def _closing_pass() -> Iterator[ExitStack]:
             raise
 
 
-class WindowLoader:
+class WindowLoader(Settled):
     """Batches that equal the default collation of the stream's windows, made on threads.
 
     A batch, or any view of one, is never overwritten while it is held. Each pass is the next epoch, unless
@@ -76,6 +75,7 @@ class WindowLoader:
             with tokens added. It runs on a loader thread, for one batch at a time but not always in their
             order. Tensors that it returns are moved to `device`.
         numpy: Whether batches hold NumPy arrays in place of tensors, for JAX. `on_batch` then gets arrays.
+        frames_on_host: Keep the stream's decoded frames on the host, and leave the device's memory alone.
 
     Attributes:
         wait_seconds: How long the training loop has waited for batches in the current or latest pass.
@@ -84,7 +84,7 @@ class WindowLoader:
     Raises:
         TypeError: If `stream` is not a `WindowStream`, or a number is not an integer.
         ValueError: If windows of different sizes would share a batch, the device is missing, or the
-            stream's `decoded_bytes` exceed the device's memory.
+            stream's `decoded_bytes` fit neither on the device nor on the host.
         ShardError: During a pass, if a shard is missing or damaged.
         RuntimeError: If an iterator is continued in a forked process.
 
@@ -104,8 +104,9 @@ class WindowLoader:
         *,
         batches_per_epoch: int | None = None,
         prefetch: int = 3,
-        on_batch: Hook | None = None,
+        on_batch: Callable[[Batch], Any] | None = None,
         numpy: bool = False,
+        frames_on_host: bool = False,
     ) -> None:
         if not isinstance(stream, WindowStream):
             raise TypeError(f"WindowLoader takes a WindowStream, not a {type(stream).__name__}")
@@ -113,7 +114,7 @@ class WindowLoader:
             raise TypeError(f"on_batch={on_batch!r} must be a function of the batch")
         self.stream, self.dataset, self.drop_last = stream, stream.dataset, drop_last
         self.batch_size = at_least(1, "batch_size", batch_size)
-        self.cursor = Cursor(stream.schedule)
+        self.cursor = Cursor(stream.planner)
         self.wait_seconds = self.wait_fraction = 0.0
         self._fixed = (
             None if batches_per_epoch is None else at_least(1, "batches_per_epoch", batches_per_epoch)
@@ -121,7 +122,10 @@ class WindowLoader:
         self._prefetch = at_least(1, "prefetch", prefetch)
         self._on_batch, self._numpy, self._device = on_batch, numpy, open_device(device)
         self._check_stream()
-        parts = stream.schedule.feed.parts
+        self._frames_on_host = frames_on_host or not self._frames_fit_on_device()
+        if self._frames_on_host or self._device.is_cpu:
+            check_fits(stream.planner.decoded_bytes)
+        parts = stream.planner.parts
         self._splits = [part.stored.split for part in parts]
         large = max(sum(not r.field.low_dimensional for r in part.stored.readers.values()) for part in parts)
         self._threads = self._default_threads(large) if threads is None else at_least(0, "threads", threads)
@@ -129,7 +133,14 @@ class WindowLoader:
         # A part of a mixture has only some of a batch's windows.
         block = self._together * self.batch_size if len(parts) == 1 else None
         self._buffers = BufferPool(block, (self._prefetch + 2) * large, pinned=self._device.pinned)
-        self._shelf: list[Kept] = []
+        self._shelf: Shelf = []
+        self.settle(WindowLoader, "dataset", adjustable=["drop_last", "batch_size"])
+
+    def __repr__(self) -> str:
+        return (
+            f"<WindowLoader of {len(self):,} batches of {self.batch_size} in epoch {self.epoch}, on "
+            f"{self._device.device} with {self._threads} threads, from {self.stream!r}>"
+        )
 
     @property
     def epoch(self) -> int:
@@ -165,7 +176,7 @@ class WindowLoader:
     def batches(self, total: int | None = None) -> Generator[Batch, None, None]:
         """One pass, as `iter` gives it, or one that is lengthened to `total` batches by further shuffles."""
         began = asked = time.perf_counter()
-        at, schedule = self.cursor.next_position(), self.stream.schedule
+        at, planner = self.cursor.next_position(), self.stream.planner
         legs, natural = self.cursor.legs(at), self._length(at)
         total = natural if total is None else total
         begin = legs[-1].taken
@@ -177,17 +188,15 @@ class WindowLoader:
         step = self._together * self.batch_size
         spans = (range(first, min(first + step, end)) for first in range(begin, end, step))
         with _closing_pass() as stack:
-            resources = open_resources(stack, self._splits, self._threads, self._device, self._shelf)
-            walk = schedule.feed.open_pass(schedule.route(at.epoch, legs, begin, end), resources)
-            make = partial(
-                self._make, resources.threads, Finishing(self._on_batch, self._numpy, self._device)
-            )
+            holder = HOST if self._frames_on_host else self._device
+            walk = EpochPass(stack, planner, at.epoch, legs, begin, end, self._shelf, self._threads, holder)
+            make = partial(self._make, walk.threads, threading.Lock())
             in_flight: deque[tuple[range, Callable[[], deque[Batch]]]] = deque()
 
             def top_up() -> None:
                 while len(in_flight) < self._prefetch and (span := next(spans, None)):
                     maker = walk.request(span.start, span.stop)
-                    in_flight.append((span, resources.threads.start(partial(make, maker))))
+                    in_flight.append((span, walk.threads.start(partial(make, maker))))
 
             top_up()
             while in_flight:
@@ -208,7 +217,7 @@ class WindowLoader:
         self.cursor.finish(at)
 
     def _check_stream(self) -> None:
-        specs = [part.dataset.blueprint().spec for part in self.stream.schedule.feed.parts]
+        specs = [part.blueprint().spec for part in self.stream.planner.parts]
         if self.batch_size != 1 and any(not s.pad and s.table.min_size < s.table.max_size for s in specs):
             raise ValueError("windows of different sizes cannot share a batch: use pad=True or batch_size=1")
         if self._numpy and not self._device.is_cpu:
@@ -219,7 +228,17 @@ class WindowLoader:
                 f"batches have {self.batch_size} windows: give batch_size to the WindowLoader alone",
                 stacklevel=3,
             )
-        self.stream.schedule.check_budget(1, self._device.device)
+
+    def _frames_fit_on_device(self) -> bool:
+        planner, free = self.stream.planner, self._device.free_bytes()
+        if planner.decoded_bytes > free and sum(part.all_bytes() for part in planner.parts) > free:
+            warnings.warn(
+                f"only {describe_size(int(free), binary=True)} of {self._device.device} are free, so the "
+                "decoded frames stay on the host: lower decoded_bytes, or give frames_on_host=True",
+                stacklevel=3,
+            )
+            return False
+        return True
 
     def _default_threads(self, large_fields: int) -> int:
         local = all(split.store.direct for split in self._splits) and self.stream.shuffle != "streaming"
@@ -229,9 +248,9 @@ class WindowLoader:
 
     def _batches_at_once(self) -> int:
         """Gathering a light batch takes less time than the Python around it, so several are made as one."""
-        schedule = self.stream.schedule
-        blueprints = [part.dataset.blueprint() for part in schedule.feed.parts]
-        room = min(_TOGETHER_BYTES, schedule.decoded_bytes // _TOGETHER_PER_BUDGET)
+        planner = self.stream.planner
+        blueprints = [part.blueprint() for part in planner.parts]
+        room = min(_TOGETHER_BYTES, planner.decoded_bytes // _TOGETHER_PER_BUDGET)
         windows = min(_TOGETHER_WINDOWS, room // max(1, *(each.window_bytes() for each in blueprints)))
         return max(1, windows // self.batch_size) if blueprints[0].spec.pad else 1
 
@@ -241,7 +260,7 @@ class WindowLoader:
         left = max(0, self.cursor.share_length(at) - self.cursor.legs(at)[-1].taken)
         return at.batches + (left // self.batch_size if self.drop_last else -(-left // self.batch_size))
 
-    def _make(self, threads: ThreadPool, finish: Finishing, maker: Maker) -> deque[Batch]:
+    def _make(self, threads: ThreadPool, hook_lock: Any, maker: Callable[[Workbench], Batch]) -> deque[Batch]:
         leased: list[np.ndarray] = []  # outlives the copies to the device, so no buffer is reused under one
 
         def allocate(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -249,5 +268,32 @@ class WindowLoader:
             return leased[-1]
 
         with self._device.preparing():
-            made = maker(Workbench(allocate, threads.run, threads.shares, self._device))
-            return deque(map(finish, [made] if self._together == 1 else in_batches(made, self.batch_size)))
+            made = maker(Workbench(allocate, threads, self._device))
+            batches = [made] if len(made["idx"]) <= self.batch_size else _cut(made, self.batch_size)
+            return deque(self._finished(batch, hook_lock) for batch in batches)
+
+    def _finished(self, batch: Batch, hook_lock: Any) -> Any:
+        if self._numpy:
+            batch = with_tensors(batch, _array)
+        if self._on_batch is None:
+            return batch
+        with hook_lock:  # tokenizers, for one, fail when two threads call them
+            result = self._on_batch(batch)
+        if result is None:
+            raise TypeError("on_batch returned None: it must return the batch")
+        return with_tensors(result, _array if self._numpy else self._device.move)
+
+
+def _cut(value: Any, size: int, count: int = 0) -> Any:
+    """A group of batches as views. Every torch call may hand the GIL over, so each tensor takes only one."""
+    if isinstance(value, dict):
+        count = count or -(-len(value["idx"]) // size)
+        columns = {name: _cut(item, size, count) for name, item in value.items()}
+        return [{name: column[n] for name, column in columns.items()} for n in range(count)]
+    if isinstance(value, list):
+        return [value[n : n + size] for n in range(0, len(value), size)]
+    return value.unsafe_split(size)
+
+
+def _array(tensor: torch.Tensor) -> Any:
+    return tensor.detach().numpy()

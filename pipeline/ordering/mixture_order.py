@@ -2,21 +2,21 @@
 
 An epoch has a fixed number of *draws* from each part. Draw v of a part with n windows is place v % n of
 its shuffle number v // n. Each part's draws are dealt among the ranks, and a rank spreads its draws from each
-part evenly over its share. Legs and further laps work as in epoch_order.py.
+part evenly over its share. Legs and further laps work as in epoch_plan.py.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from fractions import Fraction
 from itertools import pairwise
 
 import numpy as np
 
 from playshards.pipeline import draws
-from playshards.pipeline.ordering.epoch_order import (
+from playshards.pipeline.ordering.epoch_plan import (
     ALONE,
     FILLER,
     EpochOrder,
+    EpochPlan,
     Leg,
     Share,
     Worker,
@@ -31,17 +31,6 @@ def apportioned(total: int, weights: Sequence[float]) -> list[int]:
     sums = np.cumsum(np.array([Fraction(0), *map(Fraction, weights)], dtype=object))
     ends = [round(total * part / sums[-1]) for part in sums]
     return [end - begin for begin, end in pairwise(ends)]
-
-
-@dataclass(frozen=True)
-class MixedShare:
-    """The part at each position, and each part's windows in order."""
-
-    sources: np.ndarray
-    parts: list[Share]
-
-    def __len__(self) -> int:
-        return len(self.sources)
 
 
 class _Draws:
@@ -88,15 +77,15 @@ class MixtureOrder:
         self._total, self._divide, self._key = sum(quotas), divide, key
         self._in_waves = orders[0].clips is not None
 
-    def share(self, legs: Sequence[Leg], rank: int, length: int = 0, worker: Worker = ALONE) -> MixedShare:
+    def share(self, legs: Sequence[Leg], rank: int, length: int = 0, worker: Worker = ALONE) -> EpochPlan:
         """A rank's share of the last leg, followed by further rounds until it has `length` windows."""
         rounds = [self._deal(legs, rank, worker, 0)]
         while sum(map(len, rounds)) < length:
             rounds.append(self._deal(legs[-1:], rank, worker, len(rounds)))
         parts = [Share.joined(shares) for shares in zip(*(mixed.parts for mixed in rounds))]
-        return MixedShare(np.concatenate([mixed.sources for mixed in rounds]), parts)
+        return EpochPlan(np.concatenate([mixed.sources for mixed in rounds]), parts)
 
-    def _deal(self, legs: Sequence[Leg], rank: int, worker: Worker, number: int) -> MixedShare:
+    def _deal(self, legs: Sequence[Leg], rank: int, worker: Worker, number: int) -> EpochPlan:
         left = [part.of_round(number) for part in self._parts]
         for step, leg in enumerate(legs[:-1]):
             left = self._left_after(left, leg, draws.key_of(self._key, number, step))
@@ -123,7 +112,7 @@ class MixtureOrder:
             )
             shares[source] = Share.joined([shares[source], Share(idx, np.array([FILLER], np.int32))])
             sources = np.append(sources, source)
-        return MixedShare(sources, shares)
+        return EpochPlan(sources, shares)
 
     def _served(self, part: _Draws, numbers: np.ndarray, leg: Leg, key: int) -> tuple[Share, np.ndarray]:
         """These draws as windows in the order they are served, and their numbers in that order."""

@@ -1,4 +1,4 @@
-"""Which rank this process is, and how many ranks share its cores."""
+"""Which rank this process is, and its share of the machine."""
 
 import os
 from contextlib import suppress
@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 import torch.distributed
 
-from playshards.shard_tools.machine import available_cores
+from playshards.shard_tools.limits import available_cores
 
 _LAUNCHERS = (("RANK", "WORLD_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"))
 
@@ -36,6 +36,19 @@ def ranks_on_node() -> int:
         total = _number("WORLD_SIZE") or _found()[1]
         return max(_number("LOCAL_RANK") + 1, min(total, torch.cuda.device_count() or total))
     return 1
+
+
+def host_bytes() -> int:
+    """This rank's part of the machine's memory, or of the limit that Slurm or a container has set."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            group = Path(line.split(":", 2)[2].lstrip("/"))
+            for folder in (group, *group.parents):
+                for file in (folder / "memory.max", "memory" / folder / "memory.limit_in_bytes"):
+                    with suppress(OSError, ValueError):  # no such group, or the word "max"
+                        limits.append(int(Path("/sys/fs/cgroup", file).read_text()))
+    return min(limits) // ranks_on_node()
 
 
 def _found() -> tuple[int, int]:

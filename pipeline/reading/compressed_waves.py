@@ -10,10 +10,9 @@ from functools import partial
 
 import numpy as np
 
-from playshards.pipeline.ordering.epoch_order import Share
 from playshards.pipeline.ordering.waves import ClipCosts
-from playshards.pipeline.reading.frames import Frames
-from playshards.pipeline.reading.stored_frames import StoredFrames
+from playshards.pipeline.reading.frames import Frames, FrameSource, ShardFrames
+from playshards.pipeline.threads import ThreadPool
 from playshards.pipeline.windows.spec import WindowSpec
 from playshards.shard_tools import ranges
 from playshards.shard_tools.format.field_reader import Fetcher, Pending
@@ -21,7 +20,7 @@ from playshards.shard_tools.format.field_reader import Fetcher, Pending
 _BLOCK = 1 << 16
 
 
-def clip_costs(spec: WindowSpec, stored: StoredFrames) -> ClipCosts:
+def clip_costs(spec: WindowSpec, stored: ShardFrames) -> ClipCosts:
     clips, starts = stored.split.clips, spec.table.starts
     of_window = np.empty(len(starts), np.int32)
     for begin in range(0, len(starts), _BLOCK):
@@ -35,24 +34,24 @@ def clip_costs(spec: WindowSpec, stored: StoredFrames) -> ClipCosts:
     return ClipCosts(of_window, costs)
 
 
-def wave_reads(spec: WindowSpec, stored: StoredFrames, idx: np.ndarray) -> np.ndarray:
+def wave_reads(spec: WindowSpec, stored: ShardFrames, idx: np.ndarray) -> np.ndarray:
     """(address, size) of the reads that cover these windows, the ones needed first at the top."""
     clip_rows, reaches = stored.split.clips.first_rows, spec.reaches(idx)
     reads = []
     for field, reader in stored.readers.items():
-        index, rows = reader.index, reaches[field]
-        chunks = ranges.frame_ids(ranges.union(index.holding(ranges.union(rows))))
-        begins, ends = index.addresses[chunks], index.addresses[chunks] + index.sizes[chunks]
+        rows = reaches[field]
+        first_rows, begins, sizes = reader.index.chunks_of(ranges.union(rows)).T
+        ends = begins + sizes
         opens = np.r_[True, begins[1:] != ends[:-1]]
         first_use = np.full(len(clip_rows), len(idx))
         np.minimum.at(first_use, clip_rows.searchsorted(rows, "right"), np.arange(len(idx))[:, None])
-        urgency = first_use[clip_rows.searchsorted(index.first_rows[chunks[opens]], "right")]
+        urgency = first_use[clip_rows.searchsorted(first_rows[opens], "right")]
         reads.append(np.stack([urgency, begins[opens], ends[np.r_[opens[1:], True]] - begins[opens]], axis=1))
     together = np.concatenate(reads)
     return together[np.argsort(together[:, 0], kind="stable"), 1:]
 
 
-class _Wave:
+class _FetchedWave:
     def __init__(self, reads: np.ndarray, fetcher: Fetcher) -> None:
         self._reads = {address: (size, fetcher.fetch(address, size)) for address, size in reads.tolist()}
         self._addresses = sorted(self._reads)
@@ -67,7 +66,7 @@ class _Wave:
 
 @dataclass(frozen=True)
 class _FromWaves:
-    waves: list[_Wave]
+    waves: list[_FetchedWave]
     direct: Fetcher
 
     def fetch(self, address: int, size: int) -> Pending:
@@ -76,24 +75,23 @@ class _FromWaves:
         return next(filter(None, found), None) or self.direct.fetch(address, size)
 
 
-class CompressedWaves:
-    """Serves positions `begin` to `end` of a share, which must be asked for in order."""
+class CompressedWaves(FrameSource):
+    """Wave n serves the windows `idx[edges[n] : edges[n + 1]]`."""
 
     def __init__(
-        self, spec: WindowSpec, stored: StoredFrames, share: Share, begin: int, end: int, fetcher: Fetcher
+        self, stored: ShardFrames, fetching: ThreadPool, edges: list[int], spec: WindowSpec, idx: np.ndarray
     ) -> None:
-        self._spec, self._stored, self._idx, self._fetcher = spec, stored, share.idx, fetcher
-        self._begins = share.wave_begins(begin, end)
-        self._ends = [*self._begins[1:], end]
-        self._waves: dict[int, _Wave] = {}
+        super().__init__(stored, fetching)
+        self._spec, self._idx, self._begins, self._ends = spec, idx, edges[:-1], edges[1:]
+        self._waves: dict[int, _FetchedWave] = {}
 
     def horizon(self, begin: int, wanted: int) -> int:
         return begin
 
     def frames_for(self, begin: int, end: int) -> Frames:
         numbers = range(self._wave_at(begin), self._wave_at(end - 1) + 1)
-        fetcher = _FromWaves([self._wave(number) for number in numbers], self._fetcher)
-        return partial(self._stored.request, fetcher=fetcher)
+        fetcher = _FromWaves([self._wave(number) for number in numbers], self)
+        return partial(self.stored.request, fetcher=fetcher)
 
     def done_before(self, position: int) -> None:
         """Drop the waves that are over, and start the one after the current."""
@@ -105,8 +103,8 @@ class CompressedWaves:
     def _wave_at(self, position: int) -> int:
         return bisect_right(self._begins, position) - 1
 
-    def _wave(self, number: int) -> _Wave:
+    def _wave(self, number: int) -> _FetchedWave:
         if number not in self._waves:
-            reads = wave_reads(self._spec, self._stored, self._idx[self._begins[number] : self._ends[number]])
-            self._waves[number] = _Wave(reads, self._fetcher)
+            reads = wave_reads(self._spec, self.stored, self._idx[self._begins[number] : self._ends[number]])
+            self._waves[number] = _FetchedWave(reads, self)
         return self._waves[number]

@@ -14,28 +14,19 @@ from functools import partial
 import numpy as np
 import torch
 
-from playshards.pipeline.batching.devices import HOST, Device
-from playshards.pipeline.reading.decoded_field import DecodedField, Gather, Slots
+from playshards.pipeline.devices import HOST, Device
+from playshards.pipeline.reading.decoded_field import DecodedField, Gather, SlotMap
 from playshards.pipeline.reading.divided_read import divided
-from playshards.pipeline.reading.frames import Frames, Read
-from playshards.pipeline.reading.stored_frames import StoredFrames
-from playshards.pipeline.threads import Job, ThreadPool, run_alone
+from playshards.pipeline.reading.frames import FrameSource, Read, ShardFrames
+from playshards.pipeline.threads import NO_THREADS, ThreadJob, ThreadPool
 from playshards.pipeline.windows.spec import WindowSpec
 from playshards.shard_tools import ranges
-from playshards.shard_tools.format.field_reader import Fetcher
 
 _PIECE_BYTES = 4 << 20
-_BLOCK = 1 << 16  # windows handled at once, which bounds temporary memory
 
 
 def _shared_zeros(size: int) -> np.ndarray:
     return np.frombuffer(mmap.mmap(-1, size), np.uint8)
-
-
-def _reached_rows(spec: WindowSpec) -> dict[str, np.ndarray]:
-    blocks = (spec.reaches(np.arange(n, min(n + _BLOCK, len(spec)))) for n in range(0, len(spec), _BLOCK))
-    unions = [{name: ranges.union(rows) for name, rows in block.items()} for block in blocks]
-    return {name: ranges.union(np.concatenate([union[name] for union in unions])) for name in unions[0]}
 
 
 def _first_rows(spans: np.ndarray, count: int) -> np.ndarray:
@@ -50,7 +41,7 @@ class DecodedCache:
     def __init__(
         self,
         spec: WindowSpec,
-        stored: StoredFrames,
+        stored: ShardFrames,
         budget: int,
         device: Device = HOST,
         device_fields: Collection[str] = (),
@@ -59,42 +50,32 @@ class DecodedCache:
     ) -> None:
         self.tables: dict[str, DecodedField] = {}
         self.filled: dict[str, np.ndarray] = {}
-        reached = _reached_rows(spec) if len(spec) else {}
-        sizes = {
-            name: stored.readers[name].field.frame_bytes for name in reached if name not in stored.resident
-        }
+        reached = spec.reached_rows() if len(spec) else {}
+        sizes = {name: stored.fields[name].frame_bytes for name in reached if name not in stored.resident}
         counts = {name: int(ranges.lengths(reached[name]).sum()) for name in sizes if sizes[name]}
         total = sum(sizes[name] * count for name, count in counts.items())
         for name, count in counts.items():
             if kept := min(count, count * budget // total):
-                slots = Slots(_first_rows(reached[name], kept), stored.readers[name], _PIECE_BYTES)
+                slots = SlotMap(_first_rows(reached[name], kept), stored, name, _PIECE_BYTES)
                 place = device if name in device_fields else HOST
                 memory = torch.from_numpy(_shared_zeros(slots.bytes)) if shared else place.empty(slots.bytes)
-                self.tables[name] = DecodedField(stored.readers[name], slots, memory, place)
+                self.tables[name] = DecodedField(stored, name, slots, memory, place)
                 pieces = len(slots.cuts) - 1
                 self.filled[name] = _shared_zeros(pieces) if shared else np.zeros(pieces, np.uint8)
 
 
-class CacheSupply:
-    """A cache in front of the shards, for one pass."""
+class CachedSource(FrameSource):
+    """A cache in front of the shards."""
 
     def __init__(
-        self, cache: DecodedCache, stored: StoredFrames, threads: ThreadPool, fetcher: Fetcher | None
+        self, stored: ShardFrames, fetching: ThreadPool, cache: DecodedCache, threads: ThreadPool
     ) -> None:
-        self._cache, self._stored, self._threads, self._fetcher = cache, stored, threads, fetcher
-        self._filling: dict[tuple[str, int], Job[None]] = {}
-
-    def horizon(self, begin: int, wanted: int) -> int:
-        return begin if self._fetcher else wanted  # planning starts the fetching
-
-    def frames_for(self, begin: int, end: int) -> Frames:
-        return self.request
-
-    def done_before(self, position: int) -> None:
-        """The cache keeps all that it has."""
+        super().__init__(stored, fetching)
+        self._cache, self._threads = cache, threads
+        self._filling: dict[tuple[str, int], ThreadJob[None]] = {}
 
     def request(self, field: str, rows: np.ndarray) -> Read:
-        direct = partial(self._stored.request, field, fetcher=self._fetcher)
+        direct = partial(super().request, field)
         if field not in self._cache.tables:
             return direct(rows)
         table = self._cache.tables[field]
@@ -106,12 +87,12 @@ class CacheSupply:
         pieces = table.slots.cuts.searchsorted(slots.ravel(), "right") - 1
         absent = np.unique(pieces[self._cache.filled[table.field.name][pieces] == 0])
         jobs = [self._job(table, piece) for piece in absent.tolist()]
-        return Gather(table, slots, partial(run_alone, jobs))
+        return Gather(table, slots, partial(NO_THREADS.run, jobs))
 
-    def _job(self, table: DecodedField, piece: int) -> Job[None]:
+    def _job(self, table: DecodedField, piece: int) -> ThreadJob[None]:
         key, filled = (table.field.name, piece), self._cache.filled[table.field.name]
         if key not in self._filling:
-            read = table.request(piece, self._fetcher) if self._fetcher else None
+            read = table.request(piece, self) if self.remote else None
 
             def fill() -> None:
                 table.decode(piece, read, in_place=False)

@@ -6,30 +6,26 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from playshards.pipeline.batching.devices import Device
-from playshards.pipeline.batching.workbench import Workbench
+from playshards.pipeline.devices import Device, Workbench
 from playshards.pipeline.ordering.waves import runs
-from playshards.pipeline.reading.frames import DeviceRead, Read
+from playshards.pipeline.reading.frames import DeviceRead, Read, ShardFrames
 from playshards.shard_tools import ranges
-from playshards.shard_tools.format.field_reader import Fetcher, FieldReader
+from playshards.shard_tools.format.field_reader import Fetcher
 
 _PIECE_FRAMES = 16, 1024  # fewer would keep restarting a video decoder, and more would hold the GIL long
 
 
-class Slots:
+class SlotMap:
     """Where each row of some sorted, disjoint spans lies in a table, and the pieces that fill it."""
 
-    def __init__(self, spans: np.ndarray, reader: FieldReader, piece_bytes: int) -> None:
+    def __init__(self, spans: np.ndarray, stored: ShardFrames, name: str, piece_bytes: int) -> None:
+        frame_bytes = stored.fields[name].frame_bytes
         self._firsts, self._lasts = np.ascontiguousarray(spans.T)
         self._begins = np.r_[0, np.cumsum(ranges.lengths(spans))]
         self.count = int(self._begins[-1])
-        self.bytes = self.count * reader.field.frame_bytes
-        starts = reader.starts
-        inner = np.stack(
-            [starts.searchsorted(self._firsts), starts.searchsorted(self._lasts, "right") - 1], 1
-        )
-        cuts = np.union1d(self._begins[:-1], self.of(starts[ranges.frame_ids(inner)]))
-        frames = np.clip(piece_bytes // max(1, reader.field.frame_bytes), *_PIECE_FRAMES)
+        self.bytes = self.count * frame_bytes
+        cuts = np.union1d(self._begins[:-1], self.of(stored.readers[name].starts_within(spans)))
+        frames = np.clip(piece_bytes // max(1, frame_bytes), *_PIECE_FRAMES)
         self.cuts = np.r_[cuts[runs(cuts // frames)[0]], self.count]
         """Piece k fills the slots from cuts[k] to before cuts[k + 1]. None begins between key frames."""
 
@@ -50,14 +46,16 @@ class Slots:
 class DecodedField:
     """`memory` is a flat uint8 tensor on `device`, with room for the slots."""
 
-    def __init__(self, reader: FieldReader, slots: Slots, memory: torch.Tensor, device: Device) -> None:
-        self.field, self.slots, self.device, self._reader = reader.field, slots, device, reader
+    def __init__(
+        self, stored: ShardFrames, name: str, slots: SlotMap, memory: torch.Tensor, device: Device
+    ) -> None:
+        self.field, self.slots, self.device, self._stored = stored.fields[name], slots, device, stored
         self._table = memory[: slots.bytes].view(slots.count, self.field.frame_bytes)
         if device.is_cpu:
             self._frames = self._as_frames(self._table.numpy())
 
     def request(self, piece: int, fetcher: Fetcher | None = None) -> Read:
-        return self._reader.request(self.slots.rows_of_piece(piece)[None], fetcher)
+        return self._stored.readers[self.field.name].request(self.slots.rows_of_piece(piece)[None], fetcher)
 
     def decode(self, piece: int, read: Read | None = None, in_place: bool = True) -> None:
         """Decoding scribbles on its target as it goes, so it cannot be in place if others read there."""

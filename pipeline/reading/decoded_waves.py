@@ -7,19 +7,17 @@ been made. A batch that is asked for before its wave has memory reads the shards
 
 import threading
 from bisect import bisect_right
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
 
 import numpy as np
 import torch
 
-from playshards.pipeline.batching.devices import HOST, Device
-from playshards.pipeline.ordering.itinerary import Itinerary
-from playshards.pipeline.reading.decoded_field import DecodedField, Gather, Slots
+from playshards.pipeline.devices import HOST, Device
+from playshards.pipeline.reading.decoded_field import DecodedField, Gather, SlotMap
 from playshards.pipeline.reading.divided_read import divided
-from playshards.pipeline.reading.frames import Frames, Read
-from playshards.pipeline.reading.stored_frames import StoredFrames
-from playshards.pipeline.threads import Job, ThreadPool
+from playshards.pipeline.reading.frames import Frames, FrameSource, Read, ShardFrames
+from playshards.pipeline.threads import ThreadJob, ThreadPool
 from playshards.shard_tools.format.field_reader import Fetcher
 
 _ALIGNMENT = 64
@@ -36,7 +34,7 @@ class WaveMemory:
         self.budget, self.device, self.device_fields = budget, device, device_fields
         self._blocks: dict[tuple[int, Device], torch.Tensor] = {}
 
-    def tables(self, wave: int, slots: dict[str, Slots], stored: StoredFrames) -> dict[str, DecodedField]:
+    def tables(self, wave: int, slots: dict[str, SlotMap], stored: ShardFrames) -> dict[str, DecodedField]:
         tables = {}
         places = {name: self.device if name in self.device_fields else HOST for name in slots}
         for place in set(places.values()):
@@ -44,7 +42,7 @@ class WaveMemory:
             begins = np.cumsum([0, *(-(-slots[name].bytes // _ALIGNMENT) * _ALIGNMENT for name in names)])
             block = self._block((wave % 2, place), int(begins[-1]))
             for name, begin in zip(names, begins.tolist()):
-                tables[name] = DecodedField(stored.readers[name], slots[name], block[begin:], place)
+                tables[name] = DecodedField(stored, name, slots[name], block[begin:], place)
         return tables
 
     def _block(self, key: tuple[int, Device], size: int) -> torch.Tensor:
@@ -62,7 +60,7 @@ class _Wave:
         pieces = [(table, piece) for table in tables.values() for piece in range(len(table.slots.cuts) - 1)]
         sizes = np.concatenate([np.diff(t.slots.cuts) * t.field.frame_bytes for t in tables.values()])
         self._pieces, self._shares = pieces, (np.cumsum(sizes) / sizes.sum()).tolist()
-        self._jobs: list[Job[None]] = []
+        self._jobs: list[ThreadJob[None]] = []
         self._decoded = False
         self._ahead = int(np.clip(budget // 10 // sizes.max(), 2, _MOST_PIECES_AHEAD))
         self._fetched: list[Read | None] = []
@@ -94,34 +92,34 @@ class _Wave:
             self._decoded = True
 
 
-class DecodedWaves:
-    """Serves positions `begin` to `end` of an itinerary."""
+class DecodedWaves(FrameSource):
+    """Wave n serves the positions from `edges[n]` to `edges[n + 1]`, which hold the rows of `rows_read`."""
 
     def __init__(
         self,
-        itinerary: Itinerary,
-        stored: StoredFrames,
-        begin: int,
-        end: int,
+        stored: ShardFrames,
+        fetching: ThreadPool,
+        edges: list[int],
+        rows_read: Callable[[int, int], dict[str, np.ndarray]],
         memory: WaveMemory,
         threads: ThreadPool,
-        fetcher: Fetcher | None,
     ) -> None:
-        self._itinerary, self._stored, self._memory = itinerary, stored, memory
-        self._threads, self._fetcher = threads, fetcher
-        self._begins = itinerary.share.wave_begins(begin, end)
-        self._ends = [*self._begins[1:], end]
+        super().__init__(stored, fetching)
+        self._rows_read, self._memory, self._threads = rows_read, memory, threads
+        self._begins, self._ends, begin = edges[:-1], edges[1:], edges[0]
+        # Not this source: waves that referred back to it would be freed only by the garbage collector.
+        self._fetcher = fetcher = FrameSource(stored, fetching).fetcher
         # Planning a piece or a field holds the GIL however small it is, which light windows would notice.
         self._piece_bytes = min(_PIECE_BYTES, memory.budget // _PIECES_PER_BUDGET)
         kept = stored.resident if not fetcher and stored.resident_needs() <= self._piece_bytes else {}
         self._fields = [
-            n for n, reader in stored.readers.items() if reader.field.frame_bytes and n not in kept
+            name for name, field in stored.fields.items() if field.frame_bytes and name not in kept
         ]
         if not fetcher and not memory.device_fields:
             self._piece_bytes = min(
                 _IN_PLACE_BYTES, memory.budget // _PIECES_PER_THREAD // max(2, threads.size)
             )
-        self._plans: dict[int, Job[dict[str, Slots]]] = {}
+        self._plans: dict[int, ThreadJob[dict[str, SlotMap]]] = {}
         self._waves: dict[int, _Wave] = {}
         self._requested = begin
         self.done_before(begin)
@@ -133,7 +131,7 @@ class DecodedWaves:
     def frames_for(self, begin: int, end: int) -> Frames:
         self._requested = max(self._requested, end)
         numbers = range(self._wave_at(begin), self._wave_at(end - 1) + 1)
-        direct = partial(self._stored.request, fetcher=self._fetcher)
+        direct = self.request
         sources: list[Frames] = []
         for wave in map(self._waves.get, numbers):
             if wave:
@@ -149,7 +147,7 @@ class DecodedWaves:
                 self._begins[numbers.start + 1 : numbers.stop], range(begin, end), "right"
             )
             asks = [partial(source, field) for source in sources]
-            return divided(self._stored.split.fields[field], rows, places, asks)
+            return divided(self.stored.fields[field], rows, places, asks)
 
         return request
 
@@ -177,11 +175,9 @@ class DecodedWaves:
             if planned not in self._plans:
                 self._plans[planned] = self._threads.start(partial(self._plan, planned))
         if slots := self._plans.pop(number)():
-            tables = self._memory.tables(number, slots, self._stored)
+            tables = self._memory.tables(number, slots, self.stored)
             self._waves[number] = _Wave(tables, self._threads, self._fetcher, self._memory.budget)
 
-    def _plan(self, number: int) -> dict[str, Slots]:
-        spans = self._itinerary.rows_read(self._begins[number], self._ends[number])
-        return {
-            name: Slots(spans[name], self._stored.readers[name], self._piece_bytes) for name in self._fields
-        }
+    def _plan(self, number: int) -> dict[str, SlotMap]:
+        spans = self._rows_read(self._begins[number], self._ends[number])
+        return {name: SlotMap(spans[name], self.stored, name, self._piece_bytes) for name in self._fields}

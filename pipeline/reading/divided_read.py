@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
-from playshards.pipeline.batching.workbench import Workbench
+from playshards.pipeline.devices import Workbench
 from playshards.pipeline.ordering.waves import runs
 from playshards.pipeline.reading.frames import DeviceRead, Read, fill_end, filling, is_on_device
 from playshards.shard_tools.fields import Field
@@ -50,7 +50,7 @@ class _DividedRead(DeviceRead):
                 parts.append(read.device_result(slice(own[0], own[-1] + 1), bench))
                 continue
             out = bench.allocate((len(own), *self._shape), self._dtype)
-            bench.run(filling(read, out, own[0], bench.shares))
+            bench.threads.run(filling(read, out, own[0], bench.threads.shares))
             parts.append(bench.device.move(torch.from_numpy(out)))
         back = np.argsort(np.argsort(places, kind="stable"))
         return torch.cat(parts).index_select(0, bench.device.move(torch.from_numpy(back)))

@@ -8,7 +8,7 @@ from pathlib import Path
 import lightning.pytorch as pl
 import torch
 
-from pipeline.lightning import WindowDataModule
+from playshards.lightning import WindowDataModule
 from tests.datasets import STATE_ONLY, seen
 
 

@@ -1,0 +1,144 @@
+"""Choosing episodes and start frames."""
+
+import warnings
+
+import h5py
+import numpy as np
+import pytest
+from omegaconf import OmegaConf
+
+from playshards import ShardError, ShardWriter, WindowDataset, WindowLoader, WindowStream, convert
+from tests import datasets
+from tests.datasets import ANNOTATIONS, EPISODES, STATE_ONLY, assert_same, read_npz
+
+
+@pytest.fixture
+def subset(shards):
+    return lambda **keywords: WindowDataset(shards / "training", STATE_ONLY, **keywords)
+
+
+def episodes_of(dataset):
+    starts = dataset.episode_lookup
+    return [n for n, (a, b) in enumerate(dataset.split.episodes) if ((a <= starts) & (starts <= b)).any()]
+
+
+@pytest.mark.parametrize(
+    "listed", [[3, 1], np.array([1, 3, 3]), range(1, 4, 2), {1, 3}, OmegaConf.create([1, 3])]
+)
+def test_episodes_by_number(subset, listed):
+    assert subset(episodes=listed).episode_lookup.tolist() == [*range(1000, 1054), *range(1082, 1135)]
+    assert set(subset(episodes=listed, key="lang").lang_lookup) == {1, 3}
+
+
+def test_adjacent_episodes_stay_apart(subset):
+    chosen = subset(episodes=[1, 2], min_window_size=4)
+    assert chosen.episode_lookup.tolist() == [*range(1000, 1066), *range(1070, 1078)]
+
+
+def test_episodes_by_predicate(npz, subset):
+    seen = []
+    subset(episodes=seen.append)
+    assert [(e.number, (e.first, e.last)) for e in seen] == list(enumerate(EPISODES))
+    assert seen[0].sentences == [f"do thing {n}" for n in (0, 4, 2, 5)]
+    assert (seen[1].tasks, seen[2].sentences, len(seen[2]), seen[2].values) == (["task_1"], [], 12, {})
+    assert np.array_equal(seen[2].read("actions"), read_npz(npz / "training", "actions", range(1070, 1082)))
+    assert episodes_of(subset(episodes=lambda e: "do thing 3" in e.sentences or len(e) > 500)) == [0, 3]
+
+
+def test_episodes_by_the_values_that_their_source_recorded(tmp_path):
+    with h5py.File(tmp_path / "demos.hdf5", "w") as file:
+        for number, success in enumerate([True, False, True]):
+            demo = file.create_group(f"data/demo_{number}")
+            demo["actions"], demo.attrs["success"] = np.zeros((20, 7)), success
+    convert(tmp_path / "demos.hdf5", tmp_path / "out")
+    assert episodes_of(WindowDataset(tmp_path / "out", episodes=lambda e: e.values["success"])) == [0, 2]
+
+
+@pytest.mark.slow
+def test_a_holdout_splits_the_episodes(tmp_path):
+    writer = ShardWriter(tmp_path)
+    for _ in range(20):
+        writer.add_episode([{"action": np.zeros(2)}] * 3)
+
+    def sides(**keywords):
+        keywords |= {"min_window_size": 1, "max_window_size": 1}
+        return [episodes_of(WindowDataset(tmp_path, validation=side, **keywords)) for side in (False, True)]
+
+    training, validation = sides(holdout=0.25)
+    assert sorted(training + validation) == list(range(20))
+    assert validation == [2, 9, 12, 14, 18]  # saved states and published results rely on this draw
+    assert sides(holdout=0.25, holdout_seed=1)[1] != validation
+    assert set(sides(holdout=0.1)[1]) < set(validation)
+    assert [len(sides(holdout=share)[1]) for share in (0.001, 0.999)] == [1, 19]
+    assert sides(holdout=0.25, episodes=range(10)) == [
+        [n for n in side if n < 10] for side in (training, validation)
+    ]
+
+
+def test_given_starts_keep_their_full_windows(subset):
+    whole, chosen = subset(), subset(starts=[1003, 5300, 5200, 5300])
+    assert chosen.episode_lookup.tolist() == [5200, 5300, 1003]
+    assert_same(chosen[1, 32]["actions"], whole[100, 32]["actions"])
+    np.random.seed(0)
+    assert {chosen[1]["window_size"] for _ in range(150)} == set(range(16, 33))
+    sentences = subset(key="lang", starts=[5220, 1010, 5300])
+    assert [sentences[n]["lang_text"] for n in range(len(sentences))] == [f"do thing {n}" for n in (0, 1, 4)]
+    assert ANNOTATIONS[0] == ANNOTATIONS[4]
+    with pytest.warns(UserWarning, match="no window starts at 1060"):
+        assert len(subset(starts=[1003, 1060])) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shuffle", ["global", "streaming"])
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ({"episodes": [1]}, {"episodes": [3]}),
+        ({"episodes": lambda e: e.number == 0}, {}),
+        ({"starts": range(5200, 5700, 10)}, {"starts": range(5201, 5701, 10)}),
+        ({"holdout": 0.5, "holdout_seed": 0}, {"holdout": 0.5, "holdout_seed": 1}),
+    ],
+)
+def test_a_subset_is_part_of_a_saved_state(subset, shuffle, one, other):
+    first, same, different = (WindowLoader(WindowStream(subset(**k), shuffle), 16) for k in (one, one, other))
+    batches = iter(first)
+    next(batches)
+    state = first.state_dict()
+    same.load_state_dict(state)
+    assert_same(list(same), list(batches))
+    with pytest.raises(ValueError, match="subset"):
+        different.load_state_dict(state)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "error", "message"),
+    [
+        ({"episodes": [1, 4, -1]}, ShardError, "no episode 4, -1. It has 0 to 3"),
+        ({"episodes": [True, False, True, True]}, TypeError, "list of episode numbers"),
+        ({"episodes": 3}, TypeError, "list of episode numbers"),
+        ({"episodes": lambda e: e.values["success"]}, ShardError, "'success'.* values are: none"),
+        ({"episodes": lambda e: e.read("reward")}, ShardError, "no field 'reward'"),
+        ({"holdout": 1}, ValueError, "below 1"),
+        ({"holdout_seed": 3}, ValueError, "needs holdout"),
+        ({"starts": [5200, 7]}, ShardError, "7, outside every episode"),
+        ({"starts": [5200.5]}, TypeError, "list of frame ids"),
+    ],
+)
+def test_bad_subsets(subset, keywords, error, message):
+    with pytest.raises(error, match=message):
+        subset(**keywords)
+
+
+def test_a_start_that_is_given_twice_warns(short_shards):
+    with pytest.warns(UserWarning, match="starts has 305 more than once"):
+        assert len(WindowDataset(short_shards, starts=[305, 305, 305, 306])) == 2
+
+
+def test_episodes_without_a_sentence_are_named_where_the_others_have_one(short_shards, tmp_path):
+    convert(datasets.write_split(tmp_path / "npz", annotations=[(300, 360), (140, 147)]), tmp_path / "shards")
+    with pytest.warns(UserWarning, match="episodes 1 have no sentence"):
+        WindowDataset(tmp_path / "shards", key="lang")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        WindowDataset(tmp_path / "shards", key="lang", episodes=[0, 2])
+        WindowDataset(short_shards, key="lang")  # play data, annotated here and there
