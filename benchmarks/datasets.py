@@ -11,7 +11,7 @@ import numpy as np
 
 from playshards import ShardError
 from playshards.shard_tools.format.annotations import SENTENCES_FILE, Annotations
-from playshards.shard_tools.format.calvin_names import RANGES_FILE, SCENES_FILE
+from playshards.shard_tools.format.conventions import RANGES_FILE, SCENES_FILE
 from playshards.shard_tools.format.manifest import checksum_of
 from playshards.shard_tools.format.split import ROOT_SET
 from playshards.shard_tools.sources.source import SourceSplit

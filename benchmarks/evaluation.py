@@ -26,7 +26,7 @@ from benchmarks.calvin_script import BatchedCalvinScript, CalvinScript
 from benchmarks.measuring import report
 from playshards.envs import Chain, calvin_chains, evaluate
 from playshards.envs.calvin_simulator import CONFIG, forget_connection, read_config
-from playshards.envs.evaluation.player import state_digest
+from playshards.envs.evaluation.benchmarks import state_digest
 
 SENTENCES = "calvin_models/conf/annotations/new_playtable_validation.yaml"
 TASKS = "calvin_models/conf/callbacks/rollout/tasks/new_playtable_tasks.yaml"

@@ -20,7 +20,7 @@ from benchmarks import measuring
 from benchmarks.latency import served
 from benchmarks.measuring import SHUFFLE, medians, peak_megabytes, report, windows_per_second
 from playshards import WindowDataset, WindowLoader, WindowStream, transforms
-from playshards.shard_tools.machine import available_cores
+from playshards.shard_tools.limits import available_cores
 
 BATCH_SIZE, BATCHES_IN_FLIGHT = 32, 5
 

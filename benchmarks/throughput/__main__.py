@@ -17,7 +17,7 @@ from benchmarks.throughput.session import Settings, measure
 from benchmarks.throughput.table import markdown
 from benchmarks.throughput.workloads import WORKLOADS
 from playshards import ShardError
-from playshards.shard_tools.machine import available_cores
+from playshards.shard_tools.limits import available_cores
 
 _FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)
 _COUNT = click.IntRange(min=1)

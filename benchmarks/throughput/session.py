@@ -25,7 +25,7 @@ from benchmarks.throughput.runner import Run
 from benchmarks.throughput.workloads import WORKLOADS, Workload
 from playshards.shard_tools.format.annotations import DEFAULT_SET, SENTENCES_FILE
 from playshards.shard_tools.format.manifest import checksum_of
-from playshards.shard_tools.machine import available_cores
+from playshards.shard_tools.limits import available_cores
 
 CHECK_BATCH_SIZE = 2
 _DISTRIBUTIONS = {"lance": "pylance"}
