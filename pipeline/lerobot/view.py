@@ -1,0 +1,228 @@
+"""One dataset as LeRobot sees it: its features, its episodes and its own statistics."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from playshards.pipeline.lerobot.cache import INFO, say, shards_of
+from playshards.shard_tools import ranges
+from playshards.shard_tools.conversion.report import left_out_lines
+from playshards.shard_tools.errors import ShardError, listed
+from playshards.shard_tools.fields import LOSSLESS
+from playshards.shard_tools.format.annotations import DEFAULT_SET, Annotations
+from playshards.shard_tools.format.field_roles import channels_last, is_colour, obs_space_of
+from playshards.shard_tools.format.split import Split
+from playshards.shard_tools.storage.locations import Location, shown
+
+STATE, ACTION = "observation.state", "action"
+COUNTERS = ("timestamp", "frame_index", "episode_index", "index", "task_index")
+Feature = dict[str, Any]  # as in LeRobot's info.json
+Statistics = dict[str, dict[str, np.ndarray]]
+
+
+@dataclass(frozen=True)
+class MixEntry:
+    """A dataset, and what a mixture's file says of it."""
+
+    source: Location
+    weight: float | None = None
+    episodes: Sequence[int] | None = None
+    rename: Mapping[str, str | None] = field(default_factory=dict)
+    state: Sequence[str] | None = None
+    action: Sequence[str] | None = None
+    split: str | None = None
+
+
+class StoredEpisode(NamedTuple):
+    split: Split
+    row: int
+    first: int
+    length: int
+    tasks: list[str]
+
+
+def is_camera(feature: Feature) -> bool:
+    return feature["dtype"] in ("video", "image")
+
+
+def is_depth(feature: Feature) -> bool:
+    info = {**(feature.get("video_info") or {}), **(feature.get("info") or {})}
+    return bool(info.get("is_depth_map") or info.get("video.is_depth_map"))
+
+
+def sentences_of(split: Split) -> Annotations:
+    if not (sets := [name for name, entry in split.manifest.annotations.items() if entry.sentences]):
+        return Annotations(ranges.as_ranges([]), [], [], np.empty((0, 1, 0), np.float32))
+    return split.annotations(DEFAULT_SET if DEFAULT_SET in sets else sets[0])
+
+
+class DatasetView:
+    """`features` describes each key of a sample, and `fields` names the stored fields that make it."""
+
+    def __init__(self, entry: MixEntry, cache_dir: Location | None, jobs: int) -> None:
+        self.entry, self.name = entry, shown(entry.source)
+        splits = [Split(location) for location in shards_of(entry.source, cache_dir, jobs)]
+        self.folder = (
+            entry.source if isinstance(entry.source, Path) and (entry.source / INFO).exists() else None
+        )
+        self.info = json.loads((self.folder / INFO).read_bytes()) if self.folder else {}
+        self.from_lerobot = bool(self.info) or (
+            "episode_index" in splits[0].episode_values and "robot_type" in splits[0].metadata
+        )
+        self.splits = self._chosen_splits(splits)
+        self._split = self.splits[0]
+        self.metadata = self._split.metadata
+        self.episodes = self._stored_episodes()
+        self.total_episodes = max(int(self.info.get("total_episodes", 0)), max(self.episodes) + 1)
+        self.fields = self._keyed_fields()
+        self.features = {key: self._feature(key, names) for key, names in self.fields.items()}
+        if not self.from_lerobot:
+            pairs = (f"{key} is {' + '.join(names)}" for key, names in self.fields.items())
+            say(f"in {self.name}, {listed(pairs)}")
+
+    def check_episodes(self, numbers: Sequence[int]) -> None:
+        if absent := [number for number in numbers if number not in self.episodes]:
+            causes = left_out_lines(entry for split in self.splits for entry in split.manifest.left_out)
+            problem = f"{self.name} lacks the episodes {listed(absent)}. Choose the episodes without them."
+            raise ShardError("\n".join([problem, *causes[:10]]))
+
+    def own_statistics(self) -> Statistics:
+        """What LeRobot would load, or what its migration would make of version 2.1's."""
+        found: dict[str, Any] = {}
+        if (
+            self.folder
+            and self.info["codebase_version"] == "v2.1"
+            and (lines := self.folder / "meta/episodes_stats.jsonl").exists()
+        ):
+            episodes = [json.loads(line)["stats"] for line in lines.read_bytes().splitlines() if line.strip()]
+            names = dict.fromkeys(name for episode in episodes for name in episode)
+            found = {name: _pooled([each[name] for each in episodes if name in each]) for name in names}
+        elif self.folder and (file := self.folder / "meta/stats.json").exists():
+            found = json.loads(file.read_bytes())
+        return {
+            key: {kind: np.atleast_1d(np.array(values)) for kind, values in found[names[0]].items()}
+            for key, names in self.fields.items()
+            if len(names) == 1 and names[0] in found
+        }
+
+    def _chosen_splits(self, splits: list[Split]) -> list[Split]:
+        if self.entry.split is None and (self.from_lerobot or len(splits) == 1):
+            return splits  # LeRobot trains on every episode, whatever its split
+        wanted = [self.entry.split] if self.entry.split else ["train", "training"]
+        if not (chosen := [split for split in splits if split.manifest.split in wanted]):
+            names = listed(split.manifest.split for split in splits)
+            raise ShardError(
+                f"{self.name} has the splits {names}: choose one with `split` in a mixture's file"
+            )
+        return chosen[:1]
+
+    def _stored_episodes(self) -> dict[int, StoredEpisode]:
+        episodes: dict[int, StoredEpisode] = {}
+        for split in self.splits:
+            if self.folder and (cut := [gap for gap in split.manifest.left_out if gap["kind"] == "frames"]):
+                advice = "To train around them, convert it with --skip-bad-frames, and give the shards."
+                raise ShardError("\n".join([f"{self.name} has bad frames. {advice}", *left_out_lines(cut)]))
+            values = split.episode_values if self.from_lerobot else {}
+            numbers = list(values.get("episode_index", ()))
+            if None in numbers or len(set(numbers)) != len(split.episodes):  # episodes were cut, or added
+                numbers = list(range(len(episodes), len(episodes) + len(split.episodes)))
+            sentences = sentences_of(split)
+            order = np.argsort(sentences.ranges[:, 0], kind="stable")
+            bounds = np.searchsorted(sentences.ranges[order, 0], split.episodes + np.array([0, 1]))
+            for row, (first, last) in enumerate(split.episodes.tolist()):
+                tasks = values["tasks"][row] if "tasks" in values else None
+                if tasks is None:
+                    tasks = dict.fromkeys(sentences.texts[n] for n in order[slice(*bounds[row])])
+                texts = [tasks] if isinstance(tasks, str) else list(map(str, tasks))
+                episodes.setdefault(
+                    int(numbers[row]), StoredEpisode(split, row, first, last + 1 - first, texts)
+                )
+        return dict(sorted(episodes.items()))
+
+    def _keyed_fields(self) -> dict[str, list[str]]:
+        stored = self._split.fields
+        if self.from_lerobot:
+            keyed = {name: [name] for name in self.info.get("features", stored)}
+        else:
+            space = obs_space_of(self._split.manifest, warn=False)
+            cameras = [name for name in space["rgb_obs"] if is_colour(stored[name])]
+            keyed = {STATE: space["state_obs"], ACTION: space["actions"]}
+            keyed |= {_camera_key(name, cameras): [name] for name in cameras}
+        joined = {STATE: self.entry.state, ACTION: self.entry.action}
+        keyed |= {key: list(names) for key, names in joined.items() if names is not None}
+        renamed = []
+        for old, new in self.entry.rename.items():
+            key = old if old in keyed else next((key for key in keyed if keyed[key] == [old]), "")
+            if not key and old not in stored:
+                known = listed(dict.fromkeys([*keyed, *stored]))
+                raise ShardError(f"rename has {old!r}, but {self.name} has only {known}")
+            renamed.append((key or old, new))
+            keyed.setdefault(key or old, [old])
+        pairs = [(dict(renamed).get(key, key), names) for key, names in keyed.items() if names]
+        keys = [key for key, _ in pairs if key is not None]
+        if clashes := {key for key in keys if keys.count(key) > 1}:
+            raise ShardError(f"rename gives two features of {self.name} one name: {listed(clashes)}")
+        return {
+            key: names
+            for key, names in pairs
+            if key is not None and (key not in COUNTERS or names[0] in stored)
+        }
+
+    def _feature(self, key: str, names: list[str]) -> Feature:
+        """The files decide shapes, since recorders often declare them wrongly."""
+        split, name = self._split, names[0]
+        declared = self.info.get("features", {}).get(name, {}) if len(names) == 1 else {}
+        if name not in split.fields and declared:
+            texts = [each.episode_values.get(name, [None]) for each in self.splits]
+            if declared["dtype"] == "string" and all(isinstance(t, str) for own in texts for t in own):
+                return {**declared, "shape": (1,)}
+            raise ShardError(
+                f"the feature {name!r} of {self.name}, of dtype {declared['dtype']}, cannot be loaded. "
+                f"To train without it, list the dataset in a mixture's file with `rename: {{{name}: null}}`"
+            )
+        fields = [split.field(name) for name in names]
+        space, first = obs_space_of(split.manifest, warn=False), fields[0]
+        depths = self.metadata.get("depth") or {}
+        pictured = first.codec != LOSSLESS or name in (*space["rgb_obs"], *space["depth_obs"], *depths)
+        if is_camera(declared) if declared else pictured and key not in (STATE, ACTION):
+            in_video = first.codec == "video" or first.lossy or not self.from_lerobot
+            camera = {"dtype": "video" if in_video else "image", **declared}
+            if not declared and name in (*depths, *space["depth_obs"]):
+                camera["info"] = {**depths.get(name, {}), "is_depth_map": True}
+            shape = channels_last(np.empty((0, *first.shape))).shape[1:]
+            return {**camera, "shape": shape, "names": ["height", "width", "channels"]}
+        whole = first.dtype.kind != "f" and not str(declared.get("dtype")).startswith("float")
+        if key in (STATE, ACTION) and not (self.from_lerobot and len(names) == 1):
+            whole, shape = False, (sum(int(np.prod(each.shape)) for each in fields),)
+        else:
+            shape = first.shape or (1,)
+        labels = (self.metadata.get("names") or {}).get(name) if len(names) == 1 else None
+        return {
+            "names": labels,
+            **declared,
+            "dtype": first.dtype.name if whole else "float32",
+            "shape": shape,
+        }
+
+
+def _camera_key(name: str, cameras: list[str]) -> str:
+    """Policies know a camera by this prefix."""
+    if name.startswith("observation.image"):
+        return name
+    ends = [camera.rpartition("/")[2] for camera in cameras]
+    short = name.rpartition("/")[2] if len(set(ends)) == len(ends) else name
+    return "observation.images." + re.sub(r"\W", "_", short)
+
+
+def _pooled(episodes: list[dict[str, Any]]) -> dict[str, np.ndarray]:
+    low, high, mean, std, count = (
+        np.array([episode[kind] for episode in episodes]) for kind in ("min", "max", "mean", "std", "count")
+    )
+    overall = np.average(mean, 0, count.ravel())
+    spread = np.sqrt(np.average(std**2 + (mean - overall) ** 2, 0, count.ravel()))
+    return {"min": low.min(0), "max": high.max(0), "mean": overall, "std": spread, "count": count.sum(0)}
