@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 from zlib import crc32
@@ -18,8 +17,7 @@ import psutil
 
 from benchmarks.datasets import DEMO_DATA, origin_of, repeated_dataset
 from benchmarks.throughput.workloads import DATA_PER_BUDGET, SHUFFLE, WORKLOADS  # noqa: F401
-from playshards import ShardError, WindowDataset, WindowStream, convert
-from playshards.pipeline.ordering.itinerary import Itinerary
+from playshards import ShardError, WindowDataset, convert
 
 DESIGN = WORKLOADS["design"]
 T = TypeVar("T")
@@ -71,14 +69,6 @@ def decoded_budget(windows: WindowDataset) -> int:
     split, observed = windows.split, {name for names in windows.observation_space.values() for name in names}
     frames = int((np.diff(split.episodes) + 1).sum())
     return frames * sum(split.fields[name].frame_bytes for name in observed) // DATA_PER_BUDGET
-
-
-def itinerary(stream: WindowStream, rank: int = 0, ranks: int = 1) -> Itinerary:
-    """A rank's windows and waves in the first epoch, from the index alone."""
-    (feed,) = stream.schedule.feed.parts
-    order = feed.order(stream.seed, 0)
-    share = order.share([replace(stream.schedule.leg(), world_size=ranks)], rank)
-    return Itinerary(feed.dataset.blueprint().spec, order, share)
 
 
 def in_fresh_process(function: Callable[..., T], *arguments: object) -> T:

@@ -1,9 +1,8 @@
-"""Opening, planning and streaming at ABCD's size and ten times that, on an index without shards."""
+"""Opening and planning at ABCD's size and ten times that, on an index without shards."""
 
 import tempfile
 import time
 from dataclasses import replace
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +10,14 @@ import click
 import numpy as np
 
 from benchmarks.measuring import (
+    SHUFFLE,
     design_windows,
     in_fresh_process,
-    itinerary,
     peak_megabytes,
     repeats_option,
     report,
 )
 from playshards import WindowLoader, WindowStream
-from playshards.pipeline.ordering.itinerary import Itinerary
-from playshards.pipeline.reading.compressed_waves import wave_reads
 from playshards.shard_tools import ranges
 from playshards.shard_tools.codecs.interface import CHUNK
 from playshards.shard_tools.codecs.lossless import IMAGE_CHUNK_FRAMES, LOW_DIMENSIONAL_CHUNK_FRAMES
@@ -45,8 +42,7 @@ STORED_BYTES = {  # per frame, as the fast profile stores CALVIN's
 }
 ORDERS: dict[str, dict[str, Any]] = {
     "global": {"shuffle": "global"},
-    "compressed waves": {"shuffle": "streaming", "pool_bytes": 4 << 30},
-    "decoded waves": {"shuffle": "streaming", "decoded_bytes": 8 << 30},
+    "auto": {"shuffle": SHUFFLE, "decoded_bytes": "8GiB"},
 }
 
 
@@ -84,11 +80,11 @@ def open_and_plan(folder: Path, order: str, resume: bool) -> tuple[float, float]
     """Seconds until a rank of 8 knows its order, and the MB that this adds to the imports."""
     imports, began = peak_megabytes(), time.perf_counter()
     stream = WindowStream(design_windows(folder), rank=3, world_size=8, **ORDERS[order])
-    legs = [stream.schedule.leg()]
+    legs = [stream.planner.leg()]
     if resume:  # from halfway through an epoch on 64 ranks, which is the costly kind
         legs.insert(0, replace(legs[0], world_size=64, taken=len(stream.dataset) // 128))
     WindowLoader(stream)
-    stream.schedule.feed.parts[0].order(stream.seed, 0).share(legs, rank=3)
+    stream.planner.plan(0, legs)
     return time.perf_counter() - began, peak_megabytes() - imports
 
 
@@ -106,48 +102,14 @@ def planning(folders: list[Path], repeats: int) -> None:
             report(f"{what}: MB at ten times the size / these", tenfold[1] / once[1])
 
 
-def passes_over_the_data(stream: WindowStream, plan: Itinerary) -> float:
-    """What one rank's waves fetch or, with `decoded_bytes`, decode, as a share of all that is stored."""
-    stored, waves = stream.schedule.feed.parts[0].stored, pairwise([*plan.share.waves, len(plan.share)])
-    if not stream.schedule.decoded_bytes:
-        fetched = sum(wave_reads(plan.spec, stored, plan.share.idx[a:b])[:, 1].sum() for a, b in waves)
-        return fetched / sum(int(reader.index.sizes.sum()) for reader in stored.readers.values())
-    starts, decoded = stored.readers["rgb_static"].starts, 0
-    for begin, end in waves:
-        rows = plan.rows_read(begin, end)["rgb_static"]
-        rows[:, 0] = starts[starts.searchsorted(rows[:, 0], "right") - 1]  # a chunk decodes from its start
-        decoded += ranges.lengths(rows).sum()
-    return decoded / starts[-1]
-
-
-def mixing(folder: Path) -> None:
-    windows = design_windows(folder)
-    clip_of = windows.split.clips.holding(windows.episode_lookup)
-    for order, keywords in ORDERS.items():
-        stream = WindowStream(windows, **keywords)
-        for ranks in (1, 8, 64):
-            plans = [itinerary(stream, rank, ranks) for rank in range(ranks)]
-            batches = np.concatenate([plan.share.idx[: len(plan.share) // 32 * 32] for plan in plans])
-            clips = 1 + (np.diff(np.sort(clip_of[batches.reshape(-1, 32)])) != 0).sum(axis=1)
-            report(f"{order}, {ranks} ranks: different clips in a batch of 32", clips.mean())
-            if stream.shuffle == "streaming":
-                what = "decodes per frame" if stream.schedule.decoded_bytes else "bytes fetched / stored"
-                passes = sum(passes_over_the_data(stream, plan) for plan in plans)
-                report(f"{order}, {ranks} ranks: {what}", passes)
-
-
 @click.command(help=__doc__)
 @repeats_option
-@click.option("--only", type=click.Choice(["mixing", "planning"]), help="Only `planning` measures time.")
-def main(repeats: int, only: str | None) -> None:
+def main(repeats: int) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        abcd, tenfold = Path(scratch, "abcd"), Path(scratch, "tenfold")
-        write_index(abcd, 1)
-        if only != "planning":
-            mixing(abcd)
-        if only != "mixing":
-            write_index(tenfold, 10)
-            planning([abcd, tenfold], repeats)
+        folders = {times: Path(scratch, str(times)) for times in (1, 10)}
+        for times, folder in folders.items():
+            write_index(folder, times)
+        planning(list(folders.values()), repeats)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,6 @@ from playshards.shard_tools.editing.added_fields import add_field, added_fields
 from playshards.shard_tools.errors import ShardError, counted, listed
 from playshards.shard_tools.format.split import Split, split_locations
 from playshards.shard_tools.limits import available_cores
-from playshards.shard_tools.storage.locations import Location
 
 KINDS = (  # worst first
     "nan", "outlier", "jump", "frozen", "black", "gap", "duplicate", "too_short", "missing_sentence",
@@ -43,7 +42,7 @@ def find_faults(
     task_of = (lengths.cumsum() - lengths) // max(1, min(_TASK_FRAMES, _TASK_BYTES // max(1, frame_bytes)))
     tasks = np.split(chosen, np.flatnonzero(np.diff(task_of)) + 1)
     jobs = min(jobs, len(tasks))
-    source = split if jobs == 1 else (split.store.location, uuid4().hex)
+    source = split if jobs == 1 else (str(split.store.location), uuid4().hex)
     findings, fingerprints = [], {}
     bar = tqdm(
         desc=f"checking {split.manifest.split}", total=lengths.sum(), unit="frame", disable=not progress
@@ -65,13 +64,13 @@ def find_faults(
 
 
 @lru_cache(1)
-def _opened(location: Location, run: str) -> Split:
+def _opened(location: str, run: str) -> Split:
     """Once for each process and run, since sending the index with every task would cost more."""
     return Split(location)
 
 
 def _check(
-    source: Split | tuple[Location, str], checks: EpisodeChecks, runs: np.ndarray
+    source: Split | tuple[str, str], checks: EpisodeChecks, runs: np.ndarray
 ) -> tuple[list[Finding], dict[tuple[int, ...], bytes]]:
     split = source if isinstance(source, Split) else _opened(*source)
     findings = [finding for run in runs.tolist() for finding in checks.findings(split, *run)]

@@ -7,7 +7,7 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from benchmarks import device, measuring, mixtures, scale, waves
+from benchmarks import device, measuring, mixtures, scale, shuffles, waves
 from playshards import WindowLoader, WindowStream
 
 pytestmark = pytest.mark.slow
@@ -80,13 +80,13 @@ def test_mixtures_command_compares_both_orders(options):
 def test_the_index_alone_tells_the_order_and_the_decodes(source, work):
     windows = measuring.design_windows(measuring.design_shards(source, work, FRAMES))
     stream = WindowStream(windows, "streaming", decoded_bytes=1 << 24)
-    plan = measuring.itinerary(stream)
-    assert plan.share.idx.tolist() == [idx for batch in WindowLoader(stream) for idx in batch["idx"].tolist()]
-    # One wave holds all, and no window reads the last of an episode's 40 frames.
-    assert scale.passes_over_the_data(stream, plan) == 39 / 40
+    order, decodes = shuffles.planned(stream)
+    assert order.tolist() == [idx for batch in WindowLoader(stream) for idx in batch["idx"].tolist()]
+    assert decodes == 1  # one wave holds all
 
 
 def test_waves_on_an_index_of_abcds_size_decode_little_twice(tmp_path):
     scale.write_index(tmp_path, 1)
-    stream = WindowStream(measuring.design_windows(tmp_path), "streaming", decoded_bytes=8 << 30)
-    assert 1 < 64 * scale.passes_over_the_data(stream, measuring.itinerary(stream, 5, 64)) <= 1.3
+    windows = measuring.design_windows(tmp_path)
+    stream = WindowStream(windows, measuring.SHUFFLE, decoded_bytes="8GiB", rank=5, world_size=64)
+    assert 1 <= shuffles.planned(stream)[1] <= 1.2
