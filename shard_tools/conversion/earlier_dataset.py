@@ -1,9 +1,8 @@
 """What a destination holds already: whether it is this conversion, and what must outlive a rebuild."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from pathlib import PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -32,6 +31,8 @@ from playshards.shard_tools.writing.publishing import add_side_files, unstaged
 _FINISHED, _UNFINISHED = "a finished conversion", "an unfinished conversion"
 _UNLISTED = f"a conversion whose {MANIFEST} is missing or damaged,"
 
+KeptFields = dict[str, tuple[Rows, Any]]  # by name, what gives the values, and the default
+
 
 class OtherDataError(ShardError):
     """What --overwrite overrules."""
@@ -43,11 +44,8 @@ def inspect(job: ShardBuilder, ownership: Ownership) -> list[int]:
         check_metadata(job, ownership.manifest)
         return _damaged_shards(job, ownership.manifest)
     ownership.check_is_ours_or_empty()
-    tables = [
-        n
-        for n in job.destination.names(TABLES)
-        if re.fullmatch(r"(episodes|journal)-\w+\.(parquet|jsonl)", n)
-    ]
+    tables = [name for name in ownership.names if name.startswith(f"{TABLES}/episodes-")]
+    tables += filter(re.compile(r"journal-\d+\.jsonl").fullmatch, job.destination.names(TABLES))
     if ownership.record_is_lost and len(tables) > 1:
         raise ShardError(
             f"{job.where} was recorded into or appended to, and its {MANIFEST} is missing or damaged. "
@@ -99,9 +97,8 @@ def check_metadata(job: ShardBuilder, published: Manifest) -> None:
         raise refusal("other frames")
     if plan.source.scenes != published.scenes:
         raise refusal("other scene ranges")
-    if differing := set(add_side_files({}, plan.source.side_files)) ^ set(
-        map(unstaged, published.side_files)
-    ):
+    side_files = set(add_side_files({}, plan.source.side_files))
+    if differing := side_files ^ set(map(unstaged, published.side_files)):
         raise refusal(f"another {listed(sorted({file.name for file in differing}))}")
     for name, found in annotations.items():
         entry = published.annotations.get(name)
@@ -110,11 +107,9 @@ def check_metadata(job: ShardBuilder, published: Manifest) -> None:
 
 
 def _damaged_shards(job: ShardBuilder, published: Manifest) -> list[int]:
-    def compare(number: int) -> Callable[[], tuple[bool, bool]]:
-        return partial(job.task(number).compare, published.frame_shards[number])
-
-    damaged = []
-    for number, (same, intact) in job.each("checking", job.own, compare):
+    damaged, shards = [], published.frame_shards
+    results = job.each("checking", job.own, lambda number: partial(job.task(number).compare, shards[number]))
+    for number, (same, intact) in results:
         if not same:
             clips = job.plan.shards[number]
             raise _refusal(job, _FINISHED, f"other data in frames {clips[0, 0]}-{clips[-1, 1]}")
@@ -152,8 +147,11 @@ def check_no_episode_is_lost(job: ShardBuilder, old: Split) -> None:
     if not old.manifest.extras.get(APPENDED):
         return
     comparison = Comparison(old, job.plan.source.frames, job.workers, job.progress)
+    offered = {field.name for field in comparison.fields} | {*job.plan.source.other_fields}
     try:
-        found = comparison.find(job.readable()[0]) if comparison.fields else np.empty(0, int)
+        if not comparison.fields or old.fields.keys() - offered - {*added_fields(old.manifest)}:
+            raise ShardError("it has other fields")
+        found = comparison.find(job.readable()[0])
         if not len(lost := np.setdiff1d(np.arange(len(old.episodes)), found)):
             return
         cause = f"lacks {counted(len(lost), 'episode')} of it ({listed(ranges.described(ranges.runs(lost)))})"
@@ -173,63 +171,60 @@ class Additions:
         self._job, self._old, self._notes = job, old, notes
         self._comparison = Comparison(old, job.plan.source.frames, job.workers, job.progress)
         self._planned = ranges.union(np.concatenate(job.plan.shards))
+        self.dropped: list[str] = []  # the files of what people may have labelled by hand, to be saved
 
     def annotation_sets(self, files: Files) -> dict[str, AnnotationEntry]:
-        """Those whose frames are the same. The tables of the others are saved, since people wrote them."""
+        """Those whose frames are the same."""
         old, kept = self._old, {}
         for name, entry in old.manifest.annotations.items():
             if not entry.attached:
                 continue
-            tables, what = Files(), f"the annotation set {name}, which `annotate` had added"
+            what = f"the annotation set {name}, which `annotate` had added"
             try:
                 found = AnnotationSet(old.annotations(name) if entry.sentences else None, old.goals(name))
-                entry = found.entry(tables, attached=True)
                 self._check_same(found.sentences.ranges if found.sentences else self._planned[:0])
             except ShardError as error:
-                copies = {f"{PurePosixPath(file.name).name}.before": data for file, data in tables.items()}
-                for copy in copies.keys() - self._job.destination.taken(copies):
-                    self._job.destination.write(copy, copies[copy])
-                self._notes.append(f"dropped {what}: {error}" + f". Saved as {listed(copies)}" * bool(copies))
+                self._notes.append(f"dropped {what}: {error}")
+                self.dropped += [file.name for file in (entry.sentences, entry.goals) if file]
             else:
-                kept[name] = entry
-                files.update(tables)
+                kept[name] = found.entry(files, attached=True)
                 self._notes.append(f"kept {what}")
         return kept
 
-    def fields(self, *, same_frames: bool = False) -> dict[str, Rows]:
-        """Those whose frames are the same, each with a function that gives its values."""
-        old, kept = self._old, dict[str, Rows]()
+    def fields(self, *, same_frames: bool = False) -> KeptFields:
+        """Those whose frames are the same."""
+        old, kept = self._old, KeptFields()
         for name in added_fields(old.manifest):
             what = f"the field {name}, which `add_field` had added"
+            tars = [old.manifest.shards[position] for position in old.manifest.shards_of(name)]
+            default = default_of(old.manifest, name)
             try:
                 if name.lower() in {field.name.lower() for field in self._job.plan.fields}:
                     raise ShardError("the source has one of that name")
                 old.reader(name)
-                for position in old.manifest.shards_of(name):
-                    if fault := self._job.destination.fault(old.manifest.shards[position]):
-                        raise ShardError(fault)
+                for fault in filter(None, map(self._job.destination.fault, tars)):
+                    raise ShardError(fault)
                 if not (same_frames or kept):
                     common = ranges.intersect(old.clips.ranges, self._planned)
                     self._check_same(common if len(common) else old.clips.ranges)
             except ShardError as error:
                 self._notes.append(f"dropped {what}: {error}")
+                self.dropped += [tar.name for tar in tars if old.fields[name].low_dimensional]
             else:
-                kept[name] = partial(self._rows, name)
+                kept[name] = partial(self._rows, name, default), default
                 is_whole = same_frames or ranges.covered(self._planned, old.clips.ranges).all()
-                rest = "" if is_whole else f"; new frames have {default_of(old.manifest, name)} in it"
+                rest = "" if is_whole else f"; new frames have {default} in it"
                 self._notes.append(f"kept {what}{rest}")
         return kept
 
     def _check_same(self, spans: np.ndarray) -> None:
-        comparison = self._comparison
-        if not (comparison.fields and ranges.covered(spans, self._planned).all()) or len(
-            comparison.differing(spans)
-        ):
+        is_shared = self._comparison.fields and ranges.covered(spans, self._planned).all()
+        if not is_shared or len(self._comparison.differing(spans)):
             raise ShardError("its frames are not the same")
 
-    def _rows(self, name: str, ids: np.ndarray) -> np.ndarray:
+    def _rows(self, name: str, default: Any, ids: np.ndarray) -> np.ndarray:
         field, known = self._old.fields[name], ranges.covered(np.stack([ids, ids], 1), self._old.clips.ranges)
-        rows = np.full((len(ids), *field.shape), default_of(self._old.manifest, name), field.dtype)
+        rows = np.full((len(ids), *field.shape), default, field.dtype)
         if known.any():
             rows[known] = self._old.read(name, ids[known])
         return rows
@@ -256,12 +251,12 @@ def recovered_sets(ownership: Ownership, files: Files, notes: list[str]) -> dict
 
 
 def set_aside(ownership: Ownership, names: list[str]) -> Iterator[str]:
-    """Save files that may be a lost manifest's or the user's under another name. Yields a note for each."""
+    """Save files that the new dataset will replace or remove under another name. Yields a note for each."""
     destination = ownership.destination
-    for name in names:
+    for name in filter(destination.exists, dict.fromkeys(names)):
         copy = f"{name}.before"
         while destination.taken([copy]):
             copy += "~"
         destination.copy(name, copy)
         ownership.adopt(name)
-        yield f"no record says who wrote {name}, so it was kept as {copy}"
+        yield f"{name} may hold your own work, so it was kept as {copy}"

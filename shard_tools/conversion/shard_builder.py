@@ -116,8 +116,20 @@ class ShardTask:
                 commit(record.file.name)
         return record, needed
 
+    def _decodable(self, frame: Frame) -> Frame | ShardError:
+        """Video that is to be stored otherwise shows its damage only as it is decoded."""
+        try:
+            for field in self.fields:
+                if getattr(frame.get(field.name), "codec", None) == "video" != field.codec:
+                    np.asarray(frame[field.name])
+        except ShardError as error:
+            return error
+        return frame
+
     def _good_frames(self, bad: BadFrames) -> Iterator[tuple[int, Frame]]:
         for frame_id, frame in self.source.frames():
+            if self.skip_bad_frames and not isinstance(frame, ShardError):
+                frame = self._decodable(frame)
             if not isinstance(frame, ShardError):
                 yield frame_id, frame
             elif not self.skip_bad_frames:

@@ -13,6 +13,7 @@ from functools import partial
 
 from playshards.shard_tools.conversion.earlier_dataset import (
     Additions,
+    KeptFields,
     OtherDataError,
     check_metadata,
     check_no_episode_is_lost,
@@ -20,12 +21,13 @@ from playshards.shard_tools.conversion.earlier_dataset import (
     recovered_sets,
     set_aside,
 )
+from playshards.shard_tools.conversion.repair import with_sources_files
 from playshards.shard_tools.conversion.report import SplitReport, finish, left_out_lines, notes_on
 from playshards.shard_tools.conversion.shard_builder import ShardBuilder
-from playshards.shard_tools.editing.added_fields import Rows, write_field
-from playshards.shard_tools.editing.new_episodes import default_of, with_default
+from playshards.shard_tools.editing.added_fields import write_field
+from playshards.shard_tools.editing.new_episodes import with_default
 from playshards.shard_tools.errors import ShardError
-from playshards.shard_tools.format.contents import Contents, add_episodes
+from playshards.shard_tools.format.contents import Contents
 from playshards.shard_tools.format.manifest import MANIFEST, AnnotationEntry, Manifest
 from playshards.shard_tools.format.split import Split
 from playshards.shard_tools.format.tables import Files
@@ -57,7 +59,7 @@ class SplitConversion:
                 check_no_episode_is_lost(job, Split.of(job.destination))
             self._job, self._damaged, self._replacing = replace(job, staging=True), [], True
         self._published = self._ownership.manifest
-        self._unrecorded: list[str] = []
+        self._to_save: list[str] = []
         if self._replacing or not self._published:
             self._check_names()
 
@@ -85,9 +87,9 @@ class SplitConversion:
                 if not ownership.destination.fault(file):
                     ownership.adopt(file.name)
                 elif self._replacing:
-                    self._unrecorded.append(file.name)
+                    self._to_save.append(file.name)
         names = {MANIFEST, *self._job.names_needed(), *(file.name for file in side_files)}
-        ownership.check_free(names - set(self._unrecorded))
+        ownership.check_free(names - set(self._to_save))
 
     def _convert(self) -> Manifest | None:
         job, ownership = self._job, self._ownership
@@ -110,8 +112,9 @@ class SplitConversion:
         additions = Additions(job, Split.of(job.destination), notes) if self._published else None
         sets, fields = (additions.annotation_sets(files), additions.fields()) if additions else ({}, {})
         manifest = self._build(files, sets, fields, state="half replaced")
+        self._to_save += additions.dropped if additions else []
         assert manifest  # there are no other parts
-        notes += set_aside(self._ownership, self._unrecorded)
+        notes += set_aside(self._ownership, self._to_save)
         return self._publish(manifest, files)
 
     def _repair(self) -> Manifest:
@@ -137,13 +140,11 @@ class SplitConversion:
                 fields = Additions(job, Split.of(job.destination), report.notes).fields(same_frames=True)
                 manifest = (fields and self._build(files, manifest.annotations, fields)) or rebuilt
         report.notes += [f"wrote {file.name}" for file in damaged if file in files]
-        manifest = replace(
-            manifest, choices=job.plan.source.choices if self._chooses_anew else published.choices
-        )
-        return self._publish(manifest, files)
+        choices = job.plan.source.choices if self._chooses_anew else published.choices
+        return self._publish(replace(manifest, choices=choices), files)
 
     def _build(
-        self, files: Files, kept: dict[str, AnnotationEntry], fields: dict[str, Rows], **remarks: str
+        self, files: Files, kept: dict[str, AnnotationEntry], fields: KeptFields, **remarks: str
     ) -> Manifest | None:
         """The manifest of the whole conversion, with its small files. None while other parts are at work."""
         job, plan, source = self._job, self._job.plan, self._job.plan.source
@@ -159,25 +160,14 @@ class SplitConversion:
             )
         entries = {name: annotations[name].entry(files, attached=False) for name in annotations.keys() - kept}
         manifest = contents.manifest(
-            files,
-            episodes,
-            episode_values=plan.episode_values(episodes),
-            metadata=source.metadata,
-            choices=source.choices,
-            split=source.name,
-            profile=plan.profile,
-            language_only=plan.language_only,
-            scenes=source.scenes,
-            annotations=entries | kept,
-            side_files=add_side_files(files, source.side_files),
+            files, episodes, plan.episode_values(episodes), metadata=source.metadata, choices=source.choices,
+            split=source.name, profile=plan.profile, language_only=plan.language_only, scenes=source.scenes,
+            annotations=entries | kept, side_files=add_side_files(files, source.side_files),
             left_out=left_out,
-        )
-        for name, rows in fields.items():
-            assert self._published
+        )  # fmt: skip
+        for name, (rows, default) in fields.items():
             field, records = write_field(self._ownership, manifest, clips, name, rows, job.progress)
-            manifest = with_default(
-                contents.with_field(manifest, files, field, records), name, default_of(self._published, name)
-            )
+            manifest = with_default(contents.with_field(manifest, files, field, records), name, default)
         return manifest
 
     def _publish(self, manifest: Manifest, files: Files) -> Manifest:
@@ -191,24 +181,3 @@ class SplitConversion:
         settle(ownership)
         assert ownership.manifest
         return ownership.manifest
-
-
-def with_sources_files(job: ShardBuilder, published: Manifest, files: Files, notes: list[str]) -> Manifest:
-    """Put the small files that need no frames into `files`, with any annotation set that is new."""
-    destination = job.destination
-    episodes, annotations, _ = job.plan.outcome(published.bad_frames)
-    add_episodes(files, episodes)
-    add_side_files(files, job.plan.source.side_files)
-    entries = dict(published.annotations)
-    for name, entry in published.annotations.items():
-        if any(destination.fault(file) for file in filter(None, (entry.sentences, entry.goals))):
-            if entry.attached or name not in annotations:
-                raise ShardError(
-                    f"{job.where}: the annotation set {name} is damaged, and is not the source's. "
-                    "Restore it with `playshards annotate --replace`, then convert again."
-                )
-            del entries[name]
-    for name in sorted(annotations.keys() - entries.keys()):
-        entries[name] = annotations[name].entry(files, attached=False)
-        notes.append(f"wrote the annotation set {name}")
-    return replace(published, annotations=entries)

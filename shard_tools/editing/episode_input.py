@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -40,9 +40,7 @@ def frames_of(steps: Steps, short: Sequence[str]) -> Iterator[dict[str, Value]]:
         try:
             lengths = {name: len(values) for name, values in arrays.items()}
         except TypeError:
-            raise ShardError(
-                "an episode that is one dict needs arrays with time as their first axis"
-            ) from None
+            raise ShardError("an episode as one dict needs arrays with time as their first axis") from None
         count = max(lengths.values(), default=0)
         if any(length + (name in short) < count for name, length in lengths.items()):
             raise ShardError(f"the episode's arrays differ in their number of steps: {lengths}")
@@ -67,13 +65,12 @@ class EpisodeInput:
         self._fields, self._split, self._numbering = fields, split, Numbering(fields, split)
         self._fps = split.metadata.get("fps") if split else None
         self._value_names = set(split.episode_values if split else ())
-        self._defaults = (
-            {n: default_of(split.manifest, n) for n in added_fields(split.manifest)} if split else {}
-        )
+        added = added_fields(split.manifest) if split else []
+        self._defaults = {name: default_of(split.manifest, name) for name in added if split}
         self.set_name = main_set(split) if split else DEFAULT_SET
 
     def frames(self, frames: Iterator[dict[str, Value]], sentence: str) -> Iterator[Frame]:
-        completed = self._completed(frames, sentence)
+        completed = self._checked(self._filled(frames, sentence))
         videos = [field.name for field in self._fields if field.codec == "video"]
         return self._with_video(completed, videos) if videos else completed
 
@@ -108,36 +105,34 @@ class EpisodeInput:
             return {}
         return dict(zip(found.texts, zip(found.tasks, found.embeddings[:, None])))
 
-    def _completed(self, frames: Iterator[dict[str, Value]], sentence: str) -> Iterator[Frame]:
-        """Checked, with what the dataset knows best filled in, and with arrays as JPEG where that is kept."""
-        given, numbering = {field.name: field.as_given for field in self._fields}, self._numbering
-        offsets: dict[str, int] = {}
-        lacking = ""
+    def _filled(self, frames: Iterator[dict[str, Value]], sentence: str) -> Iterator[Frame]:
+        """With the added fields and LeRobot's bookkeeping, which the dataset knows better than the caller."""
+        first, numbering, fields = next(frames), self._numbering, {f.name: f for f in self._fields}
+        fill = {name: value for name, value in self._defaults.items() if name not in first}
+        offsets = numbering.offsets({n: int(np.ravel(first[n])[0]) for n in numbering.rising if n in first})
+        for name, value in fill.items():
+            warnings.warn(default_note(name, value), stacklevel=2)
+        for name in offsets:
+            warnings.warn(f"the episode's {name} is in use, so it gets the next free numbers", stacklevel=2)
+        starts = {name: numbering.next[name] for name in numbering.rising if name not in first}
+        if TASK in numbering.fields and TASK not in first:
+            fill[TASK] = numbering.task(sentence)
+        for number, frame in enumerate(chain([first], frames)):
+            fill |= {name: start + number * (name != EPISODE) for name, start in starts.items()}
+            if numbering.fields:
+                fill |= {"frame_index": number} | ({"timestamp": number / self._fps} if self._fps else {})
+            own = {n: np.full(fields[n].shape, fill[n], fields[n].dtype) for n in fill.keys() & fields.keys()}
+            yield own | renumbered(frame, {name: n for name, n in offsets.items() if name in frame}, {})
+
+    def _checked(self, frames: Iterator[Frame]) -> Iterator[Frame]:
+        given, used, lacking = [field.as_given for field in self._fields], self._numbering.next, ""
         for number, frame in enumerate(frames):
             if lacking:
                 raise ShardError(f"frame {number - 1} of the episode lacks {lacking!r}, as only the last may")
-            if not number:
-                offsets = numbering.offsets(
-                    {n: int(np.ravel(frame[n])[0]) for n in numbering.rising if n in frame}
-                )
-                filled = {name: value for name, value in self._defaults.items() if name not in frame}
-                starts = {name: numbering.next[name] for name in numbering.rising if name not in frame}
-                _warn_of(filled, offsets)
-            fill = {**filled, **{name: start + number * (name != EPISODE) for name, start in starts.items()}}
-            if numbering.fields:
-                fill |= {"frame_index": number, **({"timestamp": number / self._fps} if self._fps else {})}
-                fill |= (
-                    {TASK: numbering.task(sentence)} if TASK in numbering.fields and TASK not in frame else {}
-                )
-            frame = {
-                n: np.full(given[n].shape, v, given[n].dtype) for n, v in fill.items() if n in given
-            } | frame
-            lacking = next((name for name, field in given.items() if field.short and name not in frame), "")
+            lacking = next((field.name for field in given if field.short and field.name not in frame), "")
             where = f"frame {number} of the episode"
-            check_frame(frame, [f for f in given.values() if f.name in frame or not f.short], where)
-            frame = renumbered(frame, offsets, {})
-            for name in numbering.fields:
-                numbering.next[name] = max(numbering.next[name], np.asarray(frame[name]).item() + 1)
+            check_frame(frame, [field for field in given if field.name in frame or not field.short], where)
+            used |= {n: max(used[n], np.asarray(frame[n]).item() + 1) for n in self._numbering.fields}
             yield {f.name: _as_kept(f, frame[f.name], where) for f in self._fields if f.name in frame}
 
     def _with_video(self, frames: Iterator[Frame], cameras: list[str]) -> Iterator[Frame]:
@@ -149,11 +144,8 @@ class EpisodeInput:
             for name in cameras:
                 having = [frame for frame in clip if name in frame]
                 arrays = (np.asarray(frame[name]) for frame in having)
-                video = encode_video(
-                    (a.reshape(a.shape[:2]) if a.dtype == np.uint16 else a for a in arrays),
-                    self._fps or 30,
-                    lossless=False,
-                )
+                arrays = (a.reshape(a.shape[:2]) if a.dtype == np.uint16 else a for a in arrays)  # depth
+                video = encode_video(arrays, self._fps or 30, lossless=False)
                 for number, frame in enumerate(having):
                     frame[name] = video[number]
             yield from clip
@@ -167,10 +159,3 @@ def _as_kept(field: Field, value: Value, where: str) -> Value:
         return np.asarray(value)
     bgr, channels = field.codec.endswith("_bgr"), field.shape[2] if len(field.shape) == 3 else None
     return StoredImage(encode_image(np.asarray(value), JPEG_QUALITY, bgr), where, channels, bgr)
-
-
-def _warn_of(filled: Mapping[str, Any], offsets: Mapping[str, int]) -> None:
-    for name, value in filled.items():
-        warnings.warn(default_note(name, value), stacklevel=2)
-    for name in offsets:
-        warnings.warn(f"the episode's {name} is in use, so it gets the next free numbers", stacklevel=2)

@@ -1,9 +1,10 @@
 """What `ShardWriter` and `convert --append` share: fitting new episodes into a finished split."""
 
+import dataclasses
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,14 +16,16 @@ from playshards.shard_tools.errors import ShardError, listed
 from playshards.shard_tools.fields import LOSSLESS, Field, Frame, Value
 from playshards.shard_tools.format.annotations import DEFAULT_SET, Annotations, AnnotationSet
 from playshards.shard_tools.format.contents import Contents
-from playshards.shard_tools.format.manifest import SHARD_NAME, AnnotationEntry, Manifest
+from playshards.shard_tools.format.manifest import SHARD_NAME, AnnotationEntry, Manifest, checksum_of
 from playshards.shard_tools.format.split import Split
 from playshards.shard_tools.format.tables import Files
+from playshards.shard_tools.sources.source import FrameSource
 from playshards.shard_tools.storage.store import Store
 from playshards.shard_tools.writing.ownership import Ownership, listed_names
 from playshards.shard_tools.writing.publishing import OPEN_SHARD
 
 APPENDED = "appended"  # in a manifest's extras: the split is no longer the conversion of one source
+APPENDS = "appends"  # likewise: each source's `FittedFrames.fitting`, so that its shards can be rebuilt
 DEFAULTS = "defaults"  # likewise: see `default_of`
 EPISODE, TASK = "episode_index", "task_index"
 
@@ -216,3 +219,36 @@ def renumbered(frame: Frame, offsets: Mapping[str, int], tasks: Mapping[str, int
         **frame,
         **{name: np.full(frame[name].shape, n, frame[name].dtype) for name, n in numbers.items()},
     }
+
+
+@dataclass(frozen=True)
+class FittedFrames:
+    """A source as it is appended. All but `source` are JSON values."""
+
+    source: FrameSource
+    shift: int = 0  # added to its frame ids
+    offsets: Mapping[str, int] = dataclasses.field(default_factory=dict)  # added to its counters
+    tasks: Mapping[str, int] = dataclasses.field(
+        default_factory=dict
+    )  # for its number of a task, the dataset's
+    filled: Sequence[tuple[dict[str, Any], Any]] = ()  # the added fields that it lacks, with their defaults
+
+    @property
+    def fields(self) -> list[Field]:
+        return [*self.source.fields, *(Field.from_json(entry) for entry, _ in self.filled)]
+
+    def part(self, clips: np.ndarray) -> "FittedFrames":
+        return replace(self, source=self.source.part(clips - self.shift))
+
+    def frames(self) -> Iterator[tuple[int, Frame | ShardError]]:
+        filled = {f["name"]: np.full(f["shape"], default, f["dtype"]) for f, default in self.filled}
+        for frame_id, frame in self.source.frames():
+            if not isinstance(frame, ShardError):
+                frame = renumbered(frame, self.offsets, self.tasks) | filled
+            yield frame_id + self.shift, frame
+
+    def stamp(self) -> int:
+        return checksum_of([self.source.stamp(), self.fitting()])
+
+    def fitting(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if value and key != "source"}

@@ -73,8 +73,8 @@ class Recording:
         return first, self._next_id - 1
 
     def commit(self, span: tuple[int, int], sets: dict[str, Annotations], values: dict[str, Any]) -> None:
-        records, episode = self._records, ranges.as_ranges(span)
-        for record in records:
+        episode = ranges.as_ranges(span)
+        for record in self._records:
             merge_into(self._moments, record.moments)
         self._episodes_crc = crc32((b"," if self._episodes else b"[") + _text(episode[0]), self._episodes_crc)
         self._episodes += 1
@@ -83,24 +83,20 @@ class Recording:
         # A line of the journal can only extend a table that exists.
         is_new = bool(sets or values)
         if self._episodes <= EPISODES_WITHOUT_JOURNAL or is_long or is_new:
-            self._write_tables(records, episode, sets, values)
+            self._write_tables(episode, sets, values)
         else:
-            self._write_journal(records, episode, sets, values)
+            self._write_journal(episode, sets, values)
         self._sets |= sets.keys()
         self._value_names |= values.keys()
 
     def _write_tables(
-        self,
-        records: list[ShardRecord],
-        episode: np.ndarray,
-        sets: dict[str, Annotations],
-        values: dict[str, Any],
+        self, episode: np.ndarray, sets: dict[str, Annotations], values: dict[str, Any]
     ) -> None:
         """Publish with every row in the tables, and no journal."""
         files: Files = {}
         split = Split.of(self._destination) if self.manifest else None
         contents = Contents.of(split) if split else Contents(self._fields)
-        for record in records:
+        for record in self._records:
             contents.add(record)
         columns = {name: [value] for name, value in values.items()}
         whole_sets = {name: AnnotationSet(found, None) for name, found in sets.items()}
@@ -116,13 +112,9 @@ class Recording:
         self._journaled = 0
 
     def _write_journal(
-        self,
-        records: list[ShardRecord],
-        episode: np.ndarray,
-        sets: dict[str, Annotations],
-        values: dict[str, Any],
+        self, episode: np.ndarray, sets: dict[str, Annotations], values: dict[str, Any]
     ) -> None:
-        earlier = self.manifest
+        earlier, records, files = self.manifest, self._records, Files()
         assert earlier
         shards, field_shards, clips = list(earlier.shards), dict(earlier.field_shards), []
         for record in records:
@@ -137,13 +129,10 @@ class Recording:
         line = journal_line([episode, np.concatenate(clips), *indexes], self._moments, sets, values)
         if journal := earlier.journal:
             self._destination.replace_end(journal.name, journal.size, io.BytesIO(line))
-            journal, files = (
-                StoredFile(journal.name, journal.size + len(line), crc32(line, journal.crc32)),
-                {},
-            )
+            journal = StoredFile(journal.name, journal.size + len(line), crc32(line, journal.crc32))
         else:
             journal = StoredFile.of(journal_name(self._episodes - 1), line)
-            files = {journal: line}
+            files[journal] = line
         streams = {key: value for record in records for key, value in record.streams.items()}
         manifest = replace(
             earlier, shards=shards, field_shards=field_shards, journal=journal, extras=self._extras(earlier),

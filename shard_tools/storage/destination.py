@@ -1,6 +1,7 @@
 """Writing the files of a shard folder, so that each appears whole or not at all."""
 
 import fcntl
+import io
 import os
 import re
 import secrets
@@ -9,7 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.storage.store import REQUEST_BYTES, MissingFileError, Store, StoredFile
@@ -20,6 +21,24 @@ _DRAFT = re.compile(r"\.(.+)\.[0-9a-f]{8}\.draft")
 def drafted(entry: str) -> str | None:
     """The base name of the file that a folder's entry is a draft of, if it is named like one."""
     return match[1] if (match := _DRAFT.fullmatch(entry)) else None
+
+
+@contextmanager
+def _writing(where: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ShardError(f"cannot write {where}: {error.strerror or error}") from None
+
+
+class _Draft(io.FileIO):
+    """Names its own failures, so that an `OSError` of whoever fills it, such as a camera's, stays theirs."""
+
+    where = ""
+
+    def write(self, data: Any) -> int:
+        with _writing(self.where):
+            return super().write(data)
 
 
 class Destination(Store):
@@ -80,23 +99,25 @@ class Destination(Store):
 
         def commit(name: str = name) -> None:
             file.flush()
-            if self.folder:
+            if not self.folder:
+                return self._attempt(name, self._upload, path, name)
+            with _writing(raw.where):
                 os.fsync(file.fileno())
                 (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
                 path.replace(self.folder / name)
-            else:
-                self._attempt(name, self._upload, path, name)
 
-        with self._writing(name):
+        with _writing(self.where(name)):
             folder = self.folder or Path(tempfile.gettempdir())
-            path = folder / f".{Path(name).name}.{secrets.token_hex(4)}.draft"
             folder.mkdir(parents=True, exist_ok=True)
-            try:
-                with path.open("w+b") as file:
-                    yield file, commit
-            finally:
-                with suppress(OSError):
-                    path.unlink()
+            raw = _Draft(path := folder / f".{Path(name).name}.{secrets.token_hex(4)}.draft", "w+")
+        raw.where, file = self.where(name), io.BufferedRandom(raw)
+        try:
+            yield file, commit
+        finally:
+            with suppress(OSError, ShardError):
+                file.close()
+            with suppress(OSError):
+                path.unlink()
 
     def write(self, name: str, content: bytes) -> None:
         with self.draft(name) as (file, commit):
@@ -135,7 +156,7 @@ class Destination(Store):
 
         What overlaps the old end is written last, so that a tar is whole for other tools at any moment.
         """
-        with self._writing(name):
+        with _writing(self.where(name)):
             if self.folder and (status := (self.folder / name).lstat()).st_nlink == 1:
                 if status.st_size < kept:
                     raise ShardError(f"{self.where(name)} is damaged: it has only {status.st_size:,} bytes")
@@ -174,13 +195,6 @@ class Destination(Store):
             elif not self.names(folder):
                 filesystem, path = self._remote(folder)
                 filesystem.rmdir(path)  # object stores have no folders, and raise
-
-    @contextmanager
-    def _writing(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise ShardError(f"cannot write {self.where(name)}: {error.strerror or error}") from None
 
     def _upload(self, local: Path, name: str) -> None:
         filesystem, path = self._remote(name)

@@ -138,7 +138,7 @@ def test_overwrite_keeps_added_annotations_where_the_frames_are_the_same(small, 
     (report,) = convert(small, out, overwrite=True)
     assert Split(out).annotation_sets == ["lang_annotations", "lang_early"]
     assert any(note.startswith("dropped the annotation set lang_late") for note in report.notes)
-    (saved,) = out.glob("sentences-*.parquet.before")
+    (saved,) = out.glob("tables/sentences-*.parquet.before")
     assert pq.read_table(saved, columns=["first", "text"]).to_pylist() == [{"first": 30, "text": "late"}]
 
 

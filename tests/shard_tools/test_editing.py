@@ -208,7 +208,7 @@ def test_an_added_field_is_replaced_only_on_request(out, source):
     np.savez(datasets.frame_path(source, 120), **datasets.frame(120, seed=1))
     (report,) = convert(source, out, overwrite=True)
     assert "dropped the field first, which `add_field` had added: its frames are not the same" in report.notes
-    assert len(tars(out)) == 1
+    assert (len(tars(out)), len(list(out.glob("field-*.tar.before")))) == (1, 2)
 
 
 @pytest.mark.parametrize(
@@ -376,3 +376,14 @@ def test_a_full_disk_is_a_shard_error_under_every_edit(tmp_path, recorded, room)
     record(writer, 1, 5 * recorded)
     assert_holds(Split(out), 5 * recorded + 5)
     assert_tidy(out)
+
+
+@pytest.mark.parametrize("recorded", [0, 1])
+def test_a_recorders_own_error_is_not_taken_for_a_full_disk(tmp_path, recorded):
+    def unplugged():
+        yield from steps(0)
+        raise ConnectionError("the camera")
+
+    record(writer := ShardWriter(tmp_path), recorded)
+    with pytest.raises(ConnectionError, match="the camera"):
+        writer.add_episode(unplugged())

@@ -1,0 +1,86 @@
+"""Giving damaged files their published bytes again, from a source."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from playshards.shard_tools import ranges
+from playshards.shard_tools.conversion.report import SplitReport
+from playshards.shard_tools.conversion.shard_builder import ShardBuilder
+from playshards.shard_tools.editing.new_episodes import APPENDS, FittedFrames
+from playshards.shard_tools.errors import ShardError
+from playshards.shard_tools.format.contents import add_episodes
+from playshards.shard_tools.format.manifest import Manifest
+from playshards.shard_tools.format.split import Split
+from playshards.shard_tools.format.tables import Files
+from playshards.shard_tools.writing.ownership import Ownership
+from playshards.shard_tools.writing.publishing import add_side_files, check_unchanged, current_files, settle
+
+
+def with_sources_files(job: ShardBuilder, published: Manifest, files: Files, notes: list[str]) -> Manifest:
+    """Put the small files that need no frames into `files`, with any annotation set that is new."""
+    destination = job.destination
+    episodes, annotations, _ = job.plan.outcome(published.bad_frames)
+    add_episodes(files, episodes)
+    add_side_files(files, job.plan.source.side_files)
+    entries = dict(published.annotations)
+    for name, entry in published.annotations.items():
+        if any(destination.fault(file) for file in filter(None, (entry.sentences, entry.goals))):
+            if entry.attached or name not in annotations:
+                raise ShardError(
+                    f"{job.where}: the annotation set {name} is damaged, and is not the source's. "
+                    "Restore it with `playshards annotate --replace`, then convert again."
+                )
+            del entries[name]
+    for name in sorted(annotations.keys() - entries.keys()):
+        entries[name] = annotations[name].entry(files, attached=False)
+        notes.append(f"wrote the annotation set {name}")
+    return replace(published, annotations=entries)
+
+
+def repair_in_place(job: ShardBuilder, ownership: Ownership, split: Split, report: SplitReport) -> None:
+    """For a split that no one source gives. What came from this one is mended, and other damage is named."""
+    manifest, files = split.manifest, Files()
+    add_side_files(files, job.plan.source.side_files)
+    for found in job.plan.outcome(manifest.bad_frames)[1].values():
+        found.entry(files, attached=False)
+    with job.destination.locked():
+        check_unchanged(ownership)
+        settle(ownership)
+        stored = [*manifest.shards, *current_files(manifest)]
+        checks = job.workers.run(partial(job.destination.fault, file) for file in stored)
+        faults = {stored[position]: fault for position, fault in sorted(checks) if fault}
+        mended = [file for file in faults if file in files]
+        for file in mended:
+            job.destination.write(file.name, files[file])
+        for number, shard in enumerate(() if manifest.clips in faults else manifest.frame_shards):
+            if shard in faults and _rebuilt(job, split, number):
+                mended.append(shard)
+                report.shards_written += 1
+    report.notes += [f"wrote {file.name}" for file in mended]
+    if rest := "\n".join(fault for file, fault in faults.items() if file not in mended):
+        raise ShardError(
+            f"{rest}\nAll else is whole, but {job.plan.source.where} cannot give that back. Convert with the "
+            "source that was appended, add a field again with replace=True, or restore a backup. "
+            "`convert DEST NEW --skip-bad-frames` saves the frames that can be read."
+        )
+
+
+def _rebuilt(job: ShardBuilder, split: Split, number: int) -> bool:
+    """Try each way in which the source may have been appended. The shard's checksum tells the right one."""
+    manifest, source, own = split.manifest, job.plan.source, {field.name for field in job.plan.fields}
+    shard, clips = manifest.frame_shards[number], split.clips.ranges[split.clips.shards == number]
+    # Earlier releases did not record the shift. A source that they appended whole began a shard.
+    starts = split.clips.ranges[np.unique(split.clips.shards, return_index=True)[1][: number + 1], 0]
+    shifts = np.intersect1d(starts, split.episodes[:, 0])[::-1] - source.episodes.min()
+    for fitting in ({}, *manifest.extras.get(APPENDS, ()), *({"shift": n} for n in shifts.tolist())):
+        frames = FittedFrames(source.frames, **fitting)
+        if ranges.covered(clips - frames.shift, source.episodes).all():
+            fields = [field for field in manifest.fields if field.name in own] + frames.fields[len(own) :]
+            task = replace(
+                job.task(0), name=shard.name, clips=clips, source=frames.part(clips), fields=fields
+            )
+            if replace(task, skip_bad_frames=True).repair(shard):
+                return True
+    return False
