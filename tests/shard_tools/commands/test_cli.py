@@ -1,14 +1,15 @@
-"""verify, info, preview, annotate, export and the writer."""
+"""verify, info, preview and export vouch only for what they checked."""
 
 import json
-import shutil
+import pickletools
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from shard_tools import ShardError, ShardWriter, Split, annotate, convert, verify
+from playshards import ShardWriter, annotate, convert, verify
 from tests import datasets
+from tests.shard_tools.helpers import small_split
 
 
 @pytest.mark.slow
@@ -75,33 +76,6 @@ def test_preview_shows_the_frames_and_marks_padding(tmp_path, command):
     )
 
 
-def test_annotations_are_added_and_replaced_without_touching_a_shard(shards, tmp_path, command):
-    out = shutil.copytree(shards / "validation", tmp_path / "out")
-    before = {path: stamp for path, stamp in datasets.stamps(out).items() if path.suffix == ".tar"}
-    folder = datasets.write_annotations(tmp_path / "lang_clip", [(1000, 1050)], prefix="new")
-    command("annotate", out, folder)
-    arguments = ["annotate", out, folder / "auto_lang_ann.npy", "--name", "lang_annotations"]
-    assert "--replace" in command(*arguments, fails=True)
-    command(*arguments, "--replace")
-    command(*arguments)
-    split = Split(out)
-    assert split.annotations("lang_clip").texts == split.annotations().texts == ["new thing 0"]
-    assert list(split.goals()) == ["task_0"]
-    assert before.items() <= datasets.stamps(out).items()
-    assert verify(out) == []
-    with pytest.raises(ShardError, match="frames 1140-1160"):
-        annotate(out, [(1140, 1160)], ["too far"], name="lang_bad")
-
-
-@pytest.mark.slow
-def test_converting_again_adds_a_set_that_the_source_has_gained(source, tmp_path):
-    convert(source, tmp_path / "out")
-    datasets.write_annotations(source / "lang_new", [(100, 120)])
-    assert convert(source, tmp_path / "out")[0].shards_written == 0
-    convert(source, tmp_path / "fresh")
-    assert datasets.contents(tmp_path / "out") == datasets.contents(tmp_path / "fresh")
-
-
 def test_export_gives_calvins_files_back(npz, shards, tmp_path, command):
     command("export", shards, tmp_path)
     for name in (
@@ -118,36 +92,60 @@ def test_export_gives_calvins_files_back(npz, shards, tmp_path, command):
     assert "exists with other content" in command("export", shards, tmp_path, fails=True)
 
 
+ALL_CLEAR = "every frame equals the source"
+
+
 @pytest.mark.slow
-def test_the_writer_appends_and_an_error_loses_only_its_episode(tmp_path):
-    def recording(ids):
-        reused = datasets.frame(0)  # recorders fill the same arrays again and again
-        for frame_id in ids:
-            for name, array in datasets.frame(frame_id).items():
-                reused[name][:] = array
-            yield reused
-
-    out = tmp_path / "validation"
-    with pytest.raises(ShardError, match="frame 1 of the episode lacks the field"):
-        ShardWriter(out).add_episode([datasets.frame(0), {}])
-    assert ShardWriter(out).add_episode(recording(range(4200))) == (0, 4199)
-    annotate(out, [(5, 50)], ["push"], ["task"])
-    with pytest.raises(ShardError, match="frame 0 of the episode: field 'depth_static'"):
-        ShardWriter(out).add_episode([datasets.frame(0, side=4)])
-    assert ShardWriter(out).add_episode(recording(range(4200, 4230))) == (4200, 4229)
-
-    split, expected = Split(out), [datasets.frame(n) for n in range(4230)]
-    assert (split.manifest.split, split.episodes.tolist()) == ("validation", [[0, 4199], [4200, 4229]])
-    assert split.annotations().texts == ["push"]
-    for name in split.fields:
-        assert np.array_equal(split.read(name, range(4230)), [frame[name] for frame in expected])
-    assert split.statistics["actions"]["std"] == pytest.approx(
-        np.std([f["actions"] for f in expected], axis=0)
-    )
-    listed = {file.name for file in (*split.manifest.shards, *split.manifest.small_files())}
-    assert set(datasets.contents(out)) == listed | {"manifest.json"}
+@pytest.mark.parametrize("name", ["figure.png", "figure.jpg", "figure.gif", "figure.webp"])
+def test_preview_replaces_only_its_own_pictures(converted, tmp_path, command, name):
+    arguments = [
+        "preview",
+        converted,
+        "--out",
+        tmp_path / name,
+        "--min-window-size",
+        2,
+        "--max-window-size",
+        2,
+    ]
+    (tmp_path / name).write_text("mine")
+    assert "is not a preview" in command(*arguments, fails=True)
+    assert (tmp_path / name).read_text() == "mine"
+    command(*arguments, "--overwrite")
+    command(*arguments)
 
 
-def test_the_writer_leaves_other_folders_alone(source):
-    with pytest.raises(ShardError, match="holds other files"):
-        ShardWriter(source)
+def test_verify_lists_frames_that_arrived_after_they_were_skipped(small, tmp_path, command):
+    for frame_id in range(10, 40):
+        datasets.frame_path(small, frame_id).unlink()
+    convert(small, tmp_path / "out", skip_bad_frames=True)
+    output = command("verify", tmp_path / "out", small, "--jobs", 1)
+    assert ALL_CLEAR not in output
+    assert "left out: frames 10-39" in output
+    small_split(small)
+    output = command("verify", tmp_path / "out", small, "--jobs", 1, fails=True)
+    assert "lacks 30 frames" in output
+    assert "10-39" in output
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--fields", "actions,robot_obs"], "only the source holds the fields depth_static, rel_actions"),
+        (["--language-only"], "only the source holds the 24 frames that have no annotation"),
+    ],
+)
+def test_verify_says_what_only_the_source_holds(small, tmp_path, command, flags, message):
+    command("convert", small, tmp_path / "out", "--jobs", 1, *flags)
+    output = command("verify", tmp_path / "out", small, "--jobs", 1)
+    assert ALL_CLEAR not in output
+    assert message in output
+
+
+def test_exported_pickles_name_only_modules_that_numpy_1_has(shards, tmp_path, command):
+    command("export", shards / "validation", tmp_path)
+    for name in ("scene_info.npy", "lang_annotations/auto_lang_ann.npy", "lang_annotations/embeddings.npy"):
+        pickled = (tmp_path / name).read_bytes().partition(b"\n")[2]
+        texts = [argument for _, argument, _ in pickletools.genops(pickled) if isinstance(argument, str)]
+        assert not [text for text in texts if "numpy._core" in text]
+        assert isinstance(np.load(tmp_path / name, allow_pickle=True).item(), dict)

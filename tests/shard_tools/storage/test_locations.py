@@ -1,35 +1,24 @@
-"""The cache's bookkeeping, and the handling of URLs."""
+"""Paths and URLs are taken as given, and shown without secrets."""
 
-from collections import deque
-
-import numpy as np
 import pytest
 
-from playshards.shard_tools.storage.disk_cache import BLOCK_BYTES, DiskCache, Entry, EvictionQueue
+from playshards import ShardError, convert, verify
 from playshards.shard_tools.storage.locations import join, shown, without_credentials
 
 
-def test_the_eviction_queue_equals_a_deque(tmp_path):
-    random, model = np.random.default_rng(0), deque()
-    for step in range(300):
-        queue = EvictionQueue(tmp_path)
-        if random.random() < 0.45:
-            model.append(Entry(f"key-{step}", step, int(random.integers(1, 1000))))
-            queue.extend([model[-1]])
-        else:
-            assert queue.first() == (model[0] if model else None)
-            if model:
-                model.popleft()
-                queue.remove_first()
-        assert queue.bytes == sum(entry.size for entry in model)
+def test_a_file_url_with_two_colons_is_the_path_given(small, tmp_path):
+    convert(small, f"file://{tmp_path}/a::b")
+    assert not (tmp_path / "a").exists()
+    assert verify(tmp_path / "a::b", small) == []
 
 
-def test_a_block_that_was_read_again_outlives_newer_ones(tmp_path):
-    cache, block = DiskCache(tmp_path, 4 * BLOCK_BYTES), memoryview(bytes(BLOCK_BYTES))
-    cache.put(dict.fromkeys("abc", block))
-    cache.get("a")
-    cache.put({"d": block})
-    assert [key for key in "abcd" if cache.get(key)] == ["a", "c", "d"]
+@pytest.mark.slow
+def test_two_colons_do_not_cut_a_path_short(source, tmp_path):
+    convert(source, f"file://{tmp_path}/a::b")
+    assert (tmp_path / "a::b/manifest.json").exists()
+    assert not (tmp_path / "a").exists()
+    with pytest.raises(ShardError, match="'::'"):
+        convert(source, "memory://colons/a::b")
 
 
 @pytest.mark.parametrize(

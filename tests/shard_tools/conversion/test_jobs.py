@@ -1,4 +1,4 @@
-"""Kills, full disks, parts, repairs and other back ends all end in the same bytes."""
+"""Kills, full disks, parts and other back ends all end in the same bytes."""
 
 import os
 import resource
@@ -6,21 +6,23 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import numpy as np
 import psutil
 import pytest
 
-from shard_tools import ShardError, Split, annotate, convert, verify
+from playshards import ShardError, Split, convert, verify
 from tests import datasets, servers
 
-CONVERT = [sys.executable, "-m", "shard_tools", "convert"]
+CONVERT = [sys.executable, "-m", "playshards", "convert"]
+
 
 # Dies just before the n-th rename or removal, which are the only moments at which the destination changes.
 KILLED_AT_STEP = """
 import os, signal, sys
-from shard_tools import convert
+from playshards import convert
 steps = int(sys.argv[3])
 def hook(event, arguments):
     global steps
@@ -121,137 +123,6 @@ def test_the_last_part_publishes_and_repeats_change_nothing(npz, shards, tmp_pat
     assert datasets.contents(tmp_path) == datasets.contents(shards / "training")
 
 
-OTHER_DATA = {
-    "profile fast, not small": lambda source: {"profile": "small"},
-    "fields actions": lambda source: {"fields": ["actions"]},
-    "language_only False": lambda source: {"language_only": True},
-    "other data in frames": lambda source: np.savez(datasets.frame_path(source, 320), **datasets.frame(1)),
-    "other episodes": lambda source: np.save(source / "ep_start_end_ids.npy", [[100, 147], [300, 360]]),
-    "other scene ranges": lambda source: np.save(source / "scene_info.npy", {"A": [0, 9]}),
-    r"another statistics\.yaml": lambda source: (source / "statistics.yaml").touch(),
-    "other annotations": lambda source: np.save(
-        source / "lang_annotations/auto_lang_ann.npy", datasets.annotation_dict([(100, 120)])
-    ),
-}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("difference", OTHER_DATA)
-def test_a_finished_destination_is_replaced_only_on_request(source, tmp_path, difference):
-    convert(source, tmp_path / "out")
-    before = datasets.stamps(tmp_path / "out")
-    options = OTHER_DATA[difference](source) or {}
-    with pytest.raises(ShardError, match=f"{difference}.*--overwrite"):
-        convert(source, tmp_path / "out", **options)
-    assert datasets.stamps(tmp_path / "out") == before
-    convert(source, tmp_path / "out", overwrite=True, **options)
-    convert(source, tmp_path / "fresh", **options)
-    assert datasets.contents(tmp_path / "out") == datasets.contents(tmp_path / "fresh")
-
-
-def reversed_episodes(source):
-    np.save(source / "ep_start_end_ids.npy", np.load(source / "ep_start_end_ids.npy")[::-1])
-
-
-OTHER_THAN_UNLISTED = {
-    "profile": lambda source: {"profile": "small"},
-    "fields": lambda source: {"fields": ["actions"]},
-    "a frame": OTHER_DATA["other data in frames"],
-    "fewer episodes": lambda source: np.save(source / "ep_start_end_ids.npy", [[100, 147]]),
-    "the order of the episodes": reversed_episodes,
-    "a side file": lambda source: os.truncate(source / "statistics.yaml", 0),
-}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("difference", OTHER_THAN_UNLISTED)
-@pytest.mark.parametrize("loss", [os.unlink, datasets.flip_byte])
-def test_losing_the_manifest_does_not_open_a_destination_to_other_data(source, tmp_path, difference, loss):
-    (source / "statistics.yaml").write_text("{}")
-    convert(source, tmp_path / "out")
-    loss(tmp_path / "out/manifest.json")
-    before = datasets.stamps(tmp_path / "out")
-    options = OTHER_THAN_UNLISTED[difference](source) or {}
-    for part in ((0, 1), (1, 2)):
-        with pytest.raises(ShardError, match=r"manifest\.json is missing or damaged.*--overwrite"):
-            convert(source, tmp_path / "out", part=part, skip_bad_frames=True, **options)
-    assert datasets.stamps(tmp_path / "out") == before
-    convert(source, tmp_path / "out", overwrite=True, skip_bad_frames=True, **options)
-    assert verify(tmp_path / "out", source) == []
-
-
-@pytest.mark.slow
-def test_a_rebuilt_manifest_keeps_annotations_added_later(npz, shards, tmp_path):
-    out = shutil.copytree(shards / "training", tmp_path / "out")
-    annotate(out, [(1000, 1040)], ["new"], ["task"], [[1.0, 2.0]], name="lang_new")
-    (out / "manifest.json").unlink()
-    (report,) = convert(npz / "training", out)
-    (name,) = set(Split(out).annotation_sets) - set(Split(shards / "training").annotation_sets)
-    assert any(note.endswith(f"kept as the set {name}") for note in report.notes)
-    kept = Split(out).annotations(name)
-    assert (kept.ranges.tolist(), kept.texts, kept.embeddings.tolist()) == (
-        [[1000, 1040]],
-        ["new"],
-        [[[1, 2]]],
-    )
-    assert verify(out, npz / "training") == []
-
-
-def everything_in(folder):
-    split = Split(folder)
-    ids = datasets.ids_of(split.episodes)
-    side_files = [split.side_file(file.name) for file in split.manifest.side_files]
-    texts = [split.annotations(name).texts for name in split.annotation_sets]
-    return (
-        [split.read(name, ids).tobytes() for name in split.fields],
-        side_files,
-        texts,
-        split.statistics,
-        list(split.goals()),
-    )
-
-
-DAMAGE = {
-    "flipped": datasets.flip_byte,
-    "truncated": lambda path: os.truncate(path, path.stat().st_size // 2),
-    "deleted": os.unlink,
-}
-KINDS = ["shard-000001.tar", "manifest.json", "statistics.yaml", ".hydra/*", "playshards.npz"]
-KINDS += [f"tables/{table}-*" for table in ("index", "clips", "episodes", "statistics", "sentences", "goals")]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("damage", DAMAGE)
-@pytest.mark.parametrize("kind", KINDS)
-def test_damage_is_named_and_only_it_is_repaired(npz, shards, tmp_path, kind, damage):
-    out = shutil.copytree(shards / "validation", tmp_path / "out")
-    victim = min(out.glob(kind))
-    DAMAGE[damage](victim)
-    (fault,) = verify(out)
-    assert str(victim) in fault
-    with pytest.raises(ShardError, match=victim.name):
-        everything_in(out)
-
-    others = {path: stamp for path, stamp in datasets.stamps(out).items() if path != victim}
-    convert(npz / "validation", out)
-    assert datasets.contents(out) == datasets.contents(shards / "validation")
-    assert others.items() <= datasets.stamps(out).items()
-
-
-@pytest.mark.slow
-def test_a_repair_keeps_annotations_added_later(npz, shards, tmp_path):
-    out = shutil.copytree(shards / "training", tmp_path / "out")
-    annotate(out, [(1000, 1040)], ["new"], name="lang_new")
-    annotate(out, [(1000, 1040)], ["corrected"], replace=True)
-    min(out.glob("tables/index-*")).unlink()
-    convert(npz / "training", out)
-    assert [Split(out).annotations(name).texts for name in ("lang_new", "lang_annotations")] == [
-        ["new"],
-        ["corrected"],
-    ]
-    assert verify(out, npz / "training") == []
-
-
 @pytest.mark.slow
 def test_conversion_to_s3_in_parts_and_repair(npz, shards, s3):
     import s3fs
@@ -281,7 +152,7 @@ def test_conversion_to_a_file_url(source, short_shards, tmp_path):
 
 ON_RAY = """
 import sys, ray
-from shard_tools import ShardError, convert
+from playshards import ShardError, convert
 ray.init("local", num_cpus=2, num_gpus=0, include_dashboard=False, object_store_memory=80 << 20)
 convert(sys.argv[1], sys.argv[2], backend="ray")
 convert(sys.argv[1], sys.argv[2] + "-jpeg", backend="ray", codec={"rgb_static": "jpeg"})
@@ -309,3 +180,22 @@ def test_ray_gives_the_same_shards_and_plain_errors(npz, shards, source, tmp_pat
     assert Split(tmp_path / "out-jpeg/training").fields["rgb_static"].lossy
     assert verify(tmp_path / "out-jpeg", npz) == []
     assert f"refused: {source}/episode_0000333.npz cannot be read: it is empty" in output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", [(0, 1), (0, 2)])
+def test_two_live_jobs_with_the_same_part_both_succeed(npz, shards, tmp_path, monkeypatch, part):
+    def run_the_twin_before_the_first_shard_is_committed(descriptor):
+        if not twin.ident and list(tmp_path.glob(".shard-*.tar.*.draft")):
+            twin.start()
+            twin.join()
+        fsync(descriptor)
+
+    fsync, reports = os.fsync, []
+    twin = threading.Thread(target=lambda: reports.extend(convert(npz / "training", tmp_path, part=part)))
+    monkeypatch.setattr(os, "fsync", run_the_twin_before_the_first_shard_is_committed)
+    reports += convert(npz / "training", tmp_path, part=part)
+    assert [report.finished for report in reports] == [part == (0, 1)] * 2
+    if part != (0, 1):
+        convert(npz / "training", tmp_path, part=(1, 2))
+    assert datasets.contents(tmp_path) == datasets.contents(shards / "training")

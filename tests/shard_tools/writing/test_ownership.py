@@ -191,7 +191,7 @@ def test_a_kill_anywhere_leaves_the_old_or_the_new_and_is_carried_on_from(source
     assert step > 5
 
 
-VERSION_1 = Path(__file__).parents[1] / "data/version1/training"
+VERSION_1 = Path(__file__).parents[2] / "data/version1/training"
 
 
 @pytest.mark.slow

@@ -7,7 +7,8 @@ import zipfile
 import numpy as np
 import pytest
 
-from shard_tools import ShardError, Split, convert, limits, verify
+from playshards import ShardError, Split, convert, verify
+from playshards.shard_tools import limits
 from tests import datasets
 
 FRAME = "episode_0000320.npz"
@@ -202,7 +203,7 @@ def test_bad_flags(source, tmp_path, command, flags, message):
 
 def test_wrong_folders(source, short_shards, tmp_path, command):
     assert "does not exist" in command("convert", tmp_path / "nothing", tmp_path / "out", fails=True)
-    assert "already holds shards" in command("convert", short_shards, tmp_path / "out", fails=True)
+    assert "into itself" in command("convert", short_shards, short_shards, "--overwrite", fails=True)
     before = datasets.contents(source)
     assert "holds other files" in command("convert", source, source, "--overwrite", fails=True)
     assert datasets.contents(source) == before
