@@ -10,16 +10,17 @@ import click
 
 from playshards.shard_tools.codecs.lossless import PROFILES
 from playshards.shard_tools.commands import info as split_info
+from playshards.shard_tools.commands.check import check_command
+from playshards.shard_tools.commands.preview import preview_command
 from playshards.shard_tools.commands.verification import verify
 from playshards.shard_tools.conversion.backends import BACKENDS
 from playshards.shard_tools.conversion.convert import convert
 from playshards.shard_tools.conversion.report import left_out_lines
 from playshards.shard_tools.editing.annotation_sets import annotate_from_files
 from playshards.shard_tools.errors import ShardError, counted
-from playshards.shard_tools.format.annotations import DEFAULT_SET
 from playshards.shard_tools.format.calvin_files import export
 from playshards.shard_tools.format.split import Split, split_locations
-from playshards.shard_tools.machine import available_cores
+from playshards.shard_tools.limits import available_cores
 from playshards.shard_tools.sizes import describe_size
 from playshards.shard_tools.sources.source import NPZ_LAYOUTS
 from playshards.shard_tools.storage.locations import shown
@@ -45,13 +46,6 @@ def _parse_names(_: click.Context, __: click.Parameter, text: str | None) -> lis
     if text == "none":
         return []
     return None if text is None else [name.strip() for name in text.split(",") if name.strip()]
-
-
-def _parse_numbers(ctx: click.Context, param: click.Parameter, text: str | None) -> list[int]:
-    names = _parse_names(ctx, param, text) or []
-    if not all(name.isdecimal() for name in names):
-        raise click.BadParameter(f"{text!r} is not a list of numbers from 0, such as 0,150")
-    return [int(name) for name in names]
 
 
 def _parse_pairs(_: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
@@ -175,44 +169,6 @@ def info_command(dest: str, as_json: bool) -> None:
         click.echo("\n\n".join(map(split_info.as_text, found)))
 
 
-@main.command("preview")
-@click.argument("dest")
-@click.option(
-    "--out", "-o", type=Path, default="preview.png", help="A picture, or a .gif or .webp animation."
-)
-@click.option("--windows", callback=_parse_numbers, metavar="I,J", help="Window indices. [default: three]")
-@click.option("--key", type=click.Choice(["vis", "lang"]), help="[default: lang if there are annotations]")
-@click.option("--lang-folder", help="The annotation set. [default: lang_annotations, or the first]")
-@click.option("--min-window-size", "min_size", type=click.IntRange(1, 1024), default=16)
-@click.option("--max-window-size", "max_size", type=click.IntRange(1, 1024), default=32)
-@click.option("--overwrite", is_flag=True, help="Replace a file that is not an earlier preview.")
-def preview_command(
-    dest: str,
-    out: Path,
-    windows: list[int],
-    key: str | None,
-    lang_folder: str | None,
-    min_size: int,
-    max_size: int,
-    overwrite: bool,
-) -> None:
-    """Draw windows with their cameras, depth, actions, padding and sentence."""
-    from playshards.shard_tools.commands import preview  # keeps Pillow's drawing out of conversion processes
-
-    if not (overwrite or preview.may_write(out)):
-        raise ShardError(f"{out} exists, and is not a preview. Give another --out, or pass --overwrite.")
-    if min_size > max_size:
-        raise click.BadParameter(f"--min-window-size {min_size} is above --max-window-size {max_size}")
-    if key == "vis" and lang_folder:
-        raise click.BadParameter("--lang-folder has no effect with --key vis")
-    split = Split(split_locations(dest)[0])
-    sets = [name for name, entry in split.manifest.annotations.items() if entry.sentences]
-    if lang_folder is None and (sets or key == "lang"):
-        lang_folder = sets[0] if sets and DEFAULT_SET not in sets else DEFAULT_SET
-    preview.preview(split, out, windows, None if key == "vis" else lang_folder, min_size, max_size)
-    click.echo(f"wrote {out}, from {split.store.where('')}")
-
-
 @main.command("annotate")
 @click.argument("dest")
 @click.argument("annotations", type=click.Path(exists=True, path_type=Path))
@@ -235,3 +191,7 @@ def export_command(dest: str, out: Path) -> None:
         folder = out if location == dest else out / Path(split.store.where("")).name
         export(split, folder)
         click.echo(f"wrote {folder}")
+
+
+main.add_command(check_command)
+main.add_command(preview_command)

@@ -130,7 +130,9 @@ def convert(
     resized = {*(resize or ()), *(f.name for f in (earlier.fields if earlier else ()) if f.resized_from)}
     known = remembered(earlier) | choices | {"resized": sorted(resized)}
     splits = find_splits(source, fields, npz_layout=npz_layout, choices=known)
-    if language_only:
+    if language_only := language_only or any(split.language_only for split in splits):
+        if append:
+            raise ShardError(f"{shown(source)} is language-only, so it has no whole episodes to append")
         splits = [split.needing(annotated_frames(split)) for split in splits]
     if not skip_bad_frames and (faults := [fault for split in splits for fault in faults_of(split)]):
         raise ShardError("\n".join([*condensed(faults), SKIP_HINT]))

@@ -20,9 +20,9 @@ from playshards.shard_tools.format.annotations import (
 from playshards.shard_tools.format.manifest import check_name
 from playshards.shard_tools.format.tables import Files
 from playshards.shard_tools.ranges import covered
-from playshards.shard_tools.sources.npz.layout import read_annotation_set
+from playshards.shard_tools.sources.archives import SourceFile
+from playshards.shard_tools.sources.npz.calvin import read_annotation_set
 from playshards.shard_tools.sources.tree import Tree
-from playshards.shard_tools.sources.zip_format import Member
 from playshards.shard_tools.storage.locations import Location
 from playshards.shard_tools.writing.publishing import editing, publish_edit
 
@@ -72,7 +72,7 @@ def annotate_from_files(
     folder, sentences = (source, SENTENCES_FILE) if source.is_dir() else (source.parent, source.name)
     has_goals = sentences == SENTENCES_FILE and (folder / GOALS_FILE).exists()
     found = read_annotation_set(
-        Tree(folder, zipped=False), Member(sentences), Member(GOALS_FILE) if has_goals else None
+        Tree(folder, zipped=False), SourceFile(sentences), SourceFile(GOALS_FILE) if has_goals else None
     )
     name = name or (
         folder.resolve().name if source.is_dir() or folder.name.startswith("lang") else DEFAULT_SET

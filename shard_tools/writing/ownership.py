@@ -14,7 +14,7 @@ from typing import Any
 
 from playshards.shard_tools import limits
 from playshards.shard_tools.errors import ShardError, listed
-from playshards.shard_tools.format.calvin_names import MARKER
+from playshards.shard_tools.format.conventions import MARKER
 from playshards.shard_tools.format.manifest import (
     MANIFEST,
     PLAN_FILE,

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from zlib_ng.zlib_ng import crc32
 
 from playshards.shard_tools.errors import ShardError
-from playshards.shard_tools.format.calvin_names import MARKER
+from playshards.shard_tools.format.conventions import MARKER
 from playshards.shard_tools.format.manifest import MANIFEST, WORK_FOLDER, Manifest
 from playshards.shard_tools.format.split import Split, open_manifest
 from playshards.shard_tools.format.tables import TABLES, Files
