@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from playshards.shard_tools import limits
-from playshards.shard_tools.codecs.choices import stored_fields
 from playshards.shard_tools.codecs.lossless import check_profile
+from playshards.shard_tools.codecs.table import stored_fields
 from playshards.shard_tools.conversion.appending import SplitAppend
 from playshards.shard_tools.conversion.backends import BACKENDS, workers
 from playshards.shard_tools.conversion.plan import (

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from playshards.shard_tools import ranges
-from playshards.shard_tools.codecs.choices import Size, stored_fields
-from playshards.shard_tools.codecs.resizing import height_axis
+from playshards.shard_tools.codecs.images import height_axis
+from playshards.shard_tools.codecs.table import Size, stored_fields
 from playshards.shard_tools.errors import ShardError, listed
 from playshards.shard_tools.fields import LOSSLESS, Field, Frame, Value
 from playshards.shard_tools.format.annotations import DEFAULT_SET, Annotations, AnnotationSet

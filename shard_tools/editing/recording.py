@@ -81,7 +81,7 @@ class Recording:
         journal = self.manifest and self.manifest.journal
         is_long = 2 * (self._journaled + 1) >= self._episodes or (journal and journal.size > JOURNAL_BYTES)
         # A line of the journal can only extend a table that exists.
-        is_new = bool(sets or values)
+        is_new = not (sets.keys() <= self._sets and values.keys() <= self._value_names)
         if self._episodes <= EPISODES_WITHOUT_JOURNAL or is_long or is_new:
             self._write_tables(episode, sets, values)
         else:

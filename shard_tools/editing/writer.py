@@ -10,8 +10,8 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from playshards.shard_tools import ranges
-from playshards.shard_tools.codecs.choices import stored_fields
 from playshards.shard_tools.codecs.lossless import check_profile
+from playshards.shard_tools.codecs.table import stored_fields
 from playshards.shard_tools.editing.episode_input import EpisodeInput, Steps, frames_of
 from playshards.shard_tools.editing.new_episodes import (
     check_takes_episodes,

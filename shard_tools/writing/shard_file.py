@@ -12,8 +12,8 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from playshards.shard_tools import limits
+from playshards.shard_tools.codecs.images import resized
 from playshards.shard_tools.codecs.interface import CHUNK
-from playshards.shard_tools.codecs.resizing import resized
 from playshards.shard_tools.codecs.table import CODECS, member_name
 from playshards.shard_tools.fields import Field, Frame, StoredFrame, Value
 from playshards.shard_tools.format.contents import ShardRecord

@@ -86,6 +86,7 @@ def test_sentences_and_values_pass_through_the_journal_and_every_edit(tmp_path, 
     for n in range(40):
         values = {"success": np.bool_(n % 2)} | ({"goal": np.array([n, 0.5])} if n >= 30 else {})
         writer.add_episode([STEP] * 2, sentence=f"task {n}" if n % 3 else None, values=values)
+    assert len(list(tmp_path.glob("tables/values-*"))) < 20  # they are not written for each episode
     reader = Split(tmp_path)
     {
         "none": lambda: None,

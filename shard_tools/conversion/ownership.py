@@ -1,1 +1,0 @@
-from playshards.shard_tools.writing.ownership import Ownership as Ownership  # MOVED

@@ -1,1 +1,0 @@
-from playshards.shard_tools.storage.store import MissingFileError as MissingFileError  # MOVED
