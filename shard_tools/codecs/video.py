@@ -27,16 +27,13 @@ from playshards.shard_tools.codecs.interface import (
     chunk_rows,
 )
 from playshards.shard_tools.codecs.video_decoding import (
-    FULL_RANGE,
-    NO_MATRIX,
     PacketDecoder,
     check_whole,
     frame_shape,
-    new_packet,
     pyav,
     settings_of,
 )
-from playshards.shard_tools.codecs.video_file import VideoFile, VideoFrame
+from playshards.shard_tools.codecs.video_file import Mp4Writer, TimedPacket, VideoFile, VideoFrame
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.fields import Field, Value
 
@@ -96,18 +93,13 @@ class VideoEncoder(Encoder):
     def _start(self, video: VideoFile) -> None:
         self._video, self._file = video, io.BytesIO()
         self._tick = 1 / Fraction(video.stream.average_rate or 30).limit_denominator(1001)
-        # Unless it is told to, the muxer drops colours that are described only in part.
-        described = video.settings["color_range"] == FULL_RANGE or video.settings["colorspace"] != NO_MATRIX
-        options = {"fflags": "+bitexact", "movflags": "+write_colr" if described else "0"}
-        self._mp4 = pyav().open(self._file, "w", "mp4", container_options=options)
         try:
-            self._stream = self._mp4.add_stream_from_template(video.stream, opaque=True)
+            self._mp4 = Mp4Writer(video, self._file, self._tick)
         except ValueError as error:
             raise ShardError(
                 f"{video.where} cannot be kept as it is: {error}. "
                 f"Choose the codec jpeg or lossless for {self._field.name!r}."
             ) from None
-        self._stream.time_base = self._tick
 
     def finish(self) -> Member:
         av, packets = pyav(), self._video.packets
@@ -135,31 +127,18 @@ class VideoEncoder(Encoder):
         return Member([content], rows, {stream_key(key): settings})
 
     def _muxed(self) -> bytes:
-        av, packets = pyav(), self._video.packets
+        packets = self._video.packets
         # Frames before the clip's first get negative times, which players skip.
         origin = packets.ranks[self._frames[0]]
         times = packets.ranks[self._first : self._end] - origin
-        delay = int(np.max(np.arange(len(times)) - times))
         own = packets.ranks[self._frames] - origin
         breaks = np.flatnonzero(np.diff(own) != 1)
         runs = np.stack([own[np.r_[0, breaks + 1]], own[np.r_[breaks, -1]]], axis=1)
         notes = {key: value for key, value in self._video.settings.items() if key in ("pixels", "turns")}
-        self._mp4.metadata["comment"] = json.dumps(
-            {"tick": str(self._tick), "frames": runs.tolist(), **notes}
-        )
         keys = (packets.entries[self._first : self._end] == np.arange(self._first, self._end)).tolist()
         keys[0] = True  # with intra refresh, it is not its own entry
-        try:
-            with self._mp4:
-                for number, (data, time, key) in enumerate(zip(self._copied, times.tolist(), keys)):
-                    packet = new_packet(av, data, time)
-                    packet.stream, packet.time_base, packet.is_keyframe = self._stream, self._tick, key
-                    packet.dts, packet.duration = number - delay, 1
-                    self._mp4.mux_one(packet)
-        except av.FFmpegError as error:
-            raise ShardError(
-                f"{self._video.where} is damaged: its frames cannot be copied: {error}"
-            ) from None
+        comment = json.dumps({"tick": str(self._tick), "frames": runs.tolist(), **notes})
+        self._mp4.write(list(map(TimedPacket, self._copied, times.tolist(), keys)), comment)
         return self._file.getvalue()
 
 

@@ -60,14 +60,17 @@ class Bitstream:
             return None
         return b"" if all(each in self._extradata for each in sets) else sets[0]
 
+    def is_closed(self, key: Buffer) -> bool:
+        """Whether a key frame may follow any other video."""
+        kinds = (5,) if self._codec == "h264" else range(16, 21)
+        return not self._length_bytes or any(kind in kinds for kind, _ in self._units(key))
+
     def stands_alone(self, key: Buffer) -> bool:
         """With intra refresh, H.264 marks frames as key frames that hold only a strip of the picture."""
-        for kind, unit in self._units(key):
-            if kind in ((5,) if self._codec == "h264" else range(16, 24)):
-                return True
-            if self._codec == "h264" and kind == 6 and (message := _recovery_message(bytes(unit))):
-                return message[0] >= 128  # the picture is whole after 0 further frames
-        return not self._length_bytes
+        if self._codec == "hevc":
+            return self.is_closed(key) or any(kind == 21 for kind, _ in self._units(key))
+        messages = (_recovery_message(bytes(unit)) for kind, unit in self._units(key) if kind == 6)
+        return self.is_closed(key) or any(message >= b"\x80" for message in messages)  # whole after 0 frames
 
     def _units(self, data: Buffer) -> Iterator[tuple[int, memoryview]]:
         """The type and the bytes of each NAL unit."""

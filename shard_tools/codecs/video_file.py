@@ -6,24 +6,27 @@
 import io
 import os
 import struct
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from playshards.shard_tools.codecs.interface import UndecodableError
 from playshards.shard_tools.codecs.video_decoding import (
+    FULL_RANGE,
+    NO_MATRIX,
     Bitstream,
     PacketDecoder,
     check_whole,
     frame_shape,
+    new_packet,
     pyav,
     settings_of,
 )
@@ -290,6 +293,38 @@ class VideoFrame(StoredFrame):
 
     def fingerprint(self) -> bytes:
         return int(self.video.packets.table["crc32"][self.packet]).to_bytes(4, "little")
+
+
+class TimedPacket(NamedTuple):
+    data: bytes
+    time: int
+    is_key: bool
+
+
+class Mp4Writer:
+    """Writes packets of a video's kind, whose times count `tick` seconds. That video may close meanwhile."""
+
+    def __init__(self, like: VideoFile, file: BinaryIO, tick: Fraction) -> None:
+        self._where, self._tick = like.where, tick
+        # Unless it is told to, the muxer drops colours that are described only in part.
+        described = like.settings["color_range"] == FULL_RANGE or like.settings["colorspace"] != NO_MATRIX
+        options = {"fflags": "+bitexact", "movflags": "+write_colr" if described else "0"}
+        self._mp4 = pyav().open(file, "w", "mp4", container_options=options)
+        self._stream = self._mp4.add_stream_from_template(like.stream, opaque=True)
+        self._stream.time_base = tick
+
+    def write(self, packets: Sequence[TimedPacket], comment: str = "") -> None:
+        av, delay = pyav(), max(number - packet.time for number, packet in enumerate(packets))
+        self._mp4.metadata.update({"comment": comment} if comment else {})
+        try:
+            with self._mp4:
+                for number, (data, time, is_key) in enumerate(packets):
+                    packet = new_packet(av, data, time)
+                    packet.stream, packet.time_base, packet.is_keyframe = self._stream, self._tick, is_key
+                    packet.dts, packet.duration = number - delay, 1
+                    self._mp4.mux_one(packet)
+        except av.FFmpegError as error:
+            raise ShardError(f"{self._where} is damaged: its frames cannot be copied: {error}") from None
 
 
 def encode_video(frames: Iterable[np.ndarray], fps: float, lossless: bool) -> VideoFile:

@@ -1,0 +1,78 @@
+"""`export`: a dataset as LeRobot v3.0, or its annotations in CALVIN's layout."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+
+from playshards.shard_tools.commands.lerobot_export import LeRobotExport
+from playshards.shard_tools.errors import ShardError, listed
+from playshards.shard_tools.format import calvin_files
+from playshards.shard_tools.format.split import Split, split_locations
+from playshards.shard_tools.storage.destination import Destination
+from playshards.shard_tools.storage.locations import is_url
+
+_RECORD = "unfinished-export.txt"  # lists the files that a running or killed export has begun
+
+
+@click.command("export")
+@click.argument("dest")
+@click.argument("out")
+@click.option(
+    "--format", "kind", type=click.Choice(["calvin", "lerobot"]), default="calvin",
+    help="A whole LeRobot v3.0 dataset, or CALVIN's annotations, goals and ranges without the frames.",
+)  # fmt: skip
+@click.option("--episodes", metavar="0,3,5-9", help="Only these episodes, counted from 0.")
+@click.option("--fps", type=click.FloatRange(0.01, 1e4), help="Steps per second. [default: the source's]")
+@click.option("--video", is_flag=True, help="Encode cameras of pictures as video, which is small but lossy.")
+def export_command(dest: str, out: str, kind: str, **options: Any) -> None:
+    """Write a dataset for other tools, into the local folder OUT."""
+    if is_url(out):
+        raise click.BadParameter("OUT must be a local folder")
+    if kind == "calvin" and any(options.values()):
+        raise click.BadParameter("--episodes, --fps and --video need --format lerobot")
+    locations = split_locations(dest)
+    splits = {Path(split.store.where("")).name: split for split in map(Split, locations)}
+    if kind == "calvin":
+        for name, split in splits.items():
+            calvin_files.export(split, folder := Path(out, "" if locations == [dest] else name))
+            click.echo(f"wrote {folder}")
+        return
+    if options["episodes"] is not None and len(splits) > 1:
+        raise ShardError(
+            f"--episodes counts within one split, but {dest} has {listed(splits)}. Give one's folder."
+        )
+    # LeRobot trains on all of a dataset, so each split must be one of its own.
+    exports = {f"{name}/" * (len(splits) > 1): LeRobotExport(s, **options) for name, s in splits.items()}
+    with _claimed(Path(out)) as new_file:
+        infos = [export.write(partial(new_file, prefix)) for prefix, export in exports.items()]
+        for info in infos:  # without it, nothing takes the folder for a dataset
+            info.rename(info.with_name("info.json"))
+    for prefix, export in exports.items():
+        click.echo(f"wrote {Path(out, prefix)}: " + "\n  ".join(export.summary()))
+
+
+@contextmanager
+def _claimed(out: Path) -> Iterator[Callable[[str, str], Path]]:
+    """Remove a killed export's files, refuse any others, and give a function that notes each new one."""
+    out.mkdir(parents=True, exist_ok=True)
+    with Destination(out).locked():
+        record = out / _RECORD
+        found = {path for path in out.rglob("*") if path.is_symlink() or not path.is_dir()} - {record}
+        ours = {out / name for name in record.read_text("utf-8").splitlines()} if record.exists() else set()
+        if others := found - ours:
+            raise ShardError(f"{out} already holds {listed(sorted(map(str, others)), 3)}. Give a new folder.")
+        for path in found:
+            path.unlink()
+        with record.open("w", encoding="utf-8") as names:
+
+            def new_file(folder: str, name: str) -> Path:
+                print(folder + name, file=names, flush=True)
+                (path := out / folder / name).parent.mkdir(parents=True, exist_ok=True)
+                return path
+
+            yield new_file
+        record.unlink()
