@@ -62,10 +62,7 @@ def describe(split: Split) -> dict[str, Any]:
 def as_text(info: dict[str, Any]) -> str:
     kind = f"{info['split']}, {info['profile']} profile" + ", language only" * info["language_only"]
     counts = [counted(info[f"{thing}s"], thing) for thing in ("frame", "episode", "shard")]
-    lines = [
-        f"{info['location']} ({kind})",
-        f"  {', '.join(counts)}, {describe_size(info['bytes'])}",
-    ]
+    lines = [f"{info['location']} ({kind})", f"  {', '.join(counts)}, {describe_size(info['bytes'])}"]
     width = max(map(len, info["fields"]))
     for name, field in info["fields"].items():
         shape = "x".join(map(str, field["shape"])) or "scalar"

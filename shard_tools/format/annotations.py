@@ -91,9 +91,8 @@ class AnnotationSet:
         if self.goals:
             texts = [goal["ann"] for goal in self.goals.values()]
             vectors = [_npy(goal["emb"]) for goal in self.goals.values()]
-            goals = add_table(
-                files, "goals", {"task": list(self.goals), "texts": texts, "embedding": _binary(vectors)}
-            )
+            table = {"task": list(self.goals), "texts": texts, "embedding": _binary(vectors)}
+            goals = add_table(files, "goals", table)
             content += [list(self.goals), texts, [_fingerprint(goal["emb"]) for goal in self.goals.values()]]
         return AnnotationEntry(sentences, goals, checksum_of(content), attached)
 

@@ -33,9 +33,8 @@ class ShardRecord:
 
     def to_bytes(self, notes: dict[str, object]) -> bytes:
         moments = {name: asdict(value) for name, value in self.moments.items()}
-        text = json.dumps(
-            {"file": asdict(self.file), "moments": moments, "streams": self.streams, "notes": notes}
-        )
+        body = {"file": asdict(self.file), "moments": moments, "streams": self.streams, "notes": notes}
+        text = json.dumps(body)
         packed = io.BytesIO()
         np.savez(packed, *self.chunks, clips=self.clips, text=np.frombuffer(text.encode(), np.uint8))
         return packed.getvalue()
@@ -45,9 +44,8 @@ class ShardRecord:
         body = json.loads(arrays["text"].tobytes())
         chunks = [arrays[f"arr_{number}"] for number in range(len(arrays) - 2)]
         moments = {name: Moments(**value) for name, value in body["moments"].items()}
-        return cls(Shard(**body["file"]), arrays["clips"], chunks, moments, body.get("streams", {})), body[
-            "notes"
-        ]
+        record = cls(Shard(**body["file"]), arrays["clips"], chunks, moments, body.get("streams", {}))
+        return record, body["notes"]
 
 
 class Contents:
@@ -96,9 +94,7 @@ class Contents:
         self._moments.pop(name, None)
         kept = sorted(set().union(*self._field_shards.values()))
         self.shards = [self.shards[position] for position in kept]
-        self._field_shards = {
-            other: np.searchsorted(kept, own).tolist() for other, own in self._field_shards.items()
-        }
+        self._field_shards = {n: np.searchsorted(kept, own).tolist() for n, own in self._field_shards.items()}
 
     def with_field(
         self, manifest: Manifest, files: Files, added: Field, records: Sequence[ShardRecord]

@@ -24,9 +24,7 @@ def add_episode_values(files: Files, values: EpisodeValues, episodes: int) -> St
         try:
             columns[name] = pa.array([json.dumps(cell, default=lambda x: x.tolist()) for cell in cells])
         except (AttributeError, TypeError, ValueError):
-            raise ShardError(
-                f"the values of {name!r} must be numbers, text, or lists or dicts of them"
-            ) from None
+            raise ShardError(f"the values of {name!r} must be numbers, text, lists or dicts") from None
     return add_table(files, "values", columns) if columns else None
 
 

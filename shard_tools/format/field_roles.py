@@ -51,12 +51,8 @@ def default_obs_space(
     if edition > 1:
         state = state or _first_row(conventions.LAST_STATES, fields)
         actions = actions or _first_row(conventions.LAST_ACTIONS, fields)
-    return {
-        "rgb_obs": [field.name for field in images if field.name not in depth and _is_camera(field)],
-        "depth_obs": depth,
-        "state_obs": state,
-        "actions": actions,
-    }
+    cameras = [field.name for field in images if field.name not in depth and _is_camera(field)]
+    return {"rgb_obs": cameras, "depth_obs": depth, "state_obs": state, "actions": actions}
 
 
 def _is_camera(field: Field) -> bool:
@@ -73,9 +69,7 @@ def _is_camera(field: Field) -> bool:
 def _state(fields: list[Field]) -> list[str]:
     vectors = [field.name for field in fields if len(field.shape) <= 1]
     observed = sorted((name for name in vectors if not name.startswith(("next", "act", "goal"))), key=len)
-    usual = (
-        name for end in conventions.STATE_NAMES for name in observed if re.split("[/.]", name)[-1] == end
-    )
+    usual = (n for end in conventions.STATE_NAMES for n in observed if re.split("[/.]", n)[-1] == end)
     own = _first_row([("robot_obs",), ("state",)], [field.name for field in fields])
     return own or _first_row(conventions.STATES, vectors) or list(usual)[:1]
 
@@ -90,10 +84,8 @@ def choice_lines(manifest: Manifest) -> list[str]:
     fields, found = {field.name: field for field in manifest.fields}, choices.get("found", {})
     cameras = [f"{name} ({_channel_order(fields[name], choices)})" for name in space["rgb_obs"]]
     cameras += [f"{name} (depth)" for name in space["depth_obs"]]
-    passed_over = [
-        name for name, field in fields.items() if len(field.shape) in (2, 3) and _is_camera(field)
-        and not any(name in names for names in space.values())
-    ]  # fmt: skip
+    pictures = [name for name, field in fields.items() if len(field.shape) in (2, 3) and _is_camera(field)]
+    passed_over = [name for name in pictures if not any(name in names for names in space.values())]
     sets = [name for name, entry in manifest.annotations.items() if entry.sentences]
     origin = f", from {found['sentences']}" if "sentences" in found else ""
     return [

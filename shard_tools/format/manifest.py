@@ -155,10 +155,8 @@ class Manifest:
                 )
             recorded = body.pop("crc32")
             manifest = cls._from_json(body)
-            for name in (
-                *(file.name for file in (*manifest.shards, *manifest.small_files())),
-                *body["annotations"],
-            ):
+            files = *manifest.shards, *manifest.small_files()
+            for name in (*(file.name for file in files), *body["annotations"]):
                 check_name(name, where)
             if recorded != checksum_of(body):
                 raise ValueError("its checksum does not match")
@@ -213,9 +211,7 @@ def _check_sound(manifest: Manifest, where: str) -> None:
     check_fields(manifest.fields, where)
     if len(manifest.indexes) != len(manifest.fields):
         raise ValueError("it needs one index for each field")
-    if not all(
-        type(file.size) is int and file.size >= 0 for file in (*manifest.shards, *manifest.small_files())
-    ):
+    if not all(type(f.size) is int and f.size >= 0 for f in (*manifest.shards, *manifest.small_files())):
         raise ValueError("a file's size is not a whole number")
     listed, count = set(range(len(manifest.shards))), len(manifest.shards_of(manifest.fields[0].name))
     for each in manifest.fields if manifest.field_shards else ():

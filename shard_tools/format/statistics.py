@@ -41,9 +41,7 @@ class Moments:
         with np.errstate(all="ignore"):  # NaN and infinity in the data carry through to the result
             mean = values.mean(axis=0)
             squared = np.square(values - mean).sum(axis=0)
-        return cls(
-            len(values), mean.tolist(), squared.tolist(), values.min(0).tolist(), values.max(0).tolist()
-        )
+        return cls(len(values), *(part.tolist() for part in (mean, squared, values.min(0), values.max(0))))
 
     def merged(self, other: "Moments") -> "Moments":
         count = self.count + other.count

@@ -99,9 +99,8 @@ def _seek_directory(file: BinaryIO) -> tuple[int, int]:
         file.seek(0)
         if kind := unsupported_kind(file.read(64)):
             raise ValueError(f"it is {kind}")
-        raise ValueError(
-            "it is empty" if not length else "it is truncated or is not a zip: it has no directory"
-        )
+        cause = "it is truncated or is not a zip: it has no directory"
+        raise ValueError(cause if length else "it is empty")
     _, disk, _, _, _, size, offset, _ = _END.unpack_from(tail, end)
     end64 = end - _LOCATOR64_BYTES - _END64.size
     if end64 >= 0 and tail[end64 : end64 + 4] == b"PK\6\6":

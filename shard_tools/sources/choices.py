@@ -69,9 +69,7 @@ def with_choices(split: SourceSplit, choices: Mapping[str, Any]) -> SourceSplit:
     given = choices.get("channels", {})
     if swapped := [name for name, order in given.items() if order != orders.get(name, "rgb")]:
         decoded = [name for name in swapped if fields[name].codec == "video"]
-        notes = [
-            f"{name} is stored decoded, since video cannot be kept with swapped channels" for name in decoded
-        ]
+        notes = [f"{name} is stored decoded, since its video has the other order" for name in decoded]
         split = replace(split, frames=SwappedFrames(split.frames, swapped), notes=split.notes + notes)
     bgr = sorted(name for name, order in (orders | given).items() if order == "bgr" and name in fields)
     found = {"episodes": split.cut, "sentences": split.sentences_from, "bgr": bgr}
@@ -82,9 +80,7 @@ def with_choices(split: SourceSplit, choices: Mapping[str, Any]) -> SourceSplit:
 def _with_sentences(split: SourceSplit, name: str) -> SourceSplit:
     """A format looks for the name among its texts. It may also be a set, or a value of the episodes."""
     if not name:
-        lost = [f"only the source holds the sentences of {listed(split.annotations)}"] * bool(
-            split.annotations
-        )
+        lost = [f"only the source holds the sentences of {name}" for name in split.annotations]
         return replace(split, annotations={}, sentences_from="", gaps=split.gaps + lost)
     if name == split.sentences_from:
         return split
@@ -115,17 +111,11 @@ def _with_episodes(split: SourceSplit, numbers: list[int]) -> SourceSplit:
         if found.sentences:
             inside = ranges.covered(found.sentences.ranges, episodes)
             sets[name] = AnnotationSet(found.sentences.select(inside), found.goals)
+    values = {key: [column[row] for row in numbers] for key, column in split.episode_values.items()}
     others = count - len(numbers)
-    return replace(
-        split.needing(ranges.union(episodes)),
-        episodes=episodes,
-        annotations=sets,
-        episode_values={
-            key: [values[row] for row in numbers] for key, values in split.episode_values.items()
-        },
-        gaps=split.gaps
-        + [f"only the source holds the {counted(others, 'episode')} not chosen"] * (others > 0),
-    )
+    gaps = split.gaps + [f"only the source holds the {counted(others, 'episode')} not chosen"] * (others > 0)
+    split = split.needing(ranges.union(episodes))
+    return replace(split, episodes=episodes, annotations=sets, episode_values=values, gaps=gaps)
 
 
 @dataclass(frozen=True)
@@ -137,10 +127,8 @@ class SwappedFrames:
 
     @property
     def fields(self) -> list[Field]:
-        return [
-            replace(f, codec=_swapped_codec(f.codec)) if f.name in self.names else f
-            for f in self.source.fields
-        ]
+        fields = self.source.fields
+        return [replace(f, codec=_swapped_codec(f.codec)) if f.name in self.names else f for f in fields]
 
     def part(self, clips: np.ndarray) -> "SwappedFrames":
         return SwappedFrames(self.source.part(clips), self.names)
@@ -152,7 +140,7 @@ class SwappedFrames:
             else:
                 yield (
                     frame_id,
-                    {k: _swapped(value) if k in self.names else value for k, value in frame.items()},
+                    {**frame, **{name: _swapped(frame[name]) for name in frame.keys() & self.names}},
                 )
 
     def stamp(self) -> int:

@@ -102,7 +102,7 @@ def split_of(
     metadata: Mapping[str, Any] | None = None,
     notes: Iterable[str] = (),
     cut: str = "as the source lists them",
-    last_action_is_valid: bool = True,
+    is_rlds: bool = False,
 ) -> SourceSplit:
     """Put episodes in natural order, unless they are `in_order`, and number their frames from 0.
 
@@ -124,17 +124,15 @@ def split_of(
     check_fields(fields, where)
     notes += [f"{f.name} has several sizes, which are all resized" for f in fields if f in common.values()]
     bad += [unlike(e.where, own, fields) for e, own, kind in zip(found, chosen, kinds) if kind != usual]
-    readers = [
-        (e.where, e.steps, own if common else fields) for e, own, k in zip(found, chosen, kinds) if k == usual
-    ]
-    found = [episode for episode, kind in zip(found, kinds) if kind == usual]
+    alike = [(episode, own) for episode, own, kind in zip(found, chosen, kinds) if kind == usual]
+    readers = [(episode.where, episode.steps, own if common else fields) for episode, own in alike]
+    found = [episode for episode, _ in alike]
 
     limits.check_count(len(found), limits.EPISODES, "episodes", where)
     limits.check_count(sum(episode.length for episode in found), limits.FRAMES, "frames", where)
     spans = ranges.end_to_end([episode.length for episode in found])
-    notes += [
-        f"{f.name} is a step shorter than its episodes; windows pad that step" for f in fields if f.short
-    ]
+    short = [f.name for f in fields if f.short]
+    notes += [f"{name} is a step shorter than its episodes; windows pad that step" for name in short]
     if names := sorted(set(not_carried), key=natural_key):
         notes.append(f"not carried over: {listed(names, 10)}")
     keys = sorted({key for episode in found for key in episode.values})
@@ -152,9 +150,7 @@ def split_of(
         notes=notes,
         cut=cut,
         sentences_from=", ".join(sorted({episode.sentence_from for episode in found} - {""})),
-        advice=_USE_THE_LAST_STEP
-        if last_action_is_valid and "is_last" not in present
-        else _LEAVE_THE_LAST_STEP,
+        advice=_LEAVE_THE_LAST_STEP if is_rlds or "is_last" in present else _USE_THE_LAST_STEP,
     )
 
 
@@ -185,13 +181,11 @@ class Survey:
     def splits(self, source: Source) -> list[SourceSplit]:
         names = sorted(name for name, episodes in self.episodes.items() if episodes) or [""]
         self.faults[names[0]] += [
-            fault for n, faults in self.faults.items() if n not in names for fault in faults
+            f for name, faults in self.faults.items() if name not in names for f in faults
         ]
         folders, path = [name or _NO_SPLIT * (len(names) > 1) for name in names], source.browser.path
-        return [
-            self.split(source, key, to or path.name.partition(".")[0], to, str(path))
-            for key, to in zip(names, folders)
-        ]
+        stem = path.name.partition(".")[0]
+        return [self.split(source, key, to or stem, to, str(path)) for key, to in zip(names, folders)]
 
     def split(
         self, source: Source, key: str, name: str, subfolder: str, where: str, in_order: bool = False

@@ -44,9 +44,7 @@ def numbered_episodes(
         if match := next(filter(None, (pattern.fullmatch(name) for pattern in _NUMBERED)), None):
             episodes[int(match[2])]["/".join(filter(None, (match[1], match[3]))) or name] = name
     numbered = {stored for names in episodes.values() for stored in names.values()}
-    steps = [
-        shapes[stored][:1] for names in episodes.values() for name, stored in names.items() if is_action(name)
-    ]
+    steps = [shapes[names[name]][:1] for names in episodes.values() for name in names if is_action(name)]
     shared = {name: name for name in shapes if name not in numbered}
     is_timed = len(set(steps)) == 1 and any(shapes[name][:1] == steps[0] for name in shared)
     has_tables = any(len(shapes[name]) > 1 for name in numbered)

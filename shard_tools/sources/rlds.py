@@ -65,16 +65,15 @@ def find_splits(source: Source) -> list[SourceSplit]:
     if reader.not_carried:
         gaps.append(f"not carried over: {listed(sorted(reader.not_carried))}")
     if reader.varying:
-        gaps.append(
-            f"not carried over, being absent at times or of varying shape: {listed(sorted(reader.varying))}"
-        )
+        varying = listed(sorted(reader.varying))
+        gaps.append(f"not carried over, being absent at times or of varying shape: {varying}")
     notes = [f"{value} is optional, and some episodes lack it" for value in sorted(reader.absent)]
     splits = (
         split_of(
             reader.without_varying(episodes), name=name, subfolder=check_name(name, f"{where}/{INFO}"),
             where=where, wanted=None, resized=source.resized, in_order=True, bad_episodes=bad, notes=notes,
             cut="one for each record",
-            not_carried=browser[root].files.keys() - known, last_action_is_valid=False,
+            not_carried=browser[root].files.keys() - known, is_rlds=True,
         )
         for name, (episodes, bad) in found.items()
     )  # fmt: skip
@@ -190,13 +189,9 @@ class EpisodeReader:
         if not self._arrays:
             raise ShardError(f"{where}: features.json declares no steps of numbers, so this is not RLDS")
         # What varies is left out, unless the user asked for it: then the episodes that differ are refused.
-        self._unsure = {
-            feature.name: set[Any]() for feature in self._arrays if feature.may_vary and not wanted
-        }
+        self._unsure = {f.name: set[Any]() for f in self._arrays if f.may_vary and not wanted}
         self._counters = [feature for feature in self._arrays if not feature.optional] or self._arrays
-        texts = {
-            f.name: f for f in readable if f.kind == "text" or (f.kind == "numbers" and "int" in f.dtype)
-        }
+        texts = {f.name: f for f in readable if f.kind == "text" or ("int" in f.dtype and f.kind != "image")}
         self._sentences = [texts[name] for name in sentence_names(texts, source.sentences)]
         self._declared: dict[str, Field] = {}
         self.absent: set[str] = set()
@@ -245,9 +240,8 @@ class EpisodeReader:
 
     def _values(self, example: Example, sentence: str, where: str) -> dict[str, Any]:
         values: dict[str, Any] = {}
-        absent = {
-            f.name for f in (*self._texts, *self._per_episode) if f.optional and not example.size(f.path)
-        }
+        optional = (feature for feature in (*self._texts, *self._per_episode) if feature.optional)
+        absent = {feature.name for feature in optional if not example.size(feature.path)}
         self.absent |= absent
         for feature in (f for f in self._texts if f.name != sentence and f.name not in absent):
             count, read = feature.values(example, where)
@@ -255,9 +249,8 @@ class EpisodeReader:
                 values[feature.name] = texts.pop()
             elif texts:
                 self.not_carried.add(feature.name)
-        for feature in (
-            f for f in self._per_episode if f.name not in absent and (f.name != sentence or f.shape)
-        ):
+        present = (feature for feature in self._per_episode if feature.name not in absent)
+        for feature in (feature for feature in present if feature.name != sentence or feature.shape):
             if feature.kind == "image" or example.size(feature.path) > _VALUE_BYTES:
                 self.not_carried.add(feature.name)
             else:

@@ -30,9 +30,8 @@ def recognises(source: Source) -> bool:
         return False
     if (locations := split_locations(source.location)) == [source.location]:
         with suppress(ShardError):
-            return b'"playshards"' in Destination(source.location).read_unlisted(
-                MANIFEST, limits.MANIFEST_BYTES
-            )
+            content = Destination(source.location).read_unlisted(MANIFEST, limits.MANIFEST_BYTES)
+            return b'"playshards"' in content
         return False
     if is_url(source.location):
         return True
@@ -58,14 +57,9 @@ def _split(source: Source, location: Location, alone: bool) -> SourceSplit:
     }
     files = {file.name.removeprefix(f"{WORK_FOLDER}/"): file for file in manifest.side_files}
     choices, found = {"edition": 1, **manifest.choices}, manifest.choices.get("found", {})
-    choices["cameras"] = (
-        [name for name in choices["cameras"] if name in kept] if "cameras" in choices else None
-    )
-    roles = {
-        role: names
-        for role in ROLES
-        if (names := choices.get(role)) is not None and kept.keys() >= set(names)
-    }
+    if "cameras" in choices:
+        choices["cameras"] = [name for name in choices["cameras"] if name in kept]
+    roles = {role: choices[role] for role in ROLES if role in choices and kept.keys() >= set(choices[role])}
     return SourceSplit(
         manifest.split,
         "" if alone else PurePosixPath(where).name,

@@ -13,13 +13,7 @@ from playshards.shard_tools.sources.source import NPZ_LAYOUTS, Source, SourceSpl
 from playshards.shard_tools.storage.locations import Location
 
 # The first module whose `recognises` is true reads the source. What is left is npz, or is explained there.
-FORMATS: dict[str, Any] = {
-    "RLDS": rlds,
-    "LeRobot": lerobot,
-    "Zarr": replay_buffer,
-    "HDF5": hdf5,
-    "shards": shards,
-}
+FORMATS = {"RLDS": rlds, "LeRobot": lerobot, "Zarr": replay_buffer, "HDF5": hdf5, "shards": shards}
 
 
 def find_splits(
@@ -49,7 +43,5 @@ def find_splits(
     splits = FORMATS.get(name, npz).find_splits(source)
     if "episodes" in choices and len(splits) > 1:
         names = listed(split.name for split in splits)
-        raise ShardError(
-            f"--episodes counts within one split, but the source has {names}. Give one's folder."
-        )
+        raise ShardError(f"--episodes counts within one split, not {names}. Choose from one split's shards.")
     return [with_choices(copy.noted(split) if copy else split, choices) for split in splits]

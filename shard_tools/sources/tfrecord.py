@@ -162,12 +162,8 @@ class Feature:
         """How many values a record has, and a function that reads one of them."""
         if self.kind == "numbers":
             flat = example.numbers(self.path).astype(self.dtype)
-            if flat.size % (size := abs(math.prod(self.shape))) or (
-                not self.in_steps and flat.size < size and -1 not in self.shape
-            ):
-                raise ValueError(
-                    f"{self.name} has {flat.size:,} numbers, which do not fit the shape {self.shape}"
-                )
+            if flat.size % abs(math.prod(self.shape)):
+                raise ValueError(f"{self.name} has {flat.size:,} numbers, which do not fit {self.shape}")
             array = flat.reshape(-1, *self.shape) if self.in_steps else flat.reshape(1, *self.shape)
             return len(array), lambda row: array[row, ...]
         spans = list(example.strings(self.path))
@@ -187,9 +183,7 @@ class Feature:
         if self.kind == "image" and self.dtype == "float32":  # a PNG whose four channels are a float's bytes
             return np.ascontiguousarray(StoredImage(data, where, channels=4, upright=False)).view("<f4")
         if self.kind == "image":
-            return StoredImage(
-                data, where, channels=self.shape[-1] if self.shape[-1] > 0 else None, upright=False
-            )
+            return StoredImage(data, where, self.shape[-1] if self.shape[-1] > 0 else None, upright=False)
         if self.kind == "zlib":
             try:
                 data = zlib.decompressobj().decompress(data, limits.FRAME_BYTES)
@@ -213,9 +207,8 @@ def _leaves(node: dict[str, Any], path: str, lengths: tuple[int, ...]) -> Iterat
             except (TypeError, AttributeError, KeyError):
                 raise ValueError(f"{inner_path} is not declared as TensorFlow Datasets would") from None
     elif "sequence" in node:
-        inner = (
-            lengths if f"{path}/" == STEPS else (*lengths, _size(node["sequence"].get("length", -1), path))
-        )
+        length = _size(node["sequence"].get("length", -1), path)
+        inner = lengths if f"{path}/" == STEPS else (*lengths, length)
         yield from _leaves(node["sequence"]["feature"], path, inner)
     else:
         yield _leaf(node, path, lengths)

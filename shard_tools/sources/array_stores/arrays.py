@@ -60,11 +60,9 @@ class RowReader:
         return np.array(value, value.dtype.newbyteorder("="))  # a view would keep its block alive
 
 
-def frames_of(
-    rows: Mapping[str, Any], fields: Sequence[Field], wanted: range, last_row: int
-) -> Iterator[Frame]:
-    for row in wanted:
-        yield {f.name: rows[f.name][row] for f in fields if not (f.short and row == last_row)}
+def frames_of(rows: Mapping[str, Any], fields: Sequence[Field], span: range, last: int) -> Iterator[Frame]:
+    for row in span:
+        yield {f.name: rows[f.name][row] for f in fields if not (f.short and row == last)}
 
 
 def _row_bytes(array: Any) -> int:

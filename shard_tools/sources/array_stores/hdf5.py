@@ -14,12 +14,7 @@ from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.format.conventions import SPLIT_NAMES, is_action, split_in
 from playshards.shard_tools.sources.archives import SourceFile
 from playshards.shard_tools.sources.array_stores import hdf5_file
-from playshards.shard_tools.sources.array_stores.arrays import (
-    is_small,
-    rate_in,
-    robot_in,
-    small_values,
-)
+from playshards.shard_tools.sources.array_stores.arrays import is_small, rate_in, robot_in, small_values
 from playshards.shard_tools.sources.array_stores.hdf5_episodes import EpisodeMaker
 from playshards.shard_tools.sources.array_stores.hdf5_file import Group, Hdf5File, opened
 from playshards.shard_tools.sources.browser import needed_file
@@ -54,10 +49,8 @@ def find_splits(source: Source) -> list[SourceSplit]:
             survey.faults[split_in(file.member.name)].append(str(error))
 
     strays = _strays(groups)
-    files, groups = (
-        [file for file in files if file not in strays],
-        [g for g in groups if g.file not in strays],
-    )
+    files = [file for file in files if file not in strays]
+    groups = [group for group in groups if group.file not in strays]
     survey.metadata = _metadata(groups)
     maker = EpisodeMaker(groups, source, survey)
     with closing(KeptOpen()) as open_files:
@@ -92,9 +85,7 @@ def _files(source: Source) -> list[Hdf5File]:
         misses[suffix] += 1
         return False
 
-    names = browser.search(
-        lambda folder: [f.name for f in sorted(browser[folder].files.values()) if is_hdf5(f)]
-    )
+    names = browser.search(lambda at: [f.name for f in sorted(browser[at].files.values()) if is_hdf5(f)])
     return [Hdf5File(browser.tree, needed_file(browser, name)) for name in names]
 
 
@@ -127,12 +118,7 @@ def _masks(file: Hdf5File, paths: list[str], outside: dict[str, Any], survey: Su
 
 
 def _surveyed(
-    source: Source,
-    file: Hdf5File,
-    root: Any,
-    paths: list[str],
-    outside: Mapping[str, Any],
-    survey: Survey,
+    source: Source, file: Hdf5File, root: Any, paths: list[str], outside: Mapping[str, Any], survey: Survey
 ) -> Iterator[Group]:
     small = {name: array[()] for name, array in outside.items() if array.size and is_small(array.shape)}
     survey.lost_arrays.update(outside.keys() - small.keys())
@@ -154,11 +140,8 @@ def _metadata(groups: Sequence[Group]) -> dict[str, Any]:
     if not groups:
         return {}
     first, shared = groups[0], {id(group.shared_values): group.shared_values for group in groups}.values()
-    metadata = {
-        name: value
-        for name, value in first.shared_values.items()
-        if name not in ("fps", "names") and all(other.get(name) == value for other in shared)
-    }
+    own = {name: value for name, value in first.shared_values.items() if name not in ("fps", "names")}
+    metadata = {name: own[name] for name in own if all(other.get(name) == own[name] for other in shared)}
     rates = {rate_in(group.values) for group in groups} - {None} or set(map(rate_in, shared))
     if len(rates) == 1 and None not in rates:
         metadata["fps"] = rates.pop()

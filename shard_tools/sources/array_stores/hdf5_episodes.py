@@ -16,11 +16,7 @@ from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.fields import LOSSLESS, Field
 from playshards.shard_tools.format.conventions import sentence_names
 from playshards.shard_tools.format.field_roles import is_colour
-from playshards.shard_tools.sources.array_stores.arrays import (
-    is_small,
-    sentence_in,
-    small_values,
-)
+from playshards.shard_tools.sources.array_stores.arrays import is_small, sentence_in, small_values
 from playshards.shard_tools.sources.array_stores.hdf5_file import ACTIONS, Array, Group, GroupSteps, opened
 from playshards.shard_tools.sources.episode_list import KeptOpen, SourceEpisode, Survey, as_sentences
 from playshards.shard_tools.sources.resets import BY_NUMBERS, cut_by, episode_starts
@@ -72,9 +68,7 @@ class EpisodeMaker:
         whole = BY_NUMBERS if group.is_numbered else f"one for each {'group' if group.path else 'file'}"
         self._survey.cuts.add(cut_by(markers) if starts else whole)
         moved = {name: array.path for name, array in in_time.items() if group.is_numbered}
-        columns = [
-            name for name in constants if starts and group.arrays[name].shape[:1] == (len(starts) + 1,)
-        ]
+        columns = [n for n in constants if starts and group.arrays[n].shape[:1] == (len(starts) + 1,)]
         return [
             SourceEpisode(
                 f"{group.where}, from row {first}" if starts else group.where,
@@ -97,9 +91,7 @@ class EpisodeMaker:
                     raise _unequal(group, name)
                 is_vital = name in ACTIONS or len(field.shape) > 1 or len(in_time) == 1
                 if unwritten and (is_vital or all(array.unwritten for array in in_time.values())):
-                    raise ShardError(
-                        f"{group.where}: {name} was not written to its end; was recording cut off?"
-                    )
+                    raise ShardError(f"{group.where}: {name} was not written to its end; was it cut off?")
                 if unwritten:
                     self._survey.note(f"{name} has rows that were never written, and hold its fill value")
                 if field.codec != LOSSLESS and is_colour(field) and not field.codec.endswith("_bgr"):
@@ -117,9 +109,8 @@ class EpisodeMaker:
                 continue
             is_picture = len(shape) == 3 and shape[2] in (1, 3, 4) and min(shape[:2]) >= 16
             is_series = len(shape) > 1 and (shape[0] > 16 or (len(shape) > 3 and shape[0] > 1))
-            is_series = (is_series and not is_picture) or (
-                isinstance(field, Field) and field.codec != LOSSLESS
-            )
+            holds_files = isinstance(field, Field) and field.codec != LOSSLESS
+            is_series = (is_series and not is_picture) or holds_files
             if is_series and self._is_alone and self._is_wanted(name):  # another rate, or cut short
                 raise _unequal(group, name)
             if name == _PICTURE_SIZES or not all(shape):
@@ -148,9 +139,7 @@ def _surplus_rows(groups: Sequence[Group]) -> dict[str, int]:
         near = Counter(difference for difference, rows in differences if abs(difference) <= (rows > 1))
         usual = max(near, key=lambda difference: (near[difference], difference == 0), default=0)
         never_changes = len({shape for shape, _ in cases}) == 1
-        is_tiny = (
-            never_changes and math.prod(cases[0][0]) <= 16
-        )  # such as a pose; a tie then goes against time
+        is_tiny = never_changes and math.prod(cases[0][0]) <= 16  # as a pose is; a tie goes against time
         if 2 * (near[usual] if never_changes else near.total()) >= len(cases) + is_tiny:
             surplus[name] = usual
     return surplus

@@ -28,9 +28,7 @@ from playshards.shard_tools.sources.source import Source
 from playshards.shard_tools.sources.tree import Tree, reading
 
 ACTIONS = (*ACTION_NAMES, *(row[0] for row in LAST_ACTIONS))
-_EPISODE = re.compile(
-    r"(.*[-_ ])?(demo|demonstration|ep|episode|traj|trajectory|trial|rollout)[-_ ]?\d.*", re.I
-)
+_EPISODE = re.compile(r"(?i)(.*[-_ ])?(demo(nstration)?|ep(isode)?|traj(ectory)?|trial|rollout)[-_ ]?\d.*")
 _EPISODE_LISTS = ("", "data", "demos", "demonstrations", "episodes", "trajectories", "rollouts")
 _DEEPEST = 16
 
@@ -120,15 +118,13 @@ def groups_in(
                 datasets[name] = entry
         own, sentence = small_values(found, not_carried), sentence_in(found, source.sentences)
         shapes = {name: dataset.shape or () for name, dataset in datasets.items()}
-        numbered = (
-            {} if path or source.npz_layout == "whole" else numbered_episodes(shapes, source.wanted or ())
-        )
+        may_cut = not path and source.npz_layout != "whole"
+        numbered = numbered_episodes(shapes, source.wanted or ()) if may_cut else {}
         for number, names in numbered.items() or [(0, dict(zip(shapes, shapes)))]:
             place = f"{where}, episode {number}" if numbered else where
             arrays = {n: _describe(n, datasets[s], f"{path}/{s}", names, place) for n, s in names.items()}
-            yield Group(
-                file, path, arrays, own, shared, sentence, *_steps(arrays, own), place, bool(numbered)
-            )
+            steps, sign = _steps(arrays, own)
+            yield Group(file, path, arrays, own, shared, sentence, steps, sign, place, bool(numbered))
 
 
 def _steps(arrays: Mapping[str, Array], own: Mapping[str, Any]) -> tuple[int, str]:

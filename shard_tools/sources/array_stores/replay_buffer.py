@@ -16,12 +16,7 @@ from playshards.shard_tools.extras import require
 from playshards.shard_tools.fields import LOSSLESS, Field
 from playshards.shard_tools.format.conventions import is_action, sentence_names, split_in
 from playshards.shard_tools.sources.array_stores import zarr_store
-from playshards.shard_tools.sources.array_stores.arrays import (
-    is_small,
-    rate_in,
-    sentence_in,
-    small_values,
-)
+from playshards.shard_tools.sources.array_stores.arrays import is_small, rate_in, sentence_in, small_values
 from playshards.shard_tools.sources.array_stores.zarr_store import StoredArray, StoreSteps, ZarrStore
 from playshards.shard_tools.sources.browser import Browser
 from playshards.shard_tools.sources.episode_list import SourceEpisode, Survey, as_sentences
@@ -67,12 +62,8 @@ def _stores(browser: Browser) -> list[str]:
         has_ends = {"data", "meta"} <= listing.folders and "episode_ends" in browser[f"{folder}meta/"].folders
         if has_ends or listing.files.keys() & {".zgroup", ".zarray", "zarr.json"}:
             return [folder]
-        zips = [
-            name for name in sorted(listing.files) if name.endswith(".zarr.zip") and not browser.tree.zipped
-        ]
-        return [
-            folder + name for name in zips if name[:-4] not in listing.folders
-        ]  # else it is there unpacked
+        zips = [n for n in sorted(listing.files) if n.endswith(".zarr.zip") and not browser.tree.zipped]
+        return [folder + name for name in zips if name[:-4] not in listing.folders]  # else it is unpacked
 
     return browser.search(find)
 
@@ -90,9 +81,7 @@ def _add_episodes(browser: Browser, store: ZarrStore, source: Source, survey: Su
     if _ENDS not in arrays:
         raise ShardError(f"{store.where} is a Zarr store, but has no {_ENDS} to say where its episodes end")
     ends = _read_ends(arrays.pop(_ENDS))
-    timed = {
-        path[5:]: a for path, a in arrays.items() if path[:5] == "data/" and a.array.shape[:1] == (ends[-1],)
-    }
+    timed = {p[5:]: a for p, a in arrays.items() if p[:5] == "data/" and a.array.shape[:1] == (ends[-1],)}
     texts = (name for name in sentence_names(timed, source.sentences) if timed[name].array.ndim < 3)
     sentences, origin = next(((rows, n) for n in texts if (rows := as_sentences(timed[n].read()))), ([], ""))
     fields, columns, constants = _sort_arrays(arrays, ends, survey)
@@ -100,9 +89,8 @@ def _add_episodes(browser: Browser, store: ZarrStore, source: Source, survey: Su
     used = {name: arrays[f"data/{name}"] for name in fields if not wanted or name in wanted}
     holes = {name: _holes(array, fields[name], survey) for name, array in used.items()}
     for array in (array for array in used.values() if array.array.shape[0] > ends[-1]):
-        faults.append(
-            f"{array.where} has {array.array.shape[0]:,} rows, but {_ENDS} accounts for {ends[-1]:,}"
-        )
+        rows = array.array.shape[0]
+        faults.append(f"{array.where} has {rows:,} rows, but {_ENDS} accounts for {ends[-1]:,}")
     header = zarr_store.read_header(browser, store.folder, (".zattrs", "zarr.json"))
     constants |= header.get("attributes", {}) if "node_type" in header else header
     shared = small_values(constants, survey.not_carried)
@@ -120,9 +108,7 @@ def _add_episodes(browser: Browser, store: ZarrStore, source: Source, survey: Su
     for number, (first, end) in enumerate(pairwise([0, *ends])):
         where = f"{store.where}, episode {number}"
         if first < reached or (abs(falls - number) <= 1).any():  # either end of a fall may be the wrong one
-            faults.append(
-                f"{where} has no sure bounds: {_ENDS} must not fall, but does at {listed(falls, 5)}"
-            )
+            faults.append(f"{where} has no sure bounds: {_ENDS} must not fall, as at {listed(falls, 5)}")
             continue
         reached = end
         if fault := next(filter(None, (_fault(used[name], holes[name], first, end) for name in used)), None):
@@ -139,9 +125,8 @@ def _add_episodes(browser: Browser, store: ZarrStore, source: Source, survey: Su
         text: str | list[str]
         text, name = sentence_in(own, source.sentences) or sentence
         text = sentences[first:end] or text
-        survey.episodes[split] += [
-            SourceEpisode(where, end - first, all_fields, steps, text, own, origin or name)
-        ]
+        episode = SourceEpisode(where, end - first, all_fields, steps, text, own, origin or name)
+        survey.episodes[split].append(episode)
 
 
 def _read_ends(stored: StoredArray) -> list[int]:
@@ -163,9 +148,7 @@ def _sort_arrays(
     fields, columns, constants = {}, {}, {}
     for path, stored in arrays.items():
         name, shape = path.partition("/")[2] or path, stored.array.shape
-        is_per_episode = shape[:1] == (len(ends),) and not (
-            path.startswith("data/") and len(ends) == ends[-1]
-        )
+        is_per_episode = shape[:1] == (len(ends),) and (path[:5] != "data/" or len(ends) != ends[-1])
         if is_per_episode and is_small(shape[1:]):
             columns[name] = stored.read()
         elif not path.startswith("data/") and is_small(shape):

@@ -112,9 +112,7 @@ class StoredArray:
     def chunks(self) -> dict[int, list[SourceFile]]:
         """The files that are there, by their place along the first axis."""
         found, home = defaultdict(list), f"{self._store.folder}{self.name}/"
-        for folder in self._browser.walk(
-            home, lambda inner: inner[len(home) :].count("/") <= len(self._grid)
-        ):
+        for folder in self._browser.walk(home, lambda at: at.count("/", len(home)) <= len(self._grid)):
             for member in sorted(self._browser[folder].files.values()):
                 if named := _CHUNK_NAME.fullmatch(member.name.removeprefix(home)):
                     place = [int(number) for number in re.split("[./]", named[1])]
@@ -125,9 +123,7 @@ class StoredArray:
     @cached_property
     def absent(self) -> np.ndarray:
         """The ranges of rows of which a chunk is absent. zarr reads those as the fill value."""
-        whole = sorted(
-            place for place, files in self.chunks.items() if len(files) == math.prod(self._grid[1:])
-        )
+        whole = sorted(at for at, files in self.chunks.items() if len(files) == math.prod(self._grid[1:]))
         there = ranges.runs(np.array(whole, np.int64)) * self.rows + [0, self.rows - 1]
         return ranges.subtract(ranges.as_ranges([(0, self.array.shape[0] - 1)]), there)
 
@@ -168,9 +164,7 @@ def arrays_in(browser: Browser, store: ZarrStore, group: str) -> Iterator[Stored
         if "shape" in (header := read_header(browser, f"{store.folder}{name}/")):
             yield StoredArray(browser, store, name, header)
         elif any(map(_CHUNK_NAME.fullmatch, listing.files)):
-            raise ShardError(
-                f"{store.where}/{name} has chunks but no .zarray; was it copied without hidden files?"
-            )
+            raise ShardError(f"{store.where}/{name} has chunks but no .zarray; were hidden files copied?")
         else:
             waiting += (f"{name}/{inner}" for inner in sorted(listing.folders, reverse=True))
 
@@ -203,6 +197,5 @@ def _rows(store: ZarrStore, field: Field, uses_imagecodecs: bool) -> Iterator[Ro
 
 
 def _picture(tree: Tree, member: SourceFile, shape: tuple[int, ...]) -> StoredImage:
-    return StoredImage(
-        bytes(tree.read(member, limits.FRAME_BYTES)), tree.where(member.name), shape[-1], upright=False
-    )
+    content = bytes(tree.read(member, limits.FRAME_BYTES))
+    return StoredImage(content, tree.where(member.name), shape[-1], upright=False)

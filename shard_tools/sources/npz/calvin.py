@@ -47,18 +47,15 @@ def frame_splits(source: Source, folder: str, name: str, subfolder: str) -> list
         episodes = {name: ranges.parse_ranges(content, where, faults[name])}
     else:
         where = browser.tree.where(folder + SPLIT_FILE)
-        episodes = {
-            own: ranges.parse_ranges(rows, where, faults[own])
-            for own, rows in _split_file(browser, folder, where)
-        }
+        rows_by_split = _split_file(browser, folder, where)
+        episodes = {own: ranges.parse_ranges(rows, where, faults[own]) for own, rows in rows_by_split}
     is_whole = not subfolder and where.endswith(SPLIT_FILE)
     if not is_whole and not len(episodes.get(name, ())):
         raise ShardError(f"{where} lists no episodes for {name}")
     cut = f"as {where.rpartition('/')[2]} lists them"
-    return [
-        replace(_split(source, folder, own, home, episodes), bad_files=faults[own], cut=cut)
-        for own, home in (zip(sorted(episodes), sorted(episodes)) if is_whole else [(name, subfolder)])
-    ]
+    homes = {own: own for own in sorted(episodes)} if is_whole else {name: subfolder}
+    splits = (_split(source, folder, own, home, episodes) for own, home in homes.items())
+    return [replace(split, bad_files=faults[split.name], cut=cut) for split in splits]
 
 
 def _split_file(browser: Browser, folder: str, where: str) -> list[tuple[str, object]]:
@@ -88,15 +85,10 @@ def _split(
         count, shown = ranges.lengths(stray).sum(), listed(ranges.described(stray), 10)
         notes.append(f"{counted(count, 'frame')} outside every episode, not converted: {shown}")
     frames, unread = FrameFiles.sampled(browser.tree, files, needed, source.wanted)
-    split = SourceSplit(
-        name, subfolder, where, episodes, frames, missing, missing_names, other_fields=unread, notes=notes
-    )
+    split = SourceSplit(name, subfolder, where, episodes, frames, missing, missing_names)
+    split = replace(split, other_fields=unread, notes=notes)
     series = [g for g in listing.numbered() if (g.stem, g.suffix) != (files.stem, files.suffix)]
-    unused = [
-        *(m.name for group in series for m in group),
-        *listing.files,
-        *(f"{f}/" for f in listing.folders),
-    ]
+    unused = [*(m.name for g in series for m in g), *listing.files, *(f"{f}/" for f in listing.folders)]
     return with_side_files(split, browser, folder, unused, everything)
 
 
@@ -158,9 +150,8 @@ def find_frames(tree: Tree, listing: Listing, episodes: np.ndarray, where: str) 
     groups = listing.numbered()
     scores = [int(ranges.covered(np.repeat(g.numbers, 2).reshape(-1, 2), episodes).sum()) for g in groups]
     if not any(scores):
-        raise ShardError(
-            f"{where} has no numbered npz files for frames {listed(ranges.described(episodes), 5)}"
-        )
+        spans = listed(ranges.described(episodes), 5)
+        raise ShardError(f"{where} has no numbered npz files for frames {spans}")
     best = [group for group, score in zip(groups, scores) if score == max(scores)]
     if len(best) > 1:
         series = listed(f"{group.stem}*{group.suffix}" for group in best)
@@ -170,9 +161,8 @@ def find_frames(tree: Tree, listing: Listing, episodes: np.ndarray, where: str) 
     for row in doubled:
         one, other = files.take(np.array([row, row + 1]))
         if tree.read(one, FILE_BYTES) != tree.read(other, FILE_BYTES):
-            raise ShardError(
-                f"{tree.where(one.name)} and {other.name} are different files for the same frame"
-            )
+            both = f"{tree.where(one.name)} and {other.name}"
+            raise ShardError(f"{both} are different files for the same frame")
     rows = np.delete(files.rows, doubled, axis=0) if len(doubled) else files.rows
     return replace(files, rows=np.asfortranarray(rows))  # so that searching the ids copies nothing
 

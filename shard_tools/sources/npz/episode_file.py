@@ -29,9 +29,8 @@ def inspect(source: Source, members: Sequence[SourceFile], values: Mapping[str, 
         _check_time_axis(arrays)
         found.lost_arrays.update(arrays.other_files)
         shapes = {name: header.shape for name, header in arrays.headers.items()}
-        numbered = (
-            resets.numbered_episodes(shapes, source.wanted or ()) if source.npz_layout == "auto" else {}
-        )
+        is_auto = source.npz_layout == "auto"
+        numbered = resets.numbered_episodes(shapes, source.wanted or ()) if is_auto else {}
         known = {name for names in numbered.values() for name in names} or arrays.headers.keys()
         check_wanted(source.wanted, known, arrays.where)
         if numbered:
@@ -100,17 +99,14 @@ def _add_episodes(found: Survey, source: Source, arrays: Arrays, values: Mapping
     texts = sentence_names(arrays.headers, source.sentences)
     held = {name: _value(arrays, name, count, name in texts) for name in line.others}
     found.lost_arrays |= {name for name in held if held[name] is None}
-    spelt = {
-        name: as_sentences(arrays.whole(name)) for name in texts if len(arrays.shapes.get(name, ())) == 2
-    }
+    spelt = {n: as_sentences(arrays.whole(n)) for n in texts if len(arrays.shapes.get(n, ())) == 2}
     found.arrays |= arrays.shapes.keys() - held.keys()
     for number, (start, stop) in enumerate(pairwise(line.bounds)):
         own, length, sentence, origin = dict(values), stop - start + line.extra, "", ""
         for name, value in held.items():
             if value is not None:
-                own[name] = (
-                    value[number] if count > 1 and arrays.headers[name].shape[:1] == (count,) else value
-                )
+                is_column = count > 1 and arrays.headers[name].shape[:1] == (count,)
+                own[name] = value[number] if is_column else value
         for name in texts:
             value = spelt.get(name) or own.get(name)
             first = start + number if isinstance(value, list) and len(value) == steps + count else start
@@ -197,26 +193,21 @@ def _timeline(arrays: Arrays, wanted: Collection[str], survey: Survey, *, follow
         fitting = {steps: 0, steps - 1: 1}
     if not fitting.keys() >= set(timed.values()):
         found = listed(f"{name} {count}" for name, count in timed.items())
-        error = NotAnEpisodeError(
-            f"{where} has arrays of different lengths ({found}); choose among them with --fields"
-        )
+        error = NotAnEpisodeError(f"{where} has arrays of different lengths ({found}); choose with --fields")
         error.tables = [name for name in timed if len(shapes[name]) > 1]
         raise error
     # A lone number is repeated for each frame, but in a stack it is a value of its episode.
     lone = [name for name in shapes if name not in counts and arrays.stack_row is None]
     if arrays.stack_row is not None and (untimed := [name for name in wanted if name not in timed]):
-        raise ShardError(
-            f"{where}: {listed(untimed)} has no time axis, so it is a value and cannot be a field"
-        )
+        raise ShardError(f"{where}: {listed(untimed)} has no time axis, so it is a value and not a field")
     short = {name: bool(fitting[count]) for name, count in timed.items()}
     fields = _fields(arrays, wanted or [*timed, *lone], short)
     others = [n for n in arrays.headers if n not in lone and (n not in counts or is_value(n))]
     if arrays.stack_row is not None and (length := _unpadded(arrays, steps, any(short.values()))) < steps:
         survey.note("the rows beyond each episode's length are taken for padding, and not carried over")
         starts, steps = starts[starts < length], length
-    return Timeline(
-        [0, *starts.tolist(), steps], extra, fields, [n for n in others if n not in markers], markers
-    )
+    others = [name for name in others if name not in markers]
+    return Timeline([0, *starts.tolist(), steps], extra, fields, others, markers)
 
 
 def _fields(arrays: Arrays, names: Collection[str], short: Mapping[str, bool]) -> list[Field]:

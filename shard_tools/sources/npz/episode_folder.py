@@ -23,12 +23,7 @@ from playshards.shard_tools.format.conventions import (
 from playshards.shard_tools.format.manifest import checksum_of
 from playshards.shard_tools.sources.archives import SourceFile
 from playshards.shard_tools.sources.browser import NumberedFiles
-from playshards.shard_tools.sources.episode_list import (
-    KeptOpen,
-    SourceEpisode,
-    Survey,
-    natural_key,
-)
+from playshards.shard_tools.sources.episode_list import KeptOpen, SourceEpisode, Survey, natural_key
 from playshards.shard_tools.sources.npz import episode_file
 from playshards.shard_tools.sources.npz.calvin import FILE_BYTES
 from playshards.shard_tools.sources.npz.episode_file import NotAnEpisodeError
@@ -45,7 +40,7 @@ class EpisodeFolder:
         self._source, self._browser, self._tree, self._top = source, source.browser, source.browser.tree, top
         self._where = str(self._browser.path) if self._browser.lone else self._tree.where(top)
         self._no_ranges = (
-            f"{self._tree.where(top + RANGES_FILE)} is missing, and the npz files are not episodes"
+            f"{self._tree.where(top)}/{RANGES_FILE} is missing, and the npz files are not episodes"
         )
         self._series: dict[str, str] = {}  # the stem of each numbered file
         self._used: set[str] = set()
@@ -75,9 +70,7 @@ class EpisodeFolder:
         if sum(self._browser[folder].npz_count() for folder in below) <= listing.npz_count():
             return [self._top]
         if datasets := [self._tree.where(f) for f in below if RANGES_FILE in self._browser[f].files]:
-            raise ShardError(
-                f"{self._where} holds whole datasets. Convert each by itself: {listed(datasets, 5)}"
-            )
+            raise ShardError(f"{self._where} holds whole datasets. Convert each: {listed(datasets, 5)}")
         return below
 
     def _units(self, folder: str) -> Iterator[tuple[str, Callable[[], Survey]]]:
@@ -217,8 +210,7 @@ def _inspect_steps(source: Source, folder: str, files: NumberedFiles, values: Ma
         fields = fields_of({name: arrays.whole(name) for name in arrays.shapes}, arrays.where)
     steps = FileSteps(tree, files, frozenset(arrays.headers))
     found = Survey(arrays=set(arrays.shapes), lost_arrays=arrays.headers.keys() - {*arrays.shapes, *texts})
-    found.episodes[""] = [
-        SourceEpisode(where, len(files.rows), fields, steps, sentence, values, "".join(texts))
-    ]
+    origin = "".join(texts)
+    found.episodes[""] = [SourceEpisode(where, len(files.rows), fields, steps, sentence, values, origin)]
     found.cuts.add("one for each folder, with a file per step, of which the first gives any sentence")
     return found

@@ -77,9 +77,7 @@ def _named_splits(source: Source, top: str, named: list[str]) -> list[SourceSpli
         if name in named or alike or calvin.has_ranges(browser[folder]):
             splits[label] = split
         else:
-            gaps.append(
-                f"{name}/ was not converted: it has no split's name, and other fields than the splits"
-            )
+            gaps.append(f"{name}/ was not converted: it has neither a split's name nor the splits' fields")
     return _with_surroundings(list(splits.values()), browser, top, unused, gaps)
 
 
@@ -88,9 +86,7 @@ def _splits_in(source: Source, folder: str, name: str, subfolder: str) -> list[S
     if calvin.has_ranges(listing):
         return calvin.frame_splits(source, folder, name, subfolder)
     if MANIFEST in listing.files and "tables" in listing.folders:
-        raise ShardError(
-            f"{browser.tree.where(folder)} holds shards. To copy them, give that folder, unpacked"
-        )
+        raise ShardError(f"{browser.tree.where(folder)} holds shards. To copy them, give it unpacked")
     episodes = EpisodeFolder(source, folder)
     if episodes.folders == [folder] and not (listing.has_npz() or browser.lone):
         raise _refusal(browser, folder)
@@ -119,11 +115,7 @@ def _with_surroundings(
 def _refusal(browser: Browser, folder: str) -> ShardError:
     """The error for a lone file, or a folder, in which no format finds a dataset."""
     listing, tree = browser[folder], browser.tree
-    inside = (
-        member
-        for inner in islice(browser.walk(folder), 20)
-        for member in sorted(browser[inner].files.values())
-    )
+    inside = (file for at in islice(browser.walk(folder), 20) for file in sorted(browser[at].files.values()))
     for member in islice(inside, 100):
         if member.size < limits.FRAME_BYTES if tree.zipped else (tree.path / member.name).is_file():
             with tree.open(member) as file:
@@ -132,6 +124,4 @@ def _refusal(browser: Browser, folder: str) -> ShardError:
     if browser.lone:
         return ShardError(f"{browser.path} is no archive, and no dataset of a format that can be converted")
     found = listed(sorted([*listing.folders, *listing.files]), 10)
-    return ShardError(
-        f"{tree.where(folder)} holds neither npz files nor a dataset of another known format: {found}"
-    )
+    return ShardError(f"{tree.where(folder)} holds neither npz files nor another known format: {found}")

@@ -61,9 +61,7 @@ def native(array: np.ndarray) -> np.ndarray:
 def parse_array(content: bytes | memoryview) -> np.ndarray:
     shape, fortran_order, dtype, length = parse_header(content)
     if dtype.hasobject:
-        raise ValueError(
-            "it holds pickled objects, but only numbers can be stored; leave it out with --fields"
-        )
+        raise ValueError("it holds pickled objects, but only numbers can be stored; choose with --fields")
     if len(content) - length < math.prod(shape) * dtype.itemsize:
         raise ValueError("it is truncated")
     return native(np.ndarray(shape, dtype, content, length, order="F" if fortran_order else "C"))

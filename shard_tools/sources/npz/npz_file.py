@@ -146,9 +146,7 @@ class NpzFile:
     def _header(self, member: SourceFile) -> Header:
         header = parse_header(bytes(self._content(member).read(0, min(member.size, HEADER_SLACK))))
         if not header.dtype.hasobject and header.length + header.data_bytes > member.size:
-            raise ValueError(
-                f"{member.name} is truncated: it claims the shape {header.shape}, in {member.size:,} bytes"
-            )
+            raise ValueError(f"{member.name} is truncated: it claims the shape {header.shape}")
         return header
 
     def _content(self, member: SourceFile) -> _Content:
@@ -203,17 +201,14 @@ class Arrays:
 
     def renamed(self, number: int, names: Mapping[str, str]) -> "Arrays":
         """The episode of this number, given the file's name for each of its arrays."""
-        homes, headers = (
-            {name: own[stored] for name, stored in names.items()} for own in (self.homes, self.headers)
-        )
+        homes = {name: self.homes[stored] for name, stored in names.items()}
+        headers = {name: self.headers[stored] for name, stored in names.items()}
         where = f"{self.where}, episode {number}"
-        return Arrays(where, homes, headers, lambda name: self.whole(names[name]), [])  # type: ignore[arg-type]
+        return Arrays(where, homes, headers, lambda name: self.whole(names[name]), [])
 
     def row(self, number: int, count: int) -> "Arrays":
         """One of `count` stacked episodes."""
-        stacked = {
-            n: h._replace(shape=h.shape[1:]) for n, h in self.headers.items() if h.shape[:1] == (count,)
-        }
+        stacked = {n: h._replace(shape=h.shape[1:]) for n, h in self.headers.items() if count in h.shape[:1]}
         return replace(
             self,
             where=f"{self.where}, row {number}",

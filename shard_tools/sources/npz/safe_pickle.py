@@ -51,12 +51,9 @@ def _latin1(text: str = "", encoding: str = "latin1") -> bytes:
 
 
 _NUMPY = {
-    "_reconstruct": _Array,
-    "_frombuffer": _BufferArray,
-    "scalar": _Scalar,
-    "dtype": _Dtype,
+    "_reconstruct": _Array, "_frombuffer": _BufferArray, "scalar": _Scalar, "dtype": _Dtype,
     "ndarray": _Inert,
-}
+}  # fmt: skip
 _OTHERS: dict[tuple[str, str], Any] = {
     ("collections", "OrderedDict"): _Dict,
     ("collections", "defaultdict"): _Dict,
