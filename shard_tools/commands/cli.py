@@ -11,6 +11,7 @@ import click
 from playshards.shard_tools.codecs.lossless import PROFILES
 from playshards.shard_tools.commands import info as split_info
 from playshards.shard_tools.commands.check import check_command
+from playshards.shard_tools.commands.export import export_command
 from playshards.shard_tools.commands.preview import preview_command
 from playshards.shard_tools.commands.verification import verify
 from playshards.shard_tools.conversion.backends import BACKENDS
@@ -18,7 +19,6 @@ from playshards.shard_tools.conversion.convert import convert
 from playshards.shard_tools.conversion.report import left_out_lines
 from playshards.shard_tools.editing.annotation_sets import annotate_from_files
 from playshards.shard_tools.errors import ShardError, counted
-from playshards.shard_tools.format.calvin_files import export
 from playshards.shard_tools.format.split import Split, split_locations
 from playshards.shard_tools.limits import available_cores
 from playshards.shard_tools.sizes import describe_size
@@ -181,17 +181,6 @@ def annotate_command(dest: str, annotations: Path, name: str | None, replace: bo
     click.echo(f"{shown(dest)} now has the annotation set {name}")
 
 
-@main.command("export")
-@click.argument("dest")
-@click.argument("out", type=Path)
-def export_command(dest: str, out: Path) -> None:
-    """Write annotations, goals, ranges and configuration in CALVIN's layout, without the frames."""
-    for location in split_locations(dest):
-        split = Split(location)
-        folder = out if location == dest else out / Path(split.store.where("")).name
-        export(split, folder)
-        click.echo(f"wrote {folder}")
-
-
 main.add_command(check_command)
+main.add_command(export_command)
 main.add_command(preview_command)
