@@ -25,7 +25,7 @@ SAMPLES: dict[str, dict[str, Any]] = {
 
 
 def planned(stream: WindowStream) -> tuple[np.ndarray, float]:
-    """A rank's first epoch: its windows in order, and the decodes of its waves for each frame that they use."""
+    """A rank's windows in the first epoch, and the job's decodes per frame if all ranks do as it does."""
     planner = stream.planner
     (part,), (share,) = planner.parts, planner.plan(0, [planner.leg()]).parts
     if not len(share.waves):
@@ -36,12 +36,11 @@ def planned(stream: WindowStream) -> tuple[np.ndarray, float]:
         spec.rows_read(share.idx[a:b], keys[a:b])[camera]
         for a, b in pairwise(share.wave_edges(0, len(share)))
     ]
-    used, decoded = ranges.lengths(ranges.union(np.concatenate(waves))).sum(), 0
-    key_frames = part.stored.split.reader(camera).starts
+    key_frames, decoded = part.stored.split.reader(camera).starts, 0
     for rows in waves:
         rows[:, 0] = key_frames[key_frames.searchsorted(rows[:, 0], "right") - 1]
         decoded += ranges.lengths(ranges.union(rows)).sum()
-    return share.idx, decoded / used
+    return share.idx, decoded * planner.rank()[1] / part.frame_counts[camera]
 
 
 def episodes_per_batch(windows: WindowDataset, idx: np.ndarray) -> float:
