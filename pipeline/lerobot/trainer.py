@@ -5,6 +5,7 @@ import importlib.metadata
 import json
 import re
 import sys
+import traceback
 from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -46,7 +47,14 @@ def train(flags: Sequence[str], options: dict[str, Any]) -> None:
     script.make_accelerator, script.make_train_eval_datasets = run.make_accelerator, run.make_datasets
     script.make_dataloaders, script.save_checkpoint = run.make_loaders, run.save_checkpoint
     script.submit_to_hf = _refuse_remote_job
-    script.main()
+    try:
+        script.main()
+    except (OSError, ValueError) as error:
+        *_, (frame, _line) = traceback.walk_tb(error.__traceback__)
+        if frame.f_globals["__name__"].startswith("playshards."):
+            raise
+        traceback.print_exc()  # the command would cut the errors of LeRobot and of the policy to one line
+        sys.exit(1)
 
 
 def _refuse_remote_job(cfg: Any) -> None:

@@ -1,0 +1,27 @@
+"""`playshards lerobot-train`, which records its steps in the folder $RECORD, and stalls at $STALL_AFTER."""
+
+import json
+import os
+import time
+from itertools import count
+from pathlib import Path
+
+from lerobot.scripts import lerobot_train
+
+from playshards.__main__ import main
+
+update_policy, steps = lerobot_train.update_policy, count()
+
+
+def recorded(metrics, policy, batch, *arguments, **keywords):
+    if str(next(steps)) == os.environ.get("STALL_AFTER"):
+        time.sleep(600)
+    result = update_policy(metrics, policy, batch, *arguments, **keywords)
+    with Path(os.environ["RECORD"], os.environ.get("RANK", "0")).open("a") as file:
+        print(json.dumps({"index": batch["index"].tolist(), "loss": metrics.loss.val}), file=file)
+    return result
+
+
+if __name__ == "__main__":
+    lerobot_train.update_policy = recorded
+    main(prog_name="playshards")
