@@ -82,7 +82,7 @@ def test_the_index_alone_tells_the_order_and_the_decodes(source, work):
     stream = WindowStream(windows, "streaming", decoded_bytes=1 << 24)
     order, decodes = shuffles.planned(stream)
     assert order.tolist() == [idx for batch in WindowLoader(stream) for idx in batch["idx"].tolist()]
-    assert decodes == 1  # one wave holds all
+    assert decodes == 39 / 40  # one wave holds all, and no window reads the last of an episode's frames
 
 
 def test_waves_on_an_index_of_abcds_size_decode_little_twice(tmp_path):
