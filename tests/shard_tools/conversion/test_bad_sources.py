@@ -2,8 +2,11 @@
 
 import json
 import os
+import shutil
 import zipfile
+from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 
@@ -221,3 +224,20 @@ def test_the_cause_is_named_when_no_frame_is_left(tmp_path, command, spoil, caus
     for frame_id in (1, 2):
         spoil(datasets.frame_path(source, frame_id))
     assert cause in command("convert", source, tmp_path / "out", "--skip-bad-frames", "--jobs", 1, fails=True)
+
+
+def test_video_that_does_not_decode_is_named_or_converted_around(tmp_path):
+    source = shutil.copytree(
+        Path(__file__).parents[2] / "data/other_formats/lerobot-v2.1", tmp_path / "source"
+    )
+    (video,) = source.glob("videos/*/*/episode_000001.mp4")
+    with av.open(str(video)) as mp4, video.open("r+b") as file:
+        packet = list(mp4.demux())[4]
+        file.seek(packet.pos + packet.size // 4)
+        file.write(b"\xff" * (packet.size - packet.size // 4))
+    resize = {"observation.images.top": (8, 8)}
+    with pytest.raises(ShardError, match=r"episode_000001\.mp4.*damaged"):
+        convert(source, tmp_path / "out", resize=resize)
+    (report,) = convert(source, tmp_path / "out", resize=resize, skip_bad_frames=True)
+    assert "episode_000001.mp4" in report.left_out[0]["cause"]
+    assert verify(tmp_path / "out", source) == []

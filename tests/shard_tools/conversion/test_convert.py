@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from playshards import convert, verify
+from playshards import Split, convert, verify
 from tests import datasets
 
 ALL_CLEAR = "every frame equals the source"
@@ -30,3 +30,11 @@ def test_language_only_needs_only_the_annotated_frames(small, tmp_path):
     convert(small, tmp_path / "out", language_only=True)
     assert datasets.contents(tmp_path / "out") == datasets.contents(tmp_path / "from all")
     assert verify(tmp_path / "out", small) == []
+
+
+def test_episodes_are_chosen_by_numbers_and_ranges(npz, tmp_path, command):
+    arguments = ["convert", npz / "training", tmp_path, "--jobs", 1, "--fields", "actions", "--episodes"]
+    for text, message in (("3-1", "such as 0,3,5-9"), ("", "such as 0,3,5-9"), ("2-4", "has no episode 4")):
+        assert message in command(*arguments, text, fails=True)
+    command(*arguments, "3, 1-2,2")
+    assert Split(tmp_path).episodes.tolist() == list(map(list, datasets.EPISODES[1:]))

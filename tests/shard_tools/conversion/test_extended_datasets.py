@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -170,3 +171,11 @@ def test_appended_episodes_get_numbers_of_their_own(tmp_path):
     (folder / "shard-000001.tar").unlink()
     convert(other, out)
     assert (datasets.contents(out), verify(out, other), verify(out, LEROBOT)) == (whole, [], [])
+
+
+def test_a_shard_that_was_appended_without_a_record_of_its_shift_is_repaired(mixed):
+    manifest = replace(Split(mixed).manifest, extras={"appended": True})  # as the second release wrote it
+    (mixed / "manifest.json").write_bytes(manifest.to_bytes())
+    (mixed / "shard-000002.tar").unlink()
+    convert(mixed.with_name("b"), mixed)
+    assert verify(mixed) == []
