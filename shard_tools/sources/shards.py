@@ -82,7 +82,7 @@ def _split(source: Source, location: Location, alone: bool) -> SourceSplit:
 
 
 @lru_cache(1)  # so that a worker loads the indexes once, and not for each shard that it writes
-def _opened(location: Location, visit: str) -> Split:
+def _opened(location: str, visit: str) -> Split:
     return Split(location)
 
 
@@ -100,7 +100,7 @@ class ShardFrames:
         return replace(self, clips=ranges.intersect(clips, self.clips))
 
     def frames(self) -> Iterator[tuple[int, Frame | ShardError]]:
-        split = _opened(self.location, self.visit)
+        split = _opened(str(self.location), self.visit)
         short = {field.name for field in self.fields if field.short}
         ends = set(split.episodes[:, 1].tolist()) if short else ()
         for first, last in self.clips.tolist():
