@@ -149,14 +149,14 @@ def calvin_task_checker(dataset: Any) -> Callable[[Any, Any, str], bool]:
     Example:
         RolloutRunner(make_env, calvin_task_checker(dataset))
     """
-    tasks_class = _import_calvin(".envs.tasks").Tasks
+    _import_calvin(".envs.tasks")  # its absence is the first thing to report
     split_dir = Path(dataset.abs_datasets_dir)
     definitions = (_calvin_config(split_dir).get("tasks") or {}).get("tasks")
     if not definitions:
         raise ValueError(
             f"{split_dir / CONFIG} defines no tasks. Pass your own calvin_env Tasks as `success`."
         )
-    return as_success_check(tasks_class(definitions))
+    return task_checker(definitions)
 
 
 def benchmark_tasks() -> dict[str, Any]:
@@ -164,8 +164,8 @@ def benchmark_tasks() -> dict[str, Any]:
     return yaml.safe_load((_checkout() / "conf/tasks/new_playtable_tasks.yaml").read_bytes())["tasks"]
 
 
-def benchmark_checker() -> Callable[[Any, Any, str], bool]:
-    return as_success_check(_import_calvin(".envs.tasks").Tasks(benchmark_tasks()))
+def task_checker(definitions: Mapping[str, Any]) -> Callable[[Any, Any, str], bool]:
+    return as_success_check(_import_calvin(".envs.tasks").Tasks(definitions))
 
 
 def as_success_check(checker: Any) -> Callable[[Any, Any, str], bool]:

@@ -10,7 +10,7 @@ import torch
 
 from playshards.envs.actions import check_actions, float_array
 from playshards.envs.evaluation.benchmarks import Rules
-from playshards.envs.evaluation.goals import Instruction
+from playshards.envs.evaluation.request import Instruction
 from playshards.envs.observations import as_window, observed_fields
 from playshards.envs.rollouts.playing import Look
 from playshards.envs.rollouts.policies import Policies

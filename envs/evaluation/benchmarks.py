@@ -1,9 +1,8 @@
 """The two simulators that chains run on, behind one interface. Simulator processes get a copy of this."""
 
-import hashlib
 import os
 import warnings
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,22 +17,16 @@ from playshards.envs.play_table.cameras import CAMERAS
 from playshards.envs.play_table.env import PlayTableEnv
 from playshards.envs.play_table.tasks import OPPOSITES, TASKS, standard_goals, task_solved
 from playshards.envs.rollouts.playing import Ending, Simulation, SuccessCheck, Trial
+from playshards.envs.rollouts.report import digest
 
 
-@dataclass(frozen=True)
 class CalvinBenchmark:
-    folder: Path
-    config: dict[str, Any]
-
-    def cameras(self) -> Collection[str]:
-        return self.config["cameras"]
-
-    def default_cameras(self) -> list[str]:
+    def __init__(self, folder: Path, config: dict[str, Any]) -> None:
+        self.folder, self.config, self.cameras = folder, config, list(config["cameras"])
         # Few policies use the tactile camera, which needs more packages and is slow.
-        return [name for name in self.cameras() if name != "tactile"]
-
-    def tasks(self) -> Collection[str]:
-        return calvin_simulator.benchmark_tasks()
+        self.default_cameras = [name for name in self.cameras if name != "tactile"]
+        self.tasks, self.own_goals = calvin_simulator.benchmark_tasks(), dict[str, Any]()
+        self.version = f"calvin_env {calvin_simulator.calvin_version()}"
 
     def chains(self, count: int | None, file: str | os.PathLike[str] | None) -> list[Chain]:
         if "calvin_table_D" not in str(self.config.get("scene")):
@@ -44,33 +37,17 @@ class CalvinBenchmark:
             )
         return calvin_chains(count, file=file)
 
-    def own_goals(self) -> dict[str, Any]:
-        return {}
-
-    def version(self) -> str:
-        return f"calvin_env {calvin_simulator.calvin_version()}"
-
     def build(self, cameras: Sequence[str], use_egl: bool) -> tuple[Any, SuccessCheck]:
         fields = {"rgb_obs": [f"rgb_{name}" for name in cameras]}
         simulator = calvin_simulator.make_calvin_simulator(self.folder, fields, False, use_egl)
-        return simulator, calvin_simulator.benchmark_checker()
-
-    def isolate(self, simulator: Any) -> None:
-        calvin_simulator.make_as_new(simulator)
+        return simulator, calvin_simulator.task_checker(self.tasks)
 
 
-@dataclass(frozen=True)
 class PlayTableBenchmark:
-    config: dict[str, Any]
-
-    def cameras(self) -> Collection[str]:
-        return CAMERAS
-
-    def default_cameras(self) -> list[str]:
-        return self.config["env"]["cameras"]
-
-    def tasks(self) -> Collection[str]:
-        return TASKS
+    def __init__(self, config: dict[str, Any]) -> None:
+        self.config, self.cameras, self.default_cameras = config, list(CAMERAS), config["env"]["cameras"]
+        self.tasks, self.own_goals = TASKS, standard_goals()
+        self.version = f"play table of playshards {__version__}"
 
     def chains(self, count: int | None, file: str | os.PathLike[str] | None) -> list[Chain]:
         if file is not None:
@@ -78,17 +55,8 @@ class PlayTableBenchmark:
         with PlayTableEnv([]) as table:
             return [_random_chain(table, seed) for seed in range(count or 100)]
 
-    def own_goals(self) -> dict[str, Any]:
-        return standard_goals()
-
-    def version(self) -> str:
-        return f"play table of playshards {__version__}"
-
     def build(self, cameras: Sequence[str], use_egl: bool) -> tuple[Any, SuccessCheck]:
         return PlayTableEnv(cameras, use_egl=use_egl), task_solved
-
-    def isolate(self, simulator: Any) -> None:
-        """Its reset leaves nothing behind."""
 
 
 def _random_chain(table: PlayTableEnv, seed: int) -> Chain:
@@ -133,7 +101,7 @@ class ChainSimulation(Simulation):
             warnings.filterwarnings("ignore", module=r"calvin_env\.")
         cameras = dict.fromkeys([*rules.cameras, *(["static"] if videos else [])])
         super().__init__(*benchmark.build(list(cameras), rules.use_egl))
-        self._benchmark, self._rules = benchmark, rules
+        self._rules = rules
         # Both simulators render their `cameras` in every step, so they hold them only during a look.
         self._cameras, self._env.cameras = self._env.cameras, []
 
@@ -142,8 +110,8 @@ class ChainSimulation(Simulation):
         calvin_simulator.forget_connection(self._env)
 
     def _reset(self, trial: Trial) -> None:
-        if not self._rules.sequential:
-            self._benchmark.isolate(self._env)
+        if not (self._rules.sequential or getattr(self._env, "reset_is_exact", False)):
+            calvin_simulator.make_as_new(self._env)
         self._env.reset(robot_obs=np.array(trial.robot_obs), scene_obs=np.array(trial.scene_obs))
 
     def _look(self, trial: Trial, steps: int) -> dict[str, Any]:
@@ -177,4 +145,4 @@ class ChainSimulation(Simulation):
 
 def state_digest(obs: dict[str, Any]) -> str:
     """Equal for two chains only if they ended in the same state, bit for bit."""
-    return hashlib.sha256(obs["robot_obs"].tobytes() + obs["scene_obs"].tobytes()).hexdigest()[:16]
+    return digest([obs["robot_obs"], obs["scene_obs"]])

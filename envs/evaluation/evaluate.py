@@ -2,19 +2,17 @@
 
 import contextlib
 import functools
-import hashlib
 import importlib.metadata
 import json
 import os
 import statistics
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from tqdm import tqdm
 
@@ -24,12 +22,13 @@ from playshards.envs.evaluation import request
 from playshards.envs.evaluation.actor import ChainActor
 from playshards.envs.evaluation.benchmarks import ChainSimulation, Rules, benchmark_of
 from playshards.envs.evaluation.calvin_chains import Chain
-from playshards.envs.evaluation.goals import Instruction, goals_of_chains, stored_goals
 from playshards.envs.evaluation.report import Report, Results, build_report
+from playshards.envs.evaluation.request import Instruction
 from playshards.envs.rollouts.playing import Player, Trial, play_trials
 from playshards.envs.rollouts.policies import Policies
 from playshards.envs.rollouts.processes import TIMEOUT_SECONDS, ChildProcesses, checked_timeout
 from playshards.envs.rollouts.ranks import can_gather, gather
+from playshards.envs.rollouts.report import digest
 from playshards.envs.rollouts.seeding import keeping_global_generators
 from playshards.pipeline.ordering.ranks import resolve_rank
 
@@ -133,8 +132,8 @@ def evaluate(
         contextlib.closing(Policies(policy, policy_options, seed, timeout)) as policies,
     ):
         batch_size = request.checked_batch_size(policies, batch_size, rows)
-        stored = stored_goals(split, lang_folder, policies.window_dataset) or benchmark.own_goals()
-        goals = goals_of_chains(chains, stored, sentences)
+        stored = request.stored_goals(split, lang_folder, policies.window_dataset) or benchmark.own_goals
+        goals = request.goals_of_chains(chains, stored, sentences)
         cameras = request.chosen_cameras(benchmark, cameras, policies.window_dataset)
         use_egl = bool(cameras or videos) and _start_egl(use_egl, benchmark.config, gpu)
         renderer = f"EGL on {egl.driver_name()}" if use_egl else "CPU"
@@ -143,9 +142,9 @@ def evaluate(
         settings = {
             "policy": policies.name,
             "policy_options": policies.options,
-            "simulator": f"{benchmark.version()}, PyBullet {importlib.metadata.version('pybullet')}",
+            "simulator": f"{benchmark.version}, PyBullet {importlib.metadata.version('pybullet')}",
             "chains": len(chains),
-            "chains_digest": _digest(chains, goals, benchmark.config),
+            "chains_digest": digest(_described(chains, goals, benchmark.config)),
             **asdict(rules),
             "max_chunk": max_chunk,
             "seed": seed,
@@ -195,14 +194,12 @@ def _start_egl(asked: bool | None, config: dict[str, Any], gpu: int) -> bool:
     return egl.will_use_egl(asked, configured)
 
 
-def _digest(chains: Sequence[Chain], goals: list[list[Instruction]], config: dict[str, Any]) -> str:
-    """Tells a run from one with other starts, sentences, embeddings or another table."""
-    digest = hashlib.sha256(repr(config).encode())
+def _described(chains: Sequence[Chain], goals: list[list[Instruction]], config: Any) -> Iterator[Any]:
+    """What tells a run from one with other starts, sentences, embeddings or another table."""
+    yield repr(config)
     for chain, row in zip(chains, goals):
-        digest.update(repr([(goal.task, goal.sentence) for goal in row]).encode())
-        for values in (chain.robot_obs, chain.scene_obs, *(goal.embedding for goal in row)):
-            digest.update(np.asarray(values, "<f8").tobytes())
-    return digest.hexdigest()[:16]
+        yield repr([(goal.task, goal.sentence) for goal in row])
+        yield from (chain.robot_obs, chain.scene_obs, *(goal.embedding for goal in row))
 
 
 def _tell_of_resuming(done: int, total: int, out: File | None, rules: Rules, progress: bool) -> None:

@@ -6,19 +6,23 @@ import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import yaml
 from tqdm import tqdm
 
 from playshards.envs import egl
 from playshards.envs.arguments import checked_count
-from playshards.envs.play_table import side_files
+from playshards.envs.calvin_simulator import CONFIG, PLAY_TABLE_TARGET
 from playshards.envs.play_table.env import PlayTableEnv, checked_cameras
 from playshards.envs.play_table.play import Annotation, Play
-from playshards.envs.play_table.tasks import TASKS, find_task
+from playshards.envs.play_table.tasks import EMBEDDING_SIZE, TASKS, embed, find_task, standard_goals
 from playshards.envs.rollouts.processes import ChildProcesses
+from playshards.shard_tools.format.annotations import DEFAULT_SET, GOALS_FILE, SENTENCES_FILE, Annotations
+from playshards.shard_tools.format.conventions import RANGES_FILE, SCENES_FILE, STATISTICS_FILE
 from playshards.shard_tools.format.manifest import SPLITS
+from playshards.shard_tools.ranges import as_ranges, lengths
 
 SUMMARISED_FIELDS = ("robot_obs", "scene_obs", "actions")
 
@@ -30,11 +34,6 @@ class PlannedEpisode(NamedTuple):
     seed: tuple[int, ...]
 
 
-class Recorded(NamedTuple):
-    annotations: list[Annotation]
-    states: dict[str, np.ndarray]
-
-
 class EpisodeRecorder:
     """Lives in a worker process and writes the frames of one episode per call."""
 
@@ -42,21 +41,20 @@ class EpisodeRecorder:
         self._env = PlayTableEnv(cameras, use_egl=use_egl)
         self._tasks, self._noise = tasks, noise
 
-    def record(self, episode: PlannedEpisode) -> Recorded:
-        states: dict[str, list[np.ndarray]] = {field: [] for field in SUMMARISED_FIELDS}
+    def record(self, episode: PlannedEpisode) -> tuple[list[Annotation], dict[str, np.ndarray]]:
+        states: list[dict[str, np.ndarray]] = []
 
         def keep(index: int, frame: dict[str, np.ndarray]) -> None:
             path = episode.folder / f"episode_{episode.first + index:07d}.npz"
             np.savez_compressed(path, **frame)  # type: ignore[arg-type]
-            for field, rows in states.items():
-                rows.append(frame[field])
+            states.append({field: frame[field] for field in SUMMARISED_FIELDS})
 
         play = Play(self._env, np.random.default_rng(episode.seed), episode.frames, self._noise, keep)
         annotations = [
             each._replace(first=episode.first + each.first, last=episode.first + each.last)
             for each in play.run(self._tasks)
         ]
-        return Recorded(annotations, {field: np.array(rows) for field, rows in states.items()})
+        return annotations, {field: np.array([each[field] for each in states]) for field in SUMMARISED_FIELDS}
 
     def close(self) -> None:
         self._env.close()
@@ -137,23 +135,58 @@ def record(
             )
 
         training = {
-            field: np.concatenate([recorded[number].states[field] for number in range(episodes)])
+            field: np.concatenate([recorded[number][1][field] for number in range(episodes)])
             for field in SUMMARISED_FIELDS
         }
         annotation_counts = {}
         for folder in folders:
             numbers = [number for number, episode in enumerate(plan) if episode.folder == folder]
-            annotations = [each for number in numbers for each in recorded[number].annotations]
+            annotations = [each for number in numbers for each in recorded[number][0]]
             annotation_counts[folder.name] = len(annotations)
-            side_files.write_index(
-                folder, [(number * frames, (number + 1) * frames - 1) for number in numbers]
-            )
-            side_files.write_statistics(folder, training)
-            side_files.write_config(folder, cameras, use_egl)
-            if annotations:
-                side_files.write_annotations(folder, annotations)
-            if annotations and folder.name == "validation":
-                side_files.write_goals(folder)
+            _write_index(folder, [(n * frames, (n + 1) * frames - 1) for n in numbers], annotations)
+            _write_statistics(folder, training)
+            # Says which simulator made the data, in the place where CALVIN's datasets do.
+            config = {"env": {"_target_": PLAY_TABLE_TARGET, "cameras": list(cameras), "use_egl": use_egl}}
+            (folder / CONFIG).parent.mkdir()
+            (folder / CONFIG).write_text(yaml.safe_dump(config, sort_keys=False), encoding="utf-8")
         for folder in folders:
             folder.rename(dest / folder.name)
     return annotation_counts
+
+
+def _save_dict(path: Path, value: dict[str, Any]) -> None:
+    path.parent.mkdir(exist_ok=True)
+    np.save(path, np.array(value, dtype=object))
+
+
+def _write_index(folder: Path, episodes: list[tuple[int, int]], annotations: list[Annotation]) -> None:
+    ranges = as_ranges(episodes)
+    np.save(folder / RANGES_FILE, ranges)
+    np.save(folder / "ep_lens.npy", lengths(ranges))
+    _save_dict(folder / SCENES_FILE, {"play_table": [episodes[0][0], episodes[-1][1]]})
+    if not annotations:
+        return
+    sentences = [each.sentence for each in annotations]
+    spans = as_ranges([(each.first, each.last) for each in annotations])
+    embeddings = np.array([embed(each) for each in sentences], np.float32).reshape(-1, 1, EMBEDDING_SIZE)
+    table = Annotations(spans, sentences, [each.task for each in annotations], embeddings)
+    _save_dict(folder / DEFAULT_SET / SENTENCES_FILE, table.to_calvin())
+    if folder.name == "validation":
+        _save_dict(folder / DEFAULT_SET / GOALS_FILE, standard_goals())
+
+
+def _write_statistics(folder: Path, training: dict[str, np.ndarray]) -> None:
+    statistics: dict[str, Any] = {
+        field: [
+            {
+                "_target_": "calvin_agent.utils.transforms.NormalizeVector",
+                "mean": training[field].mean(axis=0).round(6).tolist(),
+                "std": training[field].std(axis=0).round(6).tolist(),
+            }
+        ]
+        for field in ("robot_obs", "scene_obs")
+    }
+    statistics["act_min_bound"] = training["actions"].min(axis=0).round(6).tolist()
+    statistics["act_max_bound"] = training["actions"].max(axis=0).round(6).tolist()
+    text = yaml.safe_dump(statistics, sort_keys=False, default_flow_style=None)
+    (folder / STATISTICS_FILE).write_text(text, encoding="utf-8")

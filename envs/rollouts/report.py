@@ -1,12 +1,23 @@
 """Success per task, as a dict and as a JSON file."""
 
+import hashlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 Report = dict[str, Any]
+
+
+def digest(parts: Iterable[Any]) -> str:
+    """A short name for texts and arrays of numbers, which tells one run or state from another."""
+    total = hashlib.sha256()
+    for part in parts:
+        total.update(part.encode() if isinstance(part, str) else np.asarray(part, "<f8").tobytes())
+    return total.hexdigest()[:16]
 
 
 def _tally(outcomes: list[dict[str, Any]]) -> dict[str, Any]:

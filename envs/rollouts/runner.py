@@ -2,13 +2,11 @@
 
 import contextlib
 import functools
-import hashlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from tqdm import tqdm
 
 from playshards.envs.arguments import checked_count
@@ -17,7 +15,7 @@ from playshards.envs.rollouts.playing import play_trials
 from playshards.envs.rollouts.policies import Policies, is_policy
 from playshards.envs.rollouts.processes import TIMEOUT_SECONDS, ChildProcesses, checked_timeout
 from playshards.envs.rollouts.ranks import can_gather, gather
-from playshards.envs.rollouts.report import Report, build_report, merge_reports, write_report
+from playshards.envs.rollouts.report import Report, build_report, digest, merge_reports, write_report
 from playshards.envs.rollouts.seeding import derived_seed, keeping_global_generators
 from playshards.envs.rollouts.simulators import Rollout, RolloutActor, RolloutPlayer
 from playshards.envs.rollouts.starts import Start
@@ -104,19 +102,22 @@ class RolloutRunner:
             raise TypeError(f"A policy needs reset() and step(obs, goal), got {type(policy).__name__}")
         if len(starts) == 0:
             raise ValueError("starts is empty. Check that the dataset has annotations of the tasks you want.")
+        described = [(repr((each.task, each.lang_text)), each.robot_obs, each.scene_obs) for each in starts]
         settings: dict[str, Any] = {
             "starts": len(starts),
-            "starts_digest": _digest(starts),
+            "starts_digest": digest(part for each in described for part in each),
             "max_steps": checked_count("max_steps", max_steps),
             "batch_size": None if batch_size is None else checked_count("batch_size", batch_size),
             "seed": checked_count("seed", seed, 0),
         }
         rank, world_size = resolve_rank(rank, world_size)
         # A path that cannot work should fail now, not after an hour of rollouts.
-        path = None if output is None else _prepared_file(Path(output))
+        path = None if output is None else Path(output)
+        if path and path.is_dir():
+            raise IsADirectoryError(f"output must be a file, such as rollouts.json, but {path} is a folder")
         folder = None if videos is None else Path(videos).absolute()
-        if folder:
-            folder.mkdir(parents=True, exist_ok=True)
+        for needed in filter(None, (path and path.parent, folder)):
+            needed.mkdir(parents=True, exist_ok=True)
 
         lockstep = batch_size is not None
         load = functools.partial(Policies, policy, None, derived_seed(seed), self._timeout, lockstep)
@@ -137,7 +138,9 @@ class RolloutRunner:
                     outcomes = tqdm(self._outcomes(load, groups), total=total, unit="rollout", disable=hidden)
                     return build_report(list(outcomes), settings)
             except BaseException:
-                self._stop(patience=0)
+                if self._players:
+                    self._players.close(patience=0)
+                self._players = None
                 raise
 
         gathered = can_gather(world_size)
@@ -150,18 +153,15 @@ class RolloutRunner:
 
     def close(self) -> None:
         """Stop the simulator processes."""
-        self._stop()
+        players, self._players = self._players, None
+        if players is not None:
+            players.close()
 
     def __enter__(self) -> "RolloutRunner":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _stop(self, **options: float) -> None:
-        players, self._players = self._players, None
-        if players is not None:
-            players.close(**options)
 
     def _outcomes(
         self, load: Callable[[], Policies], groups: list[list[Rollout]]
@@ -182,22 +182,3 @@ class RolloutRunner:
                 for row, ending in play_trials(players, actor.act, group, len(group), len(group)):
                     actor.latest[row] = ending.obs
                     yield ending.episode
-
-
-def _digest(starts: Sequence[Start]) -> str:
-    """Tells runs over different starts apart when their reports are merged."""
-    digest = hashlib.sha256()
-    for start in starts:
-        digest.update(repr((start.task, start.lang_text)).encode())
-        for state in (start.robot_obs, start.scene_obs):
-            digest.update(np.asarray(state, dtype="<f8").tobytes())
-    return digest.hexdigest()[:16]
-
-
-def _prepared_file(path: Path) -> Path:
-    if path.is_dir():
-        raise IsADirectoryError(
-            f"output must be a file, such as {path / 'rollouts.json'}; {path} is a folder"
-        )
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return path
