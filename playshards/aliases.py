@@ -27,6 +27,7 @@ _MOVED = {
     "pipeline.offsets": "pipeline.windows.offsets",
     "pipeline.processing": "pipeline.batching.processing",
     "pipeline.stream": "pipeline.loading.stream",
+    "pipeline.windows.episodes": "pipeline.windows.subsets",
     "shard_tools.annotating": "shard_tools.editing.annotation_sets",
     "shard_tools.annotations": "shard_tools.format.annotations",
     "shard_tools.cli": "shard_tools.commands.cli",

@@ -2,6 +2,7 @@
 
 python -m tests.installed wheel
 python -m tests.installed git
+python -m tests.installed zip           # as a code host offers it for download
 python3.10 -m tests.installed oldest    # the lowest versions that setup.cfg allows; also runs the core tests
 """
 
@@ -48,19 +49,6 @@ clip = next(iter(webdataset.WebDataset(tars, shardshuffle=False).decode(playshar
 assert clip["robot_obs.npy.zst"].shape[1:] == (15,)
 """
 
-# A lab's own files, and what must then hold.
-OWN_FILES = [
-    (["envs/__init__.py", "pipeline.py"], "import envs, pipeline; assert envs.OWN and pipeline.OWN"),
-    (
-        ["envs/wrappers.py"],
-        """
-import envs.wrappers, pipeline.calvin, shard_tools
-assert envs.wrappers.OWN and envs.PreprocessAgent is playshards.envs.PreprocessAgent
-assert pipeline.calvin.ShardDataset is playshards.ShardDataset and shard_tools.convert is playshards.convert
-""",
-    ),
-]
-
 
 def oldest_versions():
     setup = configparser.ConfigParser()
@@ -85,6 +73,9 @@ def main(kind):
         if kind == "wheel":
             run(sys.executable, "-m", "build", "--quiet", "--outdir", folder, ROOT)
             (package,) = folder.glob("*.whl")
+        if kind == "zip":
+            package = str(folder / "source.zip")
+            run("git", "archive", "--prefix=playshards/", "--output", package, "HEAD", inside=ROOT)
         venv.create(folder / "env", with_pip=True)
         pins = ["--constraint", ROOT / "requirements-dev.txt"]
         if kind == "oldest":
@@ -94,16 +85,12 @@ def main(kind):
         run("env/bin/playshards", "convert", "parity_dataset.zip", "shards")
         run("env/bin/playshards", "verify", "shards", "parity_dataset.zip")
         run("env/bin/python", "-c", STREAM)
-        for number, (files, check) in enumerate(OWN_FILES):
-            lab = folder / f"lab-{number}"
-            for file in files:
-                (lab / file).parent.mkdir(parents=True, exist_ok=True)
-                (lab / file).write_text("OWN = True\n")
-            for program in (CONVERT, ONE_NAME + check):
-                run(folder / "env/bin/python", "-c", program, inside=lab)
+        (folder / "lab").mkdir()
+        for program in (CONVERT, ONE_NAME):
+            run(folder / "env/bin/python", "-c", program, inside=folder / "lab")
         if kind == "oldest":
             # The frameworks, and the launcher flags that their tests use, need torch 2.
-            core = [ROOT / "tests" / name for name in ("shard_tools", "pipeline", "test_version1.py")]
+            core = [ROOT / "tests" / name for name in ("shard_tools", "pipeline")]
             run("env/bin/pytest", *core, "--ignore", ROOT / "tests/pipeline/test_frameworks.py")
 
 

@@ -22,10 +22,10 @@ from playshards.envs.rollouts.report import digest
 
 class CalvinBenchmark:
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
+        self.tasks, self.own_goals = calvin_simulator.benchmark_tasks(), dict[str, Any]()
         self.folder, self.config, self.cameras = folder, config, list(config["cameras"])
         # Few policies use the tactile camera, which needs more packages and is slow.
         self.default_cameras = [name for name in self.cameras if name != "tactile"]
-        self.tasks, self.own_goals = calvin_simulator.benchmark_tasks(), dict[str, Any]()
         self.version = f"calvin_env {calvin_simulator.calvin_version()}"
 
     def chains(self, count: int | None, file: str | os.PathLike[str] | None) -> list[Chain]:
