@@ -22,6 +22,7 @@ sys.meta_path.append(MovedModules())
 if TYPE_CHECKING:
     from playshards import calvin as calvin
     from playshards import envs as envs
+    from playshards import lerobot as lerobot
     from playshards import lightning as lightning
     from playshards import transforms as transforms
     from playshards.pipeline import *  # noqa: F403

@@ -79,7 +79,7 @@ def main(kind):
         venv.create(folder / "env", with_pip=True)
         pins = ["--constraint", ROOT / "requirements-dev.txt"]
         if kind == "oldest":
-            pins = [*oldest_versions(), "pytest", "pytest-timeout", "psutil", "hydra-core"]
+            pins = [*oldest_versions(), "pytest", "pytest-timeout", "psutil", "hydra-core", "scipy"]
         run("env/bin/pip", "install", "--quiet", package, *pins)
         shutil.copy(ROOT / "tests/data/parity_dataset.zip", folder)
         run("env/bin/playshards", "convert", "parity_dataset.zip", "shards")
@@ -91,7 +91,7 @@ def main(kind):
         if kind == "oldest":
             # The frameworks, and the launcher flags that their tests use, need torch 2.
             core = [ROOT / "tests" / name for name in ("shard_tools", "pipeline")]
-            run("env/bin/pytest", *core, "--ignore", ROOT / "tests/pipeline/test_frameworks.py")
+            run("env/bin/pytest", *core, "--ignore", ROOT / "tests/pipeline/loading/test_frameworks.py")
 
 
 if __name__ == "__main__":

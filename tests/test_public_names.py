@@ -18,13 +18,14 @@ RELEASED = [
     for file in sorted(DATA.glob("released_names*.json"))
     for path, released in json.loads(file.read_text()).items()
 ]
-LAZY = ["pipeline", "pipeline.transforms", "shard_tools", "envs"]
-PACKAGES = [*LAZY, "pipeline.calvin", "pipeline.lightning"]
+LAZY = ["pipeline", "pipeline.lerobot", "pipeline.transforms", "shard_tools", "envs"]
+PACKAGES = [*(name for name in LAZY if name != "pipeline.lerobot"), "pipeline.calvin", "pipeline.lightning"]
 PUBLIC = [(package, name) for package in PACKAGES for name in import_module(f"playshards.{package}").__all__]
 
 
 def offered(package, name):
-    return getattr(playshards.envs if package == "envs" else playshards, name)
+    short = package.rpartition(".")[2]
+    return getattr(getattr(playshards, short) if short in ("envs", "lerobot") else playshards, name)
 
 
 @pytest.mark.parametrize(("path", "released"), RELEASED)
