@@ -51,7 +51,9 @@ class Policies:
         except BaseException:
             self.close()
             raise
-        rows = inspect.signature(first.reset).parameters.get("rows")
+        rows = None
+        with contextlib.suppress(ValueError):  # a compiled method, such as TorchScript's, has no signature
+            rows = inspect.signature(first.reset).parameters.get("rows")
         self._takes_rows = rows is not None and (batched is None or rows.default is rows.empty)
         self.batched = batched or self._takes_rows
         self.window_dataset = getattr(first, "window_dataset", None)

@@ -1,5 +1,7 @@
 """One policy serves `evaluate` and RolloutRunner alike."""
 
+import time
+
 import numpy as np
 import pytest
 import torch
@@ -53,3 +55,9 @@ def test_a_rollout_is_a_chain_of_one_task(table, policy, batch_size):
         (each["solved"], each["steps"]) for each in expected
     ]
     assert any(each["success"] for each in episodes)
+
+
+def test_a_compiled_reset_needs_no_signature(table):
+    policy = Chunked()
+    policy.reset = time.time
+    assert evaluate(table / "shards", policy, chains=1, max_steps=2, processes=0)["complete"]
