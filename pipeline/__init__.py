@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from playshards.pipeline.batching.processing import process_state as process_state
     from playshards.pipeline.datasets.mixture import Mixture as Mixture
     from playshards.pipeline.datasets.window_dataset import WindowDataset as WindowDataset
+    from playshards.pipeline.loading.explanation import Explanation as Explanation
     from playshards.pipeline.loading.joint_loader import JointLoader as JointLoader
     from playshards.pipeline.loading.loader import WindowLoader as WindowLoader
     from playshards.pipeline.loading.stream import WindowStream as WindowStream
@@ -35,6 +36,7 @@ else:
             ],
             "datasets.mixture": ["Mixture"],
             "datasets.window_dataset": ["WindowDataset"],
+            "loading.explanation": ["Explanation"],
             "loading.joint_loader": ["JointLoader"],
             "loading.loader": ["WindowLoader"],
             "loading.stream": ["WindowStream"],

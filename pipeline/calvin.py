@@ -182,10 +182,13 @@ class ShardDataset(WindowDataset):
         return super().__getitems__(indices)
 
     def _decoded_cache(self) -> DecodedCache | None:
-        if self.decoded_bytes and self._decoded is None:
+        if not self.decoded_bytes:
+            return None
+        blueprint = self.blueprint().resizing_early(self.stored_frames)
+        if self._decoded is None or self._decoded.steps != blueprint.stored.steps:
             worker = get_worker_info()  # one that was spawned has a cache of its own
             budget = self.decoded_bytes // (worker.num_workers if worker else 1)
-            self._decoded = DecodedCache(self.blueprint().spec, self.stored_frames, budget, shared=True)
+            self._decoded = DecodedCache(blueprint.spec, blueprint.stored, budget, shared=True)
         return self._decoded
 
     def __getstate__(self) -> dict[str, Any]:

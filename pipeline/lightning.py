@@ -17,6 +17,8 @@ from playshards.pipeline.loading.joint_loader import JointLoader
 from playshards.pipeline.loading.loader import WindowLoader
 from playshards.pipeline.loading.stream import WindowStream
 from playshards.pipeline.transforms import build_transforms
+from playshards.pipeline.transforms.base import steps_of
+from playshards.pipeline.transforms.fitting import fitted_like
 from playshards.shard_tools.format.split import Split
 from playshards.shard_tools.sizes import parse_size
 from playshards.shard_tools.storage.locations import Location, join, shown
@@ -75,7 +77,8 @@ class WindowDataModule(_DataModules):
         transforms: The sections "train" and "val", as for `build_transforms`. Both are normalised with the
             training split's statistics.
         **dataset_keywords: These go to `WindowDataset`. With `holdout`, validation uses the episodes held
-            out of the training split. Otherwise `starts` and a list of `episodes` apply to training only.
+            out of the training split. Otherwise `starts` and a list of `episodes` apply to training only,
+            and `weights` always does.
 
     Attributes:
         modalities: The keys, as CALVIN's models and callbacks expect them.
@@ -98,7 +101,7 @@ class WindowDataModule(_DataModules):
         val_dataset: WindowDataset | Mixture | None = None,
         key: Key | Sequence[Key] = "vis",
         batch_size: int = 32,
-        shuffle: Literal["global", "streaming"] | None = "global",
+        shuffle: Literal["auto", "global", "streaming"] | None = "global",
         seed: int = 0,
         decoded_bytes: int | str | None = None,
         pool_bytes: int | str = 4 << 30,
@@ -177,6 +180,12 @@ class WindowDataModule(_DataModules):
         keywords = dict(self._dataset_keywords)
         folder, training = self._split(self._root, "training", "train", "")
         keywords["transforms"] = build_transforms(self._transforms.get(section), training)
+        if section == "val":
+            keywords.pop("weights", None)
+            steps = (step for own in keywords["transforms"].values() for step in steps_of(own))
+            if any(getattr(step, "fit", None) == "windows" for step in steps):
+                trained = self.train_datasets[self.modalities[0]].transforms
+                keywords["transforms"] = fitted_like(keywords["transforms"], trained)
         if keywords.get("holdout"):
             keywords["validation"] = section == "val"
         elif section == "val":

@@ -3,9 +3,10 @@
 A single window is a batch of one, so there is one path.
 """
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,14 +14,14 @@ import numpy as np
 import torch
 
 from playshards.pipeline import draws
-from playshards.pipeline.batching.casts import PixelRange
-from playshards.pipeline.batching.processing import image_tensor, joined_state
+from playshards.pipeline.batching.processing import PixelRange, image_tensor, joined_state
 from playshards.pipeline.buffers import stacked_strides
 from playshards.pipeline.devices import PLAIN, Workbench
 from playshards.pipeline.reading.decoded_cache import CachedSource, DecodedCache
 from playshards.pipeline.reading.frames import (
     Frames,
     FrameSource,
+    Resized,
     ShardFrames,
     fetching_threads,
     filling,
@@ -29,7 +30,6 @@ from playshards.pipeline.reading.frames import (
 from playshards.pipeline.threads import NO_THREADS, Task
 from playshards.pipeline.transforms.actions import standing_still
 from playshards.pipeline.transforms.base import (
-    Transforms,
     WindowContext,
     action_keys,
     extra_key,
@@ -38,9 +38,11 @@ from playshards.pipeline.transforms.base import (
     runs_on_batches,
     transform_for,
 )
+from playshards.pipeline.transforms.geometry import split_fixed
 from playshards.pipeline.windows.offsets import Positions, Windows
 from playshards.pipeline.windows.outputs import Output
 from playshards.pipeline.windows.spec import Labels, WindowSpec
+from playshards.shard_tools.format.field_roles import has_channels_first
 
 Batch = dict[str, Any]
 
@@ -56,12 +58,29 @@ class Blueprint:
     spec: WindowSpec
     stored: ShardFrames
     labels: Labels
-    transforms: Transforms
+    transforms: Mapping[str, Any]
     proprio_state: Mapping[str, Any]
     relative_actions: bool
     pad_with: str
     offsets: Mapping[str, Any] | None
     pixel_ranges: Mapping[str, PixelRange]
+
+    def resizing_early(self, stored: ShardFrames, enlarging: bool = False) -> "Blueprint":
+        """The same windows from these frames, with the cameras' fixed steps run where frames are decoded."""
+        steps, rest = {}, {}
+        for output, group in self.cameras().items() if self.transforms else ():
+            field = stored.fields[output.field]
+            as_decoded = (
+                field.dtype == np.uint8 and len(field.shape) == 3 and not has_channels_first(field.shape)
+            )
+            if group == "rgb_obs" and as_decoded:
+                fixed, later = split_fixed(self.transform(output, group))
+                size = fixed.size(*field.shape[:2]) if fixed else field.shape[:2]
+                shape = (*size, field.shape[2])
+                smaller = math.prod(shape) < field.frame_bytes
+                if shape != field.shape and (smaller or enlarging) and not has_channels_first(shape):
+                    steps[field.name], rest[field.name] = Resized(shape, fixed), later
+        return replace(self, stored=stored.resized(steps), transforms={**self.transforms, **rest})
 
     def transform(self, output: Output, group: str) -> Callable[[Any], Any] | None:
         if not self.transforms:
@@ -242,31 +261,40 @@ class Assembly:
             if self._blueprint.relative_actions:
                 stored[..., :-1][~at.real] = 0  # the last column is the gripper, which holds
             return self._padded(self._moved(stored), output)
-        actions = torch.from_numpy(stored)
+        actions, state = torch.from_numpy(stored), self._joined(self._outputs.start_state)
+        state = None if state is None else state.reshape(len(state), -1)
         for key in keys:
             if key == "actions" and not runs_on_batches(transforms[key]):
-                actions = self._each_window(self._action_pair, transforms[key], key, at).float()
+                actions = self._each_window(self._action_pair, transforms[key], key, at, state=state).float()
             else:
                 given = actions if runs_on_batches(transforms[key]) else actions.cpu()
-                actions = self._transformed(given, transforms[key], key, at)
+                actions = self._transformed(given, transforms[key], key, at, state=state)
         actions = self._bench.device.move(actions)
         if self._blueprint.relative_actions and not at.real.all():
             real = self._moved(at.real[:, : actions.shape[1]].copy())
             real = real.view(*real.shape, *[1] * (actions.ndim - 2))
             still = standing_still(transforms, fields, actions.shape[-1]).to(actions)
+            still = still[: actions.shape[1]] if still.ndim == 2 else still
             actions[..., :-1] = torch.where(real, actions, still)[..., :-1]
         return self._padded(actions, output)
 
     def _action_pair(self, window: int, frames: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         """What CALVIN gives a transform under "actions": the actions and the robot's pose, as stored."""
-        pose = [self._arrays[o] for o in self._outputs.actions[len(self._outputs.names["actions"]) :]]
-        return self._stored_actions[window, frames], pose[0][window, frames] if pose else None
+        pose = self._stored_pose
+        return self._stored_actions[window, frames], None if pose is None else pose[window, frames]
 
     @cached_property
-    def _stored_actions(self) -> np.ndarray:
-        parts = [self._arrays[o] for o in self._outputs.actions[: len(self._outputs.names["actions"])]]
-        if len(parts) == 1:
-            return parts[0]
+    def _stored_actions(self) -> Any:
+        return self._joined(self._outputs.actions[: len(self._outputs.names["actions"])])
+
+    @cached_property
+    def _stored_pose(self) -> np.ndarray | None:
+        return self._joined(self._outputs.actions[len(self._outputs.names["actions"]) :])
+
+    def _joined(self, outputs: Sequence[Output]) -> np.ndarray | None:
+        parts = [self._arrays[output] for output in outputs]
+        if len(parts) < 2:
+            return parts[0] if parts else None
         return np.concatenate([part.reshape(*part.shape[:2], -1) for part in parts], axis=2)
 
     def _language(self) -> torch.Tensor:
@@ -282,7 +310,13 @@ class Assembly:
         return self._bench.device.move(torch.stack([torch.as_tensor(vector) for vector in vectors]))
 
     def _transformed(
-        self, frames: torch.Tensor, transform: Any, name: str, at: Positions, large: bool = False
+        self,
+        frames: torch.Tensor,
+        transform: Any,
+        name: str,
+        at: Positions,
+        large: bool = False,
+        state: np.ndarray | None = None,
     ) -> torch.Tensor:
         """Host frames to transformed frames on the device. Ours run there, and users' callables before."""
         device = self._bench.device
@@ -290,9 +324,11 @@ class Assembly:
             return device.move(frames)
         if not runs_on_batches(transform):
             return device.move(
-                self._each_window(lambda n, chosen: _taken(frames[n], chosen), transform, name, at, large)
+                self._each_window(
+                    lambda n, chosen: _taken(frames[n], chosen), transform, name, at, large, state
+                )
             )
-        context = WindowContext(self._windows.keys, at.offsets).branch(draws.label(name))
+        context = WindowContext(self._windows.keys, at.offsets, state).branch(draws.label(name))
         if large:
             return on_images(transform, device.move(frames), context, self._bench.allocate)
         return transform.on_batch(device.move(frames), context)
@@ -304,13 +340,17 @@ class Assembly:
         name: str,
         at: Positions,
         large: bool = False,
+        state: np.ndarray | None = None,
     ) -> torch.Tensor:
         """Give a callable each window's frames once, in time order, and lay its results out again."""
         keys = draws.mix(self._windows.keys, draws.label(name))
 
         def run(window: int) -> torch.Tensor:
             first, inverse = at.distinct(window)
-            context = WindowContext(keys[window : window + 1], at.offsets[window, first][None])
+            own = slice(window, window + 1)
+            context = WindowContext(
+                keys[own], at.offsets[window, first][None], None if state is None else state[own]
+            )
             result = torch.as_tensor(on_window(transform, inputs(window, first), context))
             if len(result) != len(first):  # as in CALVIN, a result of another length gets the same padding
                 if self._blueprint.offsets:

@@ -1,7 +1,7 @@
 """The one shape that batches of a mixture have, and the parts' batches joined into it."""
 
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
@@ -40,7 +40,13 @@ class Leaf:
 class MixedLayout:
     """`samples` has a batch of one from each part. A leaf of `None` is a list of texts."""
 
-    def __init__(self, samples: Mapping[str, Batch], rename: Mapping[str, Mapping[str, str]]) -> None:
+    def __init__(
+        self,
+        samples: Mapping[str, Batch],
+        rename: Mapping[str, Mapping[str, str]],
+        width: int | None,
+        cameras: Sequence[str] | None,
+    ) -> None:
         self.names = list(samples)
         self.renamed = [dict(rename.get(name, {})) for name in samples]
         self.groups = list(dict.fromkeys(k for s in samples.values() for k in s if isinstance(s[k], Mapping)))
@@ -54,6 +60,39 @@ class MixedLayout:
                 f"some parts have offsets, and so a mask, but not {listed(unmasked)}: give those offsets={{}}"
             )
         self.leaves = {path: self._leaf(path, values) for path, values in found.items()}
+        for path in (("robot_obs",), ("actions",)) if width else ():
+            self._widen(path, found.get(path, {}), width or 0)
+        if cameras is not None:
+            self._fix_cameras(found, list(cameras))
+
+    def _widen(self, path: Path, values: Mapping[str, torch.Tensor], width: int) -> None:
+        for part, value in values.items():
+            if value.shape[-1] > width:
+                raise ValueError(
+                    f"{path[0]} has {value.shape[-1]} columns in {part!r}, more than width={width}"
+                )
+        leaf = self.leaves.get(path)
+        if leaf and leaf.mask is not None:
+            mask = np.pad(leaf.mask, [(0, 0), (0, width - leaf.shape[-1])])
+            self.leaves[path] = replace(leaf, shape=(*leaf.shape[:-1], width), mask=mask)
+
+    def _fix_cameras(self, found: Mapping[Path, Mapping[str, Any]], cameras: list[str]) -> None:
+        for path in found:
+            if path[0] == "rgb_obs" and path[1] not in cameras:
+                part = next(iter(found[path]))
+                raise ValueError(
+                    f"{part!r} has the camera {path[1]!r}, which is not in cameras={cameras}: give "
+                    f"rename={{{part!r}: {{{path[1]!r}: ...}}}}, or leave it out of that part's obs_space"
+                )
+        filled = [name for name in cameras if ("rgb_obs", name) in found]
+        if cameras and not filled:
+            raise ValueError(f"cameras={cameras} needs a part with a camera, to know their shape")
+        for name in cameras:
+            for group in ("rgb_obs", "mask") if "mask" in self.groups else ("rgb_obs",):
+                first = self.leaves[group, filled[0]]
+                assert first
+                empty = replace(first, mask=np.zeros(len(self.names), bool) if group == "rgb_obs" else None)
+                self.leaves[group, name] = self.leaves.pop((group, name), empty)  # last, so in this order
 
     def _leaf(self, path: Path, values: dict[str, Any]) -> Leaf | None:
         if not torch.is_tensor(next(iter(values.values()))):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch.utils.data
 
-from playshards.pipeline.arguments import Settled
+from playshards.pipeline.arguments import Settled, at_least
 from playshards.pipeline.batching.assembly import Batch, read_now
 from playshards.pipeline.batching.collation import separated
 from playshards.pipeline.batching.mixed_layout import MixedLayout, joined
@@ -34,8 +34,12 @@ class Mixture(Settled, torch.utils.data.Dataset[dict[str, Any]]):
 
     Args:
         parts: `WindowDataset`s by name. Each keeps its own transforms, and so its own normalisation.
+            A single dataset is the part "dataset".
         weights: A number from 0 for every part. Only their ratios count. By default, the parts' lengths.
         rename: Per part, new names for its cameras and for its fields under `extra` and `state_info`.
+        width: Pad `robot_obs` and `actions` to this many columns, after their transforms.
+        cameras: The keys of `rgb_obs`, in order. Every camera must be renamed to one of them. One that no
+            part fills is zeros, of the first one's shape.
 
     Attributes:
         parts: The datasets, by name.
@@ -45,7 +49,8 @@ class Mixture(Settled, torch.utils.data.Dataset[dict[str, Any]]):
     Raises:
         TypeError: If a part is not a `WindowDataset` or has no name.
         ValueError: For a bad weight, an unknown name, a part without windows, or parts whose tensors cannot
-            share a batch. One window of each part is read to find that out.
+            share a batch or do not fit `width` or `cameras`.
+            One window of each part is read to find that out.
 
     Example:
         >>> parts = {"play": WindowDataset("shards/training"), "held": WindowDataset("shards/validation")}
@@ -55,24 +60,33 @@ class Mixture(Settled, torch.utils.data.Dataset[dict[str, Any]]):
 
     def __init__(
         self,
-        parts: Mapping[str, WindowDataset],
+        parts: Mapping[str, WindowDataset] | WindowDataset,
         weights: Mapping[str, float] | None = None,
         *,
         rename: Mapping[str, Mapping[str, str]] | None = None,
+        width: int | None = None,
+        cameras: Sequence[str] | None = None,
     ) -> None:
+        parts = {"dataset": parts} if isinstance(parts, WindowDataset) else parts
         _check_parts(parts)
         self.parts = dict(parts)
-        self._weighted = weights is not None
-        numbers = [*map(len, parts.values())] if weights is None else _checked_weights(weights, list(parts))
+        self._weighted = weights is not None or any(p.window_weights is not None for p in parts.values())
+        lengths = [part.drawn_windows for part in parts.values()]
+        numbers = lengths if weights is None else _checked_weights(weights, list(parts))
         self._ends = np.cumsum([len(part) for part in parts.values()])
         self.weights = {name: number / sum(numbers) for name, number in zip(parts, numbers)}
-        self.draws = dict(zip(parts, apportioned(len(self), numbers)))
+        self.draws = dict(zip(parts, apportioned(sum(lengths), numbers)))
         rename = {} if rename is None else rename
         _check_names("rename", rename, list(parts))
         for name, names in rename.items():
             if not isinstance(names, Mapping) or not all(isinstance(new, str) for new in names.values()):
                 raise TypeError(f"rename[{name!r}] must be a dict from old names to new ones, not {names!r}")
-        self.layout = MixedLayout({name: _window(part, 0, 0) for name, part in parts.items()}, rename)
+        if cameras is not None and (isinstance(cameras, str) or len(set(cameras)) < len(cameras)):
+            raise ValueError(f"cameras={cameras!r} must be a list of distinct names")
+        samples = {name: _window(part, 0, 0) for name, part in parts.items()}
+        self.layout = MixedLayout(
+            samples, rename, None if width is None else at_least(1, "width", width), cameras
+        )
         self.settle(Mixture)
 
     def __repr__(self) -> str:
@@ -102,7 +116,7 @@ class Mixture(Settled, torch.utils.data.Dataset[dict[str, Any]]):
 
 
 def _window(part: WindowDataset, idx: int, key: int) -> Batch:
-    blueprint = part.blueprint()
+    blueprint = part.blueprint().resizing_early(part.stored_frames)
     return read_now(blueprint, blueprint.spec.windows(np.array([idx]), np.array([key], np.uint64)))
 
 

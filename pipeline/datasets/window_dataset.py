@@ -10,22 +10,23 @@ from typing import Any, Literal
 import numpy as np
 import torch.utils.data
 from numpy.typing import ArrayLike
+from zlib_ng.zlib_ng import crc32
 
 from playshards.pipeline.arguments import Settled, at_least, check_choice, whole_numbers
 from playshards.pipeline.batching.assembly import Blueprint, read_now
-from playshards.pipeline.batching.casts import check_casts
 from playshards.pipeline.batching.collation import separated
-from playshards.pipeline.batching.processing import PROPRIO_KEYS, plain_settings
+from playshards.pipeline.batching.processing import PROPRIO_KEYS, check_casts, plain_settings
 from playshards.pipeline.buffers import SPARE_GROUPS, BufferPool
 from playshards.pipeline.datasets.local_files import local_files
 from playshards.pipeline.devices import PLAIN, Workbench
 from playshards.pipeline.reading.decoded_cache import DecodedCache
 from playshards.pipeline.reading.frames import ShardFrames
-from playshards.pipeline.transforms.base import Transforms
-from playshards.pipeline.transforms.fitting import bound_transforms
+from playshards.pipeline.transforms.base import Transforms, needs_state, runs_on_batches
+from playshards.pipeline.transforms.fitting import bound_transforms, fitted_to_windows
 from playshards.pipeline.windows.outputs import Outputs, check_action_fields
 from playshards.pipeline.windows.spec import StartRules, WindowSpec, index_windows
 from playshards.pipeline.windows.subsets import EpisodeChoice, Subset, chosen_episodes, held_out_episodes
+from playshards.pipeline.windows.weights import window_weights
 from playshards.shard_tools import ranges
 from playshards.shard_tools.errors import listed
 from playshards.shard_tools.format.annotations import DEFAULT_SET
@@ -90,12 +91,15 @@ class WindowDataset(Settled, torch.utils.data.Dataset[dict[str, Any]]):
         holdout: The share of the split's episodes to leave out or, with `validation=True`, to keep.
         holdout_seed: Decides which episodes those are.
         starts: Keep only the windows that start at these frame ids.
-        tasks: Keep only the frames or annotations of these tasks.
+        tasks: Keep only the frames or annotations of these tasks, or with these sentences.
         scenes: Keep only what lies in these scenes.
         frames: Keep only what lies in these ranges, (N, 2) with both ends included.
         fraction: Keep this share of each episode's windows, or of the annotations.
         unannotated: Keep only the frames outside every annotation. It needs `key="vis"`.
-        resident_bytes: The memory per process for keeping vector fields decoded.
+        trim: With `key="lang"`, `frames` cuts an annotation, where it would otherwise leave it out whole.
+        weights: A stream draws windows in proportion to these, and never one of weight 0. It is the name of
+            a field, whose value at the window's start counts, or of an episode value, or a number per window.
+        resident_bytes: The memory per process for keeping vector fields decoded, such as "256MiB".
         storage_options: Passed to fsspec for a URL, such as an endpoint or credentials.
         timeout: The seconds to wait for a remote read.
         retries: How often a failed remote read is tried again.
@@ -105,7 +109,8 @@ class WindowDataset(Settled, torch.utils.data.Dataset[dict[str, Any]]):
     Attributes:
         split: The open `Split`.
         observation_space: `obs_space`, or the default that was used.
-        transforms: As given, except that normalisers without arguments have their field's statistics.
+        transforms: As given, except that normalisers without arguments have been fitted.
+        window_weights: The weight of each window, or None.
 
     Raises:
         ShardError: The split is missing or damaged, or lacks a field, annotation set, episode, task or scene.
@@ -157,6 +162,8 @@ class WindowDataset(Settled, torch.utils.data.Dataset[dict[str, Any]]):
         frames: ArrayLike | None = None,
         fraction: float = 1.0,
         unannotated: bool = False,
+        trim: bool = False,
+        weights: str | ArrayLike | None = None,
         resident_bytes: int | str = 256 << 20,
         storage_options: Mapping[str, Any] | None = None,
         timeout: float = 60.0,
@@ -192,10 +199,7 @@ class WindowDataset(Settled, torch.utils.data.Dataset[dict[str, Any]]):
         self.observation_space = obs_space_of(split.manifest) if obs_space is None else obs_space
         actions = self.observation_space.get("actions") or ()
         transforms = {} if transforms is None else transforms
-        self._outputs = outputs = Outputs(
-            split, self.observation_space, offsets or {}, self.max_window_size, "actions" in transforms,
-            self._aliases,
-        )  # fmt: skip
+        self._outputs = outputs = self._outputs_for(transforms)
         if obs_space is not None:
             check_action_fields(actions)
         self.relative_actions = (
@@ -203,7 +207,7 @@ class WindowDataset(Settled, torch.utils.data.Dataset[dict[str, Any]]):
         )
         self.proprio_state = {} if proprio_state is None else proprio_state
         self._proprio = plain_settings(self.proprio_state)
-        self.transforms = bound_transforms(transforms, outputs.names, split) if transforms else transforms
+        self._transforms = self._bound(transforms)
         self._pixel_ranges = check_casts(split, outputs)
         for message in self._idle_settings():
             warnings.warn(message, stacklevel=2)
@@ -211,13 +215,17 @@ class WindowDataset(Settled, torch.utils.data.Dataset[dict[str, Any]]):
         chosen = chosen_episodes(split, episodes, lang_folder)
         if holdout:
             chosen &= held_out_episodes(split, holdout, holdout_seed) == bool(self.validation)
-        subset = Subset(tasks, scenes, frames, fraction, unannotated, split.episodes[chosen])
+        subset = Subset(tasks, scenes, frames, fraction, unannotated, split.episodes[chosen], trim)
         self._table, self._bounds, self._labels = index_windows(
             split, lang_folder, subset, self._rules, outputs
         )
         self.stored_frames = ShardFrames(split, self._outputs.fields, resident_bytes)
+        self.window_weights = None if weights is None else window_weights(weights, self._spec(), split)
+        self._transforms = self._fitted(self._transforms)
         self._buffers: BufferPool | None = None
-        self.settle(WindowDataset, "observation_space", "with_lang", "split", adjustable=ADJUSTABLE)
+        self.settle(
+            WindowDataset, "observation_space", "with_lang", "split", "window_weights", adjustable=ADJUSTABLE
+        )
 
     def __repr__(self) -> str:
         sizes = dict.fromkeys(map(str, (self.min_window_size, self.max_window_size)))
@@ -227,15 +235,52 @@ class WindowDataset(Settled, torch.utils.data.Dataset[dict[str, Any]]):
             f"{listed(self._outputs.fields)}>"
         )
 
-    def blueprint(self) -> Blueprint:
-        """How this dataset's windows are made. Streams and loaders go by it."""
-        spec = WindowSpec(
+    @property
+    def transforms(self) -> dict[str, Any]:
+        return self._transforms
+
+    @transforms.setter
+    def transforms(self, transforms: Transforms | None) -> None:
+        outputs = self._outputs_for(transforms or {})
+        if outputs.fields != self._outputs.fields:
+            raise ValueError("these transforms need fields that the dataset does not read: make a new one")
+        self._outputs = outputs
+        self._transforms = self._fitted(self._bound({} if transforms is None else transforms))
+
+    def _outputs_for(self, transforms: Transforms) -> Outputs:
+        own = [transforms.get(key) for key in ("actions", *(self.observation_space.get("actions") or ()))]
+        needs = {
+            "pose": "actions" in transforms,
+            "pair": own[0] is not None and not runs_on_batches(own[0]),
+            "start": any(map(needs_state, filter(None, own))),
+        }
+        return Outputs(
+            self.split, self.observation_space, self.offsets or {}, self.max_window_size,
+            [need for need, wanted in needs.items() if wanted], self._aliases,
+        )  # fmt: skip
+
+    def _bound(self, transforms: Transforms) -> Any:
+        return bound_transforms(transforms, self._outputs.names, self.split) if transforms else transforms
+
+    def _fitted(self, transforms: Transforms) -> Any:
+        return transforms and fitted_to_windows(transforms, self._spec(), self.split, self.window_weights)
+
+    @property
+    def drawn_windows(self) -> int:
+        """How many windows an epoch has: all but those of weight 0."""
+        return len(self) if self.window_weights is None else int(np.count_nonzero(self.window_weights))
+
+    def _spec(self) -> WindowSpec:
+        return WindowSpec(
             self._table, self._bounds, self._outputs, self.pad, self.validation, self._window_hash,
             self._size_decay, self._rules.starts is not None,
         )  # fmt: skip
+
+    def blueprint(self) -> Blueprint:
+        """How this dataset's windows are made. Streams and loaders go by it."""
         return Blueprint(
-            spec, self.stored_frames, self._labels, self.transforms, self._proprio, self.relative_actions,
-            self.pad_with, self.offsets, self._pixel_ranges,
+            self._spec(), self.stored_frames, self._labels, self.transforms, self._proprio,
+            self.relative_actions, self.pad_with, self.offsets, self._pixel_ranges,
         )  # fmt: skip
 
     @property
@@ -269,6 +314,10 @@ class WindowDataset(Settled, torch.utils.data.Dataset[dict[str, Any]]):
         if type(self).__getitem__ is not WindowDataset.__getitem__:
             return [self[index] for index in indices]  # a subclass changes its windows there
         group = self.blueprint().windows_at_once()
+        if self.window_weights is not None:
+            warnings.warn(
+                "a DataLoader's sampler knows nothing of the weights: give it a WindowStream", stacklevel=2
+            )
         self._buffers = self._buffers or BufferPool(group, spare=SPARE_GROUPS)
         bench = Workbench(self._buffers.lease) if self.pad else PLAIN
         groups = (indices[begin : begin + group] for begin in range(0, len(indices), group))
@@ -276,7 +325,7 @@ class WindowDataset(Settled, torch.utils.data.Dataset[dict[str, Any]]):
 
     def _read(self, indices: Sequence[int | tuple[int, int]], bench: Workbench) -> list[dict[str, Any]]:
         idx, sizes = np.array([self._checked_index(index) for index in indices]).T
-        blueprint = self.blueprint()
+        blueprint = self.blueprint().resizing_early(self.stored_frames)
         windows = blueprint.spec.windows(idx, np.random.randint(1 << 63, size=len(idx), dtype=np.uint64))
         windows = replace(windows, sizes=np.where(sizes, sizes, windows.sizes))
         return separated(read_now(blueprint, windows, bench, self._decoded_cache()))
@@ -326,6 +375,8 @@ class WindowDataset(Settled, torch.utils.data.Dataset[dict[str, Any]]):
             "key": "lang" if self.with_lang else "vis",
             "include_last_frame": self._rules.include_last_frame,
         }
+        if self.window_weights is not None:
+            settings["weights"] = crc32(self.window_weights.astype("<f8", copy=False).data)
         if self.with_lang:
             settings |= {
                 "annotations": manifest.annotations[self.split.annotation_set(self.lang_folder)].content,
@@ -333,7 +384,7 @@ class WindowDataset(Settled, torch.utils.data.Dataset[dict[str, Any]]):
                 "pretrain": bool(self.pretrain),
                 "aux_lang_loss_window": self.aux_lang_loss_window,
             }
-        return {**settings, **self.blueprint().spec.settings(), "pad_with": self.pad_with}
+        return {**settings, **self._spec().settings(), "pad_with": self.pad_with}
 
     def _idle_settings(self) -> Iterator[str]:
         """A sentence for each setting that can have no effect, which says what to do instead."""

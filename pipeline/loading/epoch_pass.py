@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from torch.utils.data import get_worker_info
 
 from playshards.pipeline.batching.assembly import Batch, BatchRequest, Blueprint
 from playshards.pipeline.batching.mixed_request import MixedRequest, shared_cameras
@@ -58,12 +59,17 @@ class EpochPass:
 
         self.plan, self._orders = planner.plan(epoch, legs, end or 0, worker), planner.orders(epoch)
         self.end = len(self.plan) if end is None else end
-        self._blueprints = [part.blueprint() for part in planner.parts]
-        self._cameras = shared_cameras(planner.layout, self._blueprints) if planner.layout else {}
+        self.blueprints = [part.blueprint() for part in planner.parts]
+        self._cameras = shared_cameras(planner.layout, self.blueprints) if planner.layout else {}
         self._requested, self._done = self.plan.counts(0, begin), self.plan.counts(0, begin)
         self._done_before = begin
         ends, budgets = self.plan.counts(0, self.end), planner.divided(planner.decoded_bytes // worker.count)
-        self._sources = [self._source(n, *own) for n, own in enumerate(zip(self._done, ends, budgets))]
+        own_legs = planner.own_legs(legs[-1], worker.count)
+        if planner.shuffle == "auto":
+            budgets = [budget // worker.count for budget in planner.divided(planner.decoded_bytes)]
+        self._sources = [
+            self._source(n, *own) for n, own in enumerate(zip(self._done, ends, budgets, own_legs))
+        ]
         self._planned: tuple[slice, BatchRequest | MixedRequest] | None = None
 
     def request(self, begin: int, end: int) -> Callable[[Workbench], Batch]:
@@ -86,7 +92,7 @@ class EpochPass:
         """The end of as many batches like this one as every part can plan now."""
         size, plan = end - begin, self.plan
         batches = max(_PLANNED_BATCHES, -(-_PLANNED_WINDOWS * min(2, len(plan.parts)) // size))
-        stop = min(self.end, begin + size * (batches if self._blueprints[0].spec.pad else 1))
+        stop = min(self.end, begin + size * (batches if self.blueprints[0].spec.pad else 1))
         for part, wanted in enumerate(plan.counts(begin, stop)):
             first = self._requested[part]
             if wanted and (possible := self._sources[part].horizon(first, first + wanted) - first) < wanted:
@@ -99,7 +105,7 @@ class EpochPass:
         for part, count in enumerate(self.plan.counts(span.start, span.stop)):
             if count:
                 first, self._requested[part] = self._requested[part], self._requested[part] + count
-                share, blueprint = self.plan.parts[part], self._blueprints[part]
+                share, blueprint = self.plan.parts[part], self.blueprints[part]
                 idx, laps = share.idx[first : first + count], share.laps[first : first + count]
                 windows = blueprint.spec.windows(idx, self._orders[part].keys(idx, laps))
                 frames = self._sources[part].frames_for(first, first + count)
@@ -108,32 +114,52 @@ class EpochPass:
             MixedRequest(layout, self._cameras, self.plan.sources[span], requests) if layout else requests[0]
         )
 
-    def _source(self, number: int, begin: int, end: int, budget: int) -> FrameSource:
-        """Where a part's frames come from. `budget` is this worker's and this part's own."""
-        part, blueprint, share = (
-            self._planner.parts[number],
-            self._blueprints[number],
-            self.plan.parts[number],
-        )
-        spec, stored, shuffle = blueprint.spec, blueprint.stored, self._planner.shuffle
+    def _source(self, number: int, begin: int, end: int, budget: int, leg: Leg) -> FrameSource:
+        """Where a part's frames come from. `budget` and `leg` are this worker's and this part's own."""
+        part, share, shuffle = self._planner.parts[number], self.plan.parts[number], self._planner.shuffle
+        blueprint, device = self.blueprints[number], self._device
+        spec, stored = blueprint.spec, blueprint.stored
         if begin == end or not (budget or part.clips):
             return FrameSource(stored, self._fetching)
         if not budget:
             return CompressedWaves(stored, self._fetching, share.wave_edges(begin, end), spec, share.idx)
-        on_device = frozenset(() if self._device.is_cpu else blueprint.device_fields())
-        # What fits whole is decoded once for all epochs, whatever the order.
-        if shuffle == "global" or part.all_bytes() <= budget:
-            make: Any = partial(DecodedCache, spec, stored, budget, self._device, on_device)
-            cache = (None if on_device else part.shared_cache) or self._keep(
-                number, (budget, on_device), make
-            )
+
+        # The budget is for waves, for a cache, or for both. What fits whole is decoded once for all epochs.
+        for_waves = budget if shuffle in ("streaming", None) and part.all_bytes() > budget else 0
+        for_waves = leg.decoded_bytes if shuffle == "auto" else for_waves
+        on_device = frozenset(() if device.is_cpu else blueprint.device_fields())
+        shared = part.shared_cache if shuffle == "global" or get_worker_info() else None
+        if shared and not on_device and not for_waves and shared.steps == stored.steps:
+            return CachedSource(stored, self._fetching, shared, self.threads)
+        cache, memory = self._keep(
+            number,
+            (budget, for_waves, on_device, stored.steps),
+            lambda: (
+                DecodedCache(spec, stored, budget - for_waves, device, on_device),
+                WaveMemory(for_waves, device, on_device),
+            ),
+        )
+        if not for_waves:
             return CachedSource(stored, self._fetching, cache, self.threads)
         if shuffle is None:
-            share = replace(share, waves=part.stretches.waves_in_order(share.idx, budget))
-        memory = self._keep(number, (budget, on_device), partial(WaveMemory, budget, self._device, on_device))
-        rows_read = partial(_rows_read, blueprint, self._orders[number], share)
+            share = replace(share, waves=part.stretches().waves_in_order(share.idx, budget))
+        edges, rows_read = (
+            share.wave_edges(begin, end),
+            partial(_rows_read, blueprint, self._orders[number], share),
+        )
         return DecodedWaves(
-            stored, self._fetching, share.wave_edges(begin, end), rows_read, memory, self.threads
+            stored, self._fetching, cache, self.threads, memory, edges, rows_read, shuffle == "auto"
+        )
+
+    def held_bytes(self) -> int:
+        """The decoded frames in memory."""
+        shared = [
+            source.cache
+            for source in self._sources
+            if isinstance(source, CachedSource) and source.cache.shared
+        ]
+        return sum(
+            memory.held_bytes() for memory in (*shared, *(m for _, own in self._kept.values() for m in own))
         )
 
     def _keep(self, owner: object, purpose: object, make: Callable[[], Any]) -> Any:

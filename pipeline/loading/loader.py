@@ -26,6 +26,7 @@ from playshards.pipeline.batching.assembly import Batch
 from playshards.pipeline.buffers import BufferPool
 from playshards.pipeline.devices import HOST, Workbench, open_device, with_tensors
 from playshards.pipeline.loading.epoch_pass import EpochPass, Shelf
+from playshards.pipeline.loading.explanation import Explanation, PassRecord, explained
 from playshards.pipeline.loading.planner import check_fits
 from playshards.pipeline.loading.position import Cursor, Position
 from playshards.pipeline.loading.stream import WindowStream
@@ -89,7 +90,7 @@ class WindowLoader(Settled):
         RuntimeError: If an iterator is continued in a forked process.
 
     Example:
-        >>> loader = WindowLoader(WindowStream(WindowDataset("shards/training")), batch_size=32)
+        >>> loader = WindowLoader(WindowStream(WindowDataset("shards/training"), "auto"), batch_size=32)
         >>> for batch in loader:
         ...     images = batch["rgb_obs"]["rgb_static"]  # uint8 (32, 32, 3, 200, 200)
     """
@@ -122,8 +123,10 @@ class WindowLoader(Settled):
         self._prefetch = at_least(1, "prefetch", prefetch)
         self._on_batch, self._numpy, self._device = on_batch, numpy, open_device(device)
         self._check_stream()
-        self._frames_on_host = frames_on_host or not self._frames_fit_on_device()
-        if self._frames_on_host or self._device.is_cpu:
+        self._frames_on_host = (
+            frames_on_host or not stream.planner.budget_given or not self._frames_fit_on_device()
+        )
+        if stream.planner.budget_given and (self._frames_on_host or self._device.is_cpu):
             check_fits(stream.planner.decoded_bytes)
         parts = stream.planner.parts
         self._splits = [part.stored.split for part in parts]
@@ -134,6 +137,8 @@ class WindowLoader(Settled):
         block = self._together * self.batch_size if len(parts) == 1 else None
         self._buffers = BufferPool(block, (self._prefetch + 2) * large, pinned=self._device.pinned)
         self._shelf: Shelf = []
+        self._record: PassRecord | None = None
+        self._held_bytes: Callable[[], int] = int
         self.settle(WindowLoader, "dataset", adjustable=["drop_last", "batch_size"])
 
     def __repr__(self) -> str:
@@ -159,7 +164,7 @@ class WindowLoader(Settled):
         return self.batches()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_shelf": []}
+        return {**vars(self), "_shelf": [], "_record": None, "_held_bytes": int}
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches handed out so far: plain JSON, the same on every rank."""
@@ -173,6 +178,16 @@ class WindowLoader(Settled):
         """
         self.cursor.move_to(self.cursor.saved_position(state))
 
+    def explain(self) -> Explanation:
+        """How the current or latest pass went, and the one change that would help most. Print it.
+
+        Raises:
+            RuntimeError: If no pass has begun.
+        """
+        if self._record is None:
+            raise RuntimeError("there is nothing to explain yet: take some batches first")
+        return explained(self.stream.planner, self._record, self.batch_size, self._held_bytes())
+
     def batches(self, total: int | None = None) -> Generator[Batch, None, None]:
         """One pass, as `iter` gives it, or one that is lengthened to `total` batches by further shuffles."""
         began = asked = time.perf_counter()
@@ -183,13 +198,17 @@ class WindowLoader(Settled):
         end = begin + max(0, total - at.batches) * self.batch_size
         if self._fixed is None and total == natural:
             end = min(end, max(begin, self.cursor.share_length(at)))
-        at.started, self.wait_seconds = True, 0.0
+        at.started, self.wait_seconds, self._record, self._held_bytes = True, 0.0, None, int
 
         step = self._together * self.batch_size
         spans = (range(first, min(first + step, end)) for first in range(begin, end, step))
         with _closing_pass() as stack:
             holder = HOST if self._frames_on_host else self._device
             walk = EpochPass(stack, planner, at.epoch, legs, begin, end, self._shelf, self._threads, holder)
+            planner.check_mixing(walk.plan, self.batch_size)
+            record = self._record = PassRecord(walk.plan, [each.stored for each in walk.blueprints])
+            self._held_bytes, first_wait = walk.held_bytes, 0.0
+            stack.callback(lambda: setattr(self, "_held_bytes", partial(int, walk.held_bytes())))
             make = partial(self._make, walk.threads, threading.Lock())
             in_flight: deque[tuple[range, Callable[[], deque[Batch]]]] = deque()
 
@@ -212,6 +231,8 @@ class WindowLoader(Settled):
                     now = time.perf_counter()
                     self.wait_seconds += now - asked
                     self.wait_fraction = self.wait_seconds / (now - began)
+                    first_wait = first_wait or self.wait_seconds
+                    record.waited, record.seconds = self.wait_seconds - first_wait, now - began - first_wait
                     yield made.popleft()
                     asked = time.perf_counter()
         self.cursor.finish(at)
@@ -250,7 +271,10 @@ class WindowLoader(Settled):
         """Gathering a light batch takes less time than the Python around it, so several are made as one."""
         planner = self.stream.planner
         blueprints = [part.blueprint() for part in planner.parts]
-        room = min(_TOGETHER_BYTES, planner.decoded_bytes // _TOGETHER_PER_BUDGET)
+        if any(each.transform(*camera) for each in blueprints for camera in each.cameras().items()):
+            return 1
+        waves = [leg.decoded_bytes for leg in planner.own_legs(planner.leg(), 1) if leg.stretch]
+        room = min(_TOGETHER_BYTES, (sum(waves) or planner.decoded_bytes) // _TOGETHER_PER_BUDGET)
         windows = min(_TOGETHER_WINDOWS, room // max(1, *(each.window_bytes() for each in blueprints)))
         return max(1, windows // self.batch_size) if blueprints[0].spec.pad else 1
 

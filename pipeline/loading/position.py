@@ -15,12 +15,16 @@ _CHECKSUMS = {
     "annotations": "the annotation set (lang_folder)",
     "offsets": "offsets",
     "subset": "the subset (episodes, holdout, starts, tasks, scenes, frames, fraction or unannotated)",
+    "weights": "the weights",
+    "frame_bytes": 'the sizes of the frames after Resize, or their key frames, which "auto" depends on,',
     "clip_bytes": "the stored sizes of the clips, which the streaming order depends on (profile)",
 }
 # These follow from the settings named with them, and would only obscure the real difference.
 _CONSEQUENCES = {
     "subset": {"data", "key", "annotations", "min_window_size", "include_last_frame"},
     "offsets": {"fields"},
+    "weights": {"data", "subset"},
+    "frame_bytes": {"data", "fields", "shuffle"},
     "clip_bytes": {"data", "fields", "offsets", "max_window_size", "shuffle"},
 }
 

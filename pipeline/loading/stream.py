@@ -38,14 +38,15 @@ class WindowStream(Settled, IterableDataset[dict[str, Any]]):
 
     Args:
         dataset: A `WindowDataset` or a `Mixture`.
-        shuffle: `"global"` permutes all windows. `"streaming"` shuffles clips, and then the windows within
+        shuffle: `"auto"` mixes about as a global shuffle does, and decodes each frame once as far as that
+            allows. `"global"` permutes all windows. `"streaming"` shuffles clips, and then the windows within
             waves of them, so that it reads long runs of bytes. `None` keeps the dataset's order.
         seed: The same on all ranks.
         rank: This process's number. By default it comes from `torch.distributed` or the launcher.
         world_size: The number of ranks, found in the same way.
-        decoded_bytes: The memory for decoded frames, per rank, on the loader's device if it has one. With
-            `"streaming"` or `None` it holds two waves, and each frame is decoded about once per epoch.
-            With `"global"` it is a cache. Without it, every window decodes its own frames.
+        decoded_bytes: The memory for decoded frames per rank, such as "8GiB", on the loader's device if it
+            has one. Give all ranks the same. `"auto"` takes 2 GiB of the host's by default. Under the other
+            shuffles, every window decodes its own frames without it.
         pool_bytes: The memory for compressed clips, per rank, for `"streaming"` without `decoded_bytes`.
         batch_size: What DataLoader workers take turns in. It is needed only if something other than the
             DataLoader makes the batches.
@@ -53,17 +54,21 @@ class WindowStream(Settled, IterableDataset[dict[str, Any]]):
     Raises:
         TypeError: If `dataset` is something else, or a number is not an integer.
         ValueError: If there are no windows, the rank is not one of the job's, or a budget is too small or
-            exceeds the memory. The message then gives a figure that would do.
+            exceeds the memory. The message then gives a figure that would do. Also if a dataset has
+            weights and the shuffle is `"streaming"` or `None`.
+
+    Warns:
+        UserWarning: During a pass, if `"streaming"` mixes its batches badly.
 
     Example:
-        >>> stream = WindowStream(WindowDataset("shards/training"), "streaming", decoded_bytes=2 << 30)
+        >>> stream = WindowStream(WindowDataset("shards/training"), "auto", decoded_bytes="8GiB")
         >>> batch = next(iter(WindowLoader(stream, batch_size=32)))
     """
 
     def __init__(
         self,
         dataset: WindowDataset | Mixture,
-        shuffle: Literal["global", "streaming"] | None = "global",
+        shuffle: Literal["auto", "global", "streaming"] | None = "global",
         seed: int = 0,
         rank: int | None = None,
         world_size: int | None = None,
@@ -72,7 +77,7 @@ class WindowStream(Settled, IterableDataset[dict[str, Any]]):
         pool_bytes: int | str = POOL_BYTES,
         batch_size: int | None = None,
     ) -> None:
-        check_choice("shuffle", shuffle, ("global", "streaming", None))
+        check_choice("shuffle", shuffle, ("auto", "global", "streaming", None))
         _check_data(dataset)
         self.dataset, self.shuffle = dataset, shuffle
         self.batch_size = None if batch_size is None else at_least(1, "batch_size", batch_size)
@@ -188,7 +193,7 @@ def _windows(
     planner: Planner, epoch: int, worker: Worker, taken: int, shelf: Shelf, buffers: BufferPool
 ) -> Generator[dict[str, Any], None, None]:
     planner.check_budget(worker.count)
-    check_fits(planner.decoded_bytes)
+    check_fits(planner.decoded_bytes * planner.budget_given)
     blueprints, requests = [part.blueprint() for part in planner.parts], deque[Callable[[Workbench], Batch]]()
     group = min(blueprint.windows_at_once() for blueprint in blueprints)
     local = all(part.stored.split.store.direct for part in planner.parts)
@@ -196,6 +201,7 @@ def _windows(
     bench = Workbench(buffers.lease) if blueprints[0].spec.pad else PLAIN  # varying sizes rarely fit again
     with ExitStack() as stack:
         walk = EpochPass(stack, planner, epoch, [planner.leg()], taken, None, shelf, worker=worker)
+        planner.check_mixing(walk.plan, worker.batch_size)
         for begin in range(taken, walk.end, group):
             walk.done_before(begin)
             for ahead in range(begin + group * len(requests), min(begin + lookahead, walk.end), group):

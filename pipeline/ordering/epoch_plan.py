@@ -27,6 +27,7 @@ class Leg:
     pool_bytes: int = 0
     taken: int = 0
     decoded_bytes: int = 0  # in place of pool_bytes, for waves of decoded frames
+    stretch: int = 0  # under "auto", in a part's own leg: the length of its stretches, if it has waves
 
     def per_worker(self, workers: int) -> "Leg":
         return Leg(self.world_size, self.pool_bytes // workers, self.taken, self.decoded_bytes // workers)
@@ -119,6 +120,7 @@ class EpochOrder:
     epoch: int
     clips: ClipCosts | None = None
     stretches: Stretches | None = None
+    weights: np.ndarray | None = None
 
     def share(self, legs: Sequence[Leg], rank: int, length: int = 0, worker: Worker = ALONE) -> Share:
         """A rank's share of the last leg, followed by further laps until it has `length` windows."""

@@ -12,6 +12,7 @@ from itertools import pairwise
 import numpy as np
 
 from playshards.pipeline import draws
+from playshards.pipeline.ordering.auto import AutoDraws
 from playshards.pipeline.ordering.epoch_plan import (
     ALONE,
     FILLER,
@@ -51,6 +52,22 @@ class _Draws:
             idx[begin : begin + count] = self._shuffled(int(laps[begin]), idx[begin : begin + count])
         return idx, laps.astype(np.int32)
 
+    def server(
+        self, left: np.ndarray, leg: Leg, key: int
+    ) -> Callable[[np.ndarray], tuple[Share, np.ndarray]]:
+        """The result gives some places of `left` as windows in the order they are served, and their draws."""
+
+        def serve(places: np.ndarray) -> tuple[Share, np.ndarray]:
+            idx, laps = self.windows(numbers := left[places])
+            if self.order.clips is None:
+                return Share(idx, laps), numbers
+            order, waves = self.order.in_waves(
+                idx, laps.astype(np.int64), leg, draws.key_of(key, self.order.seed)
+            )
+            return Share(idx[order], laps[order], waves), numbers[order]
+
+        return serve
+
     def _shuffled(self, lap: int, places: np.ndarray) -> np.ndarray:
         order, count = self.order, self.order.windows
         key = draws.key_of("draws of a part", order.seed, order.epoch, lap)
@@ -64,18 +81,21 @@ class _Draws:
 
 
 class MixtureOrder:
-    """`divide` gives each part's portion of a leg's budget."""
+    """`divide` gives each part's own leg, for one of so many workers."""
 
     def __init__(
         self,
         orders: Sequence[EpochOrder],
         quotas: Sequence[int],
-        divide: Callable[[Leg], list[Leg]],
+        divide: Callable[[Leg, int], list[Leg]],
         key: int,
     ) -> None:
-        self._parts = [_Draws(order, quota) for order, quota in zip(orders, quotas)]
+        self._parts = [
+            (AutoDraws if order.shuffle == "auto" or order.weights is not None else _Draws)(order, quota)
+            for order, quota in zip(orders, quotas)
+        ]
         self._total, self._divide, self._key = sum(quotas), divide, key
-        self._in_waves = orders[0].clips is not None
+        self._in_waves = orders[0].shuffle in ("streaming", "auto")
 
     def share(self, legs: Sequence[Leg], rank: int, length: int = 0, worker: Worker = ALONE) -> EpochPlan:
         """A rank's share of the last leg, followed by further rounds until it has `length` windows."""
@@ -97,11 +117,10 @@ class MixtureOrder:
         mine = np.zeros(length, bool)
         mine[worker.stretch(length) if self._in_waves else worker.positions(length)] = True
         needs_filler, mine = bool(mine[len(sources) :].any()), mine[: len(sources)]
-        by_part = np.split(mine[np.argsort(sources, kind="stable")], np.cumsum(list(map(len, chunks)))[:-1])
         shares = [
-            self._served(part, chunk[own], own_leg, key)[0]
-            for part, chunk, own, own_leg in zip(
-                self._parts, chunks, by_part, self._divide(leg.per_worker(worker.count))
+            part.server(numbers, own, key)(np.arange(*chunk, dtype=numbers.dtype)[mine[sources == n]])[0]
+            for n, (part, numbers, chunk, own) in enumerate(
+                zip(self._parts, left, chunks, self._divide(leg, worker.count))
             )
         ]
         sources = sources[mine]
@@ -111,38 +130,34 @@ class MixtureOrder:
                 shares[source].idx[-1:] if len(sources) else self._parts[source].windows(left[source][-1:])[0]
             )
             shares[source] = Share.joined([shares[source], Share(idx, np.array([FILLER], np.int32))])
-            sources = np.append(sources, source)
+            sources = np.append(sources, sources.dtype.type(source))
         return EpochPlan(sources, shares)
-
-    def _served(self, part: _Draws, numbers: np.ndarray, leg: Leg, key: int) -> tuple[Share, np.ndarray]:
-        """These draws as windows in the order they are served, and their numbers in that order."""
-        idx, laps = part.windows(numbers)
-        if not self._in_waves:
-            return Share(idx, laps), numbers
-        order, waves = part.order.in_waves(
-            idx, laps.astype(np.int64), leg, draws.key_of(key, part.order.seed)
-        )
-        return Share(idx[order], laps[order], waves), numbers[order]
 
     def _left_after(self, left: list[np.ndarray], leg: Leg, key: int) -> list[np.ndarray]:
         remains: list[list[np.ndarray]] = [[] for _ in left]
-        own_legs = self._divide(leg)
+        servers = [
+            part.server(numbers, own, key)
+            for part, numbers, own in zip(self._parts, left, self._divide(leg, 1))
+        ]
         for rank in range(leg.world_size):
             sources, chunks = _dealt(left, rank, leg.world_size, key)
             taken = np.bincount(sources[: leg.taken], minlength=len(left))
-            for found, part, chunk, own_leg, count in zip(remains, self._parts, chunks, own_legs, taken):
-                served = self._served(part, chunk, own_leg, key)[1] if self._in_waves else chunk
-                found.append(np.sort(served[count:]))
-        return [np.concatenate(found) for found in remains]
+            for found, serve, chunk, count in zip(remains, servers, chunks, taken):
+                found.append(serve(np.arange(*chunk))[1][count:])
+        return [np.sort(np.concatenate(found)) for found in remains]
 
 
-def _dealt(left: list[np.ndarray], rank: int, ranks: int, key: int) -> tuple[np.ndarray, list[np.ndarray]]:
-    """The part at each of a rank's positions, and its run of each part's draws."""
+def _dealt(
+    left: list[np.ndarray], rank: int, ranks: int, key: int
+) -> tuple[np.ndarray, list[tuple[int, int]]]:
+    """The part at each of a rank's positions, and where its run of each part's draws begins and ends."""
     # Counted as if all draws were dealt like cards, so that the ranks' totals differ by at most one.
     rounds, rest = np.divmod(np.cumsum([0, *map(len, left)]), ranks)
     begins, ends = (np.diff(rounds * n + np.minimum(rest, n)) for n in (rank, rank + 1))
-    counts = ends - begins
+    counts, chunks = ends - begins, list(zip(begins.tolist(), ends.tolist()))
+    if len(left) == 1:
+        return np.zeros(counts[0], np.int8), chunks
     phases = (draws.mix(draws.key_of(key, rank), np.arange(len(left))) >> np.uint64(32)).astype(np.int64)
     moments = ((ranges.counting(counts) << 32) + np.repeat(phases, counts)) // np.repeat(counts, counts)
     sources = np.repeat(np.arange(len(left), dtype=np.int32), counts)[np.argsort(moments, kind="stable")]
-    return sources, [numbers[begin:end] for numbers, begin, end in zip(left, begins, ends)]
+    return sources, chunks

@@ -29,8 +29,8 @@ def clip_costs(spec: WindowSpec, stored: ShardFrames) -> ClipCosts:
     rows = np.stack([clips.first_rows[:-1] + min(lowest), clips.first_rows[1:] - 1 + max(highest)], axis=1)
     rows = np.clip(rows, 0, clips.first_rows[-1] - 1)
     costs = np.zeros(len(rows), np.int64)
-    for reader in stored.readers.values():
-        costs += reader.index.stored_bytes(rows)
+    for name in spec.outputs.counted_fields:
+        costs += stored.readers[name].index.stored_bytes(rows)
     return ClipCosts(of_window, costs)
 
 
@@ -89,6 +89,7 @@ class CompressedWaves(FrameSource):
         return begin
 
     def frames_for(self, begin: int, end: int) -> Frames:
+        self.stored.windows += end - begin
         numbers = range(self._wave_at(begin), self._wave_at(end - 1) + 1)
         fetcher = _FromWaves([self._wave(number) for number in numbers], self)
         return partial(self.stored.request, fetcher=fetcher)

@@ -48,9 +48,12 @@ class DecodedCache:
         *,
         shared: bool = False,
     ) -> None:
+        self.shared, self.steps = shared, stored.steps
+        extents = [layout.extent(spec.table.max_size) for layout in spec.outputs.layouts]
+        self._widest = max((highest - lowest + 1 for lowest, highest in extents), default=0)
         self.tables: dict[str, DecodedField] = {}
         self.filled: dict[str, np.ndarray] = {}
-        reached = spec.reached_rows() if len(spec) else {}
+        reached = spec.reached_rows() if len(spec) and budget > 0 else {}
         sizes = {name: stored.fields[name].frame_bytes for name in reached if name not in stored.resident}
         counts = {name: int(ranges.lengths(reached[name]).sum()) for name in sizes if sizes[name]}
         total = sum(sizes[name] * count for name, count in counts.items())
@@ -59,9 +62,22 @@ class DecodedCache:
                 slots = SlotMap(_first_rows(reached[name], kept), stored, name, _PIECE_BYTES)
                 place = device if name in device_fields else HOST
                 memory = torch.from_numpy(_shared_zeros(slots.bytes)) if shared else place.empty(slots.bytes)
-                self.tables[name] = DecodedField(stored, name, slots, memory, place)
+                self.tables[name] = DecodedField(stored.fields[name], slots, memory, place)
                 pieces = len(slots.cuts) - 1
                 self.filled[name] = _shared_zeros(pieces) if shared else np.zeros(pieces, np.uint8)
+
+    def beyond(self, name: str, spans: np.ndarray) -> np.ndarray:
+        """Of some windows' rows, at least those of the windows that are not wholly in the cache."""
+        first = self.tables[name].slots.last_row + 1 if name in self.tables else 0
+        if spans[-1, 1] < first:
+            return spans[:0]
+        return ranges.intersect(spans, np.array([[first - self._widest, spans[-1, 1]]]))
+
+    def held_bytes(self) -> int:
+        return sum(
+            int(np.diff(table.slots.cuts) @ self.filled[name]) * table.field.frame_bytes
+            for name, table in self.tables.items()
+        )
 
 
 class CachedSource(FrameSource):
@@ -71,32 +87,38 @@ class CachedSource(FrameSource):
         self, stored: ShardFrames, fetching: ThreadPool, cache: DecodedCache, threads: ThreadPool
     ) -> None:
         super().__init__(stored, fetching)
-        self._cache, self._threads = cache, threads
+        self.cache, self.threads = cache, threads
         self._filling: dict[tuple[str, int], ThreadJob[None]] = {}
 
     def request(self, field: str, rows: np.ndarray) -> Read:
         direct = partial(super().request, field)
-        if field not in self._cache.tables:
+        if field not in self.cache.tables:
             return direct(rows)
-        table = self._cache.tables[field]
-        held = np.asarray(table.slots.holds(rows).all(axis=1), np.int64)
+        table, held = self.cache.tables[field], self.holds(field, rows).astype(np.int64)
         return divided(table.field, rows, held, [direct, partial(self._gather, table)])
+
+    def holds(self, field: str, rows: np.ndarray) -> np.ndarray:
+        """Whether each window lies wholly in the cache, which has the first rows that windows reach."""
+        return rows.max(axis=1) <= (
+            self.cache.tables[field].slots.last_row if field in self.cache.tables else -1
+        )
 
     def _gather(self, table: DecodedField, rows: np.ndarray) -> Read:
         slots = table.slots.of(rows)
         pieces = table.slots.cuts.searchsorted(slots.ravel(), "right") - 1
-        absent = np.unique(pieces[self._cache.filled[table.field.name][pieces] == 0])
+        absent = np.unique(pieces[self.cache.filled[table.field.name][pieces] == 0])
         jobs = [self._job(table, piece) for piece in absent.tolist()]
         return Gather(table, slots, partial(NO_THREADS.run, jobs))
 
     def _job(self, table: DecodedField, piece: int) -> ThreadJob[None]:
-        key, filled = (table.field.name, piece), self._cache.filled[table.field.name]
+        key, filled = (table.field.name, piece), self.cache.filled[table.field.name]
         if key not in self._filling:
-            read = table.request(piece, self) if self.remote else None
+            stored, in_place = self.stored, not self.cache.shared
+            read = table.request(piece, stored, self) if self.remote else None
 
             def fill() -> None:
-                table.decode(piece, read, in_place=False)
+                table.decode(piece, read or table.request(piece, stored), in_place)
                 filled[piece] = 1
 
-            self._filling[key] = self._threads.start(fill)
+            self._filling[key] = self.threads.start(fill)
         return self._filling[key]

@@ -10,6 +10,7 @@ from playshards.pipeline.devices import Device, Workbench
 from playshards.pipeline.ordering.waves import runs
 from playshards.pipeline.reading.frames import DeviceRead, Read, ShardFrames
 from playshards.shard_tools import ranges
+from playshards.shard_tools.fields import Field
 from playshards.shard_tools.format.field_reader import Fetcher
 
 _PIECE_FRAMES = 16, 1024  # fewer would keep restarting a video decoder, and more would hold the GIL long
@@ -19,23 +20,19 @@ class SlotMap:
     """Where each row of some sorted, disjoint spans lies in a table, and the pieces that fill it."""
 
     def __init__(self, spans: np.ndarray, stored: ShardFrames, name: str, piece_bytes: int) -> None:
-        frame_bytes = stored.fields[name].frame_bytes
         self._firsts, self._lasts = np.ascontiguousarray(spans.T)
+        self.last_row = int(self._lasts[-1])
         self._begins = np.r_[0, np.cumsum(ranges.lengths(spans))]
         self.count = int(self._begins[-1])
-        self.bytes = self.count * frame_bytes
+        self.bytes = self.count * stored.fields[name].frame_bytes
         cuts = np.union1d(self._begins[:-1], self.of(stored.readers[name].starts_within(spans)))
-        frames = np.clip(piece_bytes // max(1, frame_bytes), *_PIECE_FRAMES)
+        frames = np.clip(piece_bytes // max(1, stored.readers[name].field.frame_bytes), *_PIECE_FRAMES)
         self.cuts = np.r_[cuts[runs(cuts // frames)[0]], self.count]
         """Piece k fills the slots from cuts[k] to before cuts[k + 1]. None begins between key frames."""
 
     def of(self, rows: np.ndarray) -> np.ndarray:
         span = self._firsts.searchsorted(rows, "right") - 1
         return rows - self._firsts[span] + self._begins[span]
-
-    def holds(self, rows: np.ndarray) -> np.ndarray:
-        span = self._firsts.searchsorted(rows, "right") - 1
-        return (span >= 0) & (rows <= self._lasts[span])
 
     def rows_of_piece(self, piece: int) -> np.ndarray:
         slots = np.arange(self.cuts[piece], self.cuts[piece + 1])
@@ -46,21 +43,18 @@ class SlotMap:
 class DecodedField:
     """`memory` is a flat uint8 tensor on `device`, with room for the slots."""
 
-    def __init__(
-        self, stored: ShardFrames, name: str, slots: SlotMap, memory: torch.Tensor, device: Device
-    ) -> None:
-        self.field, self.slots, self.device, self._stored = stored.fields[name], slots, device, stored
+    def __init__(self, field: Field, slots: SlotMap, memory: torch.Tensor, device: Device) -> None:
+        self.field, self.slots, self.device = field, slots, device
         self._table = memory[: slots.bytes].view(slots.count, self.field.frame_bytes)
         if device.is_cpu:
             self._frames = self._as_frames(self._table.numpy())
 
-    def request(self, piece: int, fetcher: Fetcher | None = None) -> Read:
-        return self._stored.readers[self.field.name].request(self.slots.rows_of_piece(piece)[None], fetcher)
+    def request(self, piece: int, stored: ShardFrames, fetcher: Fetcher | None = None) -> Read:
+        return stored.decode(self.field.name, self.slots.rows_of_piece(piece)[None], fetcher)
 
-    def decode(self, piece: int, read: Read | None = None, in_place: bool = True) -> None:
+    def decode(self, piece: int, read: Read, in_place: bool = True) -> None:
         """Decoding scribbles on its target as it goes, so it cannot be in place if others read there."""
         begin, end = self.slots.cuts[piece : piece + 2]
-        read = read or self.request(piece)
         if self.device.is_cpu and in_place:
             read.fill(self._frames[None, begin:end], 0)
             return

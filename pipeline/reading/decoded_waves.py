@@ -2,7 +2,8 @@
 
 The consumer's thread starts and drops waves. It hands the next wave to the threads piece by piece, in step
 with the batches, so that no step bears much of it. A wave's memory is reused only when all its batches have
-been made. A batch that is asked for before its wave has memory reads the shards instead.
+been made. A batch that is asked for before its wave has memory reads the shards instead. Windows
+that a cache holds come from there, and need no room in a wave.
 """
 
 import threading
@@ -14,11 +15,11 @@ import numpy as np
 import torch
 
 from playshards.pipeline.devices import HOST, Device
+from playshards.pipeline.reading.decoded_cache import CachedSource, DecodedCache
 from playshards.pipeline.reading.decoded_field import DecodedField, Gather, SlotMap
 from playshards.pipeline.reading.divided_read import divided
 from playshards.pipeline.reading.frames import Frames, FrameSource, Read, ShardFrames
 from playshards.pipeline.threads import ThreadJob, ThreadPool
-from playshards.shard_tools.format.field_reader import Fetcher
 
 _ALIGNMENT = 64
 _PIECE_BYTES, _PIECES_PER_BUDGET = 16 << 20, 20  # where a piece needs memory of its own on the way
@@ -42,8 +43,11 @@ class WaveMemory:
             begins = np.cumsum([0, *(-(-slots[name].bytes // _ALIGNMENT) * _ALIGNMENT for name in names)])
             block = self._block((wave % 2, place), int(begins[-1]))
             for name, begin in zip(names, begins.tolist()):
-                tables[name] = DecodedField(stored, name, slots[name], block[begin:], place)
+                tables[name] = DecodedField(stored.fields[name], slots[name], block[begin:], place)
         return tables
+
+    def held_bytes(self) -> int:
+        return sum(map(len, self._blocks.values()))
 
     def _block(self, key: tuple[int, Device], size: int) -> torch.Tensor:
         if key not in self._blocks or len(self._blocks[key]) < size:
@@ -54,17 +58,29 @@ class WaveMemory:
 
 class _Wave:
     def __init__(
-        self, tables: dict[str, DecodedField], threads: ThreadPool, fetcher: Fetcher | None, budget: int
+        self,
+        tables: dict[str, DecodedField],
+        source: FrameSource,
+        windows: int,
+        threads: ThreadPool,
+        budget: int,
     ) -> None:
-        self._tables, self._threads, self._fetcher = tables, threads, fetcher
+        self._tables, self._threads, self._stored, self._fetcher = (
+            tables,
+            threads,
+            source.stored,
+            source.fetcher,
+        )
         pieces = [(table, piece) for table in tables.values() for piece in range(len(table.slots.cuts) - 1)]
         sizes = np.concatenate([np.diff(t.slots.cuts) * t.field.frame_bytes for t in tables.values()])
         self._pieces, self._shares = pieces, (np.cumsum(sizes) / sizes.sum()).tolist()
+        self._windows = (sizes / sizes.sum() * windows).tolist()  # that each piece stands for
         self._jobs: list[ThreadJob[None]] = []
         self._decoded = False
         self._ahead = int(np.clip(budget // 10 // sizes.max(), 2, _MOST_PIECES_AHEAD))
         self._fetched: list[Read | None] = []
         self._fetching = threading.Lock()
+        self._fetch_ahead(0)
 
     def hand_out(self, share: float = 1.0) -> None:
         """Start decoding up to this share of the wave's bytes."""
@@ -74,48 +90,60 @@ class _Wave:
                 self._jobs[-1]()
 
     def request(self, field: str, rows: np.ndarray) -> Read:
-        return Gather(self._tables[field], self._tables[field].slots.of(rows), self._wait)
+        return Gather(self._tables[field], self._tables[field].slots.of(rows), self.wait)
 
     def _decode(self, number: int) -> None:
         (table, piece), read = self._pieces[number], None
         if self._fetcher:
-            with self._fetching:
-                for later, its_piece in self._pieces[len(self._fetched) : number + self._ahead]:
-                    self._fetched.append(later.request(its_piece, self._fetcher))
-                read, self._fetched[number] = self._fetched[number], None
-        table.decode(piece, read)
+            self._fetch_ahead(number)
+            read, self._fetched[number] = self._fetched[number], None
+        table.decode(piece, read or table.request(piece, self._stored))
+        self._stored.windows += self._windows[number]
 
-    def _wait(self) -> None:
+    def _fetch_ahead(self, number: int) -> None:
+        with self._fetching:
+            for table, piece in (
+                self._pieces[len(self._fetched) : number + self._ahead] if self._fetcher else ()
+            ):
+                self._fetched.append(table.request(piece, self._stored, self._fetcher))
+
+    def wait(self) -> None:
         if not self._decoded:
             for job in self._jobs:
                 job()
             self._decoded = True
 
 
-class DecodedWaves(FrameSource):
-    """Wave n serves the positions from `edges[n]` to `edges[n + 1]`, which hold the rows of `rows_read`."""
+class DecodedWaves(CachedSource):
+    """Wave n serves the positions from `edges[n]` to `edges[n + 1]`, which hold the rows of `rows_read`.
+
+    With `short_stretches`, a wave would read each vector's chunk again and again, so those stay resident.
+    """
 
     def __init__(
         self,
         stored: ShardFrames,
         fetching: ThreadPool,
+        cache: DecodedCache,
+        threads: ThreadPool,
+        memory: WaveMemory,
         edges: list[int],
         rows_read: Callable[[int, int], dict[str, np.ndarray]],
-        memory: WaveMemory,
-        threads: ThreadPool,
+        short_stretches: bool,
     ) -> None:
-        super().__init__(stored, fetching)
-        self._rows_read, self._memory, self._threads = rows_read, memory, threads
+        super().__init__(stored, fetching, cache, threads)
+        self._rows_read, self._memory = rows_read, memory
         self._begins, self._ends, begin = edges[:-1], edges[1:], edges[0]
-        # Not this source: waves that referred back to it would be freed only by the garbage collector.
-        self._fetcher = fetcher = FrameSource(stored, fetching).fetcher
+        # Waves that referred back to this source would be freed only by the garbage collector.
+        self._shards = FrameSource(stored, fetching)
         # Planning a piece or a field holds the GIL however small it is, which light windows would notice.
         self._piece_bytes = min(_PIECE_BYTES, memory.budget // _PIECES_PER_BUDGET)
-        kept = stored.resident if not fetcher and stored.resident_needs() <= self._piece_bytes else {}
+        few = not self.remote and stored.resident_needs() <= self._piece_bytes
+        kept = stored.resident if few or short_stretches else {}
         self._fields = [
             name for name, field in stored.fields.items() if field.frame_bytes and name not in kept
         ]
-        if not fetcher and not memory.device_fields:
+        if not self.remote and not memory.device_fields:
             self._piece_bytes = min(
                 _IN_PLACE_BYTES, memory.budget // _PIECES_PER_THREAD // max(2, threads.size)
             )
@@ -131,33 +159,28 @@ class DecodedWaves(FrameSource):
     def frames_for(self, begin: int, end: int) -> Frames:
         self._requested = max(self._requested, end)
         numbers = range(self._wave_at(begin), self._wave_at(end - 1) + 1)
-        direct = self.request
-        sources: list[Frames] = []
-        for wave in map(self._waves.get, numbers):
-            if wave:
-                wave.hand_out()
-            sources.append(wave.request if wave else direct)
+        waves = [self._waves.get(number) for number in numbers]
+        for wave in filter(None, waves):
+            wave.hand_out()
+        self.stored.windows += 0 if any(waves) else end - begin
+        sources: list[Frames] = [*(wave.request if wave else self.request for wave in waves), self.request]
+        own = np.searchsorted(self._begins[numbers.start + 1 : numbers.stop], np.arange(begin, end), "right")
 
         def request(field: str, rows: np.ndarray) -> Read:
             if field not in self._fields:
-                return direct(field, rows)
-            if len(sources) == 1:
-                return sources[0](field, rows)
-            places = np.searchsorted(
-                self._begins[numbers.start + 1 : numbers.stop], range(begin, end), "right"
-            )
-            asks = [partial(source, field) for source in sources]
-            return divided(self.stored.fields[field], rows, places, asks)
+                return self.request(field, rows)
+            places = np.where(self.holds(field, rows), len(waves), own)
+            return divided(self.stored.fields[field], rows, places, [partial(ask, field) for ask in sources])
 
         return request
 
     def done_before(self, position: int) -> None:
         current = self._wave_at(position)
-        self._waves = {number: wave for number, wave in self._waves.items() if number >= current}
+        for number in [number for number in self._waves if number < current]:
+            self._waves.pop(number).wait()  # if no batch needed it, it could still be writing to its memory
         self._plans = {number: plan for number, plan in self._plans.items() if number >= current}
         served = (position - self._begins[current]) / max(1, self._ends[current] - self._begins[current])
         for number, share in ((current, 1.0), (current + 1, served / _DECODED_BY)):
-            # A wave that no batch will wait for must not begin: it could still be writing when dropped.
             if (
                 number not in self._waves
                 and number < len(self._ends)
@@ -173,11 +196,13 @@ class DecodedWaves(FrameSource):
     def _begin_wave(self, number: int) -> None:
         for planned in range(number, min(number + 2, len(self._begins))):
             if planned not in self._plans:
-                self._plans[planned] = self._threads.start(partial(self._plan, planned))
+                self._plans[planned] = self.threads.start(partial(self._plan, planned))
         if slots := self._plans.pop(number)():
+            windows = self._ends[number] - self._begins[number]
             tables = self._memory.tables(number, slots, self.stored)
-            self._waves[number] = _Wave(tables, self._threads, self._fetcher, self._memory.budget)
+            self._waves[number] = _Wave(tables, self._shards, windows, self.threads, self._memory.budget)
 
     def _plan(self, number: int) -> dict[str, SlotMap]:
         spans = self._rows_read(self._begins[number], self._ends[number])
-        return {name: SlotMap(spans[name], self.stored, name, self._piece_bytes) for name in self._fields}
+        spans = {name: self.cache.beyond(name, spans[name]) for name in self._fields}
+        return {n: SlotMap(own, self.stored, n, self._piece_bytes) for n, own in spans.items() if len(own)}

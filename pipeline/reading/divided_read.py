@@ -15,8 +15,10 @@ def divided(
     field: Field, rows: np.ndarray, places: np.ndarray, ask: Sequence[Callable[[np.ndarray], Read]]
 ) -> Read:
     """Window n is read by `ask[places[n]]`."""
+    if (places == places[0]).all():
+        return ask[places[0]](rows)
     reads = {place: ask[place](rows[places == place]) for place in np.unique(places).tolist()}
-    return reads[places[0]] if len(reads) == 1 else _DividedRead(field, rows.shape[1], places, reads)
+    return _DividedRead(field, rows.shape[1], places, reads)
 
 
 class _DividedRead(DeviceRead):

@@ -1,8 +1,9 @@
 """A source of frames: "put these rows of this field into that buffer". The plain one reads the shards."""
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Protocol, TypeGuard
 
@@ -114,13 +115,36 @@ class ResidentRequest:
         out[:] = self.result(slice(first_window, first_window + len(out)))
 
 
+@dataclass(frozen=True)
+class Resized:
+    """The fixed steps at the head of a camera's transform, and the shape of the frames that they give."""
+
+    shape: tuple[int, ...]
+    steps: Any
+
+    def apply(self, frames: np.ndarray, out: np.ndarray) -> None:
+        self.steps.apply(frames, out)
+
+
 class ShardFrames:
-    """Some fields of a split. The narrowest stay decoded in memory, as far as `resident_bytes` allows."""
+    """Some fields of a split. The narrowest stay decoded in memory, as far as `resident_bytes` allows.
+
+    `fields` describes the frames as they are given out. `decoded` counts those decoded for `windows` windows.
+    """
 
     def __init__(self, split: Split, fields: Sequence[str], resident_bytes: int) -> None:
         self.split, self.resident_bytes = split, resident_bytes
         self.readers = {name: split.reader(name) for name in fields}
         self.fields = {name: reader.field for name, reader in self.readers.items()}
+        self.steps: Mapping[str, Resized] = {}
+        self.decoded, self.windows = dict.fromkeys(fields, 0), 0.0
+
+    def resized(self, steps: Mapping[str, Resized]) -> "ShardFrames":
+        """The same frames, with these cameras resized as they are decoded. It counts for itself."""
+        view = copy.copy(self)
+        view.resident, view.steps, view.decoded = self.resident, steps, dict.fromkeys(self.fields, 0)
+        view.fields = self.fields | {n: replace(self.fields[n], shape=own.shape) for n, own in steps.items()}
+        return view
 
     @cached_property
     def resident(self) -> dict[str, ResidentField]:
@@ -137,7 +161,13 @@ class ShardFrames:
         return sum(field.frame_bytes for field in fields) * int(self.split.clips.first_rows[-1])
 
     def request(self, field: str, rows: np.ndarray, fetcher: Fetcher | None = None) -> Read:
-        return (self.resident.get(field) or self.readers[field]).request(rows, fetcher)
+        resident = self.resident.get(field)
+        return resident.request(rows, fetcher) if resident else self.decode(field, rows, fetcher)
+
+    def decode(self, field: str, rows: np.ndarray, fetcher: Fetcher | None = None) -> FrameRequest:
+        request = self.readers[field].request(rows, fetcher, self.steps.get(field))
+        self.decoded[field] += request.decoded_frames
+        return request
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "resident"}
@@ -177,6 +207,7 @@ class FrameSource:
         return begin if self.remote else wanted  # planning starts the fetching
 
     def frames_for(self, begin: int, end: int) -> Frames:
+        self.stored.windows += end - begin
         return self.request
 
     def done_before(self, position: int) -> None:

@@ -1,12 +1,13 @@
 """From `obs_space` and `offsets` to the list of tensors that a window has."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from playshards.pipeline.windows.offsets import WINDOW, Layout
 from playshards.shard_tools.errors import ShardError, listed
-from playshards.shard_tools.format.field_roles import ACTION_NAMES
+from playshards.shard_tools.format.conventions import ACTION_NAMES
+from playshards.shard_tools.format.field_roles import obs_space_of
 from playshards.shard_tools.format.split import Split
 
 STATE_INFO = ("robot_obs", "scene_obs")
@@ -32,6 +33,8 @@ class Outputs:
     """What to read for each part of a window. A field needed twice at the same offsets is read once.
 
     `aliases` gives the stored field of each camera in `obs_space` that is only another name for one.
+    `action_needs` says what the actions' transforms get: "pair" is CALVIN's, with the state at every step,
+    and "start" is the state at the window's start. Any transform under "actions" gives "pose".
     """
 
     def __init__(
@@ -40,7 +43,7 @@ class Outputs:
         obs_space: Mapping[str, Sequence[str]],
         offsets: Mapping[str, Any],
         max_size: int,
-        action_transform: bool,
+        action_needs: Collection[str],
         aliases: Mapping[str, str],
     ) -> None:
         self.names = names = _checked_names(split, obs_space, aliases)
@@ -86,18 +89,34 @@ class Outputs:
         held = [name for name in STATE_INFO if name in split.fields]
         self.state_info = outputs(held, "state_info", "robot_obs", "state_obs")
         # The actions, then the robot's pose at the same frames if a transform needs it.
-        pose = ["robot_obs"] if action_transform and names["actions"] and "robot_obs" in held else []
+        pose = ["robot_obs"] if "pose" in action_needs and names["actions"] and "robot_obs" in held else []
         self.actions = outputs([*names["actions"], *pose], *names["actions"], "actions")
         self.extra = [outputs([name], name, "extra", apart=True)[0] for name in names["extra"]]
+
+        # The released orders count only these reads, so those below must not enter their arithmetic.
+        self.counted_reads = list(self.reads)
+        self.start_state: list[Output] = []
+        if names["actions"] and {"pair", "start"} & set(action_needs):
+            state = names["state_obs"] or obs_space_of(split.manifest, warn=False)["state_obs"]
+            if "pair" in action_needs and not pose:
+                self.actions += (more := [Output(name, self.actions[0].layout) for name in state])
+                self.reads += [output for output in more if output not in self.reads]
+            if "start" in action_needs:
+                given["start"] = Layout.parse([0], "", max_size)
+                self.start_state = outputs(state, "start")
 
     @property
     def fields(self) -> list[str]:
         return sorted({output.field for output in self.reads})
 
     @property
+    def counted_fields(self) -> list[str]:
+        return sorted({output.field for output in self.counted_reads})
+
+    @property
     def vectors(self) -> list[Output]:
         """All that is not an image."""
-        return [*self.state, *self.state_info, *self.actions, *self.extra]
+        return [*self.state, *self.state_info, *self.actions, *self.extra, *self.start_state]
 
     def by_mask_name(self) -> dict[str, Output]:
         groups = {"robot_obs": self.state, "actions": self.actions, "state_info": self.state_info}

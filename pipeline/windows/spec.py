@@ -101,7 +101,7 @@ class WindowSpec:
         spans = np.stack([self.bounds.firsts, self.bounds.lasts])
         subset = np.append(spans, self.table.starts) if self.chosen_starts else spans
         return {
-            "fields": outputs.fields,
+            "fields": outputs.counted_fields,
             "min_window_size": self.table.min_size,
             "max_window_size": self.table.max_size,
             "validation": bool(self.validation),
@@ -180,8 +180,7 @@ def index_windows(
 ) -> tuple[WindowTable, Bounds, Labels]:
     annotations = split.annotations(lang_folder) if rules.with_lang or subset.needs_annotations else None
     if annotations and rules.with_lang:
-        rows = subset.annotation_rows(split, annotations)
-        spans = annotations.ranges[rows]
+        spans, rows = subset.annotation_ranges(split, annotations)
         _warn_of_unannotated_episodes(split, subset.episodes, annotations)
     else:
         rows = np.empty(0, np.int64)

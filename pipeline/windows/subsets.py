@@ -1,6 +1,7 @@
 """Choosing part of a split at load time: whole episodes first, and then the ranges that windows lie in."""
 
 import operator
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -134,28 +135,50 @@ class Subset:
     fraction: float
     unannotated: bool
     episodes: np.ndarray  # the ranges of the episodes that were chosen
+    trim: bool = False  # `frames` cuts annotations too
 
     def __post_init__(self) -> None:
         if not 0 < self.fraction <= 1:
             raise ValueError(f"fraction={self.fraction} must be above 0 and at most 1")
+        if self.trim and self.frames is None:
+            raise ValueError("trim=True needs frames=, the ranges to keep")
 
     @property
     def needs_annotations(self) -> bool:
         return self.tasks is not None or self.unannotated
 
-    def annotation_rows(self, split: Split, annotations: Annotations) -> np.ndarray:
-        """The annotations to keep. They stay whole, and keep their numbers and so their sentences."""
+    def annotation_ranges(self, split: Split, annotations: Annotations) -> tuple[np.ndarray, np.ndarray]:
+        """The ranges to keep, and the annotation of each, which gives it its sentence."""
         if self.unannotated:
             raise ValueError('unannotated=True needs key="vis"')
         keep = self._of_tasks(annotations)
         if len(self.episodes) < len(split.episodes):
             keep &= ranges.covered(annotations.ranges, self.episodes)
-        for region in self._regions(split):
+        regions = self._regions(split)
+        cut = ranges.union(regions.pop()) if self.trim else None
+        for region in regions:
             keep &= ranges.covered(annotations.ranges, region)
         rows = np.flatnonzero(keep)
         # The same order for every fraction, so a smaller one is part of a larger one.
         places = np.arange(len(rows))[: max(1, round(self.fraction * len(rows)))]
-        return np.sort(rows[draws.permuted(draws.key_of("fraction"), len(rows), places)])
+        rows = np.sort(rows[draws.permuted(draws.key_of("fraction"), len(rows), places)])
+        spans = annotations.ranges[rows]
+        if cut is None:
+            self._warn_of_cut_episodes(split, annotations)
+            return spans, rows
+        pieces = cut[:, 0].searchsorted(spans[:, 1], "right") - cut[:, 1].searchsorted(spans[:, 0])
+        return ranges.intersect(spans, cut), np.repeat(rows, pieces)
+
+    def _warn_of_cut_episodes(self, split: Split, annotations: Annotations) -> None:
+        if self.frames is not None:
+            region = ranges.union(self._regions(split)[-1])
+            spanned = self.episodes[ranges.covered(self.episodes, annotations.ranges)]
+            if len(ranges.intersect(spanned[~ranges.covered(spanned, region)], region)):
+                warnings.warn(
+                    "frames= cuts episodes that one sentence spans, which leaves them out whole. To keep "
+                    "the rest of them, give trim=True",
+                    stacklevel=5,
+                )
 
     def episode_ranges(self, split: Split, annotations: Annotations | None, span: int) -> np.ndarray:
         """The stretches of episodes to keep. `span` is the length of a range that has no window yet."""
@@ -176,8 +199,12 @@ class Subset:
     def _of_tasks(self, annotations: Annotations) -> np.ndarray:
         if self.tasks is None:
             return np.ones(len(annotations.tasks), bool)
-        wanted = set(_known(self.tasks, sorted(set(annotations.tasks)), "task"))
-        return np.array([task in wanted for task in annotations.tasks], bool)
+        tasks = set(annotations.tasks)
+        known = [*sorted(tasks), *sorted(set(annotations.texts) - tasks)]
+        wanted = set(_known(self.tasks, known, "task"))
+        sentences = wanted - tasks  # a task's name never stands for another task's sentence
+        pairs = zip(annotations.tasks, annotations.texts)
+        return np.array([task in wanted or text in sentences for task, text in pairs], bool)
 
     def _regions(self, split: Split) -> list[np.ndarray]:
         regions = []

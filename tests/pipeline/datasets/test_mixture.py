@@ -21,6 +21,8 @@ STREAMS = [
     {"shuffle": "global"},
     {"shuffle": "streaming"},
     {"shuffle": None},
+    {"shuffle": "auto"},
+    {"shuffle": "auto", "decoded_bytes": 20_000},
     {"shuffle": "streaming", "decoded_bytes": 90_000},
     {"shuffle": "global", "decoded_bytes": 60_000},
 ]
@@ -194,3 +196,25 @@ def test_parts_that_cannot_be_mixed_are_refused(parts, arm_shards, keywords, mes
 def test_a_sampler_that_would_ignore_the_weights_is_warned_about(parts):
     with pytest.warns(UserWarning, match=r"WindowStream\(mixture\)"):
         next(iter(DataLoader(Mixture(parts, {"calvin": 1, "arm": 1}), 4)))
+
+
+@pytest.mark.parametrize("offsets", [None, {}])
+def test_width_and_cameras_fix_the_shapes_even_of_one_dataset(arm_shards, offsets):
+    arm = WindowDataset(arm_shards, ARM_SPACE, **SIZES, offsets=offsets)
+    mixture = Mixture(arm, rename={"dataset": {"top": "left"}}, width=12, cameras=["base", "left"])
+    for sample in [*samples(WindowLoader(WindowStream(mixture, "auto"), 16)), mixture[3]]:
+        own, mask = arm[sample["idx"]], sample["field_mask"]
+        assert list(sample["rgb_obs"]) == ["base", "left"]
+        assert_same(sample["rgb_obs"], {"base": own["rgb_obs"]["top"] * 0, "left": own["rgb_obs"]["top"]})
+        assert [bool(mask["rgb_obs"][name]) for name in ("base", "left")] == [False, True]
+        for name, width in (("robot_obs", 4), ("actions", 9)):
+            assert_same(sample[name], torch.nn.functional.pad(own[name], (0, 12 - width)))
+            assert mask[name].tolist() == [column < width for column in range(12)]
+        assert offsets is None or not sample["mask"]["base"].any()
+
+
+def test_what_does_not_fit_the_width_or_the_cameras_is_refused(parts):
+    with pytest.raises(ValueError, match="robot_obs has 15 columns in 'calvin', more than width=9"):
+        Mixture(parts, width=9)
+    with pytest.raises(ValueError, match="'arm' has the camera 'top'"):
+        Mixture(parts, cameras=["rgb_static", "rgb_gripper"])

@@ -18,7 +18,9 @@ def mixed_order(sizes, weights, shuffle, epoch=0):
 
     orders = [EpochOrder(size, shuffle, seed, epoch, clips(size)) for seed, size in enumerate(sizes)]
     quotas = apportioned(sum(sizes), weights)
-    return MixtureOrder(orders, quotas, lambda leg: [leg] * len(sizes), epoch), quotas
+    return MixtureOrder(
+        orders, quotas, lambda leg, workers: [leg.per_worker(workers)] * len(sizes), epoch
+    ), quotas
 
 
 def random_mixture(random, shuffle):

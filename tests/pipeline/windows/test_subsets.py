@@ -142,3 +142,21 @@ def test_episodes_without_a_sentence_are_named_where_the_others_have_one(short_s
         warnings.simplefilter("error")
         WindowDataset(tmp_path / "shards", key="lang", episodes=[0, 2])
         WindowDataset(short_shards, key="lang")  # play data, annotated here and there
+
+
+def test_tasks_also_match_sentences(short_shards):
+    chosen = WindowDataset(short_shards, key="lang", tasks=["do thing 1"])
+    assert chosen.episode_lookup.tolist() == list(range(100, 115))
+    assert len(WindowDataset(short_shards, key="lang", tasks=["do thing 1", "task_0"])) == 15 + 20
+
+
+def test_an_idle_start_and_a_pause_can_be_trimmed_from_under_a_sentence(tmp_path):
+    convert(datasets.write_split(tmp_path / "npz", annotations=datasets.SHORT_EPISODES), tmp_path / "shards")
+    keywords = {"key": "lang", "min_window_size": 2, "max_window_size": 2, "offsets": {"state_obs": [-1, 0]}}
+    frames = [(310, 313), (350, 360), (130, 139)]
+    with pytest.warns(UserWarning, match="give trim=True"):
+        assert not len(WindowDataset(tmp_path / "shards", frames=frames, **keywords))
+    trimmed = WindowDataset(tmp_path / "shards", frames=frames, trim=True, **keywords)
+    assert trimmed.episode_lookup.tolist() == [310, 311, *range(350, 359), *range(130, 138)]
+    assert [window["lang_text"] for window in trimmed] == ["do thing 0"] * 11 + ["do thing 1"] * 8
+    assert trimmed[0]["mask"]["robot_obs"].tolist() == [False, True]

@@ -1,1 +1,0 @@
-from playshards.pipeline.windows.subsets import Episode as Episode  # MOVED
