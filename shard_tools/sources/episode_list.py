@@ -325,7 +325,3 @@ class EpisodeFrames:
                         expected[place] = sized if _differs_in_size_at_most(own, sized) else own
                 check_frame(frame, expected, where)
                 yield frame
-
-
-Episode = SourceEpisode  # MOVED
-OpenFiles = KeptOpen  # MOVED

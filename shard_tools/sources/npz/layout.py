@@ -12,7 +12,7 @@ from playshards.shard_tools.format.manifest import MANIFEST, SPLITS
 from playshards.shard_tools.sources.archives import unsupported_kind
 from playshards.shard_tools.sources.browser import Browser, Listing
 from playshards.shard_tools.sources.npz import calvin
-from playshards.shard_tools.sources.npz.calvin import read_annotation_set, with_side_files  # noqa: F401  # MOVED: read_annotation_set
+from playshards.shard_tools.sources.npz.calvin import with_side_files
 from playshards.shard_tools.sources.npz.episode_folder import EpisodeFolder
 from playshards.shard_tools.sources.source import Source, SourceSplit
 

@@ -1,1 +1,0 @@
-from playshards.shard_tools.format.conventions import *  # noqa: F403  # MOVED  # noqa: F401

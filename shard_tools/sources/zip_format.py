@@ -1,1 +1,0 @@
-from playshards.shard_tools.sources.archives import SourceFile as Member  # MOVED  # noqa: F401
