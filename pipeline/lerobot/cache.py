@@ -20,6 +20,8 @@ from playshards.shard_tools.storage.locations import Location, absolute_path, is
 
 INFO = "meta/info.json"
 _NO_DATA = (".git", ".cache", "scores")  # folders that other tools change
+# Notes on CALVIN's rule for windows, and on LeRobot's statistics, which are read from the source.
+_OF_NO_CONCERN = re.compile(r"last step|^not carried over: .*meta/\w*stats\.json")
 
 
 def say(message: str) -> None:
@@ -88,7 +90,7 @@ def shards_of(source: Location, cache_dir: Location | None, jobs: int) -> list[L
                 "stamp": stamp,
                 "splits": [os.path.relpath(report.destination, folder) for report in reports],
                 "bytes": sum(report.stored_bytes for report in reports),
-                "notes": [n for report in reports for n in report.notes if "include_last_frame" not in n],
+                "notes": [n for report in reports for n in report.notes if not _OF_NO_CONCERN.search(n)],
             }
             (unfinished := folder / "source.tmp").write_text(json.dumps(record, indent=1))
             unfinished.replace(record_file)

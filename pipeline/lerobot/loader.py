@@ -100,6 +100,11 @@ class LeRobotLoader(WindowLoader):
 
     Attributes:
         meta: The `features`, `camera_keys`, `fps`, `tasks` and `stats` to make a policy with.
+
+    Example:
+        >>> loader = make_loader("shards/training", shuffle=False, drop_n_last_frames=7)
+        >>> loader.meta.features["action"]["shape"]
+        (7,)
     """
 
     def __init__(
@@ -172,8 +177,9 @@ class SplitSamples:
         self._first_indices = (np.cumsum(meta.lengths) - meta.lengths)[self._numbers]
         if len(short := numbers[lengths <= sum(drop)]):
             say(f"dropping frames leaves nothing of the episodes {listed(short)} of {self.view.name}")
-        spans = np.stack([self._firsts + drop[0], self._firsts + lengths - 1 - drop[1]], axis=1)
-        self.starts, self._frames = ranges.frame_ids(spans[lengths > sum(drop)]), lengths.sum()
+        spans = np.stack([self._firsts, self._firsts + lengths - 1], axis=1)
+        self._spans = spans[lengths > 0]
+        self.starts = ranges.frame_ids(spans[lengths > sum(drop)] + np.array([drop[0], -drop[1]]))
         self.tasks = self._task_numbers()
         self.places = self._places()
 
@@ -220,8 +226,8 @@ class SplitSamples:
         windows = WindowDataset(
             self._split.store.location, space, transforms=transforms, offsets={**frames, "state_info": [0]},
             min_window_size=1, max_window_size=1, include_last_frame=True, relative_actions=False,
-            validation=False, episodes=self._rows,
-            starts=self.starts if len(self.starts) < self._frames else None,
+            validation=False, frames=self._spans,
+            starts=self.starts if len(self.starts) < ranges.lengths(self._spans).sum() else None,
         )  # fmt: skip
         self._window_starts = windows.episode_lookup
         return windows

@@ -91,6 +91,12 @@ class TrainerHooks:
         if data.eval_split:
             self._training, self._evaluation = corpus.held_out(self._training, data.eval_split)
         self._meta = _metadata(cfg, corpus)
+        if not corpus.knows_fps:
+            say(f"the data records no frame rate, so {corpus.fps} is assumed. --fps gives another")
+        if cfg.resume and not cfg.parallelism.is_sharded and "--parallelism." not in " ".join(sys.argv):
+            cfg.parallelism.dp_replicate = (
+                1  # LeRobot saved the old number of ranks, and fills in the new one
+            )
         self._accelerator = self._make_accelerator(cfg)
         return self._accelerator
 

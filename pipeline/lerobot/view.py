@@ -77,13 +77,20 @@ class DatasetView:
         self.splits = self._chosen_splits(splits)
         self._split = self.splits[0]
         self.metadata = self._split.metadata
-        self.episodes = self._stored_episodes()
-        self.total_episodes = max(int(self.info.get("total_episodes", 0)), max(self.episodes) + 1)
         self.fields = self._keyed_fields()
         self.features = {key: self._feature(key, names) for key, names in self.fields.items()}
+        self.episodes = self._stored_episodes()
+        self.total_episodes = max(int(self.info.get("total_episodes", 0)), max(self.episodes) + 1)
         if not self.from_lerobot:
-            pairs = (f"{key} is {' + '.join(names)}" for key, names in self.fields.items())
-            say(f"in {self.name}, {listed(pairs)}")
+            pairs = [f"{key}: {' + '.join(names)}" for key, names in self.fields.items()]
+            unused = [
+                name for name in self._split.fields if not any(name in own for own in self.fields.values())
+            ]
+            say(
+                "\n  ".join(
+                    [f"the keys of {self.name} come from these fields", *pairs, f"unused: {listed(unused)}"]
+                )
+            )
 
     def check_episodes(self, numbers: Sequence[int]) -> None:
         if absent := [number for number in numbers if number not in self.episodes]:
@@ -134,15 +141,25 @@ class DatasetView:
             sentences = sentences_of(split)
             order = np.argsort(sentences.ranges[:, 0], kind="stable")
             bounds = np.searchsorted(sentences.ranges[order, 0], split.episodes + np.array([0, 1]))
-            for row, (first, last) in enumerate(split.episodes.tolist()):
+            lengths = ranges.lengths(split.episodes) - self._ends_without_action(split)
+            for row, (first, length) in enumerate(zip(split.episodes[:, 0].tolist(), lengths.tolist())):
                 tasks = values["tasks"][row] if "tasks" in values else None
                 if tasks is None:
                     tasks = dict.fromkeys(sentences.texts[n] for n in order[slice(*bounds[row])])
                 texts = [tasks] if isinstance(tasks, str) else list(map(str, tasks))
-                episodes.setdefault(
-                    int(numbers[row]), StoredEpisode(split, row, first, last + 1 - first, texts)
-                )
+                episodes.setdefault(int(numbers[row]), StoredEpisode(split, row, first, length, texts))
         return dict(sorted(episodes.items()))
+
+    def _ends_without_action(self, split: Split) -> np.ndarray:
+        """Whether each episode's last step has no action, or one that RLDS calls invalid."""
+        ends = np.full(len(split.episodes), any(split.field(n).short for n in self.fields.get(ACTION, ())))
+        if "is_last" in split.fields and not self.from_lerobot:
+            ends |= split.read("is_last", split.episodes[:, 1]).reshape(len(ends), -1).any(1)
+        if ends.any():
+            say(
+                f"the last step of {ends.sum():,} episodes of {self.name} has no valid action, and is left out"
+            )
+        return ends
 
     def _keyed_fields(self) -> dict[str, list[str]]:
         stored = self._split.fields

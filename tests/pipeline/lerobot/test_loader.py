@@ -131,6 +131,19 @@ def test_another_format_gets_lerobots_keys(tmp_path):
         assert set(got["task"][first : last + 1]) == {text}
 
 
+@pytest.mark.parametrize("marked", [True, False], ids=["is_last", "one action fewer"])
+def test_a_last_step_without_a_valid_action_is_in_no_sample(tmp_path, marked):
+    for episode in range(2):
+        steps = {"state": np.ones((5, 3)), "image": np.ones((5, 8, 8, 3), np.uint8)}
+        steps |= {"is_last": np.arange(5) == 4} if marked else {}
+        np.savez(tmp_path / f"{episode}a.npz", action=np.arange(4.0 + marked)[:, None].repeat(2, 1), **steps)
+    loader = make_loader(tmp_path, 8, {"action": [0, 1]}, fps=1, shuffle=False)
+    got = joined(loader)
+    assert got["action"][..., 0].tolist() == [[0, 1], [1, 2], [2, 3], [3, 3]] * 2
+    assert got["action_is_pad"][:, 1].tolist() == [False, False, False, True] * 2
+    assert got["index"].tolist() == list(range(8)) and loader.meta.stats["action"]["max"].tolist() == [3, 3]
+
+
 def test_calvin_frames_outside_every_sentence_have_an_empty_task(shards):
     loader = make_loader(shards, 64, resize=(8, 8), episodes=[0], shuffle=False)
     got, split = joined(loader), Split(shards / "training")
