@@ -21,7 +21,7 @@ from playshards.shard_tools.storage.locations import Location, absolute_path, is
 INFO = "meta/info.json"
 _NO_DATA = (".git", ".cache", "scores")  # folders that other tools change
 # Notes on CALVIN's rule for windows, and on LeRobot's statistics, which are read from the source.
-_OF_NO_CONCERN = re.compile(r"last step|^not carried over: .*meta/\w*stats\.json")
+_OF_NO_CONCERN = re.compile(r"last step|step shorter|^not carried over: .*meta/\w*stats\.json")
 
 
 def say(message: str) -> None:

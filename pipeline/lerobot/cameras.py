@@ -11,7 +11,7 @@ import torch
 
 from playshards.pipeline.lerobot.view import DatasetView, Feature, is_depth
 from playshards.pipeline.transforms import Compose, Resize
-from playshards.pipeline.transforms.base import Randomness, Transform
+from playshards.pipeline.transforms.base import Transform, WindowContext
 
 Augment = Callable[..., torch.Tensor]
 _DEPTH_CODES = 4095
@@ -47,7 +47,7 @@ def distances(view: DatasetView, key: str, unit: str, frames: torch.Tensor) -> t
 
 
 def camera_steps(
-    view: DatasetView, key: str, wanted: Feature, depth_unit: str, augment: Augment | None, on_cpu: bool
+    view: DatasetView, key: str, wanted: Feature, depth_unit: str, augment: Augment | None
 ) -> Compose | None:
     """The transform of one camera, which is to come out as the feature `wanted`."""
     depth, steps = holds_distances(view, key), list[Any]()
@@ -59,10 +59,8 @@ def camera_steps(
         steps.append(_fractions)
     if augment and not is_depth(wanted):
         takes_generator = "generator" in inspect.signature(getattr(augment, "forward", augment)).parameters
-        steps.append(SeededAugmentation(augment) if takes_generator else augment)
-    if augment or not on_cpu:
-        # A plain function keeps the steps on the CPU's threads, and decoded frames off the policy's device.
-        steps.append(torch.Tensor.contiguous)
+        # A plain function among the steps makes the loader spread them over its threads, on the CPU.
+        steps += [SeededAugmentation(augment), torch.Tensor.contiguous] if takes_generator else [augment]
     return Compose(steps) if steps else None
 
 
@@ -76,6 +74,6 @@ class SeededAugmentation(Transform):
     def __init__(self, augment: Augment) -> None:
         self._augment = augment
 
-    def on_batch(self, batch: torch.Tensor, randomness: Randomness) -> torch.Tensor:
-        generators = (torch.Generator().manual_seed(key) for key in randomness.keys.tolist())
+    def on_batch(self, batch: torch.Tensor, context: WindowContext) -> torch.Tensor:
+        generators = (torch.Generator().manual_seed(key) for key in context.keys.tolist())
         return torch.stack([self._augment(frames, generator=own) for frames, own in zip(batch, generators)])

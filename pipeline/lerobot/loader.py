@@ -96,7 +96,7 @@ class LeRobotLoader(WindowLoader):
         drop_n_first_frames, drop_n_last_frames: So many frames of each episode begin no sample.
         max_samples: Keep about so many samples, the first ones of each task. With 0, keep all.
         decoded_bytes, rank, world_size: As for `WindowStream`. Decoded frames stay in the host's memory.
-        device, options: As for `WindowLoader`, which also takes `threads`, `prefetch` and `drop_last`.
+        options: `device`, `threads`, `prefetch` and `drop_last`, as for `WindowLoader`.
 
     Attributes:
         meta: The `features`, `camera_keys`, `fps`, `tasks` and `stats` to make a policy with.
@@ -123,7 +123,6 @@ class LeRobotLoader(WindowLoader):
         decoded_bytes: int | str | None = None,
         rank: int | None = None,
         world_size: int | None = None,
-        device: str | torch.device | None = None,
         **options: Any,
     ) -> None:
         if min(drop_n_first_frames, drop_n_last_frames, max_samples) < 0:
@@ -146,18 +145,17 @@ class LeRobotLoader(WindowLoader):
                 f"delta_timestamps has {listed(unknown)}, but can only have {listed(sorted(timed))}"
             )
 
-        on_cpu = torch.device(device or "cpu").type == "cpu"
-        parts = {piece.name: piece.windows(offsets, image_transforms, on_cpu) for piece in pieces}
+        parts = {piece.name: piece.windows(offsets, image_transforms) for piece in pieces}
         windows: WindowDataset | Mixture = parts[pieces[0].name]
         if len(pieces) > 1:
             weights = {p.name: (p.view.entry.weight or 0) * len(p.starts) / counts[p.number] for p in pieces}
             rename = {p.name: {name: key for key, (_, name) in p.places.items() if name} for p in pieces}
             windows = Mixture(parts, weights if shuffle and any(weights.values()) else None, rename=rename)
         stream = WindowStream(
-            windows, "global" if shuffle else None, seed, rank, world_size, decoded_bytes=decoded_bytes
+            windows, "auto" if shuffle else None, seed, rank, world_size, decoded_bytes=decoded_bytes
         )
         super().__init__(
-            stream, batch_size, device=device, on_batch=Flattening(meta, pieces, offsets), **options
+            stream, batch_size, frames_on_host=True, on_batch=Flattening(meta, pieces, offsets), **options
         )
 
 
@@ -213,13 +211,13 @@ class SplitSamples:
                 places[key] = ("extra", name)
         return places
 
-    def windows(self, offsets: Offsets, augment: Augment | None, on_cpu: bool) -> WindowDataset:
+    def windows(self, offsets: Offsets, augment: Augment | None) -> WindowDataset:
         meta, transforms = self._meta, {}
         space: dict[str, list[str]] = {}
         for key, (group, name) in self.places.items():
             space.setdefault("state_obs" if group == "robot_obs" else group, []).extend(self.view.fields[key])
             if key in meta.camera_keys and (
-                steps := camera_steps(self.view, key, meta.features[key], meta.depth_unit, augment, on_cpu)
+                steps := camera_steps(self.view, key, meta.features[key], meta.depth_unit, augment)
             ):
                 transforms[name] = steps
         frames = {name or group: offsets.get(key, [0]) for key, (group, name) in self.places.items()}
@@ -303,6 +301,8 @@ class Flattening:
                 values = values.reshape(*values.shape[:2], *self._shapes[key]).to(dtype)
             elif any(key not in view.features for view in self._meta.views):
                 batch[f"{key}_padding_mask"] = torch.tensor([key in piece.places for piece in pieces])
+            if values.device.type != "cpu":  # some policies need it, and only on a CPU does it cost much
+                values = values.contiguous()
             # LeRobot drops the time axis of a video's single frame, even if that was asked for.
             lone_frame = feature["dtype"] == "video" and values.shape[1] == 1
             batch[key] = values if timed and not lone_frame else values[:, 0]

@@ -156,9 +156,7 @@ class DatasetView:
         if "is_last" in split.fields and not self.from_lerobot:
             ends |= split.read("is_last", split.episodes[:, 1]).reshape(len(ends), -1).any(1)
         if ends.any():
-            say(
-                f"the last step of {ends.sum():,} episodes of {self.name} has no valid action, and is left out"
-            )
+            say(f"in {self.name}, {ends.sum():,} last steps have no valid action, and are left out")
         return ends
 
     def _keyed_fields(self) -> dict[str, list[str]]:

@@ -33,7 +33,8 @@ def sampled_pixels(split: Split, camera: str, episodes: np.ndarray) -> np.ndarra
 
 
 def _frame_ids(split: Split, fields: Sequence[str], episodes: np.ndarray) -> np.ndarray:
-    return ranges.frame_ids(episodes - np.array([0, any(split.field(name).short for name in fields)]))
+    short = any(split.field(name).short for name in fields)
+    return ranges.frame_ids(ranges.subtract(episodes, split.episodes[:, [1, 1]]) if short else episodes)
 
 
 def feature_statistics(samples: Sequence[np.ndarray], weights: Sequence[float]) -> dict[str, np.ndarray]:
