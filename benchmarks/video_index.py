@@ -2,11 +2,12 @@
 
 import time
 from pathlib import Path
+from typing import Any
 
 import click
 import numpy as np
 
-from benchmarks.measuring import SHUFFLE, in_fresh_process, peak_megabytes, report, work_option
+from benchmarks.measuring import in_fresh_process, peak_megabytes, report, work_option
 from playshards import Split, WindowDataset, WindowLoader, WindowStream
 from playshards.shard_tools import ranges
 from playshards.shard_tools.codecs.interface import CHUNK
@@ -68,7 +69,7 @@ def use_the_index(folder: Path) -> dict[str, float]:
     }
 
 
-def open_and_plan(folder: Path, shuffle: str) -> dict[str, float]:
+def open_and_plan(folder: Path, shuffle: Any) -> dict[str, float]:
     began = time.perf_counter()
     windows = WindowDataset(folder, min_window_size=1, max_window_size=1, include_last_frame=True)
     budget = None if shuffle == "global" else "8GiB"
@@ -88,7 +89,7 @@ def main(work: Path, episodes: int) -> None:
     if not ((folder := work / f"video-index-{episodes}") / "manifest.json").exists():
         in_fresh_process(write_index, folder, episodes)
     figures = in_fresh_process(use_the_index, folder)
-    for shuffle in dict.fromkeys(("global", "streaming", SHUFFLE)):
+    for shuffle in ("global", "auto", "streaming"):
         figures |= in_fresh_process(open_and_plan, folder, shuffle)
     for what, value in figures.items():
         report(what, value)

@@ -227,7 +227,7 @@ class VideoFile:
         """Note how long decoding from these takes to agree with a plain decode. They may claim less."""
         settings = {**self.settings, "reorder_depth": packets.reorder_depth}
         plain, trial = PacketDecoder(settings), PacketDecoder(settings)
-        start, agreed, expected = None, 0, {}
+        start, agreed, expected = None, 0, dict[int, int]()
         self._seek(_START)
         for number, data in enumerate(bytes(packet) for packet in self._demuxed if packet.size):
             if start is None and number in keys:

@@ -197,7 +197,7 @@ class LeRobotExport:
 
     def _tasks_of(self, first: int, last: int) -> list[str]:
         (spans, texts), tasks = self._sentences, np.full(last - first + 1, "", object)
-        for row in np.flatnonzero((spans[:, 0] <= last) & (spans[:, 1] >= first)):
+        for row in np.flatnonzero((spans[:, 0] <= last) & (spans[:, 1] >= first)).tolist():
             tasks[max(0, spans[row, 0] - first) : spans[row, 1] - first + 1] = texts[row]
         return tasks.tolist()
 
@@ -231,8 +231,8 @@ class LeRobotExport:
                 if image.mode == "RGB" and image.getexif().get(ExifTags.Base.Orientation, 1) == 1:
                     return value.data
         array, file = channels_last(np.asarray(value)[None])[0], io.BytesIO()
-        image = Image.fromarray(array[..., 0] if array.shape[2] == 1 else array)
-        image.save(file, "PNG" if array.dtype.kind == "u" else "TIFF", compress_level=1)
+        picture = Image.fromarray(array[..., 0] if array.shape[2] == 1 else array)
+        picture.save(file, "PNG" if array.dtype.kind == "u" else "TIFF", compress_level=1)
         self._anew[key] += 1
         return file.getvalue()
 
@@ -253,6 +253,7 @@ class LeRobotExport:
 
     def _statistics(self, spans: np.ndarray, pictures: int) -> dict[str, dict[str, list[Any]]]:
         found, ids = {}, ranges.frame_ids(spans)
+        shape: tuple[int, ...]
         for key, (fields, entry) in self._features.items():
             if "info" in entry:
                 picked = ids[np.linspace(0, len(ids) - 1, pictures, dtype=int)]

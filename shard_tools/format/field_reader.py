@@ -7,6 +7,7 @@ share its windows out.
 import io
 import tarfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Protocol
 
 import numpy as np
@@ -58,9 +59,11 @@ class FieldReader:
         except OSError as error:
             raise ShardError(f"the index of {field.name!r} needs room in $TMPDIR: {error}") from None
 
-    @property
-    def starts(self) -> np.ndarray:  # MOVED: to step and starts_within
-        return self.index.first_rows
+    @cached_property
+    def starts(self) -> np.ndarray:
+        """`starts_within` all rows, and then their number. For a large video this takes much memory."""
+        count = self._clips.first_rows[-1]
+        return np.append(self.starts_within(np.array([[0, count - 1]])), count)
 
     @property
     def step(self) -> int:

@@ -21,7 +21,7 @@ from playshards.shard_tools.codecs.interface import Piece, Streams
 from playshards.shard_tools.codecs.video import stream_key
 from playshards.shard_tools.format.chunk_index import OFFSET_BITS, Clips, ReadPlan
 
-_HELD_BYTES = 64 * limits.MIB  # about ten million packets; further ones go to a temporary file
+_HELD_BYTES = 32 * limits.MIB  # about five million packets; further ones go to a temporary file
 _UNPACKED_SHARDS = 256
 
 Columns = dict[str, np.ndarray]
@@ -170,22 +170,6 @@ class PacketIndex:
             found.append(np.stack([firsts, origins + before[chunks], np.diff(before)[chunks]], axis=1))
         return np.concatenate(found)
 
-    # MOVED: these four hold a whole table. Their callers move to chunks_of, total_bytes and starts_within.
-    @cached_property
-    def first_rows(self) -> np.ndarray:
-        return np.r_[np.flatnonzero(np.unpackbits(self._is_start, bitorder="little")), self._clip_rows[-1]]
-
-    @cached_property
-    def addresses(self) -> np.ndarray:
-        return self.chunks_of(np.array([[0, self._clip_rows[-1] - 1]]))[:, 1]
-
-    @cached_property
-    def sizes(self) -> np.ndarray:
-        return self.chunks_of(np.array([[0, self._clip_rows[-1] - 1]]))[:, 2]
-
-    def holding(self, rows: np.ndarray) -> np.ndarray:
-        return np.subtract(self.first_rows.searchsorted(rows, side="right"), 1)
-
     def plan(self, rows: np.ndarray, read_bytes: int | None = None) -> ReadPlan:
         # Most windows are a frame or two, for which plain Python is quicker than arrays.
         reads: list[list[int]] = []
@@ -262,7 +246,7 @@ def _by_shard(parts: Iterable[Columns], shard_rows: list[int]) -> Iterator[Colum
             name: np.concatenate([held[name], column]) if held else column for name, column in part.items()
         }
         ends, begin, rows = held["frames"].cumsum(dtype=np.int64), 0, 0
-        while done < len(shard_rows) and (end := ends.searchsorted(rows + shard_rows[done])) < len(ends):
+        while done < len(shard_rows) and (end := int(ends.searchsorted(rows + shard_rows[done]))) < len(ends):
             if ends[end] != (rows := rows + shard_rows[done]):
                 raise ValueError("a packet is in two shards")
             yield {name: column[begin : end + 1] for name, column in held.items()}

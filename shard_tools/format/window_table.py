@@ -5,8 +5,6 @@ from collections.abc import Callable
 import mmh3
 import numpy as np
 
-from playshards.shard_tools.ranges import counting
-
 
 def fnv1_32(text: str) -> int:
     """FNV-1 as the official CALVIN repository ends up computing it: from 0, over UTF-16LE."""
@@ -28,9 +26,14 @@ class WindowTable:
         self.min_size, self.max_size = min_size, max_size
         counts = np.maximum(0, (ranges[:, 1] - min_size - ranges[:, 0]) // stride + 1)
         self.owners = np.repeat(np.arange(len(ranges), dtype=np.int32), counts)
-        self.starts = counting(counts)
+        self.starts = np.arange(len(self.owners), dtype=np.int64)
         self.starts *= stride
-        self.starts += np.repeat(ranges[:, 0], counts)
+        shifts = ranges[:, 0] - stride * (np.cumsum(counts) - counts)
+        for begin in range(0, len(self), _BLOCK):
+            self.starts[begin : begin + _BLOCK] += shifts[self.owners[begin : begin + _BLOCK]]
+        if min_size == max_size:
+            self.caps = np.broadcast_to(np.int32(min_size), len(self))  # takes no memory
+            return
         self.caps = np.empty(len(self.starts), np.int32)
         run_ends = np.append(np.flatnonzero(np.diff(self.starts) != 1), len(self) - 1)
         for begin in range(0, len(self), _BLOCK):

@@ -124,8 +124,8 @@ class _Dataset:
                 f"not carried over, being absent or neither numbers nor pictures: {listed(sorted(columns))}"
             )
         folders = self._description.video_folders - {*self._description.cameras}
-        if folders := sorted(name for name in folders if not name.startswith(("chunk", "."))):
-            gaps.append(f"not carried over, since {INFO} does not list them: the videos of {listed(folders)}")
+        if cameras := sorted(name for name in folders if not name.startswith(("chunk", "."))):
+            gaps.append(f"not carried over, since {INFO} does not list them: the videos of {listed(cameras)}")
         named = {self._root + entry.data_file for entry in self._description.episodes}
         known = named | self._listed_indices()
         if unlisted := [key for key in (*self._rows, *self._faults) if key not in known]:
