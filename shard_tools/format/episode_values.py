@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.format.tables import Files, add_table
-from playshards.shard_tools.storage.stored_file import StoredFile
+from playshards.shard_tools.storage.store import StoredFile
 
 EpisodeValues = Mapping[str, Sequence[Any] | np.ndarray]
 

@@ -1,1 +1,0 @@
-from playshards.shard_tools.storage.store import StoredFile as StoredFile  # MOVED
