@@ -256,7 +256,9 @@ class Planner:
                 uneven = weights is not None and weights[weights > 0].min() < weights.max()
                 repeats = uneven or part.quota > part.dataset.drawn_windows
                 windows, share = part.quota // (leg.world_size * workers), part.quota / len(self)
-                stretch, waves = stretches.choose(windows, budget // workers, share * (1 + repeats))
+                stretch, waves = stretches.choose(
+                    windows, budget // workers, share * (1 + repeats), part.all_bytes()
+                )
             legs.append(replace(leg, decoded_bytes=waves, stretch=stretch))
         return legs
 

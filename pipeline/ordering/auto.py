@@ -21,7 +21,8 @@ from playshards.shard_tools import ranges
 
 # The stretches in a wave: never fewer, as many before any memory goes to a cache, and never more.
 _FEWEST, _ENOUGH, _MOST = 48, 128, 512
-_SHORTEST = 4  # even where single windows waste nothing, since every read has a cost of its own
+_WORTH_CACHING = 16  # data of up to so many budgets
+_LONG_READ = 8  # the frames in a stretch of larger data, which is often remote, if its waves can afford that
 _KEPT_PER_WASTED = 8
 _LEAST_RUNS, _LONGEST_RUN = 64, 256  # of neighbouring windows, where an epoch takes only some of a part
 _BLOCK = 1 << 18  # windows handled at once, which bounds temporary memory
@@ -29,17 +30,20 @@ _U32 = np.uint64(32)
 
 
 class AutoStretches(Stretches):
-    def choose(self, windows: int, budget: int, share: float) -> tuple[int, int]:
+    def choose(self, windows: int, budget: int, share: float, all_bytes: int) -> tuple[int, int]:
         """The length of the stretches and the memory for their waves, or (0, 0) for a global shuffle.
 
         `windows` and `budget` are one consumer's, and `share` is how much of a batch these windows make up.
         """
         fewest, enough, most = (max(4, math.ceil(count * share)) for count in (_FEWEST, _ENOUGH, _MOST))
+        caching = all_bytes <= _WORTH_CACHING * budget
+        spare = budget // 8 if caching else budget // 2
+        free = 1 if caching else min(_LONG_READ, spare // max(1, enough * int(self.most_bytes(1, 1))))
         waste = self.overhang() and self.overhang() + self.step - 1
-        wanted = -(-max(_SHORTEST, _KEPT_PER_WASTED * waste) // self.step) * self.step
+        wanted = -(-max(1, free, _KEPT_PER_WASTED * waste) // self.step) * self.step
         for length in range(min(wanted, int(np.diff(self.clip_rows).max()), windows // enough), 1, -1):
             cost, stretches = max(1, int(self.most_bytes(length, length))), windows // length
-            wave = min(budget // 2, max(enough * cost, min(most * cost, budget // 4)))
+            wave = min(budget // 2, max(enough * cost, min(most * cost, spare)))
             room = wave // cost - 1
             whole_steps = length < self.step or length % self.step == 0
             if whole_steps and room >= fewest and stretches // -(-stretches // room) >= fewest:
