@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 
-from benchmarks.measuring import SHUFFLE, windows_per_second
+from benchmarks.measuring import windows_per_second
 from benchmarks.throughput.windows import frame_path, load_frames
 from playshards import Split, WindowDataset, WindowLoader, WindowStream
 from playshards.shard_tools.format.field_roles import obs_space_of
@@ -19,7 +19,6 @@ from playshards.shard_tools.format.manifest import checksum_of
 from playshards.shard_tools.format.split import split_locations
 
 _BASELINE_WINDOWS = 128
-_DECODED_BYTES = 1 << 30
 
 
 class NpzWindows(Dataset[dict[str, torch.Tensor]]):
@@ -78,10 +77,10 @@ def main(data: Path | None, out: Path) -> None:
         files = NpzWindows(windows, fields, Path(folder))
         sampler = RandomSampler(files, num_samples=2 * _BASELINE_WINDOWS)
         baseline = windows_per_second(DataLoader(files, 32, sampler=sampler, num_workers=2))
-    stream = WindowStream(windows, SHUFFLE, decoded_bytes=_DECODED_BYTES)
+    stream = WindowStream(windows, "auto")
     ours = windows_per_second(WindowLoader(stream, batches_per_epoch=200))
     click.echo(f"  npz files, DataLoader with 2 workers {baseline:10,.0f} windows/s")
-    click.echo(f"  shards, WindowLoader, decoded waves  {ours:10,.0f} windows/s  ({ours / baseline:.0f}x)")
+    click.echo(f"  shards, WindowLoader, auto shuffle   {ours:10,.0f} windows/s  ({ours / baseline:.0f}x)")
     run("playshards", "preview", location, "--out", out / "windows.png", "--min-window-size", shortest)
     if on_play_table:  # other data comes without its simulator
         scripted = ["--policy", "playshards.envs:ScriptedPolicy", "--cameras", "none"]

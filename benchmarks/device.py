@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from benchmarks import measuring
-from benchmarks.measuring import SHUFFLE, medians, report
+from benchmarks.measuring import medians, report
 from playshards import WindowLoader, WindowStream
 
 MOST_CORES = 4
@@ -79,7 +79,7 @@ def main(
         os.sched_setaffinity(int(thread.name), cores)
     torch.set_num_threads(len(cores))
 
-    stream = WindowStream(windows, SHUFFLE, decoded_bytes=measuring.decoded_budget(windows))
+    stream = WindowStream(windows, "auto", decoded_bytes=measuring.decoded_budget(windows))
     loader = WindowLoader(stream, batch_size, device=device, drop_last=True)
     resident, epoch = next(iter(loader)), len(loader)
     padded_bytes = sum(images.numel() * images.element_size() for images in resident["rgb_obs"].values())

@@ -7,13 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import click
 from aiohttp import web
 
 from benchmarks import measuring
-from benchmarks.measuring import SHUFFLE, medians, report
+from benchmarks.measuring import medians, report
 from playshards import WindowLoader, WindowStream
 
 
@@ -40,10 +39,9 @@ def served(folder: Path) -> Iterator[str]:
             server.kill()
 
 
-def rate(url: str, order: dict[str, Any]) -> float:
-    stream = WindowStream(measuring.design_windows(url), **order)
-    batches = 10 if order["shuffle"] == "global" else None
-    return measuring.windows_per_second(WindowLoader(stream, batches_per_epoch=batches))
+def rate(url: str, budget: int) -> float:
+    stream = WindowStream(measuring.design_windows(url), "auto", decoded_bytes=budget)
+    return measuring.windows_per_second(WindowLoader(stream))
 
 
 @click.command(help=__doc__)
@@ -53,15 +51,10 @@ def rate(url: str, order: dict[str, Any]) -> float:
 def main(data: Path, work: Path, repeats: int) -> None:
     shards = measuring.design_shards(data, work, 9600)
     budget = measuring.decoded_budget(measuring.design_windows(shards))
-    orders = {"auto": {"shuffle": SHUFFLE, "decoded_bytes": budget}, "global": {"shuffle": "global"}}
     with served(shards) as url:
-        runs = {
-            f"{name}, {delay} ms added: windows/s": partial(rate, f"{url}/{delay}", order)
-            for name, order in orders.items()
-            for delay in (0, 30)
-        }
-        for name, found in medians(runs, repeats).items():
-            report(name, found)
+        rates = medians({delay: partial(rate, f"{url}/{delay}", budget) for delay in ("0", "30")}, repeats)
+    report("windows/s without a delay", rates["0"])
+    report("with 30 ms added / without", rates["30"] / rates["0"])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Whether decoded waves shuffle well enough to learn from: a small policy's validation loss, by order.
+"""Whether the auto shuffle mixes well enough to learn from: a small policy's validation loss, by order.
 
 SHARDS has the splits `training` and `validation`, which should not repeat their frames. A seed chooses the
 first weights and the order. Training without a shuffle shows what a bad order costs.
@@ -11,7 +11,7 @@ from typing import Any
 import click
 import torch
 
-from benchmarks.measuring import SHUFFLE, decoded_budget, report
+from benchmarks.measuring import decoded_budget, report
 from examples.policy import SmallPolicy, windows
 from playshards import WindowLoader, WindowStream
 
@@ -42,7 +42,7 @@ def main(shards: Path, seeds: int, epochs: int) -> None:
     validation = WindowStream(windows(str(shards / "validation")), None)
     orders: dict[str, dict[str, Any]] = {
         "global": {"shuffle": "global"},
-        "decoded waves": {"shuffle": SHUFFLE, "decoded_bytes": decoded_budget(training)},
+        "auto": {"shuffle": "auto", "decoded_bytes": decoded_budget(training)},
         "no shuffle": {"shuffle": None},
     }
     losses = {}
@@ -52,7 +52,7 @@ def main(shards: Path, seeds: int, epochs: int) -> None:
         each = " ".join(f"{loss:.4f}" for loss in losses[name])
         click.echo(f"{name:<14} mean {statistics.mean(losses[name]):.4f}   by seed {each}")
     worst = max(losses["global"])
-    report("decoded waves' mean loss / global's worst", statistics.mean(losses["decoded waves"]) / worst)
+    report("auto's mean loss / global's worst", statistics.mean(losses["auto"]) / worst)
 
 
 if __name__ == "__main__":

@@ -19,10 +19,10 @@ from benchmarks.measuring import report
 
 _LOOP = """
 import sys, time
-from benchmarks.measuring import SHUFFLE, design_windows
+from benchmarks.measuring import design_windows
 from playshards import WindowLoader, WindowStream
 windows, budget = design_windows(sys.argv[1]), int(sys.argv[2])
-stream = WindowStream(windows, SHUFFLE, decoded_bytes=budget) if budget else WindowStream(windows)
+stream = WindowStream(windows, "auto", decoded_bytes=budget) if budget else WindowStream(windows)
 loader = WindowLoader(stream, threads=2, batches_per_epoch=10**4)
 for number, _ in enumerate(loader):
     if number == 100:

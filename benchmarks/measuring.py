@@ -16,7 +16,7 @@ import numpy as np
 import psutil
 
 from benchmarks.datasets import DEMO_DATA, origin_of, repeated_dataset
-from benchmarks.throughput.workloads import DATA_PER_BUDGET, SHUFFLE, WORKLOADS  # noqa: F401
+from benchmarks.throughput.workloads import DATA_PER_BUDGET, WORKLOADS
 from playshards import ShardError, WindowDataset, convert
 
 DESIGN = WORKLOADS["design"]

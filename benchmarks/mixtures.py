@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from benchmarks import measuring
-from benchmarks.measuring import SHUFFLE, design_windows, medians, report
+from benchmarks.measuring import design_windows, medians, report
 from playshards import Mixture, WindowLoader, WindowStream
 
 WEIGHTS = {"a": 3, "b": 2, "c": 1}
@@ -36,7 +36,7 @@ def main(data: Path, work: Path, frames: int, repeats: int, parts: int) -> None:
     budget = measuring.decoded_budget(one)
     orders: dict[str, dict[str, Any]] = {
         "global": {"shuffle": "global"},
-        "decoded waves": {"shuffle": SHUFFLE, "decoded_bytes": budget},
+        "auto": {"shuffle": "auto", "decoded_bytes": budget},
     }
     for name, order in orders.items():
         streams = {"one": WindowStream(one, **order), "mixture": WindowStream(mixture, **order)}
@@ -51,7 +51,7 @@ def main(data: Path, work: Path, frames: int, repeats: int, parts: int) -> None:
         folders = [Path(scratch, f"part-{number}") for number in range(parts)]
         for folder in folders:
             folder.symlink_to(shards.resolve())
-        orders["decoded waves"]["decoded_bytes"] = parts * budget // 4
+        orders["auto"]["decoded_bytes"] = parts * budget // 4
         opening = {name: partial(seconds_to_first_batch, folders, order) for name, order in orders.items()}
         for name, seconds in medians(opening, repeats).items():
             report(f"{name}: seconds to open {parts} parts and get a batch", seconds)

@@ -18,7 +18,7 @@ import numpy as np
 
 from benchmarks import measuring
 from benchmarks.latency import served
-from benchmarks.measuring import SHUFFLE, medians, peak_megabytes, report, windows_per_second
+from benchmarks.measuring import medians, peak_megabytes, report, windows_per_second
 from playshards import WindowDataset, WindowLoader, WindowStream, transforms
 from playshards.shard_tools.limits import available_cores
 
@@ -78,7 +78,7 @@ def opened(case: Case, split: Path | str) -> tuple[WindowLoader, int, float]:
         )
     sample = sum(images.numel() for images in windows[0]["rgb_obs"].values())
     budget, before = int(case.share * len(windows) * sample) if case.share else 1 << 30, peak_megabytes()
-    loader = WindowLoader(WindowStream(windows, SHUFFLE, decoded_bytes=budget), BATCH_SIZE)
+    loader = WindowLoader(WindowStream(windows, "auto", decoded_bytes=budget), BATCH_SIZE)
     return loader, budget + BATCHES_IN_FLIGHT * BATCH_SIZE * sample, before
 
 
@@ -87,8 +87,13 @@ def epoch_rate(case: Case, split: Path | str) -> float:
 
 
 def account(case: Case, split: Path | str) -> dict[str, float]:
-    _, allowed, before = opened(case, split)
-    return {"peak memory / (budget + batches in flight)": (peak_megabytes() - before) * 1e6 / allowed}
+    loader, allowed, before = opened(case, split)
+    told = loader.explain()
+    return {
+        "peak memory / (budget + batches in flight)": (peak_megabytes() - before) * 1e6 / allowed,
+        "decodes per frame": told.decodes_per_frame,
+        "episodes per batch / a global shuffle's": told.episodes_per_batch / told.global_episodes_per_batch,
+    }
 
 
 @contextmanager

@@ -10,7 +10,6 @@ import click
 import numpy as np
 
 from benchmarks.measuring import (
-    SHUFFLE,
     design_windows,
     in_fresh_process,
     peak_megabytes,
@@ -42,7 +41,7 @@ STORED_BYTES = {  # per frame, as the fast profile stores CALVIN's
 }
 ORDERS: dict[str, dict[str, Any]] = {
     "global": {"shuffle": "global"},
-    "auto": {"shuffle": SHUFFLE, "decoded_bytes": "8GiB"},
+    "auto": {"shuffle": "auto", "decoded_bytes": "8GiB"},
 }
 
 

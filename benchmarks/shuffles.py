@@ -14,7 +14,6 @@ import click
 import numpy as np
 
 from benchmarks import measuring, scale
-from benchmarks.measuring import SHUFFLE
 from playshards import WindowDataset, WindowStream
 from playshards.shard_tools import ranges
 
@@ -28,19 +27,18 @@ def planned(stream: WindowStream) -> tuple[np.ndarray, float]:
     """A rank's windows in the first epoch, and the job's decodes per frame if all ranks do as it does."""
     planner = stream.planner
     (part,), (share,) = planner.parts, planner.plan(0, [planner.leg()]).parts
-    if not len(share.waves):
-        return share.idx, np.nan
     spec, keys = part.blueprint().spec, planner.orders(0)[0].keys(share.idx, share.laps)
-    camera = stream.dataset.observation_space["rgb_obs"][0]
-    waves = [
-        spec.rows_read(share.idx[a:b], keys[a:b])[camera]
-        for a, b in pairwise(share.wave_edges(0, len(share)))
-    ]
+    camera = part.dataset.observation_space["rgb_obs"][0]
+    spans, counted = list(pairwise(share.wave_edges(0, len(share)))), len(share)
+    if not len(share.waves):  # each window decodes for itself, and a cache can only lower that
+        spans = list(pairwise(range(min(counted, 1000) + 1)))
+        counted = len(spans)
+    waves = [spec.rows_read(share.idx[a:b], keys[a:b])[camera] for a, b in spans]
     key_frames, decoded = part.stored.split.reader(camera).starts, 0
     for rows in waves:
         rows[:, 0] = key_frames[key_frames.searchsorted(rows[:, 0], "right") - 1]
         decoded += ranges.lengths(ranges.union(rows)).sum()
-    return share.idx, decoded * planner.rank()[1] / part.frame_counts[camera]
+    return share.idx, decoded / counted * len(share) * planner.rank()[1] / part.frame_counts[camera]
 
 
 def episodes_per_batch(windows: WindowDataset, idx: np.ndarray) -> float:
@@ -52,7 +50,7 @@ def episodes_per_batch(windows: WindowDataset, idx: np.ndarray) -> float:
 def compare(label: str, windows: WindowDataset, budget: int, **rank: Any) -> None:
     best = episodes_per_batch(windows, planned(WindowStream(windows, "global", **rank))[0])
     cells = [label, f"{best:.1f}"]
-    for shuffle in (SHUFFLE, "streaming"):
+    for shuffle in ("auto", "streaming"):
         idx, decodes = planned(WindowStream(windows, shuffle, decoded_bytes=budget, **rank))
         cells += [f"{episodes_per_batch(windows, idx) / best:.0%}", f"{decodes:.2f}"]
     click.echo(f"| {' | '.join(cells)} |")

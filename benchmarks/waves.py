@@ -7,7 +7,7 @@ import click
 import numpy as np
 
 from benchmarks import measuring
-from benchmarks.measuring import SHUFFLE, in_fresh_process, peak_megabytes, report
+from benchmarks.measuring import in_fresh_process, peak_megabytes, report
 from playshards import WindowLoader, WindowStream
 
 
@@ -15,7 +15,7 @@ def load(shards: Path, budget: int | None, step_ms: float) -> tuple[float, np.nd
     """The MB that loading adds to the peak, and the seconds from each batch to the next."""
     windows = measuring.design_windows(shards)
     before, moments = peak_megabytes(), []
-    stream = WindowStream(windows, SHUFFLE, decoded_bytes=budget) if budget else WindowStream(windows)
+    stream = WindowStream(windows, "auto", decoded_bytes=budget) if budget else WindowStream(windows)
     for _ in WindowLoader(stream, batches_per_epoch=None if budget else 50):
         moments.append(time.perf_counter())
         time.sleep(step_ms / 1000)

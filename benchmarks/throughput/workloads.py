@@ -9,7 +9,6 @@ import numpy as np
 
 from playshards import transforms as t
 
-SHUFFLE: Any = "auto"
 DATA_PER_BUDGET = 4  # the frames that a workload reads take this many times `decoded_bytes`
 STATE_FIELDS = ("robot_obs", "scene_obs", "rel_actions")
 

@@ -43,7 +43,8 @@ def find_faults(
     tasks = np.split(chosen, np.flatnonzero(np.diff(task_of)) + 1)
     jobs = min(jobs, len(tasks))
     source = split if jobs == 1 else (str(split.store.location), uuid4().hex)
-    findings, fingerprints = [], {}
+    findings: list[Finding] = []
+    fingerprints: dict[tuple[int, ...], bytes] = {}
     bar = tqdm(
         desc=f"checking {split.manifest.split}", total=lengths.sum(), unit="frame", disable=not progress
     )

@@ -142,13 +142,13 @@ class EpisodeChecks:
         """A digest of the states and actions or, if none move, of three frames of each camera."""
         digest = hashlib.blake2b(str(last - first).encode(), digest_size=16)
         for name in self._moving or self.cameras:
-            ids = np.arange(first, last + 1) if self._moving else np.linspace(first, last, 3).astype(int)
+            ids = np.arange(first, last + 1) if self._moving else _three(first, last)
             digest.update(_read(split, name, ids).tobytes())
         return digest.digest() if self._moving or self.cameras else str(first).encode()
 
     def look_alike(self, split: Split, one: Sequence[int], other: Sequence[int]) -> bool:
         """Whether the cameras show the same in two ranges, even if each was compressed by itself."""
-        ids = np.linspace(*np.transpose([one, other]), 3).astype(int)
+        ids = np.c_[_three(*one), _three(*other)]
         pairs = (self._levels(name, _read(split, name, pair)) for name in self.cameras for pair in ids)
         return all(_changes(pair)[0] <= _SAME_SCENE for pair in pairs)
 
@@ -227,8 +227,7 @@ class EpisodeChecks:
         return np.nan_to_num(rows.astype(np.float32), posinf=0, neginf=0) * np.float32(scale)
 
     def _mostly_still(self, split: Split, name: str, runs: np.ndarray) -> bool:
-        ids = np.linspace(*_spaced(runs, _SAMPLED_EPISODES)[:, 1:].T, 3).astype(int).T
-        frames = (_read(split, name, own) for own in ids)
+        frames = (_read(split, name, _three(*run[1:])) for run in _spaced(runs, _SAMPLED_EPISODES))
         still = [_one_picture(split.fields[name], own) for own in frames if own.any()]
         return 2 * sum(still) > len(still)
 
@@ -257,7 +256,7 @@ class EpisodeChecks:
                     continue
                 # A camera that wakes up leaps to the present, whereas a still scene begins to move gently.
                 leaps = b + 1 == len(change) or change[b + 1] >= np.median(change[change > noise]) / 2
-                ids = first + np.linspace(a, b, 3).astype(int)
+                ids = first + _three(a, b)
                 if leaps and _one_picture(split.fields[name], _read(split, name, ids)):
                     open_to_doubt[a : b + 1] = False
                     yield "frozen", name, a, b, f"one picture for {b - a + 2} frames"
@@ -310,6 +309,10 @@ def _changes(rows: np.ndarray) -> np.ndarray:
     """The mean difference of each row from the one before."""
     differences = np.maximum(rows[1:], rows[:-1]) - np.minimum(rows[1:], rows[:-1])
     return differences.sum(axis=1, dtype=np.uint32 if rows.dtype == np.uint8 else float) / rows.shape[1]
+
+
+def _three(first: int, last: int) -> np.ndarray:
+    return np.array([first, (first + last) // 2, last])
 
 
 def _spaced(rows: np.ndarray, count: int) -> np.ndarray:

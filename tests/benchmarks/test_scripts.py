@@ -8,7 +8,7 @@ import torch
 from click.testing import CliRunner
 
 from benchmarks import device, measuring, mixtures, scale, shuffles, waves
-from playshards import WindowLoader, WindowStream
+from playshards import WindowDataset, WindowLoader, WindowStream
 
 pytestmark = pytest.mark.slow
 FRAMES = 2800
@@ -72,7 +72,7 @@ def test_mixtures_command_compares_both_orders(options):
         mixtures.main, [*options, "--parts", "4", "--repeats", "1"], catch_exceptions=False
     )
     found = figures(result.output)
-    for order in ("global", "decoded waves"):
+    for order in ("global", "auto"):
         assert found[f"{order}: a mixture of three / one dataset"] > 0
         assert f"{order}: seconds to open 4 parts and get a batch" in found
 
@@ -85,8 +85,25 @@ def test_the_index_alone_tells_the_order_and_the_decodes(source, work):
     assert decodes == 39 / 40  # one wave holds all, and no window reads the last of an episode's frames
 
 
+@pytest.mark.parametrize(("shuffle", "frames"), [("global", None), ("auto", 600)])
+def test_the_plan_tells_the_decodes_that_a_loader_counts(tmp_path, shuffle, frames):
+    pytest.importorskip("av")
+    from benchmarks.generated_lerobot import write_lerobot
+
+    split = measuring.shards_of(write_lerobot(tmp_path / "source", [200] * 5), tmp_path)
+    windows = WindowDataset(split, min_window_size=1, max_window_size=1)
+    stream = WindowStream(windows, shuffle, decoded_bytes=frames and frames * 32 * 48 * 3)
+    order, decodes = shuffles.planned(stream)
+    loader = WindowLoader(stream, drop_last=True)
+    assert order[:992].tolist() == [idx for batch in loader for idx in batch["idx"].tolist()]
+    assert decodes == pytest.approx(loader.explain().decodes_per_frame, rel=0.05)
+    assert shuffles.episodes_per_batch(windows, order) == pytest.approx(
+        loader.explain().episodes_per_batch, rel=0.02
+    )
+
+
 def test_waves_on_an_index_of_abcds_size_decode_little_twice(tmp_path):
     scale.write_index(tmp_path, 1)
     windows = measuring.design_windows(tmp_path)
-    stream = WindowStream(windows, measuring.SHUFFLE, decoded_bytes="8GiB", rank=5, world_size=64)
+    stream = WindowStream(windows, "auto", decoded_bytes="8GiB", rank=5, world_size=64)
     assert 1 <= shuffles.planned(stream)[1] <= 1.2

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 from benchmarks.throughput.job import Job
 from benchmarks.throughput.loaders import folder_bytes
 from benchmarks.throughput.windows import Batch, Windows, frame_count
-from benchmarks.throughput.workloads import DATA_PER_BUDGET, SHUFFLE
+from benchmarks.throughput.workloads import DATA_PER_BUDGET
 from playshards import ShardDataset, WindowDataset, WindowLoader, WindowStream, collate, convert
 
 
@@ -34,7 +34,7 @@ def _loader(job: Job) -> Iterable[Batch]:
         frame_bytes = sum(dataset.split.fields[name].frame_bytes for name in job.workload.fields)
         quarter = Windows(job).observed_frames() * frame_bytes // DATA_PER_BUDGET
         budget = quarter if job.loader == "auto" else 2 * frame_count(job.npz) * frame_bytes
-        order = {"shuffle": SHUFFLE, "decoded_bytes": budget}
+        order = {"shuffle": "auto", "decoded_bytes": budget}
     stream = WindowStream(dataset, seed=job.seed, rank=job.rank, world_size=job.ranks, **order)
     if job.loader == "stream":
         return DataLoader(stream, job.batch_size, **workers)
