@@ -34,7 +34,8 @@ def planned(stream: WindowStream) -> tuple[np.ndarray, float]:
         spans = list(pairwise(range(min(counted, 1000) + 1)))
         counted = len(spans)
     waves = [spec.rows_read(share.idx[a:b], keys[a:b])[camera] for a, b in spans]
-    key_frames, decoded = part.stored.split.reader(camera).starts, 0
+    split, decoded = part.stored.split, 0
+    key_frames = split.reader(camera).starts_within(np.array([[0, split.clips.first_rows[-1] - 1]]))
     for rows in waves:
         rows[:, 0] = key_frames[key_frames.searchsorted(rows[:, 0], "right") - 1]
         decoded += ranges.lengths(ranges.union(rows)).sum()
@@ -85,9 +86,7 @@ def main(source: Path | None, work: Path) -> None:
         for split, sample, room in product((own, sparse), SAMPLES, (260, 1040, 4160)):
             windows = WindowDataset(split, **SAMPLES[sample])
             cameras = [windows.split.reader(name) for name in windows.observation_space["rgb_obs"]]
-            label = (
-                f"key frame every {np.median(np.diff(cameras[0].starts)):.0f}, {sample}, room for {room:,}"
-            )
+            label = f"key frame every {cameras[0].step}, {sample}, room for {room:,}"
             compare(label, windows, room * sum(camera.field.frame_bytes for camera in cameras))
     with tempfile.TemporaryDirectory() as folder:
         scale.write_index(Path(folder), 1)

@@ -291,9 +291,10 @@ def _blocks(split: Split, name: str, first: int, last: int) -> Iterator[np.ndarr
     end = row + last + 1 - first - (field.short and last > first)
     most = max(1, 32 * _BLOCK_BYTES // field.frame_bytes)  # only a video with few key frames comes near it
     buffer = np.empty((min(most, end - row), *field.shape), field.dtype)
+    cuts = np.r_[reader.starts_within(np.array([[row, end - 1]])), end]
     while row < end:
         wanted = min(end, row + max(1, _BLOCK_BYTES // field.frame_bytes))
-        stop = min(end, row + most, int(reader.starts[reader.starts.searchsorted(wanted)]))
+        stop = min(row + most, int(cuts[cuts.searchsorted(wanted)]))
         reader.read_into(np.arange(row, stop), buffer[: stop - row])
         yield buffer[: stop - row]
         row = stop
