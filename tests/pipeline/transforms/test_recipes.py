@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from torch.utils.data import DataLoader
 
-from pipeline import Goal, WindowDataset, WindowLoader, WindowStream
+from playshards import Goal, WindowDataset, WindowLoader, WindowStream
 from tests import datasets
 from tests.datasets import assert_same
 from tests.doc_examples import python_blocks
