@@ -162,9 +162,8 @@ def _resolved(step: RelativeToState, earlier: Sequence[Any], group: str, loaded:
             )
             yield from known if len(known) == width else [None] * width
 
-    # A callable of the user's may have added or moved columns.
-    columns = names(loaded["actions"]) if runs_on_batches(Compose(earlier)) else [None] * _MOST_COLUMNS
-    resolved = step.resolved(list(columns), list(names(state)))
+    added = [] if runs_on_batches(Compose(earlier)) else [None] * _MOST_COLUMNS  # by a callable of the user's
+    resolved = step.resolved([*names(loaded["actions"]), *added], list(names(state)))
     return step if resolved == step else resolved
 
 
