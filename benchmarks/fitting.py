@@ -1,6 +1,8 @@
 """Time, memory and error of `fit="windows"` on relative chunks: `python -m benchmarks.fitting`."""
 
+import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,11 @@ import numpy as np
 
 from benchmarks.measuring import in_fresh_process, peak_megabytes, report, work_option
 from playshards import ShardWriter, Split, WindowDataset
+from playshards.shard_tools.format.contents import Contents, ShardRecord
+from playshards.shard_tools.format.manifest import shard_name
+from playshards.shard_tools.storage.destination import Destination
+from playshards.shard_tools.writing.ownership import Ownership
+from playshards.shard_tools.writing.publishing import publish
 from playshards.transforms import Compose, NormalizeQuantiles, RelativeToState
 
 STEPS, COLUMNS, EPISODE = 50, 14, 2000
@@ -26,6 +33,32 @@ def recorded(work: Path, frames: int) -> Path:
             )
             writer.add_episode({"state": path[:-1], "action": path[1:]})
     return folder
+
+
+def repeated(source: Path, dest: Path, times: int) -> Path:
+    """The same episodes again and again, as links to the tars, since writing them would take many minutes."""
+    split, files = Split(source), dict[str, bytes]()
+    contents, frames = Contents(split.manifest.fields), int(split.clips.first_rows[-1])
+    indexes = []
+    for name in split.fields:
+        columns = split.index_columns(name)
+        rows = np.rec.fromarrays(list(columns.values()), [(key, own.dtype) for key, own in columns.items()])
+        indexes.append((rows, split.clips.shards[split.clips.holding(split.reader(name).starts[:-1])]))
+    ownership = Ownership(Destination(dest))
+    for turn in range(times):
+        for number, shard in enumerate(split.manifest.shards):
+            link = replace(shard, name=shard_name(len(contents.shards)))
+            (dest / link.name).hardlink_to(source / shard.name)
+            clips = split.clips.ranges[split.clips.shards == number] + turn * frames
+            chunks = [rows[shards == number] for rows, shards in indexes]
+            contents.add(ShardRecord(link, clips, chunks, split.moments))
+    episodes = np.concatenate([split.episodes + turn * frames for turn in range(times)])
+    manifest = contents.manifest(
+        files, episodes, split="training", profile="fast", language_only=False, scenes={}, annotations={},
+        side_files=[], left_out=[],
+    )  # fmt: skip
+    publish(ownership, manifest, files)
+    return dest
 
 
 def fit(folder: Path, per_step: bool) -> tuple[float, float, np.ndarray]:
@@ -63,20 +96,17 @@ def rank_error(folder: Path, quantiles: np.ndarray) -> float:
 
 @click.command(help=__doc__)
 @work_option
-@click.option("--frames", type=click.IntRange(1), multiple=True, default=[10**6, 10**7], show_default=True)
-@click.option(
-    "--check/--no-check", default=True, help="Whether to count the exact ranks, which takes longer."
-)
-def main(work: Path, frames: tuple[int, ...], check: bool) -> None:
-    for count in frames:
-        folder = recorded(work, count)
-        for per_step in (False, True):
-            seconds, megabytes, quantiles = in_fresh_process(fit, folder, per_step)
-            label = f"{count:,} frames, {'per step' if per_step else 'all steps'}"
-            report(f"{label}: seconds", seconds)
-            report(f"{label}: MB", megabytes)
-            if check:
-                report(f"{label}: worst error in rank, %", 100 * rank_error(folder, quantiles))
+@click.option("--frames", type=click.IntRange(1), default=10**6, show_default=True)
+def main(work: Path, frames: int) -> None:
+    source = recorded(work, frames)
+    with tempfile.TemporaryDirectory(dir=work) as links:
+        for times, folder in ((1, source), (10, repeated(source, Path(links), 10))):
+            for per_step in (False, True):
+                seconds, megabytes, quantiles = in_fresh_process(fit, folder, per_step)
+                label = f"{times * frames:,} frames, {'per step' if per_step else 'all steps'}"
+                report(f"{label}: seconds", seconds)
+                report(f"{label}: MB", megabytes)
+                report(f"{label}: worst error in rank, %", 100 * rank_error(source, quantiles))
 
 
 if __name__ == "__main__":

@@ -98,7 +98,9 @@ def test_steps_that_are_always_padding_take_the_last_real_ones(arm):
 @pytest.mark.parametrize("pad", [False, True])
 def test_windows_of_any_size_are_fitted_without_their_cameras(shards, pad, monkeypatch):
     read, request = set(), FieldReader.request
-    monkeypatch.setattr(FieldReader, "request", lambda own, *rest: read.add(own.field.name) or request(own, *rest))
+    monkeypatch.setattr(
+        FieldReader, "request", lambda own, *rest: read.add(own.field.name) or request(own, *rest)
+    )
     transforms = {"actions": t.NormalizeVector(fit="windows", per_step=True)}
     dataset = WindowDataset(shards / "training", OBS_SPACE, transforms=transforms, pad=pad)
     assert read == {"rel_actions"}
