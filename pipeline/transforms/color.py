@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -55,12 +57,41 @@ _ADJUSTMENTS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = 
 }
 
 
+@cache
+def _opencv() -> Any:
+    """Any of its wheels makes two conversions quicker, with the same bits and without its threads.
+
+    We require none, since it would overwrite the one that the user has.
+    """
+    try:
+        import cv2
+    except ImportError:
+        return None
+    return cv2
+
+
+def _float_planes(frames: np.ndarray) -> np.ndarray:
+    pixels, (count, channels, height, width) = frames.transpose(0, 2, 3, 1), frames.shape
+    if channels == 3 and pixels.flags.c_contiguous and (cv2 := _opencv()):
+        apart = np.empty((3, count * height, width), np.uint8)
+        cv2.split(pixels.reshape(-1, width, 3), list(apart))
+        frames = apart.reshape(3, count, height, width).swapaxes(0, 1)
+    return frames.astype(np.float32, order="C")
+
+
+def _rounded(planes: np.ndarray, scale: float) -> np.ndarray:
+    if cv2 := _opencv():
+        return cv2.convertScaleAbs(planes.reshape(-1, planes.shape[3]), alpha=scale).reshape(planes.shape)
+    planes *= scale
+    return np.rint(planes, out=planes).astype(np.uint8)
+
+
 def _jittered_bytes(frames: np.ndarray, steps: Sequence[tuple[str, float]]) -> np.ndarray:
     """The same steps in place, on planes of floats, since rounding after each would add up to 3 levels.
 
     The picture is `planes * scale`, so all the steps share one multiplication, at the end.
     """
-    planes, scale = frames.astype(np.float32, order="C"), 1.0
+    planes, scale = _float_planes(frames), 1.0
     weights = np.array(_GREY if planes.shape[1] == 3 else [1], np.float32)
     for name, amount in steps:
         if name == "hue":
@@ -76,9 +107,7 @@ def _jittered_bytes(frames: np.ndarray, steps: Sequence[tuple[str, float]]) -> n
             planes += np.einsum("nchw,c->nhw", planes, weights * grey_share)[:, None]
         if amount > 1:  # a blend stays between its ends
             planes.clip(0, 255 / scale, out=planes)
-    planes *= scale
-    planes += 0.5
-    return planes.astype(np.uint8)
+    return _rounded(planes, scale)
 
 
 @dataclass
