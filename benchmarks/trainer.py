@@ -3,6 +3,7 @@
 It needs LeRobot, and a dataset of version 3.0, which alone the stock trainer reads.
 """
 
+import ctypes
 import io
 import json
 import multiprocessing
@@ -28,7 +29,15 @@ _FLAGS = [
 ]  # fmt: skip
 
 
+def keep_freed_memory() -> None:
+    """The trainer makes floats of each batch, as a GPU would. In fresh pages, that outweighs all loading."""
+    trim_threshold, mmap_max = -1, -4  # glibc's options
+    for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0)):
+        ctypes.CDLL(None).mallopt(option, value)
+
+
 def _train(ours: bool, flags: list[str]) -> str:
+    keep_freed_memory()
     with redirect_stderr(log := io.StringIO()):
         if ours:
             lerobot_train_command.main(flags, standalone_mode=False)

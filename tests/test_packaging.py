@@ -132,8 +132,6 @@ def test_an_editable_install_runs_files_that_came_after_it(editable, tmp_path):
 
 def test_a_users_mypy_sees_an_editable_install_and_accepts_the_examples(editable, tmp_path):
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        if page.stem in ("tutorial", "transforms", "recipes"):
-            continue
         (tmp_path / f"page_{page.stem.replace('-', '_')}.py").write_text("\n".join(python_blocks(page)))
     (tmp_path / "wrong.py").write_text(
         "import playshards, shard_tools\nplayshards.Split(1)\nshard_tools.Split(1)\nplayshards.envs.nothing\n"

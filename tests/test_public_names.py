@@ -19,7 +19,7 @@ RELEASED = [
     for path, released in json.loads(file.read_text()).items()
 ]
 LAZY = ["pipeline", "pipeline.lerobot", "pipeline.transforms", "shard_tools", "envs"]
-PACKAGES = [*(name for name in LAZY if name != "pipeline.lerobot"), "pipeline.calvin", "pipeline.lightning"]
+PACKAGES = [*LAZY, "pipeline.calvin", "pipeline.lightning"]
 PUBLIC = [(package, name) for package in PACKAGES for name in import_module(f"playshards.{package}").__all__]
 
 
