@@ -72,9 +72,6 @@ class WindowContext:
         return draws.mix(self.keys[:, None], self.frames)
 
 
-Randomness = WindowContext  # MOVED
-
-
 class Transform:
     """Called on a window, it draws from torch's global generator. Loaders call `on_batch` instead."""
 
