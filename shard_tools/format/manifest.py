@@ -112,6 +112,17 @@ class Manifest:
         return [self.shards[position] for position in self.shards_of(self.fields[0].name)]
 
     @property
+    def added_fields(self) -> list[str]:
+        """The fields that `add_field` computed."""
+        first = self.shards_of(self.fields[0].name)[0]
+        return [name for name, positions in self.field_shards.items() if positions[0] != first]
+
+    @property
+    def sentence_sets(self) -> list[str]:
+        """The annotation sets that have sentences, and not only rollout goals."""
+        return [name for name, entry in self.annotations.items() if entry.sentences]
+
+    @property
     def bad_frames(self) -> list[dict[str, Any]]:
         return [entry for entry in self.left_out if entry["kind"] == "frames"]
 
