@@ -54,7 +54,7 @@ def speed_and_size(npz: Path, scratch: Path, repeats: int) -> None:
     for profile in ("fast", "small"):
         report(f"{profile}: conversion / np.load, in frames/s", seconds["np.load"] / seconds[profile])
         split = Split(scratch / profile)
-        stored = sum(int(split.reader(name).index.sizes.sum()) for name in DESIGN.fields)
+        stored = sum(split.reader(name).index.total_bytes for name in DESIGN.fields)
         report(f"{profile}: stored / deflated bytes of the workload's five fields", stored / deflated)
     report("two processes / one, in frames/s", seconds["one"] / seconds["fast"])
 

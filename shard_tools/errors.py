@@ -1,11 +1,18 @@
-"""The one error class for faults in data or storage."""
+"""The errors for faults in data or storage, and words for their messages."""
 
 from collections.abc import Iterable
 from itertools import islice
 
+# What taking apart JSON of the wrong structure can raise.
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError)
+
 
 class ShardError(Exception):
     """A source, a shard folder or its storage is at fault. The message names the file and the cause."""
+
+
+class UndecodableError(Exception):
+    """Bytes that match their checksum do not decode. The reader adds the file's name."""
 
 
 def counted(count: int, thing: str) -> str:

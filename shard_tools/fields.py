@@ -102,12 +102,9 @@ class Field:
     def from_json(cls, entry: Mapping[str, Any]) -> "Field":
         if not all(type(side) is int and side >= 0 for side in entry["shape"]):
             raise ValueError("a field's shape is not made of whole numbers")
-        stored = (
-            entry.get("codec", LOSSLESS),
-            entry.get("quality"),
-            tuple(entry.get("resized_from") or ()) or None,
-        )
-        return cls(entry["name"], np.dtype(entry["dtype"]), tuple(entry["shape"]), entry["short"], *stored)
+        name, dtype, shape = entry["name"], np.dtype(entry["dtype"]), tuple(entry["shape"])
+        codec, source_shape = entry.get("codec", LOSSLESS), tuple(entry.get("resized_from") or ()) or None
+        return cls(name, dtype, shape, entry["short"], codec, entry.get("quality"), source_shape)
 
     def __str__(self) -> str:
         return f"{self.name} {self.dtype} {self.shape}"

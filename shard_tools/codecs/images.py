@@ -8,24 +8,15 @@ import io
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import repeat
 
 import numpy as np
 import simplejpeg
 from PIL import ExifTags, Image, ImageOps
 
 from playshards.shard_tools import limits
-from playshards.shard_tools.codecs.interface import (
-    Codec,
-    Decoder,
-    Encoder,
-    Member,
-    Piece,
-    Slots,
-    UndecodableError,
-    chunk_rows,
-    frame_scratch,
-)
-from playshards.shard_tools.errors import ShardError
+from playshards.shard_tools.codecs.interface import Codec, Decoder, Encoder, Member, Piece, Slots, chunk_rows
+from playshards.shard_tools.errors import ShardError, UndecodableError
 from playshards.shard_tools.fields import Field, StoredFrame, Value
 
 _JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
@@ -116,9 +107,7 @@ def resized(field: Field, value: Value) -> Value:
     planes = array if axis else np.moveaxis(np.atleast_3d(array), 2, 0)
     if array.dtype == np.uint8 or (array.dtype.kind == "f" and len(planes) == 3):
         exact = planes if array.dtype == np.uint8 else planes.astype(np.float32)
-        pictures = (
-            Image.fromarray(plane).resize((width, height), Image.Resampling.BILINEAR) for plane in exact
-        )
+        pictures = (Image.fromarray(one).resize((width, height), Image.Resampling.BILINEAR) for one in exact)
         planes = np.stack([np.asarray(picture, array.dtype) for picture in pictures])
     else:
         rows, columns = (
@@ -136,8 +125,9 @@ def _channels(shape: tuple[int, ...]) -> int:
     return 1 if len(shape) == 2 else shape[0 if height_axis(shape) else 2]
 
 
-def _swapped(array: np.ndarray) -> np.ndarray:
-    return array[..., [2, 1, 0, 3][: array.shape[2]]]
+def swapped(array: np.ndarray, axis: int = 2) -> np.ndarray:
+    """A picture with red and blue exchanged."""
+    return np.take(array, [2, 1, 0, 3][: array.shape[axis]], axis)
 
 
 @contextmanager
@@ -156,15 +146,14 @@ def _decoded(data: bytes | memoryview, shape: tuple[int, ...], bgr: bool) -> np.
         if image.size[::-1] != shape[axis : axis + 2]:
             raise ValueError(f"a picture of {image.height}x{image.width} is in a field of shape {shape}")
         array = np.asarray(image if image.mode in (mode, "I", "I;16") else image.convert(mode))
-    if bgr:
-        array = _swapped(array)
+    array = swapped(array) if bgr else array
     return np.moveaxis(np.atleast_3d(array), 2, 0) if axis else array.reshape(shape)
 
 
 def encode_image(array: np.ndarray, quality: int | None, bgr: bool) -> bytes:
     """A JPEG of this quality, or without one a PNG, which loses nothing."""
     array = np.moveaxis(array, 0, 2) if height_axis(array.shape) else np.atleast_3d(array)
-    image = Image.fromarray(array[..., 0] if array.shape[2] == 1 else _swapped(array) if bgr else array)
+    image = Image.fromarray(array[..., 0] if array.shape[2] == 1 else swapped(array) if bgr else array)
     file = io.BytesIO()
     if quality is None:
         image.save(file, "PNG")
@@ -195,9 +184,7 @@ class ImageEncoder(Encoder):
         ends = np.cumsum([len(picture) for picture in pictures], dtype="<u4")
         np.savez(file, data=data, ends=ends, shape=np.array(self._field.shape, "<u4"))
         content = file.getvalue()
-        return Member(
-            [content], chunk_rows([(1, picture) for picture in pictures], content.index(pictures[0]))
-        )
+        return Member([content], chunk_rows(zip(repeat(1), pictures), content.index(pictures[0])))
 
 
 class ImageDecoder(Decoder):
@@ -213,7 +200,7 @@ class ImageDecoder(Decoder):
         shape = self.field.shape
         for begin, end, _, _, _, slot, repeats in pieces:
             slot -= slots.first
-            frame = frame_scratch.array(shape, self.field.dtype) if slots.steps else slots.frames[slot]
+            frame = slots.scratch(self.field, 1)[0] if slots.steps else slots.frames[slot]
             if not self._straight_into(frame, data[begin:end]):
                 slots.put(slot, _decoded(data[begin:end], shape, self._bgr))
             elif slots.steps:

@@ -24,10 +24,6 @@ Piece = list[Any]
 Streams = Mapping[str, dict[str, Any]]
 
 
-class UndecodableError(Exception):
-    """Bytes that match their checksum do not decode. The reader adds the file's name."""
-
-
 class Member(NamedTuple):
     """One field of one clip."""
 
@@ -61,6 +57,10 @@ class Slots(NamedTuple):
         else:
             self.frames[place] = frame
 
+    def scratch(self, field: Field, count: int) -> np.ndarray:
+        """Room for frames on their way to `steps`, until this thread asks again."""
+        return _frame_scratch.array((count, *field.shape), field.dtype)
+
 
 class Scratch(threading.local):
     """Memory that a thread uses again and again, since new pages cost more than a copy."""
@@ -73,7 +73,7 @@ class Scratch(threading.local):
         return self._memory[:size].view(dtype).reshape(shape)
 
 
-frame_scratch = Scratch()
+_frame_scratch = Scratch()
 
 
 class InPlace(NamedTuple):
@@ -81,6 +81,11 @@ class InPlace(NamedTuple):
 
     buffers: list[memoryview]
     checked: list[bytes | memoryview]
+
+    def checksum(self, running: int) -> int:
+        for part in self.checked:
+            running = crc32(part, running)
+        return running
 
 
 class Encoder(ABC):

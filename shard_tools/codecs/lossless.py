@@ -15,19 +15,9 @@ from typing import NamedTuple
 import numpy as np
 import zstandard
 
-from playshards.shard_tools.codecs.interface import (
-    Codec,
-    Decoder,
-    Encoder,
-    FrameSteps,
-    InPlace,
-    Member,
-    Piece,
-    Slots,
-    UndecodableError,
-    chunk_rows,
-    frame_scratch,
-)
+from playshards.shard_tools.codecs import interface
+from playshards.shard_tools.codecs.interface import Decoder, Encoder, InPlace, Member, Piece, Slots
+from playshards.shard_tools.errors import UndecodableError
 from playshards.shard_tools.fields import Field, Value
 
 PROFILES = ("fast", "small")
@@ -166,15 +156,15 @@ class LosslessEncoder(Encoder):
             header, {"descr": self._field.dtype.str, "fortran_order": False, "shape": shape}
         )
         opening = self._compress(header.getvalue())
-        return Member([opening, *(data for _, data in chunks)], chunk_rows(chunks, len(opening)))
+        return Member([opening, *(data for _, data in chunks)], interface.chunk_rows(chunks, len(opening)))
 
 
-class _PerThread(threading.local):
+class _ThreadDecompressor(threading.local):
     def __init__(self) -> None:
         self.open_stream = zstandard.ZstdDecompressor().stream_reader
 
 
-_per_thread = _PerThread()
+_per_thread = _ThreadDecompressor()
 
 
 class LosslessDecoder(Decoder):
@@ -199,39 +189,37 @@ class LosslessDecoder(Decoder):
         # Decoding empties the CPU's caches, so each Python call here costs several times the usual.
         # Hence the plain locals and memoryviews.
         frame_array, memory, stride, first_slot, steps = slots
-        for begin, end, frames, skip, count, slot, repeats in reversed(pieces):
-            slot -= first_slot
-            if data is not None and steps:
-                self._through(steps, data[begin:end], skip, frame_array[slot : slot + count])
-            elif data is not None:
-                # Stopping inside a chunk costs zstd an inner copy, dearer than a few more frames.
-                surplus = frames - skip - count
-                stop = slot + count + (surplus if surplus <= min(repeats, _CHEAP_SURPLUS) else 0)
-                target = memory[(slot - skip if skip <= slot else slot) * stride : stop * stride]
-                try:
+        try:
+            for begin, end, frames, skip, count, slot, repeats in reversed(pieces):
+                slot -= first_slot
+                if data is not None and steps:
+                    self._through(slots, data[begin:end], skip, frame_array[slot : slot + count])
+                elif data is not None:
+                    # Stopping inside a chunk costs zstd an inner copy, dearer than a few more frames.
+                    surplus = frames - skip - count
+                    stop = slot + count + (surplus if surplus <= min(repeats, _CHEAP_SURPLUS) else 0)
+                    target = memory[(slot - skip if skip <= slot else slot) * stride : stop * stride]
                     stream = _per_thread.open_stream(data[begin:end], end - begin, True)
                     if skip > slot:
                         stream.seek(skip * stride)
                     # zstandard reports truncated input only through a short count.
                     if stream.readinto(target) != len(target):
                         raise UndecodableError("a chunk is shorter than the index says")
-                except zstandard.ZstdError as error:
-                    raise UndecodableError(error) from None
-            if repeats:
-                frame_array[slot + count : slot + count + repeats] = frame_array[slot + count - 1]
-
-    def _through(self, steps: FrameSteps, data: memoryview, skip: int, out: np.ndarray) -> None:
-        field, group = self.field, max(1, _SCRATCH_BYTES // self.field.frame_bytes)
-        try:
-            stream = _per_thread.open_stream(data, len(data), True)
-            stream.seek(skip * field.frame_bytes)
-            for part in (out[begin : begin + group] for begin in range(0, len(out), group)):
-                frames = frame_scratch.array((len(part), *field.shape), field.dtype)
-                if stream.readinto(frames.reshape(-1).view(np.uint8).data) != frames.nbytes:
-                    raise UndecodableError("a chunk is shorter than the index says")
-                steps.apply(frames, part)
+                if repeats:
+                    frame_array[slot + count : slot + count + repeats] = frame_array[slot + count - 1]
         except zstandard.ZstdError as error:
             raise UndecodableError(error) from None
+
+    def _through(self, slots: Slots, data: memoryview, skip: int, out: np.ndarray) -> None:
+        assert slots.steps
+        group = max(1, _SCRATCH_BYTES // self.field.frame_bytes)
+        stream = _per_thread.open_stream(data, len(data), True)
+        stream.seek(skip * self.field.frame_bytes)
+        for part in (out[begin : begin + group] for begin in range(0, len(out), group)):
+            frames = slots.scratch(self.field, len(part))
+            if stream.readinto(frames.reshape(-1).view(np.uint8).data) != frames.nbytes:
+                raise UndecodableError("a chunk is shorter than the index says")
+            slots.steps.apply(frames, part)
 
 
 def _decode_member(data: bytes) -> np.ndarray:
@@ -239,4 +227,4 @@ def _decode_member(data: bytes) -> np.ndarray:
         return np.lib.format.read_array(member, allow_pickle=False)
 
 
-CODEC = Codec(".npy.zst", LosslessEncoder, LosslessDecoder, _decode_member)
+CODEC = interface.Codec(".npy.zst", LosslessEncoder, LosslessDecoder, _decode_member)

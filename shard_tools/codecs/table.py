@@ -86,11 +86,9 @@ def _with_size(field: Field, size: Size) -> Field:
         raise ShardError(f"cannot resize {field}: it is not a picture")
     axis = images.height_axis(field.shape)
     shape = (*field.shape[:axis], int(match[1]), int(match[2]), *field.shape[axis + 2 :])
-    return (
-        field
-        if shape == field.shape
-        else replace(field, shape=shape, codec=LOSSLESS, resized_from=field.shape)
-    )
+    if shape == field.shape:
+        return field
+    return replace(field, shape=shape, codec=LOSSLESS, resized_from=field.shape)
 
 
 def _with_codec(field: Field, choice: str) -> Field:

@@ -15,26 +15,11 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from playshards.shard_tools import ranges
-from playshards.shard_tools.codecs.interface import (
-    CHUNK,
-    Codec,
-    Decoder,
-    Encoder,
-    Member,
-    Piece,
-    Slots,
-    UndecodableError,
-    chunk_rows,
-)
-from playshards.shard_tools.codecs.video_decoding import (
-    PacketDecoder,
-    check_whole,
-    frame_shape,
-    pyav,
-    settings_of,
-)
+from playshards.shard_tools.codecs import interface, video_decoding
+from playshards.shard_tools.codecs.interface import CHUNK, Codec, Decoder, Encoder, Member, Piece, Slots
+from playshards.shard_tools.codecs.video_decoding import PacketDecoder, check_whole, pyav, settings_of
 from playshards.shard_tools.codecs.video_file import Mp4Writer, TimedPacket, VideoFile, VideoFrame
-from playshards.shard_tools.errors import ShardError
+from playshards.shard_tools.errors import ShardError, UndecodableError
 from playshards.shard_tools.fields import Field, Value
 
 # Beside CHUNK's columns: the packet's first frame within the clip, how many packets earlier decoding must
@@ -114,10 +99,8 @@ class VideoEncoder(Encoder):
         if len(written) != len(numbers):
             raise ShardError(f"{self._video.where} is damaged: its frames cannot be copied")
         uses = Counter(self._frames)
-        chunks = chunk_rows(
-            [(uses[n], data) for n, (_, data) in zip(numbers.tolist(), written)], written[0][0]
-        )
-        rows = np.zeros(len(chunks), PACKET)
+        rows, shown = np.zeros(len(numbers), PACKET), [uses[number] for number in numbers.tolist()]
+        chunks = interface.chunk_rows(zip(shown, (data for _, data in written)), written[0][0])
         rows[list(CHUNK.names or ())] = chunks
         used, firsts = np.unique(self._frames, return_index=True)
         rows["first"][used - self._first] = firsts
@@ -142,14 +125,14 @@ class VideoEncoder(Encoder):
         return self._file.getvalue()
 
 
-class _PerThread(threading.local):
+class _ThreadDecoders(threading.local):
     """Setting a decoder up costs as much as several frames, so each thread keeps its last few."""
 
     def __init__(self) -> None:
         self.decoder = lru_cache(_DECODERS_PER_THREAD)(lambda items: PacketDecoder(dict(items)))
 
 
-_per_thread = _PerThread()
+_per_thread = _ThreadDecoders()
 
 
 class VideoDecoder(Decoder):
@@ -187,12 +170,11 @@ def _decode_member(content: bytes) -> np.ndarray:
     for slot, time in enumerate(shown := ranges.frame_ids(np.array(notes.pop("frames"))).tolist()):
         wanted[numbers[time]].append(slot)
     settings |= {**notes, "reorder_depth": depth}
-    frames = np.empty((len(shown), *frame_shape(settings)), np.uint16 if "pixels" in notes else np.uint8)
+    dtype, shape = video_decoding.frame_kind(settings)
+    frames, packed = np.empty((len(shown), *shape), dtype), memoryview(b"".join(data for _, data in packets))
     piece = [settings, [len(data) for _, data in packets], wanted]
     try:
-        VideoDecoder(Field("", frames.dtype, frames.shape[1:])).decode(
-            memoryview(b"".join(data for _, data in packets)), [piece], Slots(frames, frames.data, 0, 0)
-        )
+        VideoDecoder(Field("", dtype, shape)).decode(packed, [piece], Slots(frames, frames.data, 0, 0))
     except UndecodableError as error:
         raise ShardError(f"the member cannot be decoded: {error}") from None
     return frames

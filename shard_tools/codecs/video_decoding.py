@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from playshards.shard_tools.codecs.interface import UndecodableError
+from playshards.shard_tools.errors import UndecodableError
 from playshards.shard_tools.extras import require
 
 RGB, FULL_RANGE, NO_MATRIX = "rgb24", 2, 2  # the last two are FFmpeg's AVCOL_RANGE_JPEG and _SPC_UNSPECIFIED
@@ -27,9 +27,9 @@ def settings_of(stream: Any) -> dict[str, Any]:
     return {"decoder": context.name, "extradata": (context.extradata or b"").hex(), **copied}
 
 
-def frame_shape(settings: Mapping[str, Any]) -> tuple[int, ...]:
+def frame_kind(settings: Mapping[str, Any]) -> tuple[np.dtype, tuple[int, ...]]:
     size = (settings["height"], settings["width"])[:: -1 if settings.get("turns", 0) % 2 else 1]
-    return size if "pixels" in settings else (*size, 3)
+    return (np.dtype(np.uint16), size) if "pixels" in settings else (np.dtype(np.uint8), (*size, 3))
 
 
 def new_packet(av: Any, data: Buffer, time: int) -> Any:

@@ -18,19 +18,9 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
-from playshards.shard_tools.codecs.interface import UndecodableError
-from playshards.shard_tools.codecs.video_decoding import (
-    FULL_RANGE,
-    NO_MATRIX,
-    Bitstream,
-    PacketDecoder,
-    check_whole,
-    frame_shape,
-    new_packet,
-    pyav,
-    settings_of,
-)
-from playshards.shard_tools.errors import ShardError
+from playshards.shard_tools.codecs import video_decoding
+from playshards.shard_tools.codecs.video_decoding import FULL_RANGE, NO_MATRIX, Bitstream, PacketDecoder, pyav
+from playshards.shard_tools.errors import ShardError, UndecodableError
 from playshards.shard_tools.fields import StoredFrame
 
 # Where decoding can start, `wait` is the number of frames until they come out right. Elsewhere it is -1.
@@ -91,11 +81,8 @@ class VideoFile:
         with self._reading():
             if isinstance(file, str | os.PathLike):
                 path = Path(file).absolute()  # FFmpeg would take the "a:" of a relative name for a protocol
-                status = path.stat()
-                self._identity, file = (
-                    (path, status.st_size, status.st_mtime_ns, status.st_ctime_ns),
-                    str(path),
-                )
+                status, file = path.stat(), str(path)
+                self._identity = path, status.st_size, status.st_mtime_ns, status.st_ctime_ns
             with Path(file).open("rb") if isinstance(file, str) else nullcontext(file) as content:
                 _check_boxes(content, 0, content.seek(0, os.SEEK_END), where)
                 content.seek(0)
@@ -106,15 +93,14 @@ class VideoFile:
         if self.stream is None or not self.stream.codec_context or not self.stream.codec_context.width:
             self._container.close()
             raise ShardError(f"{where} is truncated, or holds no video that PyAV can decode")
-        self.settings = dict(settings or settings_of(self.stream))
+        self.settings = dict(settings or video_decoding.settings_of(self.stream))
         layout = self.stream.codec_context.format
         self.bits = layout.components[0].bits if layout else 8
         if not settings and self.bits > 8 and (depth or layout.name.startswith("gray")):
             self.settings["pixels"] = f"gray{self.bits}le"
         if not settings and (turns := round(self._rotation() / 90) % 4):
             self.settings["turns"] = turns
-        self.shape = frame_shape(self.settings)
-        self.dtype = np.dtype(np.uint16 if "pixels" in self.settings else np.uint8)
+        self.dtype, self.shape = video_decoding.frame_kind(self.settings)
         self._demuxed: Iterator[Any] = iter(())
         self._next_packet: int | None = None
         self._decoded: dict[int, Any] = {}
@@ -176,7 +162,7 @@ class VideoFile:
                 try:
                     for frame in self._decoder.decode(data, number):
                         if self.packets.entries[frame.pts] >= self._fed.start:
-                            check_whole(frame)
+                            video_decoding.check_whole(frame)
                         self._decoded[frame.pts] = frame
                 except UndecodableError:
                     self._last_rank = len(ranks)  # later frames may be built on this one
@@ -213,9 +199,8 @@ class VideoFile:
                     is_key = packet.is_keyframe and (own is not None or not header)
                     if is_key and rows and not (is_key := bitstream.stands_alone(data)):
                         doubtful.add(len(rows))
-                    rows.append(
-                        (packet.pts, packet.pos, packet.size, crc32(data), packet.is_discard, is_key - 1)
-                    )
+                    wait = 0 if is_key else -1
+                    rows.append((packet.pts, packet.pos, packet.size, crc32(data), packet.is_discard, wait))
             table = np.array(rows, _PACKET)
             if table["hidden"].all():
                 raise ShardError(f"{self.where} is truncated: it ends after {len(table):,} frames")
@@ -239,9 +224,8 @@ class VideoFile:
                     continue
                 expected |= {frame.pts: crc32(plain.pixels(frame).tobytes()) for frame in frames}
                 for frame in trial.decode(data, number):
-                    agreed = (
-                        agreed + 1 if expected.get(frame.pts) == crc32(trial.pixels(frame).tobytes()) else 0
-                    )
+                    agrees = expected.get(frame.pts) == crc32(trial.pixels(frame).tobytes())
+                    agreed = agreed + 1 if agrees else 0
                     if agreed == _MOST_REFERENCES:
                         packets.table["wait"][start] = packets.ranks[frame.pts] - packets.ranks[start]
                         start, expected = None, {}
@@ -319,7 +303,7 @@ class Mp4Writer:
         try:
             with self._mp4:
                 for number, (data, time, is_key) in enumerate(packets):
-                    packet = new_packet(av, data, time)
+                    packet = video_decoding.new_packet(av, data, time)
                     packet.stream, packet.time_base, packet.is_keyframe = self._stream, self._tick, is_key
                     packet.dts, packet.duration = number - delay, 1
                     self._mp4.mux_one(packet)

@@ -1,7 +1,7 @@
 """An annotation set: sentences over frame ranges, and the goals that rollouts are given."""
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from zlib_ng.zlib_ng import crc32
 
-from playshards.shard_tools.errors import ShardError
+from playshards.shard_tools.errors import MALFORMED, ShardError
 from playshards.shard_tools.format.manifest import AnnotationEntry, checksum_of
 from playshards.shard_tools.format.tables import Files, add_table, read_table
 from playshards.shard_tools.ranges import parse_ranges
@@ -53,7 +53,7 @@ class Annotations:
         try:
             language, ranges = content["language"], content["info"]["indx"]
             return cls.checked(ranges, language["ann"], language.get("task"), language.get("emb"), where)
-        except (KeyError, TypeError, IndexError, AttributeError):
+        except MALFORMED:
             raise ShardError(f"{where}: expected a dict with language/ann and info/indx") from None
 
     def to_calvin(self) -> dict[str, Any]:
@@ -81,18 +81,18 @@ class AnnotationSet:
         """Serialise the set into `files`, and return its manifest entry."""
         sentences = goals = None
         content: list[Any] = []
-        if self.sentences:
-            found = self.sentences
-            vectors = [_npy(vector) for vector in found.embeddings]
+        if found := self.sentences:
+            vectors = _npy_column(found.embeddings)
             columns = {"first": found.ranges[:, 0], "last": found.ranges[:, 1]}
             text = {"text": pa.array(found.texts, pa.string()), "task": pa.array(found.tasks, pa.string())}
-            sentences = add_table(files, "sentences", {**columns, **text, "embedding": _binary(vectors)})
+            sentences = add_table(files, "sentences", {**columns, **text, "embedding": vectors})
             content += [found.ranges.tolist(), found.texts, found.tasks, _fingerprint(found.embeddings)]
         if self.goals:
             texts = [goal["ann"] for goal in self.goals.values()]
-            vectors = [_npy(goal["emb"]) for goal in self.goals.values()]
-            table = {"task": list(self.goals), "texts": texts, "embedding": _binary(vectors)}
-            goals = add_table(files, "goals", table)
+            vectors = _npy_column(goal["emb"] for goal in self.goals.values())
+            goals = add_table(
+                files, "goals", {"task": list(self.goals), "texts": texts, "embedding": vectors}
+            )
             content += [list(self.goals), texts, [_fingerprint(goal["emb"]) for goal in self.goals.values()]]
         return AnnotationEntry(sentences, goals, checksum_of(content), attached)
 
@@ -103,7 +103,7 @@ def goals_from_calvin(content: Any, where: str) -> Goals:
             str(task): {"ann": _strings(goal["ann"], where), "emb": _numbers(goal["emb"], where)}
             for task, goal in content.items()
         }
-    except (KeyError, TypeError, IndexError, AttributeError):
+    except MALFORMED:
         raise ShardError(f"{where}: expected a dict from task to ann and emb") from None
 
 
@@ -153,10 +153,13 @@ def _fingerprint(array: np.ndarray) -> list[Any]:
     return [array.dtype.name, array.shape, crc32(array.tobytes())]
 
 
-def _npy(array: np.ndarray) -> bytes:
-    packed = io.BytesIO()
-    np.save(packed, array)
+def npy_bytes(array: np.ndarray) -> bytes:
+    np.save(packed := io.BytesIO(), array)
     return packed.getvalue()
+
+
+def _npy_column(arrays: Iterable[np.ndarray]) -> pa.Array:
+    return pa.array(list(map(npy_bytes, arrays)), pa.large_binary())
 
 
 def _from_npy(content: bytes, where: str) -> np.ndarray:
@@ -164,7 +167,3 @@ def _from_npy(content: bytes, where: str) -> np.ndarray:
         return np.lib.format.read_array(io.BytesIO(content))
     except (ValueError, MemoryError):  # its header may claim any size
         raise ShardError(f"{where} is damaged: an embedding is not a whole array") from None
-
-
-def _binary(values: Sequence[bytes]) -> pa.Array:
-    return pa.array(values, pa.large_binary())

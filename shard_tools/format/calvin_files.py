@@ -13,7 +13,7 @@ import numpy as np
 
 from playshards.shard_tools import ranges
 from playshards.shard_tools.errors import ShardError
-from playshards.shard_tools.format.annotations import GOALS_FILE, SENTENCES_FILE
+from playshards.shard_tools.format.annotations import GOALS_FILE, SENTENCES_FILE, npy_bytes
 from playshards.shard_tools.format.conventions import MARKER, RANGES_FILE, SCENES_FILE
 from playshards.shard_tools.format.manifest import WORK_FOLDER
 from playshards.shard_tools.format.split import ROOT_SET, Split
@@ -57,8 +57,7 @@ def _npy(value: Any) -> bytes:
     """As `np.save` writes it, but so that CALVIN's NumPy 1 loads it too."""
     packed, array = io.BytesIO(), np.asarray(value)
     if array.dtype != object:
-        np.save(packed, array)
-        return packed.getvalue()
+        return npy_bytes(array)
     np.lib.format.write_array_header_1_0(packed, np.lib.format.header_data_from_array_1_0(array))
     # Protocol 3 spells out a module once, before any of the user's text. NumPy 2 knows the old name too.
     pickled = pickle.dumps(array, protocol=3)

@@ -34,9 +34,8 @@ class ShardRecord:
     def to_bytes(self, notes: dict[str, object]) -> bytes:
         moments = {name: asdict(value) for name, value in self.moments.items()}
         body = {"file": asdict(self.file), "moments": moments, "streams": self.streams, "notes": notes}
-        text = json.dumps(body)
-        packed = io.BytesIO()
-        np.savez(packed, *self.chunks, clips=self.clips, text=np.frombuffer(text.encode(), np.uint8))
+        packed, text = io.BytesIO(), np.frombuffer(json.dumps(body).encode(), np.uint8)
+        np.savez(packed, *self.chunks, clips=self.clips, text=text)
         return packed.getvalue()
 
     @classmethod

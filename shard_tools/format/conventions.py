@@ -85,6 +85,11 @@ def base_name(name: str) -> str:
     return name.rpartition("/")[2].lower()
 
 
+def has_word(pattern: re.Pattern[str], name: str) -> bool:
+    """Also where a capital starts the word, as in handMask."""
+    return bool(pattern.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)))
+
+
 def sentence_names(names: Iterable[str], chosen: str | None = None) -> list[str]:
     """Those of the names that may hold the sentence, the likeliest first, or just the chosen one."""
     if chosen is not None:

@@ -11,7 +11,7 @@ from playshards.shard_tools.format.split import Split
 from playshards.shard_tools.format.statistics import EXACT_BYTES
 
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
-_PICTURES, _PIXELS_PER_SIDE = 64, 64
+_PICTURES, _GRID_SIDE = 64, 64
 
 
 def sampled_frames(split: Split, fields: Sequence[str], episodes: np.ndarray) -> np.ndarray:
@@ -25,10 +25,7 @@ def sampled_pixels(split: Split, camera: str, episodes: np.ndarray) -> np.ndarra
     """(pixels, channels), as stored, from a grid over pictures that are evenly spaced in these ranges."""
     ids = _frame_ids(split, [camera], episodes)
     pictures = (channels_last(split.read(camera, [n]))[0] for n in ids[:: math.ceil(len(ids) / _PICTURES)])
-    grids = (
-        p[:: math.ceil(len(p) / _PIXELS_PER_SIDE), :: math.ceil(p.shape[1] / _PIXELS_PER_SIDE)]
-        for p in pictures
-    )
+    grids = (p[:: math.ceil(len(p) / _GRID_SIDE), :: math.ceil(p.shape[1] / _GRID_SIDE)] for p in pictures)
     return np.concatenate([grid.reshape(-1, grid.shape[2]).copy() for grid in grids])
 
 
@@ -42,9 +39,8 @@ def feature_statistics(samples: Sequence[np.ndarray], weights: Sequence[float]) 
 
     A table that is narrower than the widest counts as padded with zeros.
     """
-    shares = np.concatenate(
-        [np.full(len(rows), weight / len(rows)) for rows, weight in zip(samples, weights)]
-    )
+    counts = [len(rows) for rows in samples]
+    shares = np.repeat(np.divide(weights, counts), counts)
     shares /= shares.sum()
     columns = []
     for n in range(max(rows.shape[1] for rows in samples)):

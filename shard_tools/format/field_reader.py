@@ -6,8 +6,9 @@ share its windows out.
 
 import io
 import tarfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
+from operator import itemgetter
 from typing import Protocol
 
 import numpy as np
@@ -15,13 +16,13 @@ from zlib_ng.zlib_ng import crc32
 
 from playshards.shard_tools import limits
 from playshards.shard_tools.codecs.images import StoredImage, height_axis
-from playshards.shard_tools.codecs.interface import FrameSteps, InPlace, Scratch, Slots, UndecodableError
+from playshards.shard_tools.codecs.interface import FrameSteps, Scratch, Slots
 from playshards.shard_tools.codecs.table import CODECS
 from playshards.shard_tools.codecs.video_file import VideoFile, VideoFrame
-from playshards.shard_tools.errors import ShardError
+from playshards.shard_tools.errors import ShardError, UndecodableError
 from playshards.shard_tools.fields import LOSSLESS, Field, Value
 from playshards.shard_tools.format.chunk_index import OFFSET_BITS, OFFSET_MASK, ChunkIndex, Clips, ReadPlan
-from playshards.shard_tools.format.manifest import Manifest, Shard
+from playshards.shard_tools.format.manifest import Manifest
 from playshards.shard_tools.format.packet_index import Columns, PacketIndex
 from playshards.shard_tools.storage.store import Buffer, Store
 
@@ -59,12 +60,6 @@ class FieldReader:
         except OSError as error:
             raise ShardError(f"the index of {field.name!r} needs room in $TMPDIR: {error}") from None
 
-    @cached_property
-    def starts(self) -> np.ndarray:
-        """`starts_within` all rows, and then their number. For a large video this takes much memory."""
-        count = self._clips.first_rows[-1]
-        return np.append(self.starts_within(np.array([[0, count - 1]])), count)
-
     @property
     def step(self) -> int:
         """The median number of frames in a chunk, or from one key frame of a video to the next."""
@@ -80,10 +75,8 @@ class FieldReader:
 
     def read_into(self, rows: np.ndarray, out: np.ndarray, fetcher: Fetcher | None = None) -> None:
         """Put these rows, in any order, into a contiguous array of shape (len(rows), *field shape)."""
-        if (out.dtype, out.shape) != (
-            self.field.dtype,
-            (len(rows), *self.field.shape),
-        ) or not out.flags.carray:
+        fits = (out.dtype, out.shape) == (self.field.dtype, (len(rows), *self.field.shape))
+        if not (fits and out.flags.carray):
             raise ValueError(f"{len(rows)} rows of {self.field} need a contiguous array of just that kind")
         if len(rows):
             self.request(np.asarray(rows)[None], fetcher).fill(out[None], 0)
@@ -98,14 +91,10 @@ class FieldReader:
         """These rows as a source would give them: pictures and video still compressed, the rest as arrays."""
         if isinstance(self.index, PacketIndex):
             clips = self._clips.first_rows.searchsorted(rows, "right") - 1
-            for own in (
-                np.split(np.arange(len(rows)), np.flatnonzero(np.diff(clips)) + 1) if len(rows) else ()
-            ):
-                read, settings, packets = self.index.clip_packets(clip := clips[own[0]])
-                video = self._member(read, settings)
-                yield from (
-                    VideoFrame(video, n) for n in packets[rows[own] - self._clips.first_rows[clip]].tolist()
-                )
+            for clip, own in groupby(zip(clips.tolist(), rows.tolist()), itemgetter(0)):
+                read, settings, packets = self.index.clip_packets(clip)
+                video, first = self._member(read, settings), self._clips.first_rows[clip]
+                yield from (VideoFrame(video, int(packets[row - first])) for _, row in own)
             return
         step = max(8, _COPIED_BYTES // max(1, self.field.frame_bytes) // 8 * 8)
         for begin in range(0, len(rows), step):
@@ -116,24 +105,21 @@ class FieldReader:
             else:
                 yield from self._pictures(self.index.plan(part))
 
-    def _pictures(self, plan: ReadPlan) -> list[StoredImage]:
-        reads, pictures = CheckedReads(self.store, self.shards, plan, None, 0), []
+    def _pictures(self, plan: ReadPlan) -> Iterator[StoredImage]:
         channels, bgr = next(iter(self.field.shape[2:]), None), self.field.codec.endswith("_bgr")
-        for number, (*_, first_piece, end_piece) in enumerate(plan.reads):
-            data = bytes(reads.get(number, None) or b"")
+        for address, size, seed, checksum, first_piece, end_piece in plan.reads:
+            shard, offset = self.shards[address >> OFFSET_BITS], address & OFFSET_MASK
+            data = bytes(self.store.read_checked(shard, offset, size, seed, checksum))
             for begin, end, *_, repeats in plan.pieces[first_piece:end_piece]:
                 picture = StoredImage(data[begin:end], self.store.where(""), channels, bgr, upright=False)
-                pictures += [picture] * (1 + repeats)
-        return pictures
+                yield from [picture] * (1 + repeats)
 
     def _member(self, read: list[int], settings: dict) -> VideoFile:
         """The MP4 that holds a clip's packets. They begin within its first block, after its tar header."""
         address, size, _, checksum = read
         shard, offset = self.shards[address >> OFFSET_BITS], address & OFFSET_MASK
-        where, inner = (
-            f"{self.store.where(shard.name)}: field {self.field.name!r}",
-            offset % tarfile.BLOCKSIZE,
-        )
+        where = f"{self.store.where(shard.name)}: field {self.field.name!r}"
+        inner = offset % tarfile.BLOCKSIZE
         try:
             header = self.store.read(shard, offset - inner - tarfile.BLOCKSIZE, tarfile.BLOCKSIZE)
             length = tarfile.TarInfo.frombuf(bytes(header), "utf-8", "replace").size
@@ -160,9 +146,7 @@ class FrameRequest:
         in_steps = rows.shape[1] > _LONG_RUN and reader.store.direct and not fetcher
         self._plan = plan = reader.index.plan(rows, _LOCAL_READ_BYTES if in_steps else None)
         self.decoded_frames = plan.decoded_frames
-        self._pending = (
-            [fetcher.fetch(address, size) for address, size, *_ in plan.reads] if fetcher else None
-        )
+        self._pending = [fetcher.fetch(address, size) for address, size, *_ in plan.reads] if fetcher else []
 
     def result(self, windows: slice | None = None) -> np.ndarray:
         """All windows, or a slice of them, in a new array."""
@@ -183,48 +167,33 @@ class FrameRequest:
         frames = np.frombuffer(memory, field.dtype).reshape(-1, *self.shape[2:])
         slots = Slots(frames, memory, field.frame_bytes, (first_window - spare) * self.shape[1], self._steps)
         numbers = range(plan.window_reads[first_window], plan.window_reads[first_window + len(out) - spare])
-        reads = CheckedReads(self._store, self._shards, plan, self._pending, numbers.start)
+        store, scratch = self._store, _scratch.array((0 if self._pending else plan.largest_read,), _BYTE).data
+        cold = False  # whether the page cache has missed
         for number in reversed(numbers):
-            address, size, _, _, first_piece, end_piece = plan.reads[number]
+            address, size, seed, checksum, first_piece, end_piece = plan.reads[number]
+            shard, offset = self._shards[address >> OFFSET_BITS], address & OFFSET_MASK
             pieces = plan.pieces[first_piece:end_piece]
-            data = reads.get(number, None if self._pending else decoder.in_place(size, pieces, slots))
+            data: memoryview | None
+            if self._pending:
+                data = memoryview(self._pending[number]())
+            elif (
+                (in_place := decoder.in_place(size, pieces, slots))
+                and store.read_into(shard, offset, size, in_place.buffers, cold)
+                and in_place.checksum(seed) == checksum
+            ):
+                data = None
+            else:
+                data = scratch[:size]
+                if not (cold or store.read_into(shard, offset, size, [data], wait=False)):
+                    cold = True
+                    for later, length, *_ in reversed(plan.reads[numbers.start : number + 1]):
+                        store.announce(self._shards[later >> OFFSET_BITS], later & OFFSET_MASK, length)
+                if cold and not store.read_into(shard, offset, size, [data], wait=True):
+                    data = memoryview(store.read(shard, offset, size))
+            if data is not None and crc32(data, seed) != checksum:
+                data = memoryview(store.read_again(shard, offset, size, seed, checksum))
             try:
                 decoder.decode(data, pieces, slots)
             except UndecodableError as error:
-                where = self._store.where(self._shards[address >> OFFSET_BITS].name)
+                where = store.where(shard.name)
                 raise ShardError(f"{where} cannot be decoded: field {field.name!r}: {error}") from None
-
-
-class CheckedReads:
-    """One thread's walk through a plan's reads, from a later one back to read number `first`."""
-
-    def __init__(
-        self, store: Store, shards: Sequence[Shard], plan: ReadPlan, pending: list[Pending] | None, first: int
-    ) -> None:
-        self._store, self._shards, self._reads, self._pending = store, shards, plan.reads, pending
-        self._first, self._scratch = first, _scratch.array((0 if pending else plan.largest_read,), _BYTE).data
-        self._cold = False  # whether the page cache has missed
-
-    def get(self, number: int, in_place: InPlace | None) -> memoryview | None:
-        """A read's bytes, valid until the thread's next read. None if they went straight into place."""
-        address, size, seed, checksum, _, _ = self._reads[number]
-        store, shard, offset = self._store, self._shards[address >> OFFSET_BITS], address & OFFSET_MASK
-        if self._pending:
-            data = memoryview(self._pending[number]())
-        else:
-            if in_place and store.read_into(shard, offset, size, in_place.buffers, self._cold):
-                running = seed
-                for part in in_place.checked:
-                    running = crc32(part, running)
-                if running == checksum:
-                    return None
-            data = self._scratch[:size]
-            if not (self._cold or store.read_into(shard, offset, size, [data], wait=False)):
-                self._cold = True
-                for later, length, *_ in reversed(self._reads[self._first : number + 1]):
-                    store.announce(self._shards[later >> OFFSET_BITS], later & OFFSET_MASK, length)
-            if self._cold and not store.read_into(shard, offset, size, [data], wait=True):
-                data = memoryview(store.read(shard, offset, size))
-        if crc32(data, seed) == checksum:
-            return data
-        return memoryview(store.read_again(shard, offset, size, seed, checksum))

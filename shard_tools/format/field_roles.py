@@ -6,10 +6,11 @@ from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 
+from playshards.shard_tools.codecs.images import height_axis
 from playshards.shard_tools.errors import listed
 from playshards.shard_tools.fields import Field
 from playshards.shard_tools.format import conventions
-from playshards.shard_tools.format.conventions import ACTION_NAMES, EDITION
+from playshards.shard_tools.format.conventions import ACTION_NAMES, EDITION, has_word
 from playshards.shard_tools.format.manifest import Manifest
 
 ObsSpace = dict[str, list[str]]
@@ -19,16 +20,17 @@ def obs_space_of(manifest: Manifest, *, warn: bool = True) -> ObsSpace:
     """What a dataset's windows hold unless the user gives an `obs_space`."""
     fields, choices = {field.name: field for field in manifest.fields}, manifest.choices
     declared = manifest.metadata.get("depth")  # by LeRobot, for its videos of depth
-    depths = [n for n, f in fields.items() if "depth" in n or (f.codec == "video" and n in (declared or ()))]
+    depths = [name for name, f in fields.items() if f.codec == "video" and name in (declared or ())]
     space, today = (default_obs_space(fields, e, depths) for e in (choices.get("edition", 1), EDITION))
     for flag, group in (("cameras", "rgb_obs"), ("state", "state_obs"), ("action", "actions")):
         if flag in choices:
             named = {group: list(choices[flag])}
             if flag == "cameras":
-                depth = [name for name in choices[flag] if name in depths]
+                depth = [name for name in choices[flag] if "depth" in name.lower() or name in depths]
                 named = {group: [name for name in choices[flag] if name not in depth], "depth_obs": depth}
             space, today = space | named, today | named
-    if warn and (unfit := [name for group in space for name in space[group] if name not in today[group]]):
+    fit = {name for names in today.values() for name in names}
+    if warn and (unfit := [name for names in space.values() for name in names if name not in fit]):
         warnings.warn(
             f"an earlier playshards wrote this dataset, so its default inputs still hold {listed(unfit)}, "
             "which a policy should not see. Pass an obs_space, or convert again with --cameras and --state",
@@ -41,10 +43,11 @@ def default_obs_space(
     fields: Mapping[str, Field], edition: int = EDITION, depths: Collection[str] = ()
 ) -> ObsSpace:
     """The fields that the conventions choose."""
-    inputs = [f for name, f in fields.items() if edition < 2 or not conventions.NO_INPUT.search(name)]
+    inputs = [f for name, f in fields.items() if edition < 2 or not has_word(conventions.NO_INPUT, name)]
     images = [field for field in inputs if len(field.shape) in (2, 3)]
-    depth = [field.name for field in images if "depth" in field.name or field.name in depths]
-    state = _state([f for f in inputs if edition < 2 or not conventions.COMMAND.search(f.name)])
+    spelt = str.lower if edition > 1 else str
+    depth = [f.name for f in images if "depth" in spelt(f.name) or f.name in depths]
+    state = _state([f for f in inputs if edition < 2 or not has_word(conventions.COMMAND, f.name)])
     parts = [name for name in fields if re.match(r"actions?[/.]", name)]
     # Of several parts, none is the whole action.
     actions = [name for name in ACTION_NAMES if name in fields][:1] or parts * (len(parts) == 1)
@@ -113,8 +116,7 @@ def is_relative(action_field: str) -> bool:
 
 
 def has_channels_first(shape: tuple[int, ...]) -> bool:
-    """Whether an image of three axes is (C, H, W). Cameras have few channels, and far more columns."""
-    return shape[2] not in (1, 2, 3, 4, 6) and shape[0] < shape[2]
+    return bool(height_axis(shape))
 
 
 def channels_last(frames: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from playshards.shard_tools.errors import ShardError
+from playshards.shard_tools.errors import MALFORMED, ShardError
 from playshards.shard_tools.format.annotations import Annotations
 from playshards.shard_tools.format.statistics import Moments
 from playshards.shard_tools.format.tables import TABLES
@@ -53,15 +53,7 @@ class Journal:
             for name, columns in (item for line in lines for item in line.get("sentences", {}).items()):
                 sentences[name].append(columns)
             return cls(rows, moments, dict(sentences), [line.get("values", {}) for line in lines])
-        except (
-            ValueError,
-            KeyError,
-            TypeError,
-            IndexError,
-            AttributeError,
-            RecursionError,
-            OverflowError,
-        ) as error:
+        except MALFORMED as error:
             raise ShardError(f"{store.where(file.name)} is not a readable journal ({error!r})") from None
 
     def extended(self, table: int, columns: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -74,9 +66,7 @@ class Journal:
         for key, column in columns.items():
             if more := [row for line in self.sentences.get(name, ()) for row in line[key]]:
                 is_list = isinstance(column, list)
-                columns[key] = (
-                    column + more if is_list else np.concatenate([column, np.array(more, column.dtype)])
-                )
+                columns[key] = column + more if is_list else np.r_[column, np.array(more, column.dtype)]
         return Annotations(**columns)
 
     def with_values(self, table: pa.Table) -> pa.Table:

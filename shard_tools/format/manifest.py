@@ -10,7 +10,7 @@ from zlib_ng.zlib_ng import crc32
 
 from playshards.shard_tools import limits
 from playshards.shard_tools.codecs.table import CODECS
-from playshards.shard_tools.errors import ShardError
+from playshards.shard_tools.errors import MALFORMED, ShardError
 from playshards.shard_tools.fields import LOSSLESS, Field, check_fields
 from playshards.shard_tools.storage.store import StoredFile
 
@@ -172,7 +172,7 @@ class Manifest:
             if recorded != checksum_of(body):
                 raise ValueError("its checksum does not match")
             _check_sound(manifest, where)
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        except MALFORMED as error:
             raise ShardError(f"{where} is damaged or is not a playshards manifest ({error!r})") from None
         return manifest
 
@@ -181,38 +181,21 @@ class Manifest:
         def optional(file: dict[str, Any] | None) -> StoredFile | None:
             return StoredFile(**file) if file else None
 
-        everywhere = list(range(len(body["shards"])))
-        return cls(
-            split=body["split"],
-            profile=body["profile"],
-            language_only=body["language_only"],
-            fields=[Field.from_json(entry) for entry in body["fields"]],
-            shards=[Shard(**shard) for shard in body["shards"]],
-            indexes=[StoredFile(**file) for file in body["indexes"]],
-            clips=StoredFile(**body["clips"]),
-            episodes=StoredFile(**body["episodes"]),
-            episodes_content=body["episodes_content"],
-            statistics=StoredFile(**body["statistics"]),
-            scenes=body["scenes"],
-            annotations={
-                name: AnnotationEntry(
-                    optional(e["sentences"]), optional(e["goals"]), e["content"], e["attached"]
-                )
-                for name, e in body["annotations"].items()
-            },
-            side_files=[StoredFile(**file) for file in body["side_files"]],
-            left_out=body["left_out"],
-            field_shards={
-                f["name"]: f["shards"] for f in body["fields"] if f.get("shards", everywhere) != everywhere
-            },
-            streams=body.get("streams", {}),
-            episode_values=optional(body.get("episode_values")),
-            metadata=body.get("metadata", {}),
-            choices=dict(body.get("choices", {})),
-            extras=body.get("extras", {}),
-            retired=[StoredFile(**file) for file in body.get("retired", ())],
-            journal=optional(body.get("journal")),
-        )
+        def annotations(entry: dict[str, Any]) -> AnnotationEntry:
+            files = optional(entry["sentences"]), optional(entry["goals"])
+            return AnnotationEntry(*files, entry["content"], entry["attached"])
+
+        keys = {key: value for key, value in body.items() if key in cls.__dataclass_fields__}
+        keys |= {key: StoredFile(**body[key]) for key in ("clips", "episodes", "statistics")}
+        keys |= {key: optional(body.get(key)) for key in ("episode_values", "journal")}
+        for key in keys.keys() & {"indexes", "side_files", "retired"}:
+            keys[key] = [StoredFile(**file) for file in body[key]]
+        keys["fields"] = [Field.from_json(entry) for entry in body["fields"]]
+        keys["shards"] = [Shard(**shard) for shard in body["shards"]]
+        keys["annotations"] = {name: annotations(entry) for name, entry in body["annotations"].items()}
+        keys["choices"], everywhere = dict(body.get("choices", {})), list(range(len(body["shards"])))
+        own = {f["name"]: f["shards"] for f in body["fields"] if f.get("shards", everywhere) != everywhere}
+        return cls(**keys | {"field_shards": own})
 
 
 def _check_sound(manifest: Manifest, where: str) -> None:

@@ -109,17 +109,14 @@ class PacketIndex:
         shard_bytes = [0]
         shards = _by_shard(parts, np.diff(self._shard_rows).tolist())
         for (begin, end), columns in zip(pairwise(first_clips.tolist()), shards, strict=True):
-            frames, first_rows = (
-                columns["frames"],
-                clips.first_rows[begin : end + 1] - clips.first_rows[begin],
-            )
+            frames = columns["frames"]
+            first_rows = clips.first_rows[begin : end + 1] - clips.first_rows[begin]
             before, ends = np.r_[0, frames.cumsum(dtype=np.int64)], columns["size"].cumsum(dtype=np.int64)
             # A clip's last packet is always one of its own frames.
             starts = before.searchsorted(first_rows)
             places = np.repeat(first_rows[:-1], np.diff(starts)) + columns["first"]
-            of_row = np.repeat(np.arange(len(frames)), frames)[
-                np.repeat(places, frames).argsort(kind="stable")
-            ]
+            order = np.repeat(places, frames).argsort(kind="stable")
+            of_row = np.repeat(np.arange(len(frames)), frames)[order]
             self._blocks.append(_ShardPackets.packed(columns, of_row))
             self._counts.append(len(frames))
             firsts, shard = starts[:-1], int(clips.shards[begin]) << OFFSET_BITS
@@ -181,10 +178,8 @@ class PacketIndex:
             for slot, (clip, row) in enumerate(zip(*own), window * rows.shape[1]):
                 by_clip[clip].append((slot, row))
             for clip, places in sorted(by_clip.items()):
-                shard, (start, origin, stream) = (
-                    self._shard(self._shard_of_clip[clip]),
-                    self._clips[clip].tolist(),
-                )
+                shard = self._shard(self._shard_of_clip[clip])
+                start, origin, stream = self._clips[clip].tolist()
                 for first, last, wanted in _runs(shard, places):
                     sizes, checksums = shard.sizes[first : last + 1].tolist(), shard.checksums
                     address, seed = origin + shard.ends.item(first) - sizes[0], checksums.item(first - 1)
@@ -226,9 +221,7 @@ def _runs(shard: _ShardPackets, places: list[tuple[int, int]]) -> list[list[Any]
     """
     packets = [(shard.of_row.item(row), slot) for slot, row in places]
     runs: list[list[Any]] = []
-    for entry, packet, slot in sorted(
-        (packet - shard.leads.item(packet), packet, slot) for packet, slot in packets
-    ):
+    for entry, packet, slot in sorted((n - shard.leads.item(n), n, slot) for n, slot in packets):
         if not runs or entry > runs[-1][1] + 1:
             runs.append([entry, packet, {}])
         run = runs[-1]
@@ -242,9 +235,7 @@ def _by_shard(parts: Iterable[Columns], shard_rows: list[int]) -> Iterator[Colum
     held: Columns = {}
     done = 0
     for part in parts:
-        held = {
-            name: np.concatenate([held[name], column]) if held else column for name, column in part.items()
-        }
+        held = {name: np.concatenate([held[name], part[name]]) for name in part} if held else part
         ends, begin, rows = held["frames"].cumsum(dtype=np.int64), 0, 0
         while done < len(shard_rows) and (end := int(ends.searchsorted(rows + shard_rows[done]))) < len(ends):
             if ends[end] != (rows := rows + shard_rows[done]):

@@ -11,25 +11,14 @@ from numpy.typing import ArrayLike
 from playshards.shard_tools import limits, ranges
 from playshards.shard_tools.errors import ShardError, listed
 from playshards.shard_tools.fields import Field, Value
-from playshards.shard_tools.format.annotations import (
-    DEFAULT_SET,
-    Annotations,
-    Goals,
-    read_goals,
-    read_sentences,
-)
+from playshards.shard_tools.format import annotations
+from playshards.shard_tools.format.annotations import DEFAULT_SET, Annotations, Goals
 from playshards.shard_tools.format.chunk_index import Clips
 from playshards.shard_tools.format.conventions import SPLIT_NAMES
 from playshards.shard_tools.format.episode_values import values_of
 from playshards.shard_tools.format.field_reader import FieldReader
 from playshards.shard_tools.format.journal import Journal
-from playshards.shard_tools.format.manifest import (
-    MANIFEST,
-    PLAN_FILE,
-    WORK_FOLDER,
-    Manifest,
-    shard_name,
-)
+from playshards.shard_tools.format.manifest import MANIFEST, PLAN_FILE, WORK_FOLDER, Manifest, shard_name
 from playshards.shard_tools.format.statistics import Moments, WithQuantiles, measure_quantiles
 from playshards.shard_tools.format.tables import frame_ranges, read_columns, read_in_parts, read_table
 from playshards.shard_tools.storage.destination import Destination
@@ -43,9 +32,8 @@ CACHE_BYTES = 50 << 30
 
 def open_manifest(store: Store) -> Manifest:
     try:
-        return Manifest.from_bytes(
-            store.read_unlisted(MANIFEST, limits.MANIFEST_BYTES), store.where(MANIFEST)
-        )
+        content = store.read_unlisted(MANIFEST, limits.MANIFEST_BYTES)
+        return Manifest.from_bytes(content, store.where(MANIFEST))
     except MissingFileError:
         raise MissingFileError(
             f"{store.where(MANIFEST)} is missing. Give one split's shard folder, such as shards/training. "
@@ -169,8 +157,7 @@ class Split:
 
         Text, values of differing shapes and values that some episodes lack (None) are arrays of objects.
         """
-        file = self.manifest.episode_values
-        if not file:
+        if not (file := self.manifest.episode_values):
             return {}
         table = read_table(self.store, file)
         return values_of(self.journal.with_values(table) if self.journal else table, len(self.episodes))
@@ -187,10 +174,9 @@ class Split:
 
     def annotation_set(self, name: str) -> str:
         """The set that answers to a name. As in CALVIN, a file in the split's own folder answers to any."""
-        for candidate in (name, ROOT_SET):
-            if candidate in self.manifest.annotations and self.manifest.annotations[candidate].sentences:
-                return candidate
         present = [other for other, entry in self.manifest.annotations.items() if entry.sentences]
+        if name in present or ROOT_SET in present:
+            return name if name in present else ROOT_SET
         raise ShardError(f"{self.store.where('')} has no annotation set {name!r}. It has: {listed(present)}")
 
     def annotations(self, name: str = DEFAULT_SET) -> Annotations:
@@ -201,20 +187,19 @@ class Split:
         """
         file = self.manifest.annotations[name := self.annotation_set(name)].sentences
         assert file is not None
-        found = read_sentences(self.store, file)
+        found = annotations.read_sentences(self.store, file)
         return self.journal.with_sentences(name, found) if self.journal else found
 
     def goals(self, name: str = DEFAULT_SET) -> Goals:
         """The set's embeddings.npy: task to {"ann": [sentence], "emb": array}. Empty if it had none."""
         entry = self.manifest.annotations.get(name) or self.manifest.annotations[self.annotation_set(name)]
-        return read_goals(self.store, entry.goals) if entry.goals else {}
+        return annotations.read_goals(self.store, entry.goals) if entry.goals else {}
 
     def side_file(self, name: str) -> bytes | None:
         """A file carried over from the source, such as statistics.yaml, if there was one."""
         names = (name, f"{WORK_FOLDER}/{name}")  # where it lies while it replaces an older one
-        return next(
-            (self.store.read_file(file) for file in self.manifest.side_files if file.name in names), None
-        )
+        files = [file for file in self.manifest.side_files if file.name in names]
+        return self.store.read_file(files[0]) if files else None
 
     def field(self, name: str) -> Field:
         """A field by name, or a `ShardError` that lists the fields."""

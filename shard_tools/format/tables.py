@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -23,10 +24,8 @@ Files = dict[StoredFile, bytes]
 
 def add_table(files: Files, kind: str, columns: Mapping[str, Any]) -> StoredFile:
     """Serialise a table into `files`, and return its manifest entry."""
-    sink = pa.BufferOutputStream()
-    pq.write_table(
-        pa.table(dict(columns)), sink, compression="zstd", use_dictionary=False, write_statistics=False
-    )
+    table, sink = pa.table(dict(columns)), pa.BufferOutputStream()
+    pq.write_table(table, sink, compression="zstd", use_dictionary=False, write_statistics=False)
     content = sink.getvalue().to_pybytes()
     file = StoredFile.of(f"{TABLES}/{kind}-{crc32(content):08x}.parquet", content)
     limits.check_size(file.size, limits.METADATA_BYTES, file.name)
@@ -55,13 +54,21 @@ def _check_bounded(metadata: pq.FileMetaData, where: str) -> None:
         raise ShardError(f"{where} is not a playshards table: its {values:,} values are not plainly encoded")
 
 
-def read_table(store: Store, file: StoredFile) -> pa.Table:
+@contextmanager
+def _opened(store: Store, file: StoredFile, on_disk: bool = False) -> Iterator[pq.ParquetFile]:
+    where = store.where(file.name)
     try:
-        parquet = pq.ParquetFile(pa.BufferReader(store.read_file(file)))
-        _check_bounded(parquet.metadata, store.where(file.name))
-        return parquet.read(use_threads=False)
+        source = pa.OSFile(where) if on_disk else pa.BufferReader(store.read_file(file))
+        with source, pq.ParquetFile(source, buffer_size=limits.MIB, pre_buffer=False) as parquet:
+            _check_bounded(parquet.metadata, where)
+            yield parquet
     except (pa.ArrowException, OSError) as error:
-        raise ShardError(f"{store.where(file.name)} is not a readable table: {error}") from None
+        raise ShardError(f"{where} is not a readable table: {error}") from None
+
+
+def read_table(store: Store, file: StoredFile) -> pa.Table:
+    with _opened(store, file) as parquet:
+        return parquet.read(use_threads=False)
 
 
 def read_columns(store: Store, file: StoredFile) -> dict[str, np.ndarray]:
@@ -75,16 +82,9 @@ def read_columns(store: Store, file: StoredFile) -> dict[str, np.ndarray]:
 
 def read_in_parts(store: Store, file: StoredFile) -> Iterator[dict[str, np.ndarray]]:
     """A table of numbers, some rows at a time. A large local file is not held in memory either."""
-    where = store.where(file.name)
-    on_disk = store.direct and file.size > _HELD_BYTES and not store.fault(file)
-    try:
-        source = pa.OSFile(where) if on_disk else pa.BufferReader(store.read_file(file))
-        with source, pq.ParquetFile(source, buffer_size=limits.MIB, pre_buffer=False) as parquet:
-            _check_bounded(parquet.metadata, where)
-            for part in parquet.iter_batches(use_threads=False):
-                yield {name: column.to_numpy() for name, column in zip(part.schema.names, part.columns)}
-    except (pa.ArrowException, OSError) as error:
-        raise ShardError(f"{where} is not a readable table: {error}") from None
+    with _opened(store, file, store.direct and file.size > _HELD_BYTES and not store.fault(file)) as parquet:
+        for part in parquet.iter_batches(use_threads=False):
+            yield {name: column.to_numpy() for name, column in zip(part.schema.names, part.columns)}
     pa.default_memory_pool().release_unused()
 
 

@@ -1,5 +1,6 @@
 """Listing a source's folders, the same way whether it is a folder, an archive or a lone file."""
 
+import json
 import os
 import re
 import zipfile
@@ -10,11 +11,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import numpy as np
 
 from playshards.shard_tools import limits
-from playshards.shard_tools.errors import ShardError
+from playshards.shard_tools.errors import ShardError, listed
 from playshards.shard_tools.format.conventions import RANGES_FILE
 from playshards.shard_tools.format.manifest import MANIFEST, check_name
 from playshards.shard_tools.sources import archives
@@ -23,6 +25,7 @@ from playshards.shard_tools.sources.tree import Tree, file_head, reading
 from playshards.shard_tools.storage.locations import Location, absolute_path, is_url
 
 _DEEPEST = 8  # of the folders in which HDF5 files and Zarr stores are looked for
+_WRAPPERS = 3  # enough for an archive's top folder, and owner/name or name/version below it
 _NUMBERED = re.compile(r"(.*\D|)([0-9]{1,15})(\.npz)", re.IGNORECASE | re.DOTALL)
 _DESKTOP_LITTER = re.compile(
     r"\._.*|__MACOSX|\.DS_Store|Thumbs\.db|desktop\.ini|\.ipynb_checkpoints|@eaDir|.*:Zone\.Identifier"
@@ -99,7 +102,7 @@ class Browser:
         if not path.exists():
             raise ShardError(f"{path} does not exist")
         self.tree = Tree(path, zipped=not path.is_dir())
-        self.lone = False
+        self.lone, self.head = False, b""  # the first bytes of a source that is a file
         self._listings: dict[str, Listing] = {}
         if self.tree.zipped:
             with reading(str(path)):
@@ -153,6 +156,25 @@ class Browser:
             found |= dict.fromkeys(find(folder))
         return list(found) if len(found) > npz_files or "" in found else []
 
+    def dataset_folders(self, is_dataset: Callable[["Browser", str], bool], top: str = "") -> list[str]:
+        """The top folder if it is a dataset, or the datasets below it if it holds nothing else."""
+        if is_dataset(self, top):
+            return [top]
+        found: list[str] = []
+        for name in (
+            sorted(self[top].folders) if top.count("/") < _WRAPPERS and not self[top].has_npz() else ()
+        ):
+            if not name.startswith(".") and name != "downloads":  # TFDS leaves that beside its datasets
+                if not (inner := self.dataset_folders(is_dataset, f"{top}{name}/")):
+                    return []
+                found += inner
+        return found
+
+    def only(self, datasets: list[str]) -> str:
+        if len(datasets) > 1:
+            raise ShardError(f"{self.path} holds several datasets. Convert one at a time: {listed(datasets)}")
+        return datasets[0]
+
     def leftovers(self, used: Collection[str], top: str = "") -> Iterator[str]:
         """The files and whole folders below `top` that hold none of the `used` files or folders."""
         homes = {top, *(f"{parent}/" for name in used for parent in PurePosixPath(name).parents[:-1])}
@@ -180,7 +202,7 @@ class Browser:
         return listing
 
     def _list_file(self, path: Path) -> None:
-        head = file_head(path)
+        self.head = head = file_head(path)
         if archives.is_tar(head):
             self._enter(archives.tar_members(path))
         elif copy := archives.unpacked_tar(path, head):
@@ -240,6 +262,11 @@ def needed_file(browser: Browser, name: str) -> SourceFile:
     if (member := find_file(browser, name)) is None:
         raise ShardError(f"{browser.tree.where(name)} is missing")
     return member
+
+
+def read_json(browser: Browser, name: str, limit: int = limits.MANIFEST_BYTES) -> Any:
+    with reading(browser.tree.where(name)):
+        return json.loads(bytes(browser.tree.read(needed_file(browser, name), limit)))
 
 
 def files_below(browser: Browser, folder: str, name: str) -> Iterator[SourceFile]:

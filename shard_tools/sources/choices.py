@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from playshards.shard_tools import ranges
-from playshards.shard_tools.codecs.images import StoredImage
+from playshards.shard_tools.codecs.images import StoredImage, height_axis, swapped
 from playshards.shard_tools.errors import ShardError, counted, listed
 from playshards.shard_tools.fields import LOSSLESS, Field, Frame, Value
 from playshards.shard_tools.format.annotations import DEFAULT_SET, AnnotationSet
 from playshards.shard_tools.format.conventions import ACTION_NAMES, EDITION
-from playshards.shard_tools.format.field_roles import has_channels_first, is_colour
+from playshards.shard_tools.format.field_roles import is_colour
 from playshards.shard_tools.format.manifest import Manifest
 from playshards.shard_tools.sources.episode_list import annotations_of
 from playshards.shard_tools.sources.source import FrameSource, SourceSplit
@@ -67,10 +67,10 @@ def with_choices(split: SourceSplit, choices: Mapping[str, Any]) -> SourceSplit:
     orders = {name: "bgr" for name, field in fields.items() if field.codec.endswith("_bgr")}
     orders |= dict.fromkeys(split.choices.get("found", {}).get("bgr", ()), "bgr")
     given = choices.get("channels", {})
-    if swapped := [name for name, order in given.items() if order != orders.get(name, "rgb")]:
-        decoded = [name for name in swapped if fields[name].codec == "video"]
+    if changed := [name for name, order in given.items() if order != orders.get(name, "rgb")]:
+        decoded = [name for name in changed if fields[name].codec == "video"]
         notes = [f"{name} is stored decoded, since its video has the other order" for name in decoded]
-        split = replace(split, frames=SwappedFrames(split.frames, swapped), notes=split.notes + notes)
+        split = replace(split, frames=SwappedFrames(split.frames, changed), notes=split.notes + notes)
     bgr = sorted(name for name, order in (orders | given).items() if order == "bgr" and name in fields)
     found = {"episodes": split.cut, "sentences": split.sentences_from, "bgr": bgr}
     found = {name: value for name, value in found.items() if value}
@@ -135,13 +135,9 @@ class SwappedFrames:
 
     def frames(self) -> Iterator[tuple[int, Frame | ShardError]]:
         for frame_id, frame in self.source.frames():
-            if isinstance(frame, ShardError):
-                yield frame_id, frame
-            else:
-                yield (
-                    frame_id,
-                    {**frame, **{name: _swapped(frame[name]) for name in frame.keys() & self.names}},
-                )
+            if not isinstance(frame, ShardError):
+                frame = {**frame, **{name: _swapped(frame[name]) for name in frame.keys() & self.names}}
+            yield frame_id, frame
 
     def stamp(self) -> int:
         return self.source.stamp() + sum(",".join(self.names).encode())
@@ -158,5 +154,4 @@ def _swapped(value: Value) -> Value:
         value = copy.copy(value)
         value.bgr, value.codec = not value.bgr, _swapped_codec(value.codec)
         return value
-    axis = 0 if has_channels_first(value.shape) else 2
-    return np.take(np.asarray(value), [2, 1, 0, 3][: value.shape[axis]], axis)
+    return swapped(np.asarray(value), 0 if height_axis(value.shape) else 2)

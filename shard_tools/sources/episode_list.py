@@ -2,26 +2,26 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass, field, replace
-from itertools import groupby, repeat
+from itertools import groupby, islice, repeat
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from playshards.shard_tools import limits, ranges
-from playshards.shard_tools.errors import ShardError, listed
+from playshards.shard_tools.codecs.images import height_axis
+from playshards.shard_tools.errors import ShardError, counted, listed
 from playshards.shard_tools.fields import LOSSLESS, Field, Frame, check_fields, check_frame
 from playshards.shard_tools.format.annotations import DEFAULT_SET, Annotations, AnnotationSet
-from playshards.shard_tools.format.field_roles import has_channels_first
 from playshards.shard_tools.format.manifest import checksum_of
 from playshards.shard_tools.sources.source import Source, SourceSplit, check_wanted
 from playshards.shard_tools.sources.tree import reading
 
 T = TypeVar("T")
 
-_NO_SPLIT = "unsplit"
+_NO_SPLIT, _MOST_NOTES = "unsplit", 20
 _USE_THE_LAST_STEP = (
     "by CALVIN's rule no window holds an episode's last step, where a final reward may lie; "
     "load with include_last_frame=True to use it"
@@ -88,119 +88,106 @@ def natural_key(name: str) -> tuple[list[Any], str]:
     return [int(part) if number % 2 else part for number, part in enumerate(parts)], name
 
 
-def split_of(
-    episodes: Iterable[SourceEpisode],
-    *,
-    name: str,
-    subfolder: str,
-    where: str,
-    wanted: Sequence[str] | None,
-    resized: Collection[str] = (),
-    in_order: bool = False,
-    bad_episodes: Iterable[str] = (),
-    not_carried: Iterable[str] = (),
-    metadata: Mapping[str, Any] | None = None,
-    notes: Iterable[str] = (),
-    cut: str = "as the source lists them",
-    is_rlds: bool = False,
-) -> SourceSplit:
-    """Put episodes in natural order, unless they are `in_order`, and number their frames from 0.
-
-    `bad_episodes` has a message for each episode that is missing or unreadable. Empty episodes, and those
-    whose fields are not the usual ones, join them. The `resized` cameras may differ in height and width.
-    """
-    found = list(episodes) if in_order else sorted(episodes, key=lambda episode: natural_key(episode.where))
-    faults = [_fault(episode) for episode in found]
-    bad = [*bad_episodes, *filter(None, faults)]
-    if not (found := [episode for episode, fault in zip(found, faults) if not fault]):
-        raise ShardError("\n".join([f"{where} has no episode that can be read", *bad[:20]]))
-    present = {f.name for episode in found for f in episode.fields}
-    check_wanted(wanted, present, where)
-    chosen = [tuple(f for f in episode.fields if not wanted or f.name in wanted) for episode in found]
-    notes, common = [*notes], _common_sizes({f for own in chosen for f in own if f.name in resized})
-    kinds = [frozenset(common.get(f, f) for f in own) if common else frozenset(own) for own in chosen]
-    usual = Counter(kinds).most_common(1)[0][0]
-    fields = sorted(usual, key=lambda f: f.name)
-    check_fields(fields, where)
-    notes += [f"{f.name} has several sizes, which are all resized" for f in fields if f in common.values()]
-    bad += [unlike(e.where, own, fields) for e, own, kind in zip(found, chosen, kinds) if kind != usual]
-    alike = [(episode, own) for episode, own, kind in zip(found, chosen, kinds) if kind == usual]
-    readers = [(episode.where, episode.steps, own if common else fields) for episode, own in alike]
-    found = [episode for episode, _ in alike]
-
-    limits.check_count(len(found), limits.EPISODES, "episodes", where)
-    limits.check_count(sum(episode.length for episode in found), limits.FRAMES, "frames", where)
-    spans = ranges.end_to_end([episode.length for episode in found])
-    short = [f.name for f in fields if f.short]
-    notes += [f"{name} is a step shorter than its episodes; windows pad that step" for name in short]
-    if names := sorted(set(not_carried), key=natural_key):
-        notes.append(f"not carried over: {listed(names, 10)}")
-    keys = sorted({key for episode in found for key in episode.values})
-    return SourceSplit(
-        name,
-        subfolder,
-        where,
-        spans,
-        EpisodeFrames(fields, readers, spans, spans, tuple(resized)),
-        bad_files=bad,
-        annotations=annotations_of([episode.sentence for episode in found], spans, where),
-        episode_values={key: [plain(episode.values.get(key)) for episode in found] for key in keys},
-        metadata=plain(metadata or {}),
-        other_fields=sorted(present - {f.name for f in fields}) if wanted else [],
-        notes=notes,
-        cut=cut,
-        sentences_from=", ".join(sorted({episode.sentence_from for episode in found} - {""})),
-        advice=_LEAVE_THE_LAST_STEP if is_rlds or "is_last" in present else _USE_THE_LAST_STEP,
-    )
-
-
 @dataclass
 class Survey:
-    """What was found in files of named arrays. Episodes and faults are by split, or under ""."""
+    """What a format found in a source. Episodes and faults are by split, or under ""."""
 
     episodes: dict[str, list[SourceEpisode]] = field(default_factory=lambda: defaultdict(list))
-    faults: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    faults: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # one for each episode
     arrays: set[str] = field(default_factory=set)  # that could be fields, but that the episodes may not list
     lost_arrays: set[str] = field(default_factory=set)
+    gaps: list[str] = field(default_factory=list)  # about other data that is not converted
     not_carried: set[str] = field(default_factory=set)  # attributes and other files
     cuts: set[str] = field(default_factory=set)  # the ways in which episodes were told apart
     notes: dict[str, None] = field(default_factory=dict)  # each once, in order
     metadata: dict[str, Any] = field(default_factory=dict)
+    is_rlds: bool = False
 
     def note(self, remark: str) -> None:
         self.notes[remark] = None
 
     def add(self, other: "Survey") -> None:
         self.episodes[""] += other.episodes[""]
-        self.faults[""] += other.faults[""]
         self.arrays |= other.arrays
         self.lost_arrays |= other.lost_arrays
         self.cuts |= other.cuts
         self.notes |= other.notes
+        self.faults[""] += other.faults[""]
+
+    def filled_splits(self) -> list[str]:
+        """The splits that have episodes, or else "". The first gets the faults of all that have none."""
+        keys = [key for key, episodes in self.episodes.items() if episodes] or [""]
+        self.faults[keys[0]] += [f for key in sorted(self.faults.keys() - keys) for f in self.faults.pop(key)]
+        return keys
 
     def splits(self, source: Source) -> list[SourceSplit]:
-        names = sorted(name for name, episodes in self.episodes.items() if episodes) or [""]
-        self.faults[names[0]] += [
-            f for name, faults in self.faults.items() if name not in names for f in faults
-        ]
-        folders, path = [name or _NO_SPLIT * (len(names) > 1) for name in names], source.browser.path
-        stem = path.name.partition(".")[0]
-        return [self.split(source, key, to or stem, to, str(path)) for key, to in zip(names, folders)]
+        """The splits by name, with their episodes in natural order."""
+        self.episodes = {
+            key: sorted(episodes, key=lambda episode: natural_key(episode.where))
+            for key, episodes in sorted(self.episodes.items())
+        }
+        keys, path = self.filled_splits(), source.browser.path
+        folders, stem = [key or _NO_SPLIT * (len(keys) > 1) for key in keys], path.name.partition(".")[0]
+        return [self.split(source, key, to or stem, to, str(path)) for key, to in zip(keys, folders)]
 
-    def split(
-        self, source: Source, key: str, name: str, subfolder: str, where: str, in_order: bool = False
-    ) -> SourceSplit:
-        unsplit = ["these episodes belong to none of the source's splits"] * (subfolder == _NO_SPLIT)
-        split = split_of(
-            self.episodes[key], name=name, subfolder=subfolder, where=where, wanted=source.wanted,
-            resized=source.resized, in_order=in_order, bad_episodes=self.faults[key],
-            not_carried=self.not_carried, metadata=self.metadata, notes=[*unsplit, *self.notes][:20],
-            cut="; or ".join(sorted(self.cuts)[:3]),
-        )  # fmt: skip
+    def split(self, source: Source, key: str, name: str, subfolder: str, where: str) -> SourceSplit:
+        """The episodes of one split, with their frames numbered from 0.
+
+        Empty episodes, and those whose fields are not the usual ones, join its faults.
+        """
+        wanted, resized, found = source.wanted, tuple(source.resized), self.episodes.get(key, [])
+        faults = [_fault(episode) for episode in found]
+        bad = [*self.faults[key], *filter(None, faults)]
+        if not (found := [episode for episode, fault in zip(found, faults) if not fault]):
+            raise ShardError("\n".join([f"{where} has no episode that can be read", *bad[:20]]))
+        present = {f.name for episode in found for f in episode.fields}
+        check_wanted(wanted, present, where)
+        chosen = [tuple(f for f in episode.fields if not wanted or f.name in wanted) for episode in found]
+        common = _common_sizes({f for own in chosen for f in own if f.name in resized})
+        kinds = [frozenset(common.get(f, f) for f in own) if common else frozenset(own) for own in chosen]
+        usual = Counter(kinds).most_common(1)[0][0]
+        fields = sorted(usual, key=lambda f: f.name)
+        check_fields(fields, where)
+        bad += [_unlike(e.where, own, fields) for e, own, kind in zip(found, chosen, kinds) if kind != usual]
+        alike = [(episode, own) for episode, own, kind in zip(found, chosen, kinds) if kind == usual]
+        readers = [(episode.where, episode.steps, own if common else fields) for episode, own in alike]
+        found = [episode for episode, _ in alike]
+
+        limits.check_count(len(found), limits.EPISODES, "episodes", where)
+        limits.check_count(sum(episode.length for episode in found), limits.FRAMES, "frames", where)
+        spans = ranges.end_to_end([episode.length for episode in found])
+        keys = sorted({key for episode in found for key in episode.values})
         lost = listed(sorted(self.lost_arrays), 10)
         gaps = [f"not carried over, being neither numbers per step nor small values: {lost}"]
-        unread = sorted({*split.other_fields, *self.arrays} - set(source.wanted or self.arrays))
-        return replace(split, other_fields=unread, gaps=gaps * bool(self.lost_arrays))
+        return SourceSplit(
+            name,
+            subfolder,
+            where,
+            spans,
+            EpisodeFrames(fields, readers, spans, spans, resized),
+            bad_files=bad,
+            annotations=annotations_of([episode.sentence for episode in found], spans, where),
+            episode_values={key: [plain(episode.values.get(key)) for episode in found] for key in keys},
+            metadata=plain(self.metadata),
+            other_fields=sorted((present | self.arrays) - set(wanted)) if wanted else [],
+            notes=list(self._notes(subfolder, fields, common.values())),
+            gaps=self.gaps + gaps * bool(self.lost_arrays),
+            cut="; or ".join(sorted(self.cuts)[:3]),
+            sentences_from=", ".join(sorted({episode.sentence_from for episode in found} - {""})),
+            advice=_LEAVE_THE_LAST_STEP if self.is_rlds or "is_last" in present else _USE_THE_LAST_STEP,
+        )
+
+    def _notes(self, subfolder: str, fields: list[Field], mixed: Collection[Field]) -> Iterator[str]:
+        if subfolder == _NO_SPLIT:
+            yield "these episodes belong to none of the source's splits"
+        yield from islice(self.notes, _MOST_NOTES)
+        if len(self.notes) > _MOST_NOTES:
+            yield f"and {counted(len(self.notes) - _MOST_NOTES, 'more such remark')}"
+        yield from (f"{f.name} has several sizes, which are all resized" for f in fields if f in mixed)
+        for name in (f.name for f in fields if f.short):
+            yield f"{name} is a step shorter than its episodes; windows pad that step"
+        if self.not_carried:
+            yield f"not carried over: {listed(sorted(self.not_carried, key=natural_key), 10)}"
 
 
 def _fault(episode: SourceEpisode) -> str:
@@ -221,11 +208,11 @@ def _common_sizes(cameras: set[Field]) -> dict[Field, Field]:
 def _differs_in_size_at_most(one: Field, other: Field) -> bool:
     if (one.name, one.dtype, len(one.shape)) != (other.name, other.dtype, len(other.shape)):
         return False
-    axis = 0 if len(one.shape) == 3 and has_channels_first(one.shape) else 2
+    axis = 0 if height_axis(one.shape) else 2
     return len(one.shape) in (2, 3) and one.shape[axis : axis + 1] == other.shape[axis : axis + 1]
 
 
-def unlike(where: str, own: Sequence[Field], usual: Sequence[Field]) -> str:
+def _unlike(where: str, own: Sequence[Field], usual: Sequence[Field]) -> str:
     odd = listed(f"{f}{' a step short' * f.short}" for f in own if f not in usual)
     absent = listed(f"{f}{' a step short' * f.short}" for f in usual if f not in own)
     sized = [f.name for f in own for g in usual if f.shape != g.shape and _differs_in_size_at_most(f, g)]

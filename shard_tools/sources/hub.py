@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from playshards.shard_tools.errors import ShardError
+from playshards.shard_tools.errors import MALFORMED, ShardError
 from playshards.shard_tools.extras import require
 from playshards.shard_tools.sources.lerobot.description import INFO, VERSIONS
 from playshards.shard_tools.sources.source import SourceSplit
@@ -35,13 +35,11 @@ class Download:
     def noted(self, split: SourceSplit) -> SourceSplit:
         """A split of this copy that says where it came from, and does not miss what was not asked for."""
         lost = tuple(f"the camera {name} is not carried over" for name in self.skipped)
+        taken = "taken from {repository} at {revision}, commit {commit}".format(**self.origin)
         return replace(
             split,
             metadata={**split.metadata, "hub": self.origin},
-            notes=[
-                *split.notes,
-                "taken from {repository} at {revision}, commit {commit}".format(**self.origin),
-            ],
+            notes=[*split.notes, taken],
             gaps=[gap for gap in split.gaps if not gap.startswith(lost)],
             other_fields=sorted({*split.other_fields, *self.skipped}),
         )
@@ -101,9 +99,8 @@ def _snapshot(hub: Any, **options: Any) -> Path:
             if getattr(response, "status_code", None) != 429 or waits == _MOST_WAITS:
                 raise
             headers = f"t={response.headers.get('Retry-After')};{response.headers.get('RateLimit')}"
-            seconds = min(
-                _LONGEST_WAIT, int(told[1]) if (told := re.search(r"t=(\d+)", headers)) else 2**waits
-            )
+            told = re.search(r"t=(\d+)", headers)
+            seconds = min(_LONGEST_WAIT, int(told[1]) if told else 2**waits)
             logging.getLogger(__name__).warning("The Hub limits our requests. Waiting for %d s.", seconds)
             time.sleep(seconds)
             waits += 1
@@ -116,9 +113,7 @@ def _response_to(error: BaseException | None) -> Any:
 
 
 def _cameras(info: Path) -> list[str]:
-    with suppress(
-        OSError, ValueError, LookupError, TypeError, AttributeError
-    ):  # the source says what is wrong
+    with suppress(OSError, *MALFORMED):  # the source says what is wrong
         features = json.loads(info.read_bytes())["features"]
         return [name for name, feature in features.items() if feature["dtype"] == "video"]
     return []

@@ -1,9 +1,8 @@
 """RLDS, read without TensorFlow: the files that dataset_info.json promises, with a record per episode."""
 
-import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -14,88 +13,63 @@ from playshards.shard_tools.fields import Field, Frame, fields_of
 from playshards.shard_tools.format.conventions import sentence_names
 from playshards.shard_tools.format.manifest import check_name
 from playshards.shard_tools.sources.archives import SourceFile
-from playshards.shard_tools.sources.browser import Browser, needed_file
-from playshards.shard_tools.sources.episode_list import KeptOpen, SourceEpisode, as_sentences, split_of
-from playshards.shard_tools.sources.source import (
-    Source,
-    SourceSplit,
-    check_wanted,
-    dataset_folders,
-    file_name,
-    only_folder,
+from playshards.shard_tools.sources.browser import Browser, needed_file, read_json
+from playshards.shard_tools.sources.episode_list import KeptOpen, SourceEpisode, Survey, as_sentences
+from playshards.shard_tools.sources.source import Source, SourceSplit, check_wanted, file_name
+from playshards.shard_tools.sources.tfrecord import (
+    Example,
+    RecordFeature,
+    Span,
+    check_record,
+    features_of,
+    records,
 )
-from playshards.shard_tools.sources.tfrecord import Example, Feature, Span, check_record, features_of, records
 from playshards.shard_tools.sources.tree import Tree, reading
-
-T = TypeVar("T")
 
 INFO, FEATURES = "dataset_info.json", "features.json"
 _FILE_NAMES = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 _VALUE_BYTES = 16 << 10  # of one value per episode: room for an embedding, but not for a picture
 
 
-def recognises(source: Source) -> bool:
-    return _is_lone_file(source) or bool(dataset_folders(source, _is_dataset))
-
-
 def find_splits(source: Source) -> list[SourceSplit]:
-    if _is_lone_file(source):
+    browser = source.browser
+    # A record starts with a length of 64 bits and a checksum, and then an Example's first tag.
+    if browser.head[4:8] == bytes(4) and browser.head[12:13] == b"\n" and any(browser.head[8:12]):
         raise ShardError(
             f"{source.location} is a TFRecord file. Give the folder with it, {FEATURES} and {INFO}. "
             "Records without those, such as TF-Agents writes, are not RLDS and cannot be converted."
         )
-    browser, folders = source.browser, dataset_folders(source, _is_dataset)
+    if not (folders := browser.dataset_folders(_is_dataset)):
+        return []
     if any(name.endswith(".tfrecord.spec") for name in browser[folders[0]].files):
         where = browser.tree.where(folders[0])
         raise ShardError(f"{where} holds TF-Agents records, which are not RLDS and cannot be converted")
-    root = only_folder(source, folders)
+    root = browser.only(folders)
     where = browser.tree.where(root)
-    features = _parsed(browser, root + FEATURES, features_of)
-    promised = _parsed(browser, root + INFO, _files_by_split)
+    with reading(browser.tree.where(root + FEATURES)):
+        features = features_of(read_json(browser, root + FEATURES))
+    with reading(browser.tree.where(root + INFO)):
+        promised = _files_by_split(read_json(browser, root + INFO))
     require("google_crc32c", "rlds")  # once, and not as a fault of every file
     present = {name: files for name, files in promised.items() if files.keys() & browser[root].files.keys()}
     if not present:
         names = listed((name for files in promised.values() for name in files), 5)
         raise ShardError(f"{where} has none of the files that {INFO} lists: {names}")
-    absent = [name for name in promised if name not in present]
-    gaps = [f"the split {name} is not carried over: the source has none of its files" for name in absent]
-    known = {INFO, FEATURES, *(name for files in present.values() for name in files)}
-    reader = EpisodeReader(source, features, where)
-    found = {name: _episodes(browser, root, files, reader) for name, files in present.items()}
-    if reader.not_carried:
-        gaps.append(f"not carried over: {listed(sorted(reader.not_carried))}")
-    if reader.varying:
-        varying = listed(sorted(reader.varying))
-        gaps.append(f"not carried over, being absent at times or of varying shape: {varying}")
-    notes = [f"{value} is optional, and some episodes lack it" for value in sorted(reader.absent)]
-    splits = (
-        split_of(
-            reader.without_varying(episodes), name=name, subfolder=check_name(name, f"{where}/{INFO}"),
-            where=where, wanted=None, resized=source.resized, in_order=True, bad_episodes=bad, notes=notes,
-            cut="one for each record",
-            not_carried=browser[root].files.keys() - known, is_rlds=True,
-        )
-        for name, (episodes, bad) in found.items()
-    )  # fmt: skip
-    return [replace(split, other_fields=reader.other_fields, gaps=gaps) for split in splits]
-
-
-def _is_lone_file(source: Source) -> bool:
-    """A record starts with a length of 64 bits and a checksum, and then an Example's first tag."""
-    return source.head[4:8] == bytes(4) and source.head[12:13] == b"\n" and any(source.head[8:12])
+    survey = Survey(cuts={"one for each record"}, is_rlds=True)
+    survey.not_carried = set(browser[root].files).difference({INFO, FEATURES}, *present.values())
+    for name in (name for name in promised if name not in present):
+        survey.gaps.append(f"the split {name} is not carried over: the source has none of its files")
+    reader = EpisodeReader(source, features, survey, where)
+    for name, files in present.items():
+        survey.episodes[name], survey.faults[name] = _episodes(browser, root, files, reader)
+    reader.finish()
+    return [survey.split(source, name, name, check_name(name, f"{where}/{INFO}"), where) for name in present]
 
 
 def _is_dataset(browser: Browser, folder: str) -> bool:
     names = browser[folder].files
     has_records = any(".tfrecord" in name for name in names) and not browser[folder].has_npz()
     return has_records or {INFO, FEATURES} <= names.keys()
-
-
-def _parsed(browser: Browser, name: str, parse: Callable[[Any], T]) -> T:
-    where = browser.tree.where(name)
-    content = bytes(browser.tree.read(needed_file(browser, name), limits.MANIFEST_BYTES))
-    with reading(where):
-        return parse(json.loads(content))
 
 
 def _files_by_split(info: dict[str, Any]) -> dict[str, dict[str, int]]:
@@ -107,16 +81,11 @@ def _files_by_split(info: dict[str, Any]) -> dict[str, dict[str, int]]:
         counts, files = split.get("shardLengths", []), splits.setdefault(split["name"], {})
         if len(counts) > limits.RECORD_FILES:
             raise ValueError(f"a split has {len(counts):,} files, above the limit of {limits.RECORD_FILES:,}")
+        template, total = split.get("filepathTemplate", _FILE_NAMES), f"{len(counts):05d}"
+        names = {"SPLIT": split["name"], "NUM_SHARDS": total}
         for number, count in enumerate(counts):
-            name = file_name(
-                split.get("filepathTemplate", _FILE_NAMES),
-                DATASET=info["name"],
-                SPLIT=split["name"],
-                FILEFORMAT=kind,
-                SHARD_INDEX=f"{number:05d}",
-                NUM_SHARDS=f"{len(counts):05d}",
-                SHARD_X_OF_Y=f"{number:05d}-of-{len(counts):05d}",
-            )
+            place = {"SHARD_INDEX": f"{number:05d}", "SHARD_X_OF_Y": f"{number:05d}-of-{total}"}
+            name = file_name(template, DATASET=info["name"], FILEFORMAT=kind, **names, **place)
             files[name] = int(count) if str(count).isdecimal() else -1
     return splits
 
@@ -154,7 +123,7 @@ class RecordSteps:
     file: SourceFile
     record: Span
     length: int
-    features: tuple[Feature, ...]
+    features: tuple[RecordFeature, ...]
     where: str
 
     def read(self, fields: Sequence[Field], start: int, stop: int, files: KeptOpen) -> Iterator[Frame]:
@@ -176,16 +145,16 @@ class RecordSteps:
 class EpisodeReader:
     """Makes episodes of a dataset's records, reading as little of each as it can."""
 
-    def __init__(self, source: Source, features: Sequence[Feature], where: str) -> None:
-        self._tree, wanted = source.browser.tree, source.wanted
-        self.not_carried = {feature.name for feature in features if feature.kind == "other"}
+    def __init__(self, source: Source, features: Sequence[RecordFeature], survey: Survey, where: str) -> None:
+        self._tree, self._survey, wanted = source.browser.tree, survey, source.wanted
+        self._lost = {feature.name for feature in features if feature.kind == "other"}
         readable = [feature for feature in features if feature.kind != "other"]
         self._texts = [feature for feature in readable if feature.in_steps and feature.kind == "text"]
         self._per_episode = [feature for feature in readable if not feature.in_steps]
         arrays = [feature for feature in readable if feature.in_steps and feature.kind != "text"]
-        check_wanted(wanted, [feature.name for feature in arrays], where)
-        self.other_fields = [feature.name for feature in arrays if wanted and feature.name not in wanted]
-        self._arrays = tuple(feature for feature in arrays if feature.name not in self.other_fields)
+        survey.arrays = {feature.name for feature in arrays}
+        check_wanted(wanted, survey.arrays, where)
+        self._arrays = tuple(feature for feature in arrays if not wanted or feature.name in wanted)
         if not self._arrays:
             raise ShardError(f"{where}: features.json declares no steps of numbers, so this is not RLDS")
         # What varies is left out, unless the user asked for it: then the episodes that differ are refused.
@@ -194,12 +163,6 @@ class EpisodeReader:
         texts = {f.name: f for f in readable if f.kind == "text" or ("int" in f.dtype and f.kind != "image")}
         self._sentences = [texts[name] for name in sentence_names(texts, source.sentences)]
         self._declared: dict[str, Field] = {}
-        self.absent: set[str] = set()
-
-    @property
-    def varying(self) -> set[str]:
-        """The arrays that some episodes lack, or whose shape changes."""
-        return {name for name, shapes in self._unsure.items() if len(shapes) > 1 or None in shapes}
 
     def episode(self, file: BinaryIO, member: SourceFile, record: Span, where: str) -> SourceEpisode:
         with reading(where):
@@ -212,9 +175,15 @@ class EpisodeReader:
         steps = RecordSteps(self._tree, member, record, length, self._arrays, where)
         return SourceEpisode(where, length, fields, steps, sentence, values, name)
 
-    def without_varying(self, episodes: list[SourceEpisode]) -> list[SourceEpisode]:
-        varying = self.varying
-        return [replace(e, fields=[f for f in e.fields if f.name not in varying]) for e in episodes]
+    def finish(self) -> None:
+        """Name what was left out, and drop the arrays that some episodes lack or whose shape changes."""
+        varying = sorted(name for name, shapes in self._unsure.items() if len(shapes) > 1 or None in shapes)
+        for cause, names in (("", self._lost), (", being absent at times or of varying shape", varying)):
+            self._survey.gaps += [f"not carried over{cause}: {listed(sorted(names))}"] if names else []
+        for episodes in self._survey.episodes.values():
+            episodes[:] = (
+                replace(e, fields=[f for f in e.fields if f.name not in varying]) for e in episodes
+            )
 
     def _fields(self, example: Example, where: str) -> Iterator[Field]:
         """Once an episode has borne out a declared shape, its field stands for all."""
@@ -242,17 +211,18 @@ class EpisodeReader:
         values: dict[str, Any] = {}
         optional = (feature for feature in (*self._texts, *self._per_episode) if feature.optional)
         absent = {feature.name for feature in optional if not example.size(feature.path)}
-        self.absent |= absent
+        for name in sorted(absent):
+            self._survey.note(f"{name} is optional, and some episodes lack it")
         for feature in (f for f in self._texts if f.name != sentence and f.name not in absent):
             count, read = feature.values(example, where)
             if len(texts := {read(step) for step in range(count)}) == 1:
                 values[feature.name] = texts.pop()
             elif texts:
-                self.not_carried.add(feature.name)
+                self._lost.add(feature.name)
         present = (feature for feature in self._per_episode if feature.name not in absent)
         for feature in (feature for feature in present if feature.name != sentence or feature.shape):
             if feature.kind == "image" or example.size(feature.path) > _VALUE_BYTES:
-                self.not_carried.add(feature.name)
+                self._lost.add(feature.name)
             else:
                 count, read = feature.values(example, where)
                 found = [read(row) for row in range(count)]

@@ -24,24 +24,21 @@ from playshards.shard_tools.storage.destination import Destination
 from playshards.shard_tools.storage.locations import Location, absolute_path, is_url
 
 
-def recognises(source: Source) -> bool:
+def find_splits(source: Source) -> list[SourceSplit]:
     """A split, or a folder of splits alone: a source may have its own shards in a folder beside its data."""
-    if not is_url(source.location) and (source.browser.tree.zipped or source.browser.lone):
-        return False
+    is_local = not is_url(source.location)
+    if is_local and not source.browser.path.is_dir():
+        return []
     if (locations := split_locations(source.location)) == [source.location]:
+        content = b""
         with suppress(ShardError):
             content = Destination(source.location).read_unlisted(MANIFEST, limits.MANIFEST_BYTES)
-            return b'"playshards"' in content
-        return False
-    if is_url(source.location):
-        return True
-    listing = source.browser[""]
-    return not listing.has_npz() and sum(name[0] != "." for name in listing.folders) == len(locations)
-
-
-def find_splits(source: Source) -> list[SourceSplit]:
-    locations = split_locations(source.location)
-    return [_split(source, location, alone=locations == [source.location]) for location in locations]
+        return [_split(source, source.location, alone=True)] if b'"playshards"' in content else []
+    if is_local:
+        listing = source.browser[""]
+        if listing.has_npz() or sum(name[0] != "." for name in listing.folders) != len(locations):
+            return []
+    return [_split(source, location, alone=False) for location in locations]
 
 
 def _split(source: Source, location: Location, alone: bool) -> SourceSplit:
@@ -65,7 +62,7 @@ def _split(source: Source, location: Location, alone: bool) -> SourceSplit:
         "" if alone else PurePosixPath(where).name,
         where,
         split.episodes,
-        ShardFrames(location, uuid.uuid4().hex, checksum, fields, split.clips.ranges),
+        CopiedFrames(location, uuid.uuid4().hex, checksum, fields, split.clips.ranges),
         missing=ranges.subtract(ranges.union(split.episodes), split.clips.ranges),
         scenes=manifest.scenes,
         annotations=sets,
@@ -87,7 +84,7 @@ def _opened(location: str, visit: str) -> Split:
 
 
 @dataclass(frozen=True)
-class ShardFrames:
+class CopiedFrames:
     """The `FrameSource` of a split. Pictures and video come as they are stored."""
 
     location: Location
@@ -96,7 +93,7 @@ class ShardFrames:
     fields: list[Field]
     clips: np.ndarray
 
-    def part(self, clips: np.ndarray) -> "ShardFrames":
+    def part(self, clips: np.ndarray) -> "CopiedFrames":
         return replace(self, clips=ranges.intersect(clips, self.clips))
 
     def frames(self) -> Iterator[tuple[int, Frame | ShardError]]:

@@ -1,7 +1,7 @@
 """What a format is given, and what it tells a conversion."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Protocol
@@ -13,12 +13,10 @@ from playshards.shard_tools.errors import ShardError, listed
 from playshards.shard_tools.fields import Field, Frame
 from playshards.shard_tools.format.annotations import AnnotationSet
 from playshards.shard_tools.sources.browser import Browser
-from playshards.shard_tools.sources.tree import file_head
-from playshards.shard_tools.storage.locations import Location, absolute_path, is_url
+from playshards.shard_tools.storage.locations import Location
 
 # How to read npz files of episodes: by what they mark, each as one episode, or as (episodes, time, ...).
 NPZ_LAYOUTS = ("auto", "whole", "stacked")
-_DEPTH = 3  # enough for an archive's top folder, and owner/name or name/version below it
 _TEMPLATE = re.compile(r"(?:[^{}]|\{\w+(?::0?\d{0,2}d?)?\}){1,1000}")
 
 
@@ -28,7 +26,6 @@ class Source:
 
     location: Location
     wanted: Sequence[str] | None = None  # the fields to read; by default all
-    storage_options: Mapping[str, Any] | None = None
     npz_layout: str = "auto"
     sentences: str | None = None  # the name of their text; by default the conventions choose
     resized: Collection[str] = ()  # the cameras that are to be resized, so their sizes may differ
@@ -37,13 +34,6 @@ class Source:
     def browser(self) -> Browser:
         """The files of a local folder or archive. All formats share it, so a folder is listed once."""
         return Browser(self.location)
-
-    @cached_property
-    def head(self) -> bytes:
-        """The first bytes of a source that is one local file; otherwise empty."""
-        if is_url(self.location) or not absolute_path(self.location).is_file():
-            return b""
-        return file_head(absolute_path(self.location))
 
 
 class FrameSource(Protocol):
@@ -105,32 +95,6 @@ class SourceSplit:
 def check_wanted(wanted: Collection[str] | None, present: Collection[str], where: str) -> None:
     if unknown := [repr(name) for name in wanted or () if name not in present]:
         raise ShardError(f"{where} has no field {listed(unknown)}. It has: {listed(sorted(present))}")
-
-
-def dataset_folders(source: Source, is_dataset: Callable[[Browser, str], bool]) -> list[str]:
-    """The source's top folder if it is a dataset, or the datasets below it if it holds nothing else."""
-
-    def search(folder: str, depth: int) -> list[str]:
-        if is_dataset(source.browser, folder):
-            return [folder]
-        if (listing := source.browser[folder]).has_npz():
-            return []
-        found: list[str] = []
-        for name in sorted(listing.folders) if depth else ():
-            if not name.startswith(".") and name != "downloads":  # TFDS leaves that beside its datasets
-                if not (inner := search(f"{folder}{name}/", depth - 1)):
-                    return []
-                found += inner
-        return found
-
-    return [] if is_url(source.location) else search("", _DEPTH)
-
-
-def only_folder(source: Source, folders: list[str]) -> str:
-    if len(folders) > 1:
-        where = source.browser.tree.where("")
-        raise ShardError(f"{where} holds several datasets. Convert one at a time: {listed(folders)}")
-    return folders[0]
 
 
 def file_name(template: str, **values: object) -> str:

@@ -10,9 +10,9 @@ from playshards.shard_tools.sources.choices import checked, with_choices
 from playshards.shard_tools.sources.lerobot import layout as lerobot
 from playshards.shard_tools.sources.npz import layout as npz
 from playshards.shard_tools.sources.source import NPZ_LAYOUTS, Source, SourceSplit
-from playshards.shard_tools.storage.locations import Location
+from playshards.shard_tools.storage.locations import Location, is_url
 
-# The first module whose `recognises` is true reads the source. What is left is npz, or is explained there.
+# The first module that finds splits has read the source. What is left is npz, or is explained there.
 FORMATS = {"RLDS": rlds, "LeRobot": lerobot, "Zarr": replay_buffer, "HDF5": hdf5, "shards": shards}
 
 
@@ -20,7 +20,6 @@ def find_splits(
     location: Location,
     wanted: Sequence[str] | None = None,
     *,
-    storage_options: Mapping[str, Any] | None = None,
     npz_layout: str = "auto",
     choices: Mapping[str, Any] | None = None,
 ) -> list[SourceSplit]:
@@ -36,11 +35,13 @@ def find_splits(
     if copy := hub.fetch(location, wanted) if hub.is_on_hub(location) else None:
         location = copy.folder
     sentences, resized = choices.get("sentences") or None, choices.get("resized", ())
-    source = Source(location, wanted, storage_options, npz_layout, sentences, resized)
-    name = next((name for name, known in FORMATS.items() if known.recognises(source)), "npz")
+    source = Source(location, wanted, npz_layout, sentences, resized)
+    tried = (
+        (name, FORMATS[name].find_splits(source)) for name in (["shards"] if is_url(location) else FORMATS)
+    )
+    name, splits = next((found for found in tried if found[1]), None) or ("npz", npz.find_splits(source))
     if npz_layout != "auto" and name != "npz" and (name, npz_layout) != ("HDF5", "whole"):
         raise ValueError(f"npz_layout={npz_layout!r} is for npz files, but the source is {name}")
-    splits = FORMATS.get(name, npz).find_splits(source)
     if "episodes" in choices and len(splits) > 1:
         names = listed(split.name for split in splits)
         raise ShardError(f"--episodes counts within one split, not {names}. Choose from one split's shards.")

@@ -139,7 +139,7 @@ def _masked(checksum: int) -> int:
 
 
 @dataclass(frozen=True)
-class Feature:
+class RecordFeature:
     path: str  # from the episode down
     kind: str  # "numbers", "bytes", "zlib", "image", "text", or "other" for one that cannot be read
     dtype: str = ""
@@ -192,13 +192,13 @@ class Feature:
         return np.frombuffer(data, self.dtype).reshape(self.shape)
 
 
-def features_of(description: dict[str, Any]) -> list[Feature]:
+def features_of(description: dict[str, Any]) -> list[RecordFeature]:
     if "content" in description:  # before TFDS 4.5, the top level had a wrapper
         description = {"featuresDict": description["content"]}
     return sorted(_leaves(description, "", ()), key=lambda feature: feature.path)
 
 
-def _leaves(node: dict[str, Any], path: str, lengths: tuple[int, ...]) -> Iterator[Feature]:
+def _leaves(node: dict[str, Any], path: str, lengths: tuple[int, ...]) -> Iterator[RecordFeature]:
     """`lengths` are those of the sequences around a node, other than the steps."""
     if "featuresDict" in node:
         for name, child in node["featuresDict"].get("features", {}).items():
@@ -220,23 +220,25 @@ def _size(entry: Any, path: str) -> int:
     return int(entry)
 
 
-def _leaf(node: dict[str, Any], path: str, lengths: tuple[int, ...]) -> Feature:
+def _leaf(node: dict[str, Any], path: str, lengths: tuple[int, ...]) -> RecordFeature:
     if "classLabel" in node:
         node = {"tensor": {"dtype": "int64"}}
     elif "text" in node:
         node = {"tensor": {"dtype": "string"}}
     in_steps = path.startswith(STEPS)
     if not (declared := node.get("tensor") or node.get("image")) or len(lengths) > (0 if in_steps else 1):
-        return Feature(path, "other")
+        return RecordFeature(path, "other")
     shape = (*lengths, *(_size(size, path) for size in declared.get("shape", {}).get("dimensions", ())))
     dtype, optional = declared["dtype"], bool(declared.get("optional"))
     kind = "image" if "image" in node else declared.get("encoding", "none").lower().replace("none", "numbers")
     if dtype == "string":
-        return Feature(path, "other" if shape and in_steps and shape != (1,) else "text", "", shape, optional)
+        return RecordFeature(
+            path, "other" if shape and in_steps and shape != (1,) else "text", "", shape, optional
+        )
     if kind == "numbers":
         readable = math.prod(shape) != 0 and shape.count(-1) <= (0 if in_steps else 1)
     else:
         readable = not lengths and (kind == "image" or (kind in ("bytes", "zlib") and shape.count(-1) <= 1))
     if not readable or dtype not in np.sctypeDict:
-        return Feature(path, "other")
-    return Feature(path, kind, dtype, shape, optional)
+        return RecordFeature(path, "other")
+    return RecordFeature(path, kind, dtype, shape, optional)

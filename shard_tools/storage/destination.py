@@ -157,20 +157,19 @@ class Destination(Store):
         What overlaps the old end is written last, so that a tar is whole for other tools at any moment.
         """
         with _writing(self.where(name)):
-            if self.folder and (status := (self.folder / name).lstat()).st_nlink == 1:
-                if status.st_size < kept:
-                    raise ShardError(f"{self.where(name)} is damaged: it has only {status.st_size:,} bytes")
-                if not (self.folder / name).is_symlink():
-                    with (self.folder / name).open("r+b") as file:
-                        overlap = ending.read(status.st_size - kept)
-                        file.seek(kept + len(overlap))
-                        shutil.copyfileobj(ending, file)
-                        end = file.tell()
-                        file.seek(kept)
-                        file.write(overlap)
-                        file.truncate(end)
-                        os.fsync(file.fileno())
-                    return
+            if self.folder and not (path := self.folder / name).is_symlink() and path.stat().st_nlink == 1:
+                if (size := path.stat().st_size) < kept:
+                    raise ShardError(f"{self.where(name)} is damaged: it has only {size:,} bytes")
+                with path.open("r+b") as file:
+                    overlap = ending.read(size - kept)
+                    file.seek(kept + len(overlap))
+                    shutil.copyfileobj(ending, file)
+                    end = file.tell()
+                    file.seek(kept)
+                    file.write(overlap)
+                    file.truncate(end)
+                    os.fsync(file.fileno())
+                return
         # An object store cannot append, and a linked file belongs to another folder too.
         with self.draft(name) as (draft, commit):
             draft.writelines(self.leading(name, kept))

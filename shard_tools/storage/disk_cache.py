@@ -92,9 +92,8 @@ def _count(file: OpenFile) -> int:
 
 
 def _record(file: OpenFile, number: int) -> tuple[bytes, int, int]:
-    return _RECORD.unpack(
-        os.pread(file.fileno(), _RECORD.size, number * _RECORD.size).ljust(_RECORD.size, b"\0")
-    )
+    content = os.pread(file.fileno(), _RECORD.size, number * _RECORD.size)
+    return _RECORD.unpack(content.ljust(_RECORD.size, b"\0"))
 
 
 def _total(file: OpenFile, number: int) -> int:

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -118,10 +118,11 @@ class Store:
     def read_file(self, file: StoredFile) -> bytes:
         """A whole table or side file, checked."""
         limits.check_size(file.size, limits.METADATA_BYTES, self.where(file.name))
-        data = self.read(file, 0, file.size)
-        return bytes(
-            data if crc32(data) == file.crc32 else self.read_again(file, 0, file.size, 0, file.crc32)
-        )
+        return bytes(self.read_checked(file, 0, file.size, 0, file.crc32))
+
+    def read_checked(self, file: StoredFile, offset: int, size: int, seed: int, checksum: int) -> Buffer:
+        data = self.read(file, offset, size)
+        return data if crc32(data, seed) == checksum else self.read_again(file, offset, size, seed, checksum)
 
     def read_again(self, file: StoredFile, offset: int, size: int, seed: int, checksum: int) -> Buffer:
         """A second and last attempt at bytes that failed their checksum."""
@@ -200,23 +201,21 @@ class Store:
         return {number: f"{file.crc32:08x}-{file.size:x}-{number}" for number in numbers}
 
     def _read_through(self, file: StoredFile, offset: int, size: int, stop: threading.Event | None) -> bytes:
-        def read(begin: int, count: int) -> bytes:
+        def read(begin: int, end: int) -> bytes:
             if self.folder:
                 opened = self._files[file.name]
-                data = os.pread(opened.fileno(), count, begin)
+                data = os.pread(opened.fileno(), end - begin, begin)
             else:
-                data = self._connection().read_range(file.name, begin, begin + count, file.size)
-            if len(data) != count:
+                data = self._connection().read_range(file.name, begin, end, file.size)
+            if (got := len(data)) != end - begin:
                 self._files.pop(file.name, None)
                 raise OSError(
-                    f"got {len(data):,} of {count:,} bytes at offset {begin:,}; it may be truncated"
+                    f"got {got:,} of {end - begin:,} bytes at offset {begin:,}; it may be truncated"
                 )
             return data
 
-        pieces = [
-            (b, min(REQUEST_BYTES, offset + size - b)) for b in range(offset, offset + size, REQUEST_BYTES)
-        ]
-        return b"".join([self._attempt(file.name, read, *piece, stop=stop) for piece in pieces])
+        bounds = [*range(offset, offset + size, REQUEST_BYTES), offset + size]
+        return b"".join([self._attempt(file.name, read, *piece, stop=stop) for piece in pairwise(bounds)])
 
     def _connection(self) -> RemoteFolder:
         if os.getpid() not in self._connections:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from playshards.shard_tools import limits
 from playshards.shard_tools.codecs.images import StoredImage, is_image
 from playshards.shard_tools.errors import ShardError
-from playshards.shard_tools.fields import LOSSLESS, Field, Frame
+from playshards.shard_tools.fields import LOSSLESS, Field
 from playshards.shard_tools.format.conventions import RATE_NAMES, base_name, sentence_names
 from playshards.shard_tools.sources.episode_list import plain
 from playshards.shard_tools.sources.tree import reading
@@ -58,11 +58,6 @@ class RowReader:
             bgr = self._field.codec.endswith("_bgr")
             return StoredImage(_as_bytes(value), f"{self._where}, row {row}", bgr=bgr)
         return np.array(value, value.dtype.newbyteorder("="))  # a view would keep its block alive
-
-
-def frames_of(rows: Mapping[str, Any], fields: Sequence[Field], span: range, last: int) -> Iterator[Frame]:
-    for row in span:
-        yield {f.name: rows[f.name][row] for f in fields if not (f.short and row == last)}
 
 
 def _row_bytes(array: Any) -> int:

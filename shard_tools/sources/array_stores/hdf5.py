@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import PurePosixPath
+from posixpath import basename
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,6 @@ from playshards.shard_tools.sources.browser import needed_file
 from playshards.shard_tools.sources.episode_list import KeptOpen, Survey, plain
 from playshards.shard_tools.sources.source import Source, SourceSplit
 from playshards.shard_tools.sources.tree import file_head, reading
-from playshards.shard_tools.storage.locations import is_url
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _SUFFIXES = (".h5", ".hdf5", ".hdf")  # files so named count whatever they hold, so that none is passed over
@@ -30,13 +30,11 @@ _MASKS = "mask/"
 _NAMES_ATTRIBUTES = ("names", "joint_names", "columns")
 
 
-def recognises(source: Source) -> bool:
-    return not is_url(source.location) and bool(_files(source))
-
-
 def find_splits(source: Source) -> list[SourceSplit]:
+    if not (files := _files(source)):
+        return []
     hdf5_file.h5py()
-    files, survey = _files(source), Survey()
+    survey = Survey()
     groups: list[Group] = []
     masks: dict[Hdf5File, dict[str, set[str]]] = {}
     for file in files:
@@ -55,7 +53,7 @@ def find_splits(source: Source) -> list[SourceSplit]:
     maker = EpisodeMaker(groups, source, survey)
     with closing(KeptOpen()) as open_files:
         for group in groups:
-            within = {name: _demo(group.path) in demos for name, demos in masks[group.file].items()}
+            within = {name: basename(group.path) in demos for name, demos in masks[group.file].items()}
             splits = [name for name in within if within[name] and name in SPLIT_NAMES]
             more = {name: value for name, value in group.shared_values.items() if name not in survey.metadata}
             more |= {_MASKS + name: is_in for name, is_in in within.items() if name not in SPLIT_NAMES}
@@ -101,13 +99,9 @@ def _strays(groups: Sequence[Group]) -> set[Hdf5File]:
     return {group.file for group in groups if usual and not group.path and not signs(group) & usual}
 
 
-def _demo(path: str) -> str:
-    return path.rpartition("/")[2]
-
-
 def _masks(file: Hdf5File, paths: list[str], outside: dict[str, Any], survey: Survey) -> dict[str, set[str]]:
     """robomimic's lists of episodes, which are taken out of `outside`."""
-    masks, present = {}, set(map(_demo, paths))
+    masks, present = {}, set(map(basename, paths))
     for name in [name for name in outside if name.startswith(_MASKS) and outside[name].dtype.kind in "SO"]:
         limits.check_count(outside[name].size, limits.EPISODES, f"episodes in {name}", file.where)
         masks[mask := name.removeprefix(_MASKS)] = set(map(str, plain(np.ravel(outside.pop(name)[()]))))

@@ -15,13 +15,7 @@ from playshards.shard_tools.extras import require
 from playshards.shard_tools.fields import Field, Frame
 from playshards.shard_tools.format.conventions import ACTION_NAMES, LAST_ACTIONS, is_from_opencv
 from playshards.shard_tools.sources.archives import SourceFile
-from playshards.shard_tools.sources.array_stores.arrays import (
-    RowReader,
-    field_of,
-    frames_of,
-    sentence_in,
-    small_values,
-)
+from playshards.shard_tools.sources.array_stores.arrays import RowReader, field_of, sentence_in, small_values
 from playshards.shard_tools.sources.episode_list import KeptOpen
 from playshards.shard_tools.sources.resets import numbered_episodes
 from playshards.shard_tools.sources.source import Source
@@ -187,7 +181,8 @@ class GroupSteps(NamedTuple):
         root, where = files.get(opened, self.file), f"{self.file.where}:{self.path}".rstrip(":")
         paths = (self.moved.get(field.name, f"{self.path}/{field.name}") for field in fields)
         rows = {field.name: files.get(_rows, root, path, field, where) for field, path in zip(fields, paths)}
-        return frames_of(rows, fields, range(self.first + start, self.first + stop), self.last)
+        for row in range(self.first + start, self.first + stop):
+            yield {f.name: rows[f.name][row] for f in fields if not (f.short and row == self.last)}
 
     def stamp(self) -> Any:
         return [self.path, self.first, self.last, self.file.tree.stamp(self.file.member)]

@@ -22,22 +22,17 @@ from playshards.shard_tools.sources.browser import Browser
 from playshards.shard_tools.sources.episode_list import SourceEpisode, Survey, as_sentences
 from playshards.shard_tools.sources.source import Source, SourceSplit
 from playshards.shard_tools.sources.tree import reading
-from playshards.shard_tools.storage.locations import is_url
 
 _ENDS = "meta/episode_ends"
 
 
-def recognises(source: Source) -> bool:
-    return not is_url(source.location) and bool(_stores(source.browser))
-
-
 def find_splits(source: Source) -> list[SourceSplit]:
+    browser, survey = source.browser, Survey(cuts={f"as {_ENDS} lists them"})
+    if not (names := _stores(browser)):
+        return []
     require("zarr", "zarr")
-    browser, survey = source.browser, Survey()
     if browser.tree.zipped and not zipfile.is_zipfile(browser.tree.path):
         raise ShardError(f"{browser.path} holds a Zarr store, which zarr cannot read there: unpack it first")
-    survey.cuts.add(f"as {_ENDS} lists them")
-    names = _stores(browser)
     # Beside replay buffers, a store without their groups holds something else, such as statistics.
     names = [n for n in names if not _is_folder(n) or browser[n].folders & {"data", "meta"}] or names
     for name in names:
@@ -153,9 +148,7 @@ def _sort_arrays(
             columns[name] = stored.read()
         elif not path.startswith("data/") and is_small(shape):
             constants[name] = stored.read()
-        elif not path.startswith("data/") or is_per_episode:
-            survey.lost_arrays.add(path)
-        elif field := stored.field(name):
+        elif path.startswith("data/") and not is_per_episode and (field := stored.field(name)):
             fields[name] = field
         else:
             survey.lost_arrays.add(path)
@@ -168,9 +161,7 @@ def _holes(stored: StoredArray, field: Field, survey: Survey) -> np.ndarray:
     zarr leaves out a chunk that holds only the fill value, and a partial download looks the same. The first
     is believed of a vector, such as a reward, that has the fill value elsewhere too, or everywhere.
     """
-    if not len(stored.absent):
-        return stored.absent
-    if not field.low_dimensional or (is_action(field.name) and not stored.chunks):
+    if not len(stored.absent) or not field.low_dimensional or (is_action(field.name) and not stored.chunks):
         return stored.absent
     if stored.chunks and not any(_has_a_filled_row(stored, place) for place in stored.chunks):
         return stored.absent

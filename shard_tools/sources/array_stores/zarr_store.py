@@ -19,8 +19,8 @@ from playshards.shard_tools.extras import require
 from playshards.shard_tools.fields import Field, Frame
 from playshards.shard_tools.format.manifest import checksum_of
 from playshards.shard_tools.sources.archives import SourceFile
-from playshards.shard_tools.sources.array_stores.arrays import RowReader, chunk_bytes, field_of, frames_of
-from playshards.shard_tools.sources.browser import Browser
+from playshards.shard_tools.sources.array_stores.arrays import RowReader, chunk_bytes, field_of
+from playshards.shard_tools.sources.browser import Browser, read_json
 from playshards.shard_tools.sources.episode_list import KeptOpen
 from playshards.shard_tools.sources.tree import Tree, file_stamp, reading
 
@@ -147,11 +147,9 @@ class StoredArray:
 
 
 def read_header(browser: Browser, folder: str, names: Sequence[str] = _HEADERS) -> dict[str, Any]:
-    for name in names:
-        if member := browser[folder].files.get(name):
-            with reading(browser.tree.where(member.name)):
-                return dict(json.loads(bytes(browser.tree.read(member, limits.YAML_BYTES))))
-    return {}
+    present = [folder + name for name in names if name in browser[folder].files]
+    with reading(browser.tree.where(folder)):
+        return dict(read_json(browser, present[0], limits.YAML_BYTES)) if present else {}
 
 
 def arrays_in(browser: Browser, store: ZarrStore, group: str) -> Iterator[StoredArray]:
@@ -182,10 +180,9 @@ class StoreSteps(NamedTuple):
         arrays = [field for field in fields if field.name not in self.pictures]
         kept = [field for field in fields if field.name in self.pictures]
         rows = {field.name: files.get(_rows, self.store, field, self.uses_imagecodecs) for field in arrays}
-        wanted = range(self.first + start, self.first + stop)
-        for row, frame in zip(wanted, frames_of(rows, arrays, wanted, -1)):
+        for row in range(self.first + start, self.first + stop):
             pictures = {f.name: _picture(self.store.tree, self.pictures[f.name][row], f.shape) for f in kept}
-            yield {**frame, **pictures}
+            yield {name: column[row] for name, column in rows.items()} | pictures
 
     def stamp(self) -> Any:
         return [self.first, self.checksum]

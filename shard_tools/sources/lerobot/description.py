@@ -4,14 +4,14 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from playshards.shard_tools import limits
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.sources.archives import SourceFile
-from playshards.shard_tools.sources.browser import Browser, files_below, needed_file
+from playshards.shard_tools.sources.browser import Browser, files_below, needed_file, read_json
 from playshards.shard_tools.sources.lerobot.parquet_rows import open_parquet
 from playshards.shard_tools.sources.source import file_name
 from playshards.shard_tools.sources.tree import reading
@@ -38,12 +38,10 @@ class Description:
 
     def __init__(self, browser: Browser, root: str) -> None:
         self._browser, self._root = browser, root
-        member = needed_file(browser, root + INFO)
-        self._where = where = browser.tree.where(member.name)
-        with reading(where):
-            self._info = info = json.loads(bytes(browser.tree.read(member, limits.MANIFEST_BYTES)))
+        self._where = where = browser.tree.where(root + INFO)
+        self._info = info = read_json(browser, root + INFO)
         self._check_kind()
-        self.files = [member.name]  # those that were read
+        self.files = [root + INFO]  # those that were read
         self.notes: list[str] = []
         self.shared_files = info["codebase_version"] == "v3.0"  # whether a file holds several episodes
         self.fps = _entry(info, "fps", _positive, "a number above 0", where)
@@ -51,14 +49,11 @@ class Description:
         self.features = {name: entry if isinstance(entry, dict) else {} for name, entry in features.items()}
         videos = files_below(browser, root, "videos")
         self.video_folders = {part for file in videos for part in file.name[len(root) :].split("/")[1:-1]}
-        self.cameras = [
-            name
-            for name, feature in self.features.items()
-            if feature.get("dtype") == "video" or name in self.video_folders
-        ]
-        self.total_episodes = 0
-        if info.get("total_episodes") is not None:
-            self.total_episodes = _entry(info, "total_episodes", _whole, "a whole number", where)
+        filmed = self.video_folders | {name for name, f in self.features.items() if f.get("dtype") == "video"}
+        self.cameras = [name for name in self.features if name in filmed]
+        self.total_episodes = (
+            0 if info.get("total_episodes") is None else _count(info, "total_episodes", where)
+        )
         self.splits = self._read_splits()
         self.task_faults: list[str] = []
         self.tasks = self._read_tasks()
@@ -113,13 +108,11 @@ class Description:
         """Version 3 keeps the text as a pandas index, which may have no name."""
         tasks, name = {}, "meta/tasks.parquet" if self.shared_files else "meta/tasks.jsonl"
         for where, row in self._rows(needed_file(self._browser, self._root + name), self.task_faults.append):
-            try:
-                index = _entry(row, "task_index", _whole, "a whole number", where)
+            with _reported(self.task_faults.append):
+                index = _count(row, "task_index", where)
                 if not isinstance(text := row.get("task", row.get("__index_level_0__")), str):
                     raise ShardError(f"{where}: task {index} has no text")
                 tasks[index] = text
-            except ShardError as error:
-                self.task_faults.append(str(error))
         return tasks
 
     def _read_episodes(self) -> list[ListedEpisode]:
@@ -130,7 +123,7 @@ class Description:
             for where, row in self._rows(file, lambda fault: self.bad_episodes.append((None, fault))):
                 index = None
                 try:
-                    index = _entry(row, "episode_index", _whole, "a whole number", where)
+                    index = _count(row, "episode_index", where)
                     episodes.append(self._episode(index, row, where))
                 except ShardError as error:
                     self.bad_episodes.append((index, f"episode {index}: " * (index is not None) + str(error)))
@@ -148,52 +141,49 @@ class Description:
                 videos[name] = self._path("video_path", f"videos/{name}", index, row, where, name), begin, end
             except ShardError as error:
                 videos[name] = error
-        length = _entry(row, "length", _whole, "a whole number", where)
         values = {key: value for key, value in row.items() if not key.startswith(_BOOKKEEPING)}
-        return ListedEpisode(
-            index, length, self._path("data_path", "data", index, row, where), videos, values
-        )
+        data_file = self._path("data_path", "data", index, row, where)
+        return ListedEpisode(index, _count(row, "length", where), data_file, videos, values)
 
     def _path(
         self, key: str, prefix: str, index: int, row: dict[str, Any], where: str, camera: str = ""
     ) -> str:
         """Recorders mix the versions' names for a chunk and for a file, so a template may have either."""
         if self.shared_files:
-            chunk = _entry(row, f"{prefix}/chunk_index", _whole, "a whole number", where)
-            file = _entry(row, f"{prefix}/file_index", _whole, "a whole number", where)
+            chunk = _count(row, f"{prefix}/chunk_index", where)
+            file = _count(row, f"{prefix}/file_index", where)
         else:
-            size = _entry(
-                {"chunks_size": 1000, **self._info}, "chunks_size", _positive, "a count", self._where
-            )
-            chunk, file = int(index // size), index
+            info = {"chunks_size": 1000, **self._info}
+            chunk, file = int(index // _entry(info, "chunks_size", _positive, "a count", self._where)), index
         names = {"chunk_index": chunk, "episode_chunk": chunk, "file_index": file, "episode_index": index}
         return _entry(
             self._info, key, lambda template: file_name(template, video_key=camera, **names),
             "a template of LeRobot's names", self._where,
         )  # fmt: skip
 
-    def _rows(self, member: SourceFile, report: Callable[[str], None]) -> Iterator[tuple[str, Any]]:
+    def _rows(self, member: SourceFile, report: Callable[[str], None]) -> list[tuple[str, Any]]:
         """Each row with its place. What cannot be read is reported."""
         tree, where = self._browser.tree, self._browser.tree.where(member.name)
         self.files.append(member.name)
+        rows: list[tuple[str, Any]] = []
         if member.name.endswith(".parquet"):
-            try:
-                with open_parquet(tree, member) as file:
-                    columns = [name for name in file.schema_arrow.names if not name.startswith("stats/")]
-                    rows = file.read(columns, use_threads=False).to_pylist()
-            except ShardError as error:
-                return report(str(error))
-            yield from ((f"row {number} of {where}", row) for number, row in enumerate(rows))
-            return None
-        for number, line in enumerate(tree.read_metadata(member).splitlines(), 1):
-            try:
-                with reading(place := f"line {number} of {where}"):
-                    rows = [(place, json.loads(line))] if line.strip() else []
-            except ShardError as error:
-                report(str(error))
-            else:
-                yield from rows
-        return None
+            with _reported(report), open_parquet(tree, member) as file:
+                columns = [name for name in file.schema_arrow.names if not name.startswith("stats/")]
+                table = file.read(columns, use_threads=False).to_pylist()
+                rows += [(f"row {number} of {where}", row) for number, row in enumerate(table)]
+        else:
+            for number, line in enumerate(tree.read_metadata(member).splitlines(), 1):
+                with _reported(report), reading(place := f"line {number} of {where}"):
+                    rows += [(place, json.loads(line))] if line.strip() else []
+        return rows
+
+
+@contextmanager
+def _reported(report: Callable[[str], None]) -> Iterator[None]:
+    try:
+        yield
+    except ShardError as error:
+        report(str(error))
 
 
 def _entry(row: Any, key: str, parse: Callable[[Any], T], kind: str, where: str) -> T:
@@ -206,6 +196,10 @@ def _entry(row: Any, key: str, parse: Callable[[Any], T], kind: str, where: str)
             f"{where} is not as LeRobot writes it: its entry {key!r} is {row[key]!r:.200}, "
             f"which is not {kind}"
         ) from None
+
+
+def _count(row: Any, key: str, where: str) -> int:
+    return _entry(row, key, _whole, "a whole number", where)
 
 
 def _finite(value: Any) -> float:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from dataclasses import replace
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -12,29 +12,19 @@ from playshards.shard_tools.fields import LOSSLESS, Field
 from playshards.shard_tools.format.manifest import check_name
 from playshards.shard_tools.sources.archives import SourceFile
 from playshards.shard_tools.sources.browser import Browser, files_below, find_file, needed_file
-from playshards.shard_tools.sources.episode_list import SourceEpisode, split_of
+from playshards.shard_tools.sources.episode_list import SourceEpisode, Survey
 from playshards.shard_tools.sources.lerobot.description import INFO, Description, ListedEpisode
-from playshards.shard_tools.sources.lerobot.parquet_rows import EpisodeRows, survey
+from playshards.shard_tools.sources.lerobot.parquet_rows import EpisodeRows, episodes_in
 from playshards.shard_tools.sources.lerobot.steps import LeRobotSteps, VideoSpan, open_video
-from playshards.shard_tools.sources.source import (
-    Source,
-    SourceSplit,
-    check_wanted,
-    dataset_folders,
-    only_folder,
-)
+from playshards.shard_tools.sources.source import Source, SourceSplit, check_wanted
 
 _PROBED_VIDEOS = 3  # of each camera, so that one odd file does not decide its size
 _PROBED_FOR_SIZES = 64  # of a camera that is to be resized
 
 
-def recognises(source: Source) -> bool:
-    return bool(dataset_folders(source, _is_dataset))
-
-
 def find_splits(source: Source) -> list[SourceSplit]:
-    root = only_folder(source, dataset_folders(source, _is_dataset))
-    return _Dataset(source, root).splits()
+    folders = source.browser.dataset_folders(_is_dataset)
+    return _Dataset(source, source.browser.only(folders)).splits() if folders else []
 
 
 def _is_dataset(browser: Browser, folder: str) -> bool:
@@ -54,11 +44,12 @@ class _Dataset:
         self._browser, self._tree = source.browser, source.browser.tree
         self._where = self._tree.where(root)
         self._description = description = Description(self._browser, root)
-        self._notes = list(description.notes)
+        self._survey = Survey(cuts={"as meta lists them"}, notes=dict.fromkeys(description.notes))
         self._faults: dict[str, ShardError] = {}  # by data file
         self._rows: dict[int | str, list[EpisodeRows]] = defaultdict(list)  # by episode, or by its own file
         self._survey_data_files()
-        self._present = {name for found in self._rows.values() for rows in found for name in rows.columns}
+        self._all_rows = [rows for found in self._rows.values() for rows in found]
+        self._present = {name for rows in self._all_rows for name in rows.columns}
         self._lost_cameras: dict[str, str] = {}  # with the cause
         self._cameras = self._find_cameras()
         self._spans = {camera.name: self._video_spans(camera.name) for camera in self._cameras}
@@ -67,73 +58,49 @@ class _Dataset:
             check_wanted(self._wanted, self._present, self._where)
 
     def splits(self) -> list[SourceSplit]:
-        episodes, bad = self._episodes_by_split()
-        if not episodes:
-            faults = [fault for messages in bad.values() for fault in messages]
-            raise ShardError("\n".join([f"{self._where} has no episode that can be read", *faults[:20]]))
-        homeless = [fault for name in sorted(bad.keys() - episodes.keys()) for fault in bad[name]]
-        bad[next(iter(episodes))] += homeless + self._unlisted_episodes()
-        others = sorted(self._present - {*self._wanted, *self._lost_cameras}) if self._wanted else []
-        splits = (
-            split_of(
-                found,
-                name=name or (self._tree.path / self._root).name,
-                subfolder=name and check_name(name, self._tree.where(self._root + INFO)),
-                where=self._where,
-                wanted=self._wanted,
-                in_order=True,
-                bad_episodes=bad[name],
-                not_carried=self._unread_files(),
-                metadata=self._description.metadata,
-                notes=self._notes,
-                resized=self._source.resized,
-                cut="as meta lists them",
-            )
-            for name, found in episodes.items()
-        )
-        return [replace(split, other_fields=others, gaps=self._gaps()) for split in splits]
-
-    def _episodes_by_split(self) -> tuple[dict[str, list[SourceEpisode]], dict[str, list[str]]]:
-        """The episodes that can be converted, and what is wrong with the others."""
-        episodes: dict[str, list[SourceEpisode]] = defaultdict(list)
-        bad: dict[str, list[str]] = defaultdict(list)
-        for index, fault in self._description.bad_episodes:
+        survey, description = self._survey, self._description
+        for index, fault in description.bad_episodes:
             for name in [""] if index is None else self._split_names(index):
-                bad[name].append(fault)
-        counts = Counter(entry.index for entry in self._description.episodes)
-        for entry in sorted(self._description.episodes, key=lambda entry: entry.index):
+                survey.faults[name].append(fault)
+        counts = Counter(entry.index for entry in description.episodes)
+        for entry in sorted(description.episodes, key=lambda entry: entry.index):
             for name in self._split_names(entry.index):
                 try:
                     if counts[entry.index] > 1:
                         raise ShardError(f"{self._where}/meta lists it {counts[entry.index]} times")
-                    episodes[name] += [self._episode(entry, self._rows_of(entry))]
+                    survey.episodes[name].append(self._episode(entry, self._rows_of(entry)))
                 except ShardError as error:
-                    bad[name].append(f"episode {entry.index}: {error}")
-        return {name: found for name, found in episodes.items() if found}, bad
+                    survey.faults[name].append(f"episode {entry.index}: {error}")
+        indices = {*counts, *(index for index, _ in description.bad_episodes if index is not None)}
+        keys, info = survey.filled_splits(), self._tree.where(self._root + INFO)
+        if len(indices) < (total := description.total_episodes):  # as when a file of meta is cut or absent
+            counted = ranges.as_ranges([0, min(total, limits.FRAME_ID) - 1])
+            absent = listed(
+                ranges.described(ranges.subtract(counted, ranges.runs(np.array(sorted(indices)))))
+            )
+            survey.faults[keys[0]].append(
+                f"{info} counts {total:,} episodes, but meta does not list {absent}"
+            )
+        survey.arrays, survey.gaps = self._present - self._lost_cameras.keys(), list(self._gaps(indices))
+        survey.not_carried, survey.metadata = self._unread_files(), description.metadata
+        own = (self._tree.path / self._root).name
+        return [survey.split(self._source, k, k or own, k and check_name(k, info), self._where) for k in keys]
 
-    def _gaps(self) -> list[str]:
-        gaps = [
-            f"the camera {name} is not carried over: {cause}" for name, cause in self._lost_cameras.items()
-        ]
-        columns = {name for found in self._rows.values() for rows in found for name in rows.unread}
-        texts = {
-            name for found in self._rows.values() for rows in found for name in (*rows.texts, rows.tasks_from)
-        }
-        if columns := (columns | (self._description.features.keys() - texts)) - self._present:
-            gaps.append(
-                f"not carried over, being absent or neither numbers nor pictures: {listed(sorted(columns))}"
-            )
-        folders = self._description.video_folders - {*self._description.cameras}
+    def _gaps(self, indices: set[int]) -> Iterator[str]:
+        description = self._description
+        for name, cause in self._lost_cameras.items():
+            yield f"the camera {name} is not carried over: {cause}"
+        unread = {name for rows in self._all_rows for name in rows.unread}
+        texts = {name for rows in self._all_rows for name in (*rows.texts, rows.tasks_from)}
+        if columns := sorted((unread | (description.features.keys() - texts)) - self._present):
+            yield f"not carried over, being absent or neither numbers nor pictures: {listed(columns)}"
+        folders = description.video_folders - {*description.cameras}
         if cameras := sorted(name for name in folders if not name.startswith(("chunk", "."))):
-            gaps.append(f"not carried over, since {INFO} does not list them: the videos of {listed(cameras)}")
-        named = {self._root + entry.data_file for entry in self._description.episodes}
-        known = named | self._listed_indices()
+            yield f"not carried over, since {INFO} does not list them: the videos of {listed(cameras)}"
+        known = {self._root + entry.data_file for entry in description.episodes} | indices
         if unlisted := [key for key in (*self._rows, *self._faults) if key not in known]:
-            names = (
-                f"episode {key}" if isinstance(key, int) else key.removeprefix(self._root) for key in unlisted
-            )
-            gaps.append(f"not carried over, since meta does not list them: {listed(names)}")
-        return gaps
+            names = (f"episode {k}" if isinstance(k, int) else k.removeprefix(self._root) for k in unlisted)
+            yield f"not carried over, since meta does not list them: {listed(names)}"
 
     def _split_names(self, index: int) -> list[str]:
         """LeRobot itself ignores its splits, so the range of a lone one is often out of date."""
@@ -212,9 +179,8 @@ class _Dataset:
         if len(found) == 1:
             return found[0]
         where = self._tree.where(needed_file(self._browser, name).name)
-        raise self._faults.get(name) or ShardError(
-            f"{where} has {'scattered' if found else 'no'} rows for it"
-        )
+        amount = "scattered" if found else "no"
+        raise self._faults.get(name) or ShardError(f"{where} has {amount} rows for it")
 
     def _survey_data_files(self) -> None:
         named = dict.fromkeys(self._root + entry.data_file for entry in self._description.episodes)
@@ -223,7 +189,7 @@ class _Dataset:
         shared, fps = self._description.shared_files, self._description.fps
         for member in sorted(members):
             try:
-                for rows in survey(self._tree, member, shared, fps, self._wanted, self._source.sentences):
+                for rows in episodes_in(self._source, member, shared, fps):
                     self._rows[member.name if rows.index is None else rows.index].append(rows)
             except ShardError as error:
                 self._faults[member.name] = error
@@ -236,11 +202,8 @@ class _Dataset:
                 continue
             places = [entry.videos[name] for entry in description.episodes]
             files = dict.fromkeys(place[0] for place in places if not isinstance(place, ShardError))
-            if not (
-                members := [
-                    member for file in files if (member := find_file(self._browser, self._root + file))
-                ]
-            ):
+            members = list(filter(None, (find_file(self._browser, self._root + file) for file in files)))
+            if not members:
                 cause = "the source has none of its videos" if files or not places else str(places[0])
                 if name in (self._wanted or ()):
                     raise ShardError(f"{self._where}: the camera {name} cannot be converted: {cause}")
@@ -267,28 +230,13 @@ class _Dataset:
             raise faults[0]
         dtype, shape, bits, turns = Counter(kinds).most_common(1)[0][0]
         if dtype != np.uint8:
-            self._notes.append(f"{name} is read as its {bits}-bit codes, in one channel of uint16")
+            self._survey.note(f"{name} is read as its {bits}-bit codes, in one channel of uint16")
         elif bits > 8:
-            self._notes.append(f"{name} has {bits} bits, but is read as RGB of 8 bits, as LeRobot reads it")
+            self._survey.note(f"{name} has {bits} bits, but is read as RGB of 8 bits, as LeRobot reads it")
         if turns:
-            self._notes.append(f"{name} is rotated by {90 * turns} degrees, as its videos ask")
+            self._survey.note(f"{name} is rotated by {90 * turns} degrees, as its videos ask")
         mixed = name in self._source.resized and any(kind[1] != shape for kind in kinds)
         return Field(name, dtype, shape, codec=LOSSLESS if mixed else "video")
-
-    def _listed_indices(self) -> set[int]:
-        bad = {index for index, _ in self._description.bad_episodes if index is not None}
-        return bad | {entry.index for entry in self._description.episodes}
-
-    def _unlisted_episodes(self) -> list[str]:
-        """A fault if meta lists fewer episodes than it counts, as when one of its files is cut or absent."""
-        total, indices = self._description.total_episodes, np.array(sorted(self._listed_indices()))
-        if len(indices) >= total:
-            return []
-        absent = ranges.subtract(ranges.as_ranges([0, min(total, limits.FRAME_ID) - 1]), ranges.runs(indices))
-        where = self._tree.where(self._root + INFO)
-        return [
-            f"{where} counts {total:,} episodes, but meta does not list {listed(ranges.described(absent))}"
-        ]
 
     def _unread_files(self) -> set[str]:
         top = self._browser[self._root]

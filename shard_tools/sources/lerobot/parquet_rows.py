@@ -20,6 +20,7 @@ from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.fields import Field, Value, fields_of
 from playshards.shard_tools.format.conventions import sentence_names
 from playshards.shard_tools.sources.archives import SourceFile
+from playshards.shard_tools.sources.source import Source
 from playshards.shard_tools.sources.tree import Tree
 
 _BATCH_BYTES = 8 * limits.MIB
@@ -67,7 +68,7 @@ class ParquetRows:
         groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
         self._group_starts = np.cumsum([0, *(group.num_rows for group in groups)])
         row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
-        self._batch_rows = int(np.clip(_BATCH_BYTES // max(row_bytes, 1), 1, 4096))
+        self._size = int(np.clip(_BATCH_BYTES // max(row_bytes, 1), 1, 4096))  # of a batch, in rows
         self._batches: Iterator[pa.RecordBatch] = iter(())
         self._batch: Any = None
         self._first = self._stop = -1  # the rows of that batch
@@ -86,9 +87,7 @@ class ParquetRows:
         group = int(np.searchsorted(self._group_starts, row, side="right")) - 1
         if row < self._first or self._group_starts[group] > self._stop:
             groups = range(group, self._file.num_row_groups)
-            self._batches = self._file.iter_batches(
-                self._batch_rows, groups, self._columns, use_threads=False
-            )
+            self._batches = self._file.iter_batches(self._size, groups, self._columns, use_threads=False)
             self._first = self._stop = int(self._group_starts[group])
         while row >= self._stop:
             if (batch := next(self._batches, None)) is None:
@@ -167,17 +166,10 @@ class EpisodeRows:
     fault: ShardError | None = None
 
 
-def survey(
-    tree: Tree,
-    member: SourceFile,
-    shared: bool,
-    fps: float,
-    wanted: Sequence[str] | None,
-    sentences: str | None,
-) -> list[EpisodeRows]:
-    """The episodes in a file. Fields have the dtype and shape of its first row, whatever was declared."""
-    where, episodes = tree.where(member.name), []
-    with open_parquet(tree, member) as file:
+def episodes_in(source: Source, member: SourceFile, shared: bool, fps: float) -> list[EpisodeRows]:
+    """Fields have the dtype and shape of the file's first row, whatever was declared."""
+    where, wanted, episodes = source.browser.tree.where(member.name), source.wanted, []
+    with open_parquet(source.browser.tree, member) as file:
         schema, count = file.schema_arrow, file.metadata.num_rows
         usable = [column.name for column in schema if holds_frames(column.type)]
         if not count:
@@ -185,24 +177,22 @@ def survey(
         if shared and "episode_index" not in usable:
             raise ShardError(f"{where} lacks the column 'episode_index'")
         texts = [column.name for column in schema if column.type in (pa.string(), pa.large_string())]
-        source = _sentence_column(usable, texts, sentences)
-        numbers = [name for name in ("episode_index", "timestamp", source) if name in usable]
+        origin = _sentence_column(usable, texts, source.sentences)
+        numbers = [name for name in ("episode_index", "timestamp", origin) if name in usable]
         table = file.read(list(dict.fromkeys(numbers + texts)), use_threads=False)
         indices = _one_number_a_row(table, "episode_index", where, empty=-1) if shared else np.zeros(count)
         chosen, fields = [name for name in usable if not wanted or name in wanted], tuple[Field, ...]()
         for first, stop in pairwise([0, *(np.flatnonzero(np.diff(indices)) + 1).tolist(), count]):
-            own, fault = table.slice(first, stop - first), None
+            own, fault, seconds = table.slice(first, stop - first), None, None
             tasks: list[Any] = []
-            seconds = None
             try:
                 if chosen and not fields:
-                    fields = tuple(
-                        fields_of(next(ParquetRows(file, chosen, where).read(first, first + 1)), where)
-                    )
-                if source in texts:
-                    tasks = [text or "" for text in own[source].to_pylist()]
-                elif source:
-                    tasks = _one_number_a_row(own, source, where).tolist()
+                    frame = next(ParquetRows(file, chosen, where).read(first, first + 1))
+                    fields = tuple(fields_of(frame, where))
+                if origin in texts:
+                    tasks = [text or "" for text in own[origin].to_pylist()]
+                elif origin:
+                    tasks = _one_number_a_row(own, origin, where).tolist()
                 if "timestamp" in numbers:
                     seconds = _one_number_a_row(own, "timestamp", where).astype(np.float64)
                     seconds = None if np.abs(seconds - np.arange(len(own)) / fps).max() < 1e-4 else seconds
@@ -210,14 +200,12 @@ def survey(
                 fault = error
             distinct = {name: own[name].unique().to_pylist() for name in texts}
             steady = {name: found[0] for name, found in distinct.items() if len(found) == 1}
-            unread = [name for name in schema.names if name not in (*usable, *steady, source)]
-            index, tasks = (
-                int(indices[first]) if shared else None,
-                tasks if len(set(tasks)) > 1 else tasks[:1],
-            )
+            unread = [name for name in schema.names if name not in (*usable, *steady, origin)]
+            index = int(indices[first]) if shared else None
+            tasks = tasks if len(set(tasks)) > 1 else tasks[:1]
             episodes.append(EpisodeRows(
                 index, member, range(first, stop), fields, usable,
-                tasks, source, seconds, steady, unread, fault,
+                tasks, origin, seconds, steady, unread, fault,
             ))  # fmt: skip
     return episodes
 

@@ -31,11 +31,10 @@ class VideoSpan(NamedTuple):
 def open_video(tree: Tree, member: SourceFile, depth: bool) -> Iterator[VideoFile]:
     where = tree.where(member.name)
     # Given a path, FFmpeg reads by itself, and the file's index is remembered from shard to shard.
-    with (
-        open_file(tree, member) as file,
-        closing(VideoFile(file if tree.zipped else where, where, depth)) as video,
-    ):
-        yield video
+    with open_file(tree, member) as file:
+        content = file if tree.zipped else where
+        with closing(VideoFile(content, where, depth)) as video:
+            yield video
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """CALVIN's layout: an npz per frame, a list of the episodes, and annotations and scenes beside them."""
 
 import io
-import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,21 +10,16 @@ import numpy as np
 from playshards.shard_tools import limits, ranges
 from playshards.shard_tools.errors import ShardError, counted, listed
 from playshards.shard_tools.fields import Field, Frame, check_frame, fields_of
-from playshards.shard_tools.format.annotations import (
-    GOALS_FILE,
-    SENTENCES_FILE,
-    Annotations,
-    AnnotationSet,
-    goals_from_calvin,
-)
+from playshards.shard_tools.format import annotations
+from playshards.shard_tools.format.annotations import GOALS_FILE, SENTENCES_FILE, Annotations, AnnotationSet
 from playshards.shard_tools.format.conventions import HYDRA_FOLDER, RANGES_FILE, SCENES_FILE, STATISTICS_FILE
 from playshards.shard_tools.format.manifest import SPLITS, check_name, checksum_of
 from playshards.shard_tools.format.split import ROOT_SET
 from playshards.shard_tools.sources.archives import SourceFile
-from playshards.shard_tools.sources.browser import Browser, Listing, NumberedFiles
+from playshards.shard_tools.sources.browser import Browser, Listing, NumberedFiles, read_json
 from playshards.shard_tools.sources.npz.npy_format import array_members, load_npy, load_npz
 from playshards.shard_tools.sources.source import Source, SourceSplit, check_wanted
-from playshards.shard_tools.sources.tree import Tree, reading
+from playshards.shard_tools.sources.tree import Tree
 
 FILE_BYTES = 2 * limits.FRAME_BYTES
 SPLIT_FILE = "split.json"
@@ -47,8 +41,10 @@ def frame_splits(source: Source, folder: str, name: str, subfolder: str) -> list
         episodes = {name: ranges.parse_ranges(content, where, faults[name])}
     else:
         where = browser.tree.where(folder + SPLIT_FILE)
-        rows_by_split = _split_file(browser, folder, where)
-        episodes = {own: ranges.parse_ranges(rows, where, faults[own]) for own, rows in rows_by_split}
+        if not isinstance(lists := read_json(browser, folder + SPLIT_FILE), dict) or not any(lists.values()):
+            raise ShardError(f"{where}: expected lists of [first, last] under 'training' and 'validation'")
+        filled = [check_name(own, where) for own in lists if lists[own]]
+        episodes = {own: ranges.parse_ranges(lists[own], where, faults[own]) for own in filled}
     is_whole = not subfolder and where.endswith(SPLIT_FILE)
     if not is_whole and not len(episodes.get(name, ())):
         raise ShardError(f"{where} lists no episodes for {name}")
@@ -56,15 +52,6 @@ def frame_splits(source: Source, folder: str, name: str, subfolder: str) -> list
     homes = {own: own for own in sorted(episodes)} if is_whole else {name: subfolder}
     splits = (_split(source, folder, own, home, episodes) for own, home in homes.items())
     return [replace(split, bad_files=faults[split.name], cut=cut) for split in splits]
-
-
-def _split_file(browser: Browser, folder: str, where: str) -> list[tuple[str, object]]:
-    with reading(where):
-        file = browser[folder].files[SPLIT_FILE]
-        content = json.loads(bytes(browser.tree.read(file, limits.MANIFEST_BYTES)))
-    if not isinstance(content, dict) or not any(content.values()):
-        raise ShardError(f"{where}: expected lists of [first, last] under 'training' and 'validation'")
-    return [(check_name(name, where), rows) for name, rows in content.items() if rows]
 
 
 def _split(
@@ -170,7 +157,7 @@ def find_frames(tree: Tree, listing: Listing, episodes: np.ndarray, where: str) 
 def read_annotation_set(tree: Tree, sentences: SourceFile | None, goals: SourceFile | None) -> AnnotationSet:
     return AnnotationSet(
         Annotations.from_calvin(*read_npy(tree, sentences)) if sentences else None,
-        goals_from_calvin(*read_npy(tree, goals)) if goals else None,
+        annotations.goals_from_calvin(*read_npy(tree, goals)) if goals else None,
     )
 
 

@@ -13,13 +13,8 @@ import numpy as np
 from playshards.shard_tools import limits
 from playshards.shard_tools.errors import ShardError, listed
 from playshards.shard_tools.fields import Field, Frame, check_frame, fields_of
-from playshards.shard_tools.format.conventions import (
-    MARKER,
-    RANGES_FILE,
-    SPLIT_NAMES,
-    is_action,
-    sentence_names,
-)
+from playshards.shard_tools.format import conventions
+from playshards.shard_tools.format.conventions import MARKER, RANGES_FILE, SPLIT_NAMES, is_action
 from playshards.shard_tools.format.manifest import checksum_of
 from playshards.shard_tools.sources.archives import SourceFile
 from playshards.shard_tools.sources.browser import NumberedFiles
@@ -40,7 +35,7 @@ class EpisodeFolder:
         self._source, self._browser, self._tree, self._top = source, source.browser, source.browser.tree, top
         self._where = str(self._browser.path) if self._browser.lone else self._tree.where(top)
         self._no_ranges = (
-            f"{self._tree.where(top)}/{RANGES_FILE} is missing, and the npz files are not episodes"
+            f"{self._tree.where(top + RANGES_FILE)} is missing, and the npz files are not episodes"
         )
         self._series: dict[str, str] = {}  # the stem of each numbered file
         self._used: set[str] = set()
@@ -172,8 +167,11 @@ class EpisodeFolder:
         survey = Survey()
         for unit in filter(is_episode, units):
             self._used.update([] if unit.endswith("/") else [unit])
-            survey.add(found.get(unit) or Survey(faults=defaultdict(list, {"": [str(faults[unit])]})))
-        return survey.split(self._source, "", name, subfolder, self._where, in_order=True)
+            if unit in found:
+                survey.add(found[unit])
+            else:
+                survey.faults[""].append(str(faults[unit]))
+        return survey.split(self._source, "", name, subfolder, self._where)
 
 
 @dataclass(frozen=True)
@@ -205,12 +203,11 @@ def _inspect_steps(source: Source, folder: str, files: NumberedFiles, values: Ma
         raise ShardError(f"{where} lacks or repeats steps between {before.name} and {after.name}")
     with open_arrays(tree, list(files.take(np.array([0])))) as arrays:
         texts = [name for name, h in arrays.headers.items() if h.dtype.kind == "U" and not h.shape]
-        texts = sentence_names(texts, source.sentences)[:1]
+        texts = conventions.sentence_names(texts, source.sentences)[:1]
         sentence = "".join(arrays.whole(name).item() for name in texts)
         fields = fields_of({name: arrays.whole(name) for name in arrays.shapes}, arrays.where)
     steps = FileSteps(tree, files, frozenset(arrays.headers))
     found = Survey(arrays=set(arrays.shapes), lost_arrays=arrays.headers.keys() - {*arrays.shapes, *texts})
-    origin = "".join(texts)
-    found.episodes[""] = [SourceEpisode(where, len(files.rows), fields, steps, sentence, values, origin)]
+    found.episodes[""] = [SourceEpisode(where, len(files.rows), fields, steps, sentence, values, *texts)]
     found.cuts.add("one for each folder, with a file per step, of which the first gives any sentence")
     return found

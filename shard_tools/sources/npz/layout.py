@@ -12,7 +12,6 @@ from playshards.shard_tools.format.manifest import MANIFEST, SPLITS
 from playshards.shard_tools.sources.archives import unsupported_kind
 from playshards.shard_tools.sources.browser import Browser, Listing
 from playshards.shard_tools.sources.npz import calvin
-from playshards.shard_tools.sources.npz.calvin import with_side_files
 from playshards.shard_tools.sources.npz.episode_folder import EpisodeFolder
 from playshards.shard_tools.sources.source import Source, SourceSplit
 
@@ -21,7 +20,7 @@ _MAIN_SPLITS = (*SPLITS, "train")  # a fault in another split does not keep thes
 
 def find_splits(source: Source) -> list[SourceSplit]:
     browser = source.browser
-    if browser.lone and not source.head.startswith(b"PK"):
+    if browser.lone and not browser.head.startswith(b"PK"):
         raise _refusal(browser, "")
     top = _descend(browser, "")
     if named := _split_folders(browser[top]):
@@ -92,7 +91,7 @@ def _splits_in(source: Source, folder: str, name: str, subfolder: str) -> list[S
         raise _refusal(browser, folder)
     splits = episodes.splits(name, subfolder)
     unused = episodes.unused()
-    return [with_side_files(split, browser, folder, unused, ranges.as_ranges([])) for split in splits]
+    return [calvin.with_side_files(split, browser, folder, unused, ranges.as_ranges([])) for split in splits]
 
 
 def _with_surroundings(

@@ -23,14 +23,8 @@ from playshards.shard_tools.fields import Field, Frame
 from playshards.shard_tools.sources import archives
 from playshards.shard_tools.sources.archives import SourceFile
 from playshards.shard_tools.sources.episode_list import KeptOpen
-from playshards.shard_tools.sources.npz.npy_format import (
-    HEADER_SLACK,
-    Header,
-    array_members,
-    load_npy,
-    native,
-    parse_header,
-)
+from playshards.shard_tools.sources.npz import npy_format
+from playshards.shard_tools.sources.npz.npy_format import HEADER_SLACK, Header, native, parse_header
 from playshards.shard_tools.sources.tree import Tree, file_stamp, reading
 
 _PIECE = limits.MIB
@@ -49,8 +43,8 @@ class _Bookmark(NamedTuple):
 class _Content:
     """Reads the unpacked bytes of one array, quickest when each read starts where the last ended."""
 
-    def __init__(self, file: BinaryIO, member: SourceFile, bookmarks: list[_Bookmark]) -> None:
-        self._file, self._member, self._bookmarks = file, member, bookmarks
+    def __init__(self, file: BinaryIO, member: SourceFile, bookmarks: Sequence[_Bookmark] = ()) -> None:
+        self._file, self._member, self._bookmarks = file, member, bookmarks or [_Bookmark()]
         self._data_offset = archives.seek_data(file, member)
         self._resume(_Bookmark())
 
@@ -107,12 +101,11 @@ class NpzFile:
 
     def __init__(self, file: BinaryIO, where: str, stamp: Any) -> None:
         self._file, self._where, self._stamp = file, where, stamp
-        self._members = dict(sorted(array_members(file).items()))
+        self._members = dict(sorted(npy_format.array_members(file).items()))
         limits.check_count(len(self._members), limits.ARRAYS, "arrays", where)
-        self.other_files = []
-        for member in list(archives.zip_members(file)):
+        for member in (members := list(archives.zip_members(file))):
             archives.check_entry(file, member)
-            self.other_files += [] if member.name.endswith(".npy") else [member.name]
+        self.other_files = [member.name for member in members if not member.name.endswith(".npy")]
         self.headers = {name: self._header(member) for name, member in self._members.items()}
         self._contents: dict[str, _Content] = {}
         self._whole: dict[str, Any] = {}
@@ -124,7 +117,8 @@ class NpzFile:
             limits.check_size(member.size, limits.METADATA_BYTES, where)
             limits.check_unpacked(member.size, member.packed_size, where)
             with reading(where):
-                self._whole[name] = load_npy(b"".join(archives.extract_in_pieces(self._file, member)), where)
+                content = b"".join(archives.extract_in_pieces(self._file, member))
+            self._whole[name] = npy_format.load_npy(content, where)
         return self._whole[name]
 
     def rows(self, name: str, start: int, axes: int = 1) -> Iterator[np.ndarray]:
@@ -144,13 +138,10 @@ class NpzFile:
         raise ValueError(f"{name} has fewer rows than it had when the conversion began")
 
     def _header(self, member: SourceFile) -> Header:
-        header = parse_header(bytes(self._content(member).read(0, min(member.size, HEADER_SLACK))))
+        header = parse_header(bytes(_Content(self._file, member).read(0, min(member.size, HEADER_SLACK))))
         if not header.dtype.hasobject and header.length + header.data_bytes > member.size:
             raise ValueError(f"{member.name} is truncated: it claims the shape {header.shape}")
         return header
-
-    def _content(self, member: SourceFile) -> _Content:
-        return _Content(self._file, member, [_Bookmark()])
 
     def _checked_content(self, name: str) -> _Content:
         """A zip's checksum comes at the end, too late to take frames back, so check before reading."""
@@ -163,7 +154,7 @@ class NpzFile:
         return self._contents[name]
 
     def _check(self, member: SourceFile) -> list[_Bookmark]:
-        content, bookmarks, running = self._content(member), [_Bookmark()], 0
+        content, bookmarks, running = _Content(self._file, member), [_Bookmark()], 0
         spacing = max(_PIECE, member.size // _MOST_BOOKMARKS)
         for position in range(0, member.size, _PIECE):
             if member.method == zipfile.ZIP_DEFLATED and position >= bookmarks[-1].position + spacing:

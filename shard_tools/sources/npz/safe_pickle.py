@@ -26,7 +26,7 @@ class _Inert:
         self.state = state
 
 
-class _Array(_Inert): ...
+class _PickledArray(_Inert): ...
 
 
 class _BufferArray(_Inert): ...
@@ -51,19 +51,17 @@ def _latin1(text: str = "", encoding: str = "latin1") -> bytes:
 
 
 _NUMPY = {
-    "_reconstruct": _Array, "_frombuffer": _BufferArray, "scalar": _Scalar, "dtype": _Dtype,
+    "_reconstruct": _PickledArray, "_frombuffer": _BufferArray, "scalar": _Scalar, "dtype": _Dtype,
     "ndarray": _Inert,
 }  # fmt: skip
+# omegaconf's containers mention these types, and Any, in their bookkeeping.
+_MENTIONED = ("dict", "list", "int", "long", "str", "unicode", "object", "type")
 _OTHERS: dict[tuple[str, str], Any] = {
     ("collections", "OrderedDict"): _Dict,
     ("collections", "defaultdict"): _Dict,
     ("_codecs", "encode"): _latin1,
     ("builtins", "bytes"): _latin1,
-    # omegaconf's containers mention these types in their bookkeeping.
-    **{
-        ("builtins", name): _Inert
-        for name in ("dict", "list", "int", "long", "str", "unicode", "object", "type")
-    },
+    **{("builtins", name): _Inert for name in _MENTIONED},
     ("typing", "Any"): _Inert,
 }
 
@@ -134,7 +132,7 @@ class _Resolver:
             return self.plain(_array(value.args[1], value.args[0], (), "C").item() if value.args[1] else "")
         if isinstance(value, _BufferArray):
             return _array(*value.args[:4])
-        if not isinstance(value, _Array):
+        if not isinstance(value, _PickledArray):
             raise pickle.UnpicklingError("it holds something other than arrays and plain containers")
         shape, dtype, fortran, data = value.state[-4:]
         if not isinstance(data, list):

@@ -71,11 +71,19 @@ def test_the_default_obs_space_knows_the_usual_names(cameras, state, action, oth
         "next.image",
         "obs/top_segmentation_class",
         "rgb_mask",
+        "obs/handMask",
+        "nextImage",
     ]
     kinds |= dict.fromkeys([*unfit, "obs/Segmentation", "observation.images.top_seg"], CAMERA)
     fields = {name: Field(name, np.dtype(dtype), shape) for name, (dtype, shape) in kinds.items()}
     expected = {"rgb_obs": list(cameras), "depth_obs": [], "state_obs": state, "actions": [action]}
     assert default_obs_space(fields) == expected
+
+
+def test_depth_is_known_in_capitals_too_but_an_earlier_edition_keeps_its_choice():
+    fields = {"Depth_front": Field("Depth_front", np.dtype("u1"), (48, 64, 1))}
+    assert [default_obs_space(fields)[group] for group in ("rgb_obs", "depth_obs")] == [[], ["Depth_front"]]
+    assert default_obs_space(fields, edition=1)["rgb_obs"] == ["Depth_front"]
 
 
 @pytest.mark.parametrize("suffix", [".npz", ".h5", ".zarr"])
