@@ -12,6 +12,7 @@ import numpy as np
 import yaml
 
 from playshards.envs import egl
+from playshards.shard_tools.errors import listed
 
 CONFIG = Path(".hydra", "merged_config.yaml")
 PLAY_TABLE_TARGET = "envs.PlayTableEnv"
@@ -153,9 +154,7 @@ def calvin_task_checker(dataset: Any) -> Callable[[Any, Any, str], bool]:
     split_dir = Path(dataset.abs_datasets_dir)
     definitions = (_calvin_config(split_dir).get("tasks") or {}).get("tasks")
     if not definitions:
-        raise ValueError(
-            f"{split_dir / CONFIG} defines no tasks. Pass your own calvin_env Tasks as `success`."
-        )
+        raise ValueError(f"{split_dir / CONFIG} defines no tasks. Pass your own Tasks as `success`.")
     return task_checker(definitions)
 
 
@@ -174,9 +173,7 @@ def as_success_check(checker: Any) -> Callable[[Any, Any, str], bool]:
     def success(start_info: Any, info: Any, task: str) -> bool:
         # CALVIN's checker would report an unknown task as failed, every time.
         if task not in checker.tasks:
-            raise ValueError(
-                f"CALVIN's checker has no task {task!r}. Its tasks are: {', '.join(checker.tasks)}"
-            )
+            raise ValueError(f"CALVIN's checker has no task {task!r}. Its tasks are: {listed(checker.tasks)}")
         return task in checker.get_task_info_for_set(start_info, info, {task})
 
     return success

@@ -15,6 +15,7 @@ from playshards.envs.actions import check_actions, float_array, simulator_action
 from playshards.envs.calvin_simulator import forget_connection, make_calvin_simulator, seed_in_place
 from playshards.envs.observations import as_window, has_relative_actions, observed_fields
 from playshards.envs.wrappers import FourValueWrapper, Step
+from playshards.shard_tools.errors import listed
 
 
 class CalvinEnvWrapper(FourValueWrapper):
@@ -51,19 +52,14 @@ class CalvinEnvWrapper(FourValueWrapper):
     ) -> None:
         keys = dataset_loader.observation_space
         if unknown := sorted(kwargs.keys() - {"scene", "use_egl"}):
-            raise TypeError(
-                f"CalvinEnvWrapper has no keyword {', '.join(unknown)}. "
-                "CALVIN's simulator takes scene and use_egl."
-            )
+            raise TypeError(f"CalvinEnvWrapper has no keyword {listed(unknown)}. It takes scene and use_egl.")
         if env is None:
             if kwargs.get("use_egl") is not False:
                 self.set_egl_device(device)
             env = make_calvin_simulator(dataset_loader.abs_datasets_dir, keys, show_gui, **kwargs)
         elif kwargs or show_gui:
-            unused = ", ".join([*kwargs, *(["show_gui"] if show_gui else [])])
-            raise TypeError(
-                f"{unused} cannot apply to an env that is already built: pass them to its constructor"
-            )
+            unused = listed([*kwargs, *(["show_gui"] if show_gui else [])])
+            raise TypeError(f"{unused} cannot apply to an env that is already built: use its constructor")
         super().__init__(env)
         self.observation_space_keys = keys
         self.transforms = dataset_loader.transforms
@@ -134,9 +130,7 @@ class CalvinEnvWrapper(FourValueWrapper):
             warnings.warn("batch_idx and seq_idx have no effect without reset_info.", stacklevel=2)
         if reset_info is not None:
             if robot_obs is not None or scene_obs is not None:
-                warnings.warn(
-                    "reset_info overrides robot_obs and scene_obs. Pass one or the other.", stacklevel=2
-                )
+                warnings.warn("reset_info overrides robot_obs and scene_obs. Pass only one.", stacklevel=2)
             for name in states:
                 if name not in reset_info or np.ndim(reset_info[name]) != 3:
                     found = f"shape {tuple(np.shape(reset_info[name]))}" if name in reset_info else "none"
@@ -147,31 +141,24 @@ class CalvinEnvWrapper(FourValueWrapper):
                 states[name] = reset_info[name][batch_idx, seq_idx]
         if "seed" in kwargs and not _reset_takes_seed(self.env):
             seed_in_place(self.env, kwargs.pop("seed"))
-        given = {
-            name: float_array(state).astype(np.float64) for name, state in states.items() if state is not None
-        }
+        given = {name: float_array(own).astype(np.float64) for name, own in states.items() if own is not None}
         return self.transform_observation(super().reset(**given, **kwargs))
 
     def get_obs(self) -> dict[str, Any]:
         """The current observation, processed as by `transform_observation`."""
-        return self.transform_observation(self._simulator.get_obs())
+        return self.transform_observation(self.env.get_obs())
 
     def get_info(self) -> dict[str, Any]:
         """The simulator's own info, which success checks compare."""
-        return self._simulator.get_info()
+        return self.env.get_info()
 
     def render(self, mode: str = "rgb_array") -> Any:
         """The static camera's image, as uint8 of shape (H, W, 3)."""
-        return self._simulator.render(mode)
+        return self.env.render(mode)
 
     def close(self) -> None:
         self.env.close()
         forget_connection(getattr(self.env, "unwrapped", self.env))
-
-    @property
-    def _simulator(self) -> Any:
-        """The inner environment, typed loosely: the simulator contract goes beyond gym.Env."""
-        return self.env
 
 
 def _reset_takes_seed(env: Any) -> bool:

@@ -13,6 +13,7 @@ import click
 
 from playshards import envs
 from playshards.envs.rollouts.report import merge_reports, read_report, write_report
+from playshards.shard_tools.errors import ShardError
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _COUNT = click.IntRange(1)
@@ -24,7 +25,7 @@ def _errors_as_messages() -> Iterator[None]:
     sys.modules.setdefault("gym_notices", None)  # type: ignore[arg-type]
     try:
         yield
-    except (ImportError, OSError, RuntimeError, ValueError) as error:
+    except (ImportError, OSError, RuntimeError, ShardError, ValueError) as error:
         # A simulator's or a server's error carries its traceback after an empty line.
         raise click.ClickException(str(error).partition("\n\n")[0]) from error
 

@@ -69,10 +69,9 @@ def select_egl_device(cuda_index: int) -> None:
             stacklevel=3,
         )
         return
-    cuda_indices = cuda_index_by_egl_device()
-    if cuda_index in cuda_indices:
-        egl_index = cuda_indices.index(cuda_index)
-    else:
+    try:
+        egl_index = cuda_index_by_egl_device().index(cuda_index)
+    except ValueError:
         egl_index = 0
         warnings.warn(
             f"No EGL device matches CUDA device {cuda_index}, so {VISIBLE_DEVICES} is set to 0. "
@@ -105,22 +104,15 @@ def driver_name() -> str:
 
 
 def _trial() -> subprocess.CompletedProcess[str]:
-    return _try_rendering(
-        plugin_path(), tuple(sorted(item for item in os.environ.items() if "EGL" in item[0]))
-    )
+    return _try_rendering(plugin_path(), frozenset(item for item in os.environ.items() if "EGL" in item[0]))
 
 
 @functools.cache
-def _try_rendering(plugin: str, settings: tuple[tuple[str, str], ...]) -> subprocess.CompletedProcess[str]:
+def _try_rendering(plugin: str, settings: frozenset[tuple[str, str]]) -> subprocess.CompletedProcess[str]:
     # Without a driver the plugin exits or segfaults instead of raising, so a child process takes the risk.
-    return subprocess.run(
-        [sys.executable, "-c", _RENDER_ONE_IMAGE, plugin, PLUGIN_SUFFIX],
-        env={**os.environ, **dict(settings)},
-        capture_output=True,
-        text=True,
-        errors="replace",
-        timeout=120,
-    )
+    command = [sys.executable, "-c", _RENDER_ONE_IMAGE, plugin, PLUGIN_SUFFIX]
+    env = os.environ | dict(settings)
+    return subprocess.run(command, env=env, capture_output=True, text=True, errors="replace", timeout=120)
 
 
 def require_egl() -> None:

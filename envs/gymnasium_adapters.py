@@ -9,6 +9,7 @@ import numpy as np
 
 from playshards.envs.wrappers import Step
 
+Entries = dict[str, Any]
 # How gym before 0.26 told a time limit from the end of the task.
 TRUNCATED = "TimeLimit.truncated"
 
@@ -17,8 +18,12 @@ def _is(space: Any, kind: str) -> bool:
     return isinstance(space, (getattr(gym.spaces, kind), getattr(gymnasium.spaces, kind)))
 
 
+def _is_empty_group(space: Any) -> bool:
+    return isinstance(space, gymnasium.spaces.Dict) and not space.spaces
+
+
 def translate_space(space: Any, library: Any) -> Any:
-    """The same space in the classes of `library`, which is gym.spaces or gymnasium.spaces."""
+    """The same space in the classes of gym.spaces or gymnasium.spaces, which allows no empty Dict."""
     if _is(space, "Box"):
         return library.Box(space.low, space.high, space.shape, space.dtype)
     if _is(space, "Discrete"):
@@ -32,7 +37,8 @@ def translate_space(space: Any, library: Any) -> Any:
     if _is(space, "Tuple"):
         return library.Tuple([translate_space(part, library) for part in space.spaces])
     if _is(space, "Dict"):
-        return library.Dict([(key, translate_space(part, library)) for key, part in space.spaces.items()])
+        parts = [(key, translate_space(part, library)) for key, part in space.spaces.items()]
+        return library.Dict([(k, part) for k, part in parts if not _is_empty_group(part)])
     raise TypeError(
         f"Cannot translate the space {space!r}. Use Box, Discrete, MultiBinary, MultiDiscrete "
         "(starting at 0), Text, Tuple and Dict."
@@ -60,9 +66,9 @@ class FromGymnasium(gym.Wrapper):
         self.observation_space = translate_space(env.observation_space, gym.spaces)
         self.action_space = translate_space(env.action_space, gym.spaces)
         self.reward_range = getattr(env, "reward_range", (-np.inf, np.inf))
-        self.reset_info: dict[str, Any] = {}
+        self.reset_info: Entries = {}
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None, **more: Any) -> Any:
+    def reset(self, *, seed: int | None = None, options: Entries | None = None, **more: Any) -> Any:
         obs, self.reset_info = self.env.reset(seed=seed, options={**(options or {}), **more} or None)
         return obs
 
@@ -93,54 +99,32 @@ class ToGymnasium(gymnasium.Env):
     def __init__(self, env: Any) -> None:
         for name in ("observation_space", "action_space"):
             if getattr(env, name, None) is None:
-                raise TypeError(
-                    f"{env} declares no {name}. For CALVIN's simulator, CalvinEnvWrapper adds them."
-                )
+                raise TypeError(f"{env} declares no {name}. CalvinEnvWrapper adds one to CALVIN's simulator.")
         self.env = env
-        self.observation_space = _without_empty_groups(
-            translate_space(env.observation_space, gymnasium.spaces)
-        )
+        self.observation_space = translate_space(env.observation_space, gymnasium.spaces)
         self.action_space = translate_space(env.action_space, gymnasium.spaces)
         self.render_mode = getattr(env, "render_mode", None)
         # The mode was fixed when the stack was built, so it is the only one on offer.
         modes = [self.render_mode] if self.render_mode else []
         self.metadata = {**getattr(env, "metadata", {}), "render_modes": modes}
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Entries | None = None) -> tuple[Any, Entries]:
         super().reset(seed=seed)
         keywords = {**(options or {}), **({} if seed is None else {"seed": seed})}
         obs = self.env.reset(**keywords)
         return _conform(obs, self.observation_space), dict(getattr(self.env, "reset_info", {}))
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, Entries]:
         obs, reward, done, info = self.env.step(action)
         truncated = bool(done and info.get(TRUNCATED, False))
-        return (
-            _conform(obs, self.observation_space),
-            float(reward),
-            bool(done) and not truncated,
-            truncated,
-            info,
-        )
+        obs = _conform(obs, self.observation_space)
+        return obs, float(reward), bool(done) and not truncated, truncated, info
 
     def render(self) -> Any:
         return self.env.render()
 
     def close(self) -> None:
         self.env.close()
-
-
-def _without_empty_groups(space: Any) -> Any:
-    if _is(space, "Tuple"):
-        return gymnasium.spaces.Tuple(map(_without_empty_groups, space.spaces))
-    if _is(space, "Dict"):
-        parts = [(key, _without_empty_groups(part)) for key, part in space.spaces.items()]
-        return gymnasium.spaces.Dict(
-            [(key, part) for key, part in parts if not _is(part, "Dict") or len(part)]
-        )
-    return space
 
 
 def _conform(value: Any, space: Any) -> Any:

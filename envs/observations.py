@@ -15,9 +15,8 @@ def observed_fields(dataset: Any) -> dict[str, list[str]]:
 
 
 def has_relative_actions(dataset: Any) -> bool:
-    return "rel_actions" in dataset.observation_space["actions"] or getattr(
-        dataset, "relative_actions", False
-    )
+    fields = dataset.observation_space["actions"]
+    return "rel_actions" in fields or getattr(dataset, "relative_actions", False)
 
 
 def as_window(

@@ -89,10 +89,8 @@ class PreprocessAgent:
             if state in sample:
                 for key in filter(sample.__contains__, (state, f"{state}_tp1")):
                     summaries.append(HistogramSummary(f"inputs/{key}", sample[key]))
-                for reduce in (torch.mean, torch.min, torch.max):
-                    summaries.append(
-                        ScalarSummary(f"inputs/{state}_{reduce.__name__}", reduce(sample[state]))
-                    )
+                for kind in ("mean", "min", "max"):
+                    summaries.append(ScalarSummary(f"inputs/{state}_{kind}", getattr(sample[state], kind)()))
         for key, value in sample.items():
             if "rgb" in key or "point_cloud" in key:
                 image = self._unit_range(value) if "rgb" in key else value

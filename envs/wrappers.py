@@ -16,6 +16,8 @@ Step = tuple[Any, Any, bool, dict[str, Any]]
 class FourValueWrapper(gym.Wrapper):
     """A gym.Wrapper with the call shapes from before gym 0.26, which CALVIN code uses."""
 
+    env: Any  # a simulator offers more than a gym.Env
+
     def __init__(self, env: Any) -> None:
         if any(base.__module__.startswith("gymnasium.") for base in type(env).__mro__):
             raise TypeError(f"{env} is a Gymnasium environment: wrap it in FromGymnasium first")
@@ -25,11 +27,8 @@ class FourValueWrapper(gym.Wrapper):
         return self.env.reset(*args, **kwargs)
 
     def step(self, action: Any) -> Step:  # type: ignore[override]
-        result: Any = self.env.step(action)
-        if len(result) != 4:
-            raise TypeError(
-                f"{self.env} returned {len(result)} values from step: wrap it in FromGymnasium first"
-            )
+        if len(result := self.env.step(action)) != 4:
+            raise TypeError(f"{self.env}'s step gave {len(result)} values: wrap it in FromGymnasium first")
         return result
 
 
@@ -73,9 +72,7 @@ class WarpFrame(FourValueWrapper):
                 "If reset returns (obs, info), wrap the environment in FromGymnasium first."
             )
         if frame.ndim != 3 or frame.shape[2] != 3 or frame.dtype != np.uint8:
-            raise ValueError(
-                f"WarpFrame needs uint8 frames of shape (H, W, 3), got {frame.dtype} {frame.shape}"
-            )
+            raise ValueError(f"WarpFrame needs uint8 frames (H, W, 3), got {frame.dtype} {frame.shape}")
         grey = cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY)
         return cv2.resize(grey, (self.SIZE, self.SIZE), interpolation=cv2.INTER_AREA)[:, :, None]
 

@@ -13,7 +13,7 @@ from playshards.envs.evaluation.benchmarks import Rules
 from playshards.envs.evaluation.request import Instruction
 from playshards.envs.observations import as_window, observed_fields
 from playshards.envs.rollouts.playing import Look
-from playshards.envs.rollouts.policies import Policies
+from playshards.envs.rollouts.policies import Policies, policy_goal
 from playshards.envs.rollouts.processes import RolloutError
 from playshards.envs.rollouts.seeding import POLICY, derived_seed, seed_globals_with
 from playshards.pipeline.batching.processing import process_language
@@ -30,8 +30,7 @@ class ChainActor:
 
     def act(self, looks: Mapping[int, Look]) -> list[np.ndarray]:
         """A chunk of shape (T, A) for each row, which is a simulator's number."""
-        names = "; ".join(look.name for look in looks.values())
-        with self.policies.acting(looks):
+        with self.policies.acting(looks) as names:
             try:
                 inputs = {row: self._inputs(row, look) for row, look in looks.items()}
                 if starting := [row for row, look in looks.items() if look.step == 0]:
@@ -60,13 +59,7 @@ class ChainActor:
         if dataset is not None:
             obs = as_window(obs, observed_fields(dataset), transforms, dataset.proprio_state, self.device)
         lang = process_language({"language": goal.embedding}, transforms, goal.embedding.size > 0)["lang"]
-        return obs, {
-            "task": goal.task,
-            "lang_text": goal.sentence,
-            "lang": lang.unsqueeze(0).to(self.device),
-            "row": row,
-            "seed": seed,
-        }
+        return obs, policy_goal(goal.task, goal.sentence, lang.to(self.device), row, seed)
 
     def _chunk(self, output: Any, look: Look) -> np.ndarray:
         try:

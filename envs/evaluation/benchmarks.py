@@ -72,14 +72,6 @@ def _random_chain(table: PlayTableEnv, seed: int) -> Chain:
 Benchmark = CalvinBenchmark | PlayTableBenchmark
 
 
-def benchmark_of(folder: Path) -> Benchmark:
-    """The benchmark of the simulator that recorded a split."""
-    config = calvin_simulator.read_config(folder)
-    if calvin_simulator.is_play_table(config):
-        return PlayTableBenchmark(config)
-    return CalvinBenchmark(folder.absolute(), config)
-
-
 @dataclass(frozen=True)
 class Rules:
     """How every chain of a run is played."""
@@ -120,9 +112,7 @@ class ChainSimulation(Simulation):
         self._env.cameras = []
         if trial.videos:
             self._frames = self._frames if steps else []
-            self._seen = obs["rgb_obs"][
-                "rgb_static"
-            ].copy()  # a policy in this process may write into its own
+            self._seen = obs["rgb_obs"]["rgb_static"].copy()  # the policy may write into its own
             if "static" not in self._rules.cameras:
                 del obs["rgb_obs"]["rgb_static"], obs["depth_obs"]["depth_static"]
         return obs

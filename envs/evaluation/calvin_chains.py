@@ -93,17 +93,15 @@ def _drawn(count: int) -> list[tuple[Situation, tuple[str, ...]]]:
 def _feasible_draws(start: Situation, seed: int) -> Iterator[tuple[str, ...]]:
     names = list(CATEGORIES)
     category_bits = 1 << np.unique(list(CATEGORIES.values()), return_inverse=True)[1]
-    can_open = np.zeros((len(names), len(names)), bool)
-    for first, task in enumerate(names):
-        if then := after(start, task):
-            can_open[first] = [after(then, second) is not None for second in names]
+    can_open = np.array([[bool(after(after(start, first), second)) for second in names] for first in names])
     for draws in _choices(seed, len(names)):
         # Only one draw in thousands is a chain, so most are dropped without a step in Python.
         draws = draws[can_open[draws[:, 0], draws[:, 1]]]
         bits = category_bits[draws]
         for draw in draws[bits.sum(axis=1) == np.bitwise_or.reduce(bits, axis=1)].tolist():
-            if _feasible(start, tasks := tuple(names[task] for task in draw)):
-                yield tasks
+            now: Situation | None = start
+            if all(now := after(now, names[task]) for task in draw):
+                yield tuple(names[task] for task in draw)
 
 
 def _choices(seed: int, options: int) -> Iterator[np.ndarray]:
@@ -121,11 +119,6 @@ def _choices(seed: int, options: int) -> Iterator[np.ndarray]:
     while True:
         yield block[:, :LENGTH]
         block = shuffle(rows, axis=1)
-
-
-def _feasible(start: Situation, tasks: tuple[str, ...]) -> bool:
-    now: Situation | None = start
-    return all(now := after(now, task) for task in tasks)
 
 
 def _read(path: Path) -> list[tuple[Situation, tuple[str, ...]]]:

@@ -55,9 +55,9 @@ CATEGORIES = {
 
 
 @functools.cache
-def after(now: Situation, task: str) -> Situation | None:
+def after(now: Situation | None, task: str) -> Situation | None:
     """The situation that `task` leads to, or None if it cannot be done or could end in two ways."""
-    return _with_a_block(now, task) if now.grasped else _with_empty_hand(now, task)
+    return now and (_with_a_block if now.grasped else _with_empty_hand)(now, task)
 
 
 def _with_a_block(now: Situation, task: str) -> Situation | None:

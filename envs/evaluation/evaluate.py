@@ -20,10 +20,9 @@ from playshards.envs import egl
 from playshards.envs.arguments import checked_count
 from playshards.envs.evaluation import request
 from playshards.envs.evaluation.actor import ChainActor
-from playshards.envs.evaluation.benchmarks import ChainSimulation, Rules, benchmark_of
+from playshards.envs.evaluation.benchmarks import ChainSimulation, Rules
 from playshards.envs.evaluation.calvin_chains import Chain
 from playshards.envs.evaluation.report import Report, Results, build_report
-from playshards.envs.evaluation.request import Instruction
 from playshards.envs.rollouts.playing import Player, Trial, play_trials
 from playshards.envs.rollouts.policies import Policies
 from playshards.envs.rollouts.processes import TIMEOUT_SECONDS, ChildProcesses, checked_timeout
@@ -31,22 +30,21 @@ from playshards.envs.rollouts.ranks import can_gather, gather
 from playshards.envs.rollouts.report import digest
 from playshards.envs.rollouts.seeding import keeping_global_generators
 from playshards.pipeline.ordering.ranks import resolve_rank
-
-File = str | os.PathLike[str]
+from playshards.shard_tools.storage.locations import Location
 
 
 def evaluate(
-    dataset: File,
+    dataset: Location,
     policy: Any,
     *,
     policy_options: Mapping[str, Any] | None = None,
     chains: int | Sequence[Chain] | None = None,
-    chains_file: File | None = None,
-    sentences: File | None = None,
+    chains_file: Location | None = None,
+    sentences: Location | None = None,
     lang_folder: str | None = None,
     processes: int = 1,
     batch_size: int | None = None,
-    out: File | None = None,
+    out: Location | None = None,
     part: tuple[int, int] | None = None,
     sequential: bool = False,
     max_steps: int = 360,
@@ -124,7 +122,7 @@ def evaluate(
 
     # What can be refused without the policy comes first, since a policy may take minutes to load.
     split = request.find_split(dataset)
-    benchmark = benchmark_of(request.configuration_folder(split))
+    benchmark = request.benchmark_of(split)
     chains = request.chosen_chains(benchmark, chains, chains_file)
 
     with (
@@ -194,7 +192,7 @@ def _start_egl(asked: bool | None, config: dict[str, Any], gpu: int) -> bool:
     return egl.will_use_egl(asked, configured)
 
 
-def _described(chains: Sequence[Chain], goals: list[list[Instruction]], config: Any) -> Iterator[Any]:
+def _described(chains: Sequence[Chain], goals: Sequence[Any], config: Any) -> Iterator[Any]:
     """What tells a run from one with other starts, sentences, embeddings or another table."""
     yield repr(config)
     for chain, row in zip(chains, goals):
@@ -202,7 +200,7 @@ def _described(chains: Sequence[Chain], goals: list[list[Instruction]], config: 
         yield from (chain.robot_obs, chain.scene_obs, *(goal.embedding for goal in row))
 
 
-def _tell_of_resuming(done: int, total: int, out: File | None, rules: Rules, progress: bool) -> None:
+def _tell_of_resuming(done: int, total: int, out: Location | None, rules: Rules, progress: bool) -> None:
     if done and progress:
         tqdm.write(f"{done} of {total} chains are kept from the earlier run in {out}.", sys.stderr)
     elif 0 < done == total:

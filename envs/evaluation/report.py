@@ -26,10 +26,8 @@ class Results:
         taken = [name for name in (CHAINS, VIDEOS, REPORT) if (folder / name).exists()]
         if (folder / SETTINGS).exists():
             earlier = _read(folder / SETTINGS)
-            if changed := [key for key in settings if earlier.get(key) != settings[key]]:
-                changes = "; ".join(
-                    f"{key} was {earlier.get(key)!r}, not {settings[key]!r}" for key in changed
-                )
+            changed = (key for key in settings if earlier.get(key) != settings[key])
+            if changes := "; ".join(f"{k} was {earlier.get(k)!r}, not {settings[k]!r}" for k in changed):
                 raise ValueError(f"{folder} holds another run ({changes}). Choose another folder.")
         elif taken:
             raise FileExistsError(f"{folder / taken[0]} is not from an evaluation. Choose another folder.")
@@ -72,10 +70,7 @@ def build_report(finished: Iterable[dict[str, Any]], settings: dict[str, Any]) -
         "complete": len(episodes) == settings["chains"],
         "average_length": statistics.fmean(lengths) if lengths else None,
         "confidence_interval": _interval(lengths, longest),
-        "reached": {
-            str(count): statistics.fmean(length >= count for length in lengths)
-            for count in range(1, longest + 1)
-        },
+        "reached": {str(n): statistics.fmean(own >= n for own in lengths) for n in range(1, longest + 1)},
         "tasks": {
             task: {"attempts": tried, "successes": successes[task], "success_rate": successes[task] / tried}
             for task, tried in sorted(attempts.items())
@@ -98,9 +93,7 @@ def _interval(lengths: list[int], longest: int) -> list[float] | None:
 def summary(report: Report) -> str:
     total = report["settings"]["chains"]
     if not report["complete"]:
-        return (
-            f"{report['chains']} of {total} chains are done. The part that finishes last writes the report."
-        )
+        return f"{report['chains']} of {total} chains are done. The last part to finish writes the report."
     interval = report["confidence_interval"]
     lines = [
         f"{task:<26}{each['successes']:>5} of {each['attempts']:<5}{each['success_rate']:>7.1%}"

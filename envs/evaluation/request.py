@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import yaml
 
-from playshards.envs.arguments import checked_count
-from playshards.envs.calvin_simulator import CONFIG
-from playshards.envs.evaluation.benchmarks import Benchmark
+from playshards.envs.arguments import checked_count, checked_names
+from playshards.envs.calvin_simulator import CONFIG, is_play_table, read_config
+from playshards.envs.evaluation.benchmarks import Benchmark, CalvinBenchmark, PlayTableBenchmark
 from playshards.envs.evaluation.calvin_chains import MAX_CHAINS, Chain
 from playshards.envs.observations import has_relative_actions, observed_fields
 from playshards.envs.rollouts.policies import Policies
@@ -40,12 +39,14 @@ def find_split(dataset: Location) -> Split | Path:
     )
 
 
-def configuration_folder(split: Split | Path) -> Path:
-    """A local folder with the split's `.hydra`."""
-    return split if isinstance(split, Path) else split.store.folder or local_files(split, DEFAULT_SET)
+def benchmark_of(split: Split | Path) -> Benchmark:
+    """That of the simulator which recorded the split."""
+    folder = split if isinstance(split, Path) else split.store.folder or local_files(split, DEFAULT_SET)
+    config = read_config(folder)
+    return PlayTableBenchmark(config) if is_play_table(config) else CalvinBenchmark(folder.absolute(), config)
 
 
-def chosen_chains(benchmark: Benchmark, chains: Any, file: str | os.PathLike[str] | None) -> Sequence[Chain]:
+def chosen_chains(benchmark: Benchmark, chains: Any, file: Location | None) -> Sequence[Chain]:
     if isinstance(chains, list | tuple):
         if file is not None:
             raise ValueError("Give either a list of chains or chains_file, not both")
@@ -67,11 +68,8 @@ def chosen_cameras(benchmark: Benchmark, cameras: Sequence[str] | None, window_d
         if cameras is not None and set(cameras) != read:
             raise ValueError(f"cameras is {cameras!r}, but the policy's window_dataset reads {sorted(read)}")
         cameras = sorted(read)
-    elif cameras is None:
-        cameras = benchmark.default_cameras
-    if isinstance(cameras, str) or not set(cameras) <= set(benchmark.cameras):
-        raise ValueError(f"cameras must be a list of names out of {benchmark.cameras}, got {cameras!r}")
-    return [name for name in benchmark.cameras if name in cameras]
+    cameras = benchmark.default_cameras if cameras is None else cameras
+    return checked_names("cameras", cameras, benchmark.cameras)
 
 
 def takes_relative_actions(actions: str | None, window_dataset: Any) -> bool:
@@ -112,9 +110,7 @@ def stored_goals(split: Split | Path, lang_folder: str | None, window_dataset: A
     return goals
 
 
-def goals_of_chains(
-    chains: Sequence[Chain], stored: Goals, file: str | os.PathLike[str] | None
-) -> list[list[Instruction]]:
+def goals_of_chains(chains: Sequence[Chain], stored: Goals, file: Location | None) -> list[list[Instruction]]:
     """Sentences come from `file`, or else from the dataset's embeddings.npy, which is `stored`.
 
     The embeddings are empty unless the dataset has one for every sentence.
@@ -126,20 +122,13 @@ def goals_of_chains(
             "sentences with --sentences (sentences= in Python); CALVIN's are in its checkout, at "
             "calvin_models/conf/annotations/new_playtable_validation.yaml"
         )
-    sentences = (
-        _read_sentences(Path(file), chains)
-        if file
-        else [[by_task[task][0] for task in each.tasks] for each in chains]
-    )
+    rows = _read_sentences(Path(file), chains) if file else [[by_task[t][0] for t in c.tasks] for c in chains]
     known = {goal["ann"][0]: np.reshape(goal["emb"], (len(goal["ann"]), -1))[0] for goal in stored.values()}
-    if not all(sentence in known for row in sentences for sentence in row):
+    if not all(sentence in known for row in rows for sentence in row):
         known = {}
     return [
-        [
-            Instruction(task, sentence, known.get(sentence, np.empty(0)))
-            for task, sentence in zip(chain.tasks, row)
-        ]
-        for chain, row in zip(chains, sentences)
+        [Instruction(task, text, known.get(text, np.empty(0))) for task, text in zip(chain.tasks, row)]
+        for chain, row in zip(chains, rows)
     ]
 
 

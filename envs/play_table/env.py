@@ -11,6 +11,7 @@ import pybullet
 from gym import spaces
 
 from playshards.envs import egl
+from playshards.envs.arguments import checked_names
 from playshards.envs.play_table import layout
 from playshards.envs.play_table.cameras import CAMERAS, photograph
 from playshards.envs.play_table.robot import Panda
@@ -41,12 +42,6 @@ def _vector(name: str, values: Any, *sizes: int) -> np.ndarray:
     if not np.isfinite(vector).all():
         raise ValueError(f"{name} must be finite, got {vector.tolist()}")
     return vector
-
-
-def checked_cameras(cameras: Sequence[str]) -> tuple[str, ...]:
-    if isinstance(cameras, str) or not set(cameras) <= set(CAMERAS):
-        raise ValueError(f"cameras must be a list of names out of {list(CAMERAS)}, got {cameras!r}")
-    return tuple(name for name in CAMERAS if name in cameras)
 
 
 class PlayTableEnv(gym.Env):
@@ -86,7 +81,7 @@ class PlayTableEnv(gym.Env):
         show_gui: bool = False,
         seed: int | None = None,
     ) -> None:
-        self.cameras = checked_cameras(cameras)
+        self.cameras = tuple(checked_names("cameras", cameras, CAMERAS))
         if use_egl and show_gui:
             raise ValueError("use_egl renders without a window: pass either use_egl or show_gui")
         if use_egl:

@@ -84,17 +84,16 @@ def _numbers(values: tuple[float, ...]) -> str:
     return " ".join(map(str, values))
 
 
+def _inertial(mass: float, moment: float) -> str:
+    inertia = f'<inertia ixx="{moment}" iyy="{moment}" izz="{moment}" ixy="0" ixz="0" iyz="0"/>'
+    return f'<inertial><mass value="{mass}"/>{inertia}</inertial>'
+
+
 def _part_urdf(part: Part) -> str:
-    inertial = (
-        '<inertial><mass value="0.2"/>'
-        '<inertia ixx="1e-3" iyy="1e-3" izz="1e-3" ixy="0" ixz="0" iyz="0"/></inertial>'
-    )
     material = f'<material name="{part.name}"><color rgba="{_numbers(part.colour)}"/></material>'
     shapes = ""
-    for box in part.boxes:
-        shape = (
-            f'<origin xyz="{_numbers(box.centre)}"/><geometry><box size="{_numbers(box.size)}"/></geometry>'
-        )
+    for centre, size in part.boxes:
+        shape = f'<origin xyz="{_numbers(centre)}"/><geometry><box size="{_numbers(size)}"/></geometry>'
         shapes += f"<visual>{shape}{material}</visual><collision>{shape}</collision>"
     kind, motion = "fixed", ""
     if part.mechanism:
@@ -104,16 +103,14 @@ def _part_urdf(part: Part) -> str:
             f'<limit lower="0" upper="{part.mechanism.travel}" effort="100" velocity="1"/>'
         )
     return (
-        f'<link name="{part.name}">{inertial}{shapes}</link><joint name="{part.name}_joint" type="{kind}">'
-        f'<parent link="base"/><child link="{part.name}"/>{motion}</joint>'
+        f'<link name="{part.name}">{_inertial(0.2, 1e-3)}{shapes}</link>'
+        f'<joint name="{part.name}_joint" type="{kind}"><parent link="base"/><child link="{part.name}"/>'
+        f"{motion}</joint>"
     )
 
 
 def table_urdf() -> str:
-    base = (
-        '<link name="base"><inertial><mass value="0"/>'
-        '<inertia ixx="0" iyy="0" izz="0" ixy="0" ixz="0" iyz="0"/></inertial></link>'
-    )
+    base = f'<link name="base">{_inertial(0, 0)}</link>'
     return f'<robot name="table">{base}{"".join(map(_part_urdf, PARTS))}</robot>'
 
 

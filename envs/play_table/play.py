@@ -1,6 +1,7 @@
 """Scripted play: one unbroken episode of tasks, with moves to random rest poses between them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,14 @@ MIN_ANNOTATION_STEPS = 33
 MAX_TASK_STEPS, MAX_TIDYING_STEPS = 90, 45
 CLEAR_HEIGHT = 0.095
 REST_LOW, REST_HIGH = (-0.22, -0.02, 0.14), (0.22, 0.16, 0.24)
+SUMMARISED_FIELDS = ("robot_obs", "scene_obs", "actions")
+
+
+class PlannedEpisode(NamedTuple):
+    folder: Path
+    first: int
+    frames: int
+    seed: tuple[int, ...]
 
 
 class Annotation(NamedTuple):
@@ -24,25 +33,20 @@ class Annotation(NamedTuple):
     sentence: str
 
 
-class Play:
-    """Plays `frames` steps, and hands each frame with the action taken in it to `keep(index, frame)`."""
+class EpisodeRecorder:
+    """Lives in a worker process, and writes the frames of one episode per call."""
 
-    def __init__(
-        self,
-        env: PlayTableEnv,
-        rng: np.random.Generator,
-        frames: int,
-        noise: float,
-        keep: Callable[[int, dict[str, np.ndarray]], None],
-    ) -> None:
-        self._env, self._rng, self._frames, self._noise, self._keep = env, rng, frames, noise, keep
-        self._obs: dict[str, Any] = env.reset(seed=int(rng.integers(2**63)))
-        self._index = 0
+    def __init__(self, cameras: Sequence[str], use_egl: bool, tasks: Sequence[str], noise: float) -> None:
+        self._env, self._tasks, self._noise = PlayTableEnv(cameras, use_egl=use_egl), tasks, noise
 
-    def run(self, tasks: Sequence[str]) -> list[Annotation]:
-        """Return an annotation for each task that the success check confirmed."""
+    def record(self, episode: PlannedEpisode) -> tuple[list[Annotation], dict[str, np.ndarray]]:
+        """An annotation for each task that the success check confirmed, and the summarised fields."""
+        self._folder, self._index, self._end = episode.folder, episode.first, episode.first + episode.frames
+        self._rng, tasks = np.random.default_rng(episode.seed), self._tasks
+        self._obs: dict[str, Any] = self._env.reset(seed=int(self._rng.integers(2**63)))
+        self._kept: dict[str, list[np.ndarray]] = {field: [] for field in SUMMARISED_FIELDS}
         annotations, tried = [], dict.fromkeys(tasks, 0)
-        while self._index < self._frames:
+        while self._index < self._end:
             info = self._env.get_info()
             feasible = [name for name in self._rng.permutation(tasks).tolist() if TASKS[name].feasible(info)]
             # With nothing left to do (only open_drawer, and it is open), the opposite task makes room.
@@ -52,11 +56,14 @@ class Play:
                 tried[name] += 1
                 annotations += [annotation] if annotation else []
             self._tidy()
-        return annotations
+        return annotations, {field: np.array(rows) for field, rows in self._kept.items()}
+
+    def close(self) -> None:
+        self._env.close()
 
     def _attempt(self, name: str) -> Annotation | None:
         task, first, start_info = TASKS[name], self._index, self._env.get_info()
-        while self._index < min(self._frames, first + MAX_TASK_STEPS):
+        while self._index < min(self._end, first + MAX_TASK_STEPS):
             robot_obs = self._obs["robot_obs"]
             # Stopping at the moment of success would leave a door halfway, where no task can start.
             wound_up = robot_obs[layout.GRIPPER_ACTION] > 0 or robot_obs[2] > CLEAR_HEIGHT
@@ -69,7 +76,7 @@ class Play:
 
     def _tidy(self) -> None:
         rest = self._rng.uniform(REST_LOW, REST_HIGH)
-        for _ in range(min(MAX_TIDYING_STEPS, self._frames - self._index)):
+        for _ in range(min(MAX_TIDYING_STEPS, self._end - self._index)):
             self._step(tidying_action(self._obs["robot_obs"], self._obs["scene_obs"], rest))
             if np.linalg.norm(self._obs["robot_obs"][:3] - rest) < 0.02:
                 break
@@ -86,6 +93,8 @@ class Play:
             **obs["rgb_obs"],
             **obs["depth_obs"],
         }
-        self._keep(self._index, frame)
+        np.savez_compressed(self._folder / f"episode_{self._index:07d}.npz", **frame)
+        for field, rows in self._kept.items():
+            rows.append(frame[field])
         self._index += 1
         self._obs = self._env.step(relative)[0]

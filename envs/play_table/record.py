@@ -6,17 +6,17 @@ import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import yaml
 from tqdm import tqdm
 
 from playshards.envs import egl
-from playshards.envs.arguments import checked_count
+from playshards.envs.arguments import checked_count, checked_names
 from playshards.envs.calvin_simulator import CONFIG, PLAY_TABLE_TARGET
-from playshards.envs.play_table.env import PlayTableEnv, checked_cameras
-from playshards.envs.play_table.play import Annotation, Play
+from playshards.envs.play_table.cameras import CAMERAS
+from playshards.envs.play_table.play import SUMMARISED_FIELDS, Annotation, EpisodeRecorder, PlannedEpisode
 from playshards.envs.play_table.tasks import EMBEDDING_SIZE, TASKS, embed, find_task, standard_goals
 from playshards.envs.rollouts.processes import ChildProcesses
 from playshards.shard_tools.format.annotations import DEFAULT_SET, GOALS_FILE, SENTENCES_FILE, Annotations
@@ -24,40 +24,7 @@ from playshards.shard_tools.format.conventions import RANGES_FILE, SCENES_FILE, 
 from playshards.shard_tools.format.manifest import SPLITS
 from playshards.shard_tools.ranges import as_ranges, lengths
 
-SUMMARISED_FIELDS = ("robot_obs", "scene_obs", "actions")
-
-
-class PlannedEpisode(NamedTuple):
-    folder: Path
-    first: int
-    frames: int
-    seed: tuple[int, ...]
-
-
-class EpisodeRecorder:
-    """Lives in a worker process and writes the frames of one episode per call."""
-
-    def __init__(self, cameras: Sequence[str], use_egl: bool, tasks: Sequence[str], noise: float) -> None:
-        self._env = PlayTableEnv(cameras, use_egl=use_egl)
-        self._tasks, self._noise = tasks, noise
-
-    def record(self, episode: PlannedEpisode) -> tuple[list[Annotation], dict[str, np.ndarray]]:
-        states: list[dict[str, np.ndarray]] = []
-
-        def keep(index: int, frame: dict[str, np.ndarray]) -> None:
-            path = episode.folder / f"episode_{episode.first + index:07d}.npz"
-            np.savez_compressed(path, **frame)  # type: ignore[arg-type]
-            states.append({field: frame[field] for field in SUMMARISED_FIELDS})
-
-        play = Play(self._env, np.random.default_rng(episode.seed), episode.frames, self._noise, keep)
-        annotations = [
-            each._replace(first=episode.first + each.first, last=episode.first + each.last)
-            for each in play.run(self._tasks)
-        ]
-        return annotations, {field: np.array([each[field] for each in states]) for field in SUMMARISED_FIELDS}
-
-    def close(self) -> None:
-        self._env.close()
+NORMALISER_TARGET = "calvin_agent.utils.transforms.NormalizeVector"
 
 
 def record(
@@ -104,7 +71,7 @@ def record(
     checked_count("frames", frames)
     checked_count("seed", seed, 0)
     checked_count("jobs", jobs)
-    cameras = checked_cameras(cameras)
+    cameras = checked_names("cameras", cameras, CAMERAS)
     if isinstance(tasks, str) or (tasks is not None and not tasks):
         raise ValueError(f"tasks must be a list of names out of {list(TASKS)}, got {tasks!r}")
     tasks = list(dict.fromkeys(tasks or TASKS))
@@ -130,9 +97,7 @@ def record(
         make_recorder = functools.partial(EpisodeRecorder, cameras, use_egl, tasks, noise)
         with ChildProcesses(make_recorder, min(jobs, len(plan)), timeout=None) as workers:
             finished = workers.map_unordered("record", plan)
-            recorded = dict(
-                tqdm(finished, total=len(plan), unit="episode", disable=None if progress else True)
-            )
+            recorded = dict(tqdm(finished, total=len(plan), unit="episode", disable=not progress or None))
 
         training = {
             field: np.concatenate([recorded[number][1][field] for number in range(episodes)])
@@ -176,16 +141,10 @@ def _write_index(folder: Path, episodes: list[tuple[int, int]], annotations: lis
 
 
 def _write_statistics(folder: Path, training: dict[str, np.ndarray]) -> None:
-    statistics: dict[str, Any] = {
-        field: [
-            {
-                "_target_": "calvin_agent.utils.transforms.NormalizeVector",
-                "mean": training[field].mean(axis=0).round(6).tolist(),
-                "std": training[field].std(axis=0).round(6).tolist(),
-            }
-        ]
-        for field in ("robot_obs", "scene_obs")
-    }
+    statistics: dict[str, Any] = {}
+    for field in ("robot_obs", "scene_obs"):
+        mean, std = (each(training[field], axis=0).round(6).tolist() for each in (np.mean, np.std))
+        statistics[field] = [{"_target_": NORMALISER_TARGET, "mean": mean, "std": std}]
     statistics["act_min_bound"] = training["actions"].min(axis=0).round(6).tolist()
     statistics["act_max_bound"] = training["actions"].max(axis=0).round(6).tolist()
     text = yaml.safe_dump(statistics, sort_keys=False, default_flow_style=None)

@@ -13,15 +13,13 @@ ARM, FINGERS, TOOL_LINK = tuple(range(7)), (9, 10), 11
 FINGER_TRAVEL = 0.04
 # The tool points down, about 0.2 m above the middle of the table.
 HOME = (0.0, -0.12, 0.0, -2.5, 0.0, 2.38, math.pi / 4)
-FACING_THE_CAMERA = pybullet.getQuaternionFromEuler((0, 0, -math.pi / 2))
+TOWARDS_CAMERA = pybullet.getQuaternionFromEuler((0, 0, -math.pi / 2))
 
 
 class Panda:
     def __init__(self, bullet: Any, robot_obs: np.ndarray | None) -> None:
         self._bullet = bullet
-        self.body = load_fixed(
-            bullet, panda_urdf(), basePosition=ROBOT_BASE, baseOrientation=FACING_THE_CAMERA
-        )
+        self.body = load_fixed(bullet, panda_urdf(), basePosition=ROBOT_BASE, baseOrientation=TOWARDS_CAMERA)
         self._world_to_base = pybullet.invertTransform(*bullet.getBasePositionAndOrientation(self.body))
         for finger in FINGERS:
             bullet.changeVisualShape(self.body, finger, rgbaColor=BLACK)
@@ -79,12 +77,5 @@ class Panda:
         )
 
     def _drive_joint(self, joint: int, target: float, force: float, speed: float) -> None:
-        self._bullet.setJointMotorControl2(
-            self.body,
-            joint,
-            pybullet.POSITION_CONTROL,
-            targetPosition=target,
-            force=force,
-            maxVelocity=speed,
-            positionGain=0.25,
-        )
+        motor = {"targetPosition": target, "force": force, "maxVelocity": speed, "positionGain": 0.25}
+        self._bullet.setJointMotorControl2(self.body, joint, pybullet.POSITION_CONTROL, **motor)

@@ -5,19 +5,8 @@ from typing import Any
 import numpy as np
 import pybullet
 
-from playshards.envs.play_table.layout import (
-    BLOCK_POSES,
-    BLOCK_SIZE,
-    BULB,
-    BUTTON,
-    DRAWER,
-    LED,
-    MECHANISMS,
-    SCENE_OBS_SIZE,
-    SLIDER,
-    SWITCH,
-    Mechanism,
-)
+from playshards.envs.play_table import layout
+from playshards.envs.play_table.layout import BUTTON, DRAWER, MECHANISMS, SLIDER, SWITCH, Mechanism
 from playshards.envs.play_table.models import LINKS, UNLIT, load_fixed, table_urdf
 
 BLOCK_COLOURS = {
@@ -30,13 +19,13 @@ LIGHT_COLOURS = {"lightbulb": (1, 0.9, 0.1, 1), "led": (0.1, 0.95, 0.2, 1)}
 
 def random_scene_obs(rng: np.random.Generator) -> np.ndarray:
     """Every mechanism near one of its ends, and the blocks in a row with room for the fingers."""
-    state = np.zeros(SCENE_OBS_SIZE)
+    state = np.zeros(layout.SCENE_OBS_SIZE)
     for mechanism in (SLIDER, DRAWER, SWITCH):
         state[mechanism.column] = mechanism.travel * abs(rng.integers(2) - rng.uniform(0, 0.1))
-    state[BULB] = state[SWITCH.column] > SWITCH.travel / 2
-    state[LED] = rng.integers(2)
-    for columns, x in zip(BLOCK_POSES.values(), rng.permutation([-0.125, 0.0, 0.125])):
-        position = x + rng.uniform(-0.012, 0.012), rng.uniform(0.02, 0.14), BLOCK_SIZE / 2
+    state[layout.BULB] = state[SWITCH.column] > SWITCH.travel / 2
+    state[layout.LED] = rng.integers(2)
+    for columns, x in zip(layout.BLOCK_POSES.values(), rng.permutation([-0.125, 0.0, 0.125])):
+        position = x + rng.uniform(-0.012, 0.012), rng.uniform(0.02, 0.14), layout.BLOCK_SIZE / 2
         state[columns] = *position, 0, 0, rng.uniform(-0.4, 0.4)
     return state
 
@@ -52,10 +41,10 @@ class Scene:
             mode = pybullet.POSITION_CONTROL if mechanism is BUTTON else pybullet.VELOCITY_CONTROL
             bullet.setJointMotorControl2(self.table, joint, mode, force=3)
             bullet.changeDynamics(self.table, joint, lateralFriction=1.0)
-        self.blocks = {name: self._add_block(name, scene_obs[at]) for name, at in BLOCK_POSES.items()}
+        self.blocks = {name: self._add_block(name, scene_obs[at]) for name, at in layout.BLOCK_POSES.items()}
         self.lights: dict[str, bool] = {}
-        self._set_light("lightbulb", scene_obs[BULB] > 0.5)
-        self._set_light("led", scene_obs[LED] > 0.5)
+        self._set_light("lightbulb", scene_obs[layout.BULB] > 0.5)
+        self._set_light("led", scene_obs[layout.LED] > 0.5)
         self._button_down, self._switch_on = self._past_halfway(BUTTON), self._past_halfway(SWITCH)
 
     def update_lights(self) -> None:
@@ -78,12 +67,8 @@ class Scene:
         blocks = {}
         for name, block in self.blocks.items():
             position, quaternion = self._bullet.getBasePositionAndOrientation(block)
-            touches_robot = bool(self._bullet.getContactPoints(block, robot_body))
-            blocks[name] = {
-                "current_pos": position,
-                "current_orn": quaternion,
-                "touches_robot": touches_robot,
-            }
+            touches = bool(self._bullet.getContactPoints(block, robot_body))
+            blocks[name] = {"current_pos": position, "current_orn": quaternion, "touches_robot": touches}
         return {
             "movable_objects": blocks,
             "doors": {door.name: {"current_state": self._position(door)} for door in (SLIDER, DRAWER)},
@@ -93,7 +78,7 @@ class Scene:
         }
 
     def _add_block(self, name: str, pose: np.ndarray) -> int:
-        bullet, half = self._bullet, [BLOCK_SIZE / 2] * 3
+        bullet, half = self._bullet, [layout.BLOCK_SIZE / 2] * 3
         block = bullet.createMultiBody(
             0.1,
             bullet.createCollisionShape(pybullet.GEOM_BOX, halfExtents=half),
@@ -112,6 +97,5 @@ class Scene:
 
     def _set_light(self, name: str, lit: bool) -> None:
         self.lights[name] = bool(lit)
-        self._bullet.changeVisualShape(
-            self.table, LINKS[name], rgbaColor=LIGHT_COLOURS[name] if lit else UNLIT
-        )
+        colour = LIGHT_COLOURS[name] if lit else UNLIT
+        self._bullet.changeVisualShape(self.table, LINKS[name], rgbaColor=colour)

@@ -25,9 +25,8 @@ def steer(robot_obs: np.ndarray, position: Any, gripper: float, turn: float = 0.
     """The relative action towards `position`, with the tool pointing down and yawed by `turn`."""
     move = GAIN * (position - robot_obs[:3]) / layout.ACTION_SCALE[:3]
     move /= max(1.0, np.abs(move).max() / TOP_SPEED)
-    rotate = (
-        GAIN * wrap_angle(np.add(layout.TOOL_DOWN, (0, 0, turn)) - robot_obs[3:6]) / layout.ACTION_SCALE[3:]
-    )
+    aim = np.add(layout.TOOL_DOWN, (0, 0, turn))
+    rotate = GAIN * wrap_angle(aim - robot_obs[3:6]) / layout.ACTION_SCALE[3:]
     return np.array([*move, *np.clip(rotate, -TOP_SPEED, TOP_SPEED), gripper])
 
 

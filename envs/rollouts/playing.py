@@ -60,12 +60,7 @@ class Simulation(ABC):
     def play(self, trial: Trial) -> Generator[Look | Ending, Any, None]:
         """Is sent the policy's output for each look. The first task that fails ends the trial."""
         self._reset(trial)
-        episode: dict[str, Any] = {
-            "index": trial.number,
-            "tasks": list(trial.tasks),
-            "solved": 0,
-            "steps": [],
-        }
+        lengths, count = [], 0
         for position, task in enumerate(trial.tasks):
             start_info, steps, solved, over = self._env.get_info(), 0, False, False
             while not over:
@@ -77,10 +72,11 @@ class Simulation(ABC):
                     solved = bool(self._success(start_info, info, task))
                     if over := solved or done or steps >= trial.max_steps:
                         break
-            episode["steps"].append(steps)
-            episode["solved"] += solved
+            lengths.append(steps)
+            count += solved
             if not solved:
                 break
+        episode = {"index": trial.number, "tasks": list(trial.tasks), "solved": count, "steps": lengths}
         yield self._end(trial, episode)
 
     @abstractmethod

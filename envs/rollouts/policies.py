@@ -63,11 +63,11 @@ class Policies:
             self._add()
 
     @contextlib.contextmanager
-    def acting(self, looks: Mapping[int, Look], since: float | None = None) -> Iterator[None]:
-        """Goes round `reset` and `step`: no gradients, and no more time than the timeout."""
+    def acting(self, looks: Mapping[int, Look], since: float | None = None) -> Iterator[str]:
+        """Goes round `reset` and `step`: no gradients, and a time limit. Gives the looks' names."""
         names = "; ".join(look.name for look in looks.values())
         with torch.no_grad(), self._watchdog.limit(self._timeout, f"{names}: the policy", since):
-            yield
+            yield names
 
     def reset(self, rows: list[int]) -> None:
         """These rows are about to start a task."""
@@ -92,9 +92,7 @@ class Policies:
             try:
                 inspect.signature(policy).bind(**options)
             except TypeError as error:
-                raise ValueError(
-                    f"{self.name} cannot be called with the options {options}: {error}"
-                ) from None
+                raise ValueError(f"{self.name} cannot be called with options {options}: {error}") from None
             return functools.partial(policy, **options)
         if options:
             raise ValueError(f"Policy options are for a factory, but {self.name} is built already")
@@ -106,13 +104,15 @@ class Policies:
         with self._watchdog.limit(self._startup, f"Building the policy {self.name}"):
             policy = self._make()
         if not is_policy(policy):
-            raise ValueError(
-                f"A policy needs reset() and step(obs, goal), but {self.name} gave {policy!r:.80}"
-            )
+            raise ValueError(f"A policy needs reset() and step(obs, goal). {self.name} gave {policy!r:.80}")
         if any(policy is other for other in self._built):
             raise ValueError(f"{self.name} must build a new policy on each call, so that none share a memory")
         self._built.append(policy)
         return policy
+
+
+def policy_goal(task: str, text: str, lang: torch.Tensor, row: int, seed: int) -> dict[str, Any]:
+    return {"task": task, "lang_text": text, "lang": lang.unsqueeze(0), "row": row, "seed": seed}
 
 
 def is_policy(policy: Any) -> bool:

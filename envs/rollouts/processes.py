@@ -4,10 +4,9 @@ The parent owns the children from `ChildProcesses(...)` until `close()`. A child
 outstanding, so neither side can block the other on a full pipe. A child that raises, dies or stays
 silent past the timeout becomes a RolloutError; a child whose parent is gone exits.
 
-Children are fresh interpreters rather than multiprocessing's: CUDA and EGL do not survive a fork, and
-spawn would run the user's script again, which fails without a main guard and in notebooks.
-Gymnasium's AsyncVectorEnv and ProcessPoolExecutor are built on multiprocessing, and so do not serve; the
-first also steps all its environments together, and the second cannot address one process.
+Children are fresh interpreters: CUDA and EGL do not survive a fork, and spawn would run the user's script
+again, which fails without a main guard and in notebooks. That rules out whatever builds on multiprocessing,
+such as Gymnasium's AsyncVectorEnv and ProcessPoolExecutor.
 """
 
 import contextlib
@@ -75,9 +74,8 @@ def serve(descriptor: int) -> None:
                     result = getattr(served, method)(*arguments)
                 reply = cloudpickle.dumps((True, result))
             except Exception as error:
-                reply = cloudpickle.dumps(
-                    (False, f"{type(error).__name__}: {error}\n\n{traceback.format_exc()}")
-                )
+                cause = f"{type(error).__name__}: {error}\n\n{traceback.format_exc()}"
+                reply = cloudpickle.dumps((False, cause))
             connection.send_bytes(reply)
     if served is not None:
         served.close()
@@ -115,13 +113,13 @@ class _Child:
 
     def obituary(self) -> RolloutError:
         code = self.stop(GRACE_SECONDS)
-        cause = (
-            f"was killed by signal {-code} ({signal.strsignal(-code)})"
-            if code < 0
-            else f"exited with code {code}"
-        )
-        message = f"{self.name} (pid {self.process.pid}) {cause}. Its own output is above, if any."
-        return RolloutError(message, self.number)
+        cause = f"exited with code {code}"
+        if code < 0:
+            cause = f"was killed by signal {-code} ({signal.strsignal(-code)})"
+        return self.failure(f"{cause}. Its own output is above, if any.")
+
+    def failure(self, what: str) -> RolloutError:
+        return RolloutError(f"{self.name} (pid {self.process.pid}) {what}", self.number)
 
     def stop(self, patience: float) -> int:
         self.connection.close()
@@ -167,7 +165,7 @@ class ChildProcesses:
         """Wait for any call to end, and return its process and its result."""
         if self._local is not None:
             return 0, self._local_call()
-        child = self._first_to_answer(self._asked)
+        child = self._first_to_answer()
         self._asked.remove(child)
         return child.number, child.answer()
 
@@ -211,23 +209,14 @@ class ChildProcesses:
     def __exit__(self, error_type: type | None, *_: object) -> None:
         self.close(patience=0 if error_type else GRACE_SECONDS)
 
-    def _first_to_answer(self, children: list[_Child]) -> _Child:
+    def _first_to_answer(self) -> _Child:
         while True:
-            ready = wait([child.connection for child in children], POLL_SECONDS)
-            for child in children:
-                if child.connection in ready:
-                    continue
+            ready = wait([child.connection for child in self._asked], POLL_SECONDS)
+            for child in (child for child in self._asked if child.connection not in ready):
                 # A process that the child forked can keep the pipe open after the child's death.
                 if child.process.poll() is not None and not child.connection.poll():
                     raise child.obituary()
-                if (
-                    self._timeout is not None
-                    and time.monotonic() - child.asked_at > self._timeout + LATE_SECONDS
-                ):
-                    raise RolloutError(
-                        f"{child.name} (pid {child.process.pid}) gave no answer in {self._timeout:g} s. "
-                        "If it is only slow, raise `timeout`.",
-                        child.number,
-                    )
+                if (limit := self._timeout) and time.monotonic() - child.asked_at > limit + LATE_SECONDS:
+                    raise child.failure(f"gave no answer in {limit:g} s. If it is slow, raise `timeout`.")
             if ready:
-                return next(child for child in children if child.connection in ready)
+                return next(child for child in self._asked if child.connection in ready)

@@ -13,7 +13,7 @@ from playshards.envs.arguments import checked_count
 from playshards.envs.calvin_simulator import as_success_check
 from playshards.envs.rollouts.playing import play_trials
 from playshards.envs.rollouts.policies import Policies, is_policy
-from playshards.envs.rollouts.processes import TIMEOUT_SECONDS, ChildProcesses, checked_timeout
+from playshards.envs.rollouts.processes import GRACE_SECONDS, TIMEOUT_SECONDS, ChildProcesses, checked_timeout
 from playshards.envs.rollouts.ranks import can_gather, gather
 from playshards.envs.rollouts.report import Report, build_report, digest, merge_reports, write_report
 from playshards.envs.rollouts.seeding import derived_seed, keeping_global_generators
@@ -138,9 +138,7 @@ class RolloutRunner:
                     outcomes = tqdm(self._outcomes(load, groups), total=total, unit="rollout", disable=hidden)
                     return build_report(list(outcomes), settings)
             except BaseException:
-                if self._players:
-                    self._players.close(patience=0)
-                self._players = None
+                self._stop(patience=0)
                 raise
 
         gathered = can_gather(world_size)
@@ -153,9 +151,7 @@ class RolloutRunner:
 
     def close(self) -> None:
         """Stop the simulator processes."""
-        players, self._players = self._players, None
-        if players is not None:
-            players.close()
+        self._stop(GRACE_SECONDS)
 
     def __enter__(self) -> "RolloutRunner":
         return self
@@ -163,14 +159,16 @@ class RolloutRunner:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _outcomes(
-        self, load: Callable[[], Policies], groups: list[list[Rollout]]
-    ) -> Iterator[dict[str, Any]]:
+    def _stop(self, patience: float) -> None:
+        players, self._players = self._players, None
+        if players is not None:
+            players.close(patience)
+
+    def _outcomes(self, load: Callable[[], Policies], groups: list[list[Rollout]]) -> Iterator[Report]:
         if not groups:
             return
-        if self._players is None:
-            self._players = ChildProcesses(self._make_player, self._processes, self._timeout)
-        players = self._players
+        players = self._players or ChildProcesses(self._make_player, self._processes, self._timeout)
+        self._players = players
         if not groups[0][0].lockstep:
             players.set_up("use_policy", load)
             yield from (outcome for _, outcome in players.map_unordered("roll_out", [r for (r,) in groups]))

@@ -12,7 +12,7 @@ import torch
 
 from playshards.envs.actions import float_array
 from playshards.envs.rollouts.playing import Ending, Look, Player, Simulation, SuccessCheck, Trial
-from playshards.envs.rollouts.policies import Policies
+from playshards.envs.rollouts.policies import Policies, policy_goal
 from playshards.envs.rollouts.seeding import POLICY, SIMULATOR, derived_seed, seed_globals
 from playshards.envs.rollouts.starts import Start
 
@@ -105,10 +105,10 @@ class RolloutActor:
     def _goal(self, row: int, step: int) -> dict[str, Any]:
         rollout, obs = self._group[row], self.latest[row]
         start, state = rollout.start, obs.get("robot_obs") if isinstance(obs, dict) else None
-        lang = (torch.empty(0) if start.lang is None else torch.as_tensor(start.lang)).unsqueeze(0).clone()
+        lang = (torch.empty(0) if start.lang is None else torch.as_tensor(start.lang)).clone()
         lang = lang.to(state.device) if isinstance(state, torch.Tensor) else lang
         seed = derived_seed(rollout.seed, POLICY, rollout.number, 0, step)
-        return {"task": start.task, "lang_text": start.lang_text, "lang": lang, "row": row, "seed": seed}
+        return policy_goal(start.task, start.lang_text, lang, row, seed)
 
 
 class RolloutPlayer(Player):

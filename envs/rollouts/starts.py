@@ -59,9 +59,7 @@ def annotated_starts(
     split = dataset.split
     for field in ("robot_obs", "scene_obs"):
         if field not in split.fields:
-            raise ValueError(
-                f"Resetting a simulator needs {field}, but the shards hold only {list(split.fields)}"
-            )
+            raise ValueError(f"Resetting a simulator needs {field}, but the shards hold {list(split.fields)}")
     annotations = split.annotations(dataset.lang_folder)
     goals = split.goals(dataset.lang_folder) if standard_goals else {}
 

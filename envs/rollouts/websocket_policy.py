@@ -51,23 +51,18 @@ class WebsocketPolicy:
         self._request, self._timeout = request or self._default_request, timeout
         self._msgpack = require("msgpack", "envs")
         self._closed = require("websockets.exceptions", "envs").WebSocketException
-        self._name, self._starting, self._open = shown(url), True, contextlib.ExitStack()
+        self._name = f"policy server at {shown(url)}"
+        self._starting, self._open = True, contextlib.ExitStack()
         connect = require("websockets.sync.client", "envs").connect
+        # While openpi's server compiles or runs its model, it answers neither pings nor a handshake.
+        waits = {"open_timeout": timeout, "ping_interval": None}
         try:
-            # While openpi's server compiles or runs its model, it answers neither pings nor a handshake.
             self._connection = self._open.enter_context(
-                connect(
-                    url,
-                    additional_headers=headers,
-                    compression=None,
-                    max_size=MAX_REPLY_BYTES,
-                    open_timeout=timeout,
-                    ping_interval=None,
-                )
+                connect(url, additional_headers=headers, compression=None, max_size=MAX_REPLY_BYTES, **waits)
             )
         except (OSError, self._closed) as error:
             cause = without_credentials(str(error), url)
-            raise ConnectionError(f"Cannot reach the policy server at {self._name}: {cause}") from None
+            raise ConnectionError(f"Cannot reach the {self._name}: {cause}") from None
         self._exchange(None)  # the server greets with its metadata
 
     def reset(self) -> None:
@@ -79,7 +74,7 @@ class WebsocketPolicy:
         reply = self._exchange(self._request(obs, goal))
         self._starting = False
         if not isinstance(reply, dict) or "actions" not in reply:
-            raise RuntimeError(f"The reply from {self._name} has no 'actions': {reply!r:.200}")
+            raise RuntimeError(f"The reply from the {self._name} has no 'actions': {reply!r:.200}")
         return reply["actions"]
 
     def close(self) -> None:
@@ -109,14 +104,12 @@ class WebsocketPolicy:
                 self._connection.send(self._msgpack.packb(dict(request), default=_packed))
             reply = self._connection.recv(timeout=self._timeout)
         except TimeoutError:
-            raise TimeoutError(
-                f"The policy server at {self._name} was silent for {self._timeout} s"
-            ) from None
+            raise TimeoutError(f"The {self._name} was silent for {self._timeout} s") from None
         except self._closed as error:
-            raise ConnectionError(f"The policy server at {self._name} hung up: {error}") from None
+            raise ConnectionError(f"The {self._name} hung up: {error}") from None
         if isinstance(reply, str):  # a traceback, whose last line says the most
             last_line = reply.strip().rpartition("\n")[2]
-            raise RuntimeError(f"The policy server at {self._name} failed: {last_line}\n\n{reply}")
+            raise RuntimeError(f"The {self._name} failed: {last_line}\n\n{reply}")
         return self._msgpack.unpackb(reply, object_hook=_unpacked)
 
 

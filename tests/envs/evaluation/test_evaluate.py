@@ -5,6 +5,7 @@ import shutil
 import signal
 import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import cv2
@@ -18,6 +19,7 @@ from playshards import WindowDataset
 from playshards.envs import CalvinEnvWrapper, Chain, PlayTableEnv, RolloutError, ScriptedPolicy, evaluate
 from playshards.envs.evaluation.report import build_report
 from playshards.envs.play_table import env as table_module
+from playshards.envs.rollouts.report import write_report
 
 pytestmark = pytest.mark.slow
 STAY = np.array([0, 0, 0, 0, 0, 0, 1.0])
@@ -308,3 +310,10 @@ def test_a_policy_that_hangs_is_named_and_finished_chains_are_kept(shards, tmp_p
     ):
         evaluate(shards, policy, out=tmp_path, timeout=1, **BRIEFLY)
     assert [path.name for path in (tmp_path / "chains").iterdir()] == ["00000.json"]
+
+
+def test_parts_with_one_process_id_can_write_the_same_report(tmp_path):
+    """Containers on several machines often give their jobs the same id."""
+    with ThreadPoolExecutor(4) as parts:
+        list(parts.map(write_report, [{"chains": 1}] * 200, [tmp_path / "report.json"] * 200))
+    assert [json.loads(file.read_text()) for file in tmp_path.iterdir()] == [{"chains": 1}]
