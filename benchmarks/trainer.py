@@ -12,6 +12,7 @@ import statistics
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stderr
+from functools import partial
 from pathlib import Path
 
 import click
@@ -21,7 +22,7 @@ import benchmarks.linear_policy  # noqa: F401
 from benchmarks.measuring import repeats_option, report, work_option
 from playshards.pipeline.lerobot.command import lerobot_train_command
 
-BATCH_SIZE = 32
+BATCH_SIZE, RATE = 32, "steps per second"
 _FLAGS = [
     "--dataset.repo_id=local/benchmark", "--policy.type=linear", "--policy.device=cpu",
     "--policy.push_to_hub=false", "--trackio.enable=false", "--save_checkpoint=false",
@@ -50,12 +51,12 @@ def _train(ours: bool, flags: list[str]) -> str:
 
 def logged_figures(ours: bool, steps: int, *flags: str) -> dict[str, float]:
     """The trainer's own averages over all steps, the wait for the first batch included."""
+    arguments = [*_FLAGS, *flags, f"--steps={steps}", f"--log_freq={steps}"]
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-        log = process.submit(
-            _train, ours, [*_FLAGS, *flags, f"--steps={steps}", f"--log_freq={steps}"]
-        ).result()
-    found = {name: float(value) for name, value in re.findall(r"(data_s|prep_s|updt_s|smp/s):([\d.]+)", log)}
-    return {"steps per second": found.pop("smp/s") / BATCH_SIZE, **found}
+        log = process.submit(_train, ours, arguments).result()
+    seconds = re.findall(r"(data_s|prep_s|updt_s):([\d.]+)", log)
+    rate = float(re.findall(r"smp/s:([\d.]+)", log)[0]) / BATCH_SIZE
+    return {RATE: rate, **{f"{name}, in ms": float(value) * 1000 for name, value in seconds}}
 
 
 @click.command(help=__doc__)
@@ -71,26 +72,21 @@ def main(dataset: Path, workers: tuple[int, ...], steps: int | None, work: Path,
     root, cache = f"--dataset.root={dataset}", f"--cache-dir={work / 'converted'}"
     rates = dict.fromkeys(workers, 0.0)
     for count in workers if len(workers) > 1 else ():
-        rates[count] = logged_figures(False, min(steps, 64), root, f"--num_workers={count}")[
-            "steps per second"
-        ]
-        report(f"lerobot-train with {count} workers, a short run: steps per second", rates[count])
+        rates[count] = logged_figures(False, min(steps, 100), root, f"--num_workers={count}")[RATE]
+        report(f"lerobot-train with {count} workers, a short run: {RATE}", rates[count])
     best = max(rates, key=rates.__getitem__)
+    stock, ours = f"lerobot-train with {best} workers", partial(logged_figures, True, steps, root, cache)
     runs = {
-        (stock := f"lerobot-train with {best} workers"): (False, steps, root, f"--num_workers={best}"),
-        "playshards lerobot-train": (True, steps, root, cache),
-        "playshards lerobot-train --resize 224x224": (True, steps, root, cache, "--resize=224x224"),
+        stock: partial(logged_figures, False, steps, root, f"--num_workers={best}"),
+        "playshards lerobot-train": ours,
+        "playshards lerobot-train --resize 224x224": partial(ours, "--resize=224x224"),
     }
-    results = [{name: logged_figures(*run) for name, run in runs.items()} for _ in range(repeats)]
+    results = [{name: run() for name, run in runs.items()} for _ in range(repeats)]
     for name in runs:
         for figure in results[0][name]:
-            value = statistics.median(result[name][figure] for result in results)
-            report(
-                f"{name}: {figure}" + ", in ms" * figure.endswith("_s"),
-                value * (1000 if figure.endswith("_s") else 1),
-            )
-        ratios = (result[name]["steps per second"] / result[stock]["steps per second"] for result in results)
-        report(f"{name}: times the stock trainer's steps per second", statistics.median(ratios))
+            report(f"{name}: {figure}", statistics.median(result[name][figure] for result in results))
+        ratios = (result[name][RATE] / result[stock][RATE] for result in results)
+        report(f"{name}: times the stock trainer's {RATE}", statistics.median(ratios))
 
 
 if __name__ == "__main__":

@@ -16,9 +16,10 @@ from playshards.shard_tools.format.manifest import MANIFEST
 from playshards.shard_tools.format.split import split_locations
 from playshards.shard_tools.sizes import describe_size
 from playshards.shard_tools.sources import hub
+from playshards.shard_tools.sources.lerobot.description import INFO
+from playshards.shard_tools.storage.destination import Destination
 from playshards.shard_tools.storage.locations import Location, absolute_path, is_url, local_path
 
-INFO = "meta/info.json"
 _NO_DATA = (".git", ".cache", "scores")  # folders that other tools change
 # Notes on CALVIN's rule for windows, and on LeRobot's statistics, which are read from the source.
 _OF_NO_CONCERN = re.compile(r"last step|step shorter|^not carried over: .*meta/\w*stats\.json")
@@ -59,7 +60,8 @@ def shards_of(source: Location, cache_dir: Location | None, jobs: int) -> list[L
     """The folder of each split. Of the processes that share the cache, one converts and the others wait."""
     if not isinstance(source, Path):
         return split_locations(source)
-    if own := [file.parent for file in _manifests(source) if b'"playshards"' in file.read_bytes()]:
+    manifests = [source / MANIFEST] if (source / MANIFEST).is_file() else sorted(source.glob(f"*/{MANIFEST}"))
+    if own := [file.parent for file in manifests if b'"playshards"' in file.read_bytes()]:
         return list(own)
     source = source.resolve()
     cache = absolute_path(cache_dir or _user_cache() / "playshards/converted")
@@ -70,21 +72,19 @@ def shards_of(source: Location, cache_dir: Location | None, jobs: int) -> list[L
     stamp, record_file = _stamp(source), folder / "source.json"
     lock = filelock.FileLock(folder / "lock")
     try:
-        lock.acquire(timeout=1)
+        held = lock.acquire(timeout=1)
     except filelock.Timeout:
         say(f"waiting for another process, which is converting {source}")
-        lock.acquire()
-    try:
+        held = lock.acquire()
+    with held:
         record = json.loads(record_file.read_bytes()) if record_file.exists() else {}
         whole = all((folder / name / MANIFEST).exists() for name in record.get("splits", ()))
         if record.get("stamp") != stamp or not whole:
             say(f"{source} has changed, so its shards are made anew" if record else f"converting {source}")
             record_file.unlink(missing_ok=True)
             # LeRobot trains on chosen episodes of a partial download, so absent ones are refused later.
-            reports = convert(
-                source, folder / "shards", jobs=jobs, overwrite=True, progress=True,
-                skip_bad_frames=(source / INFO).exists(),
-            )  # fmt: skip
+            partial, dest = (source / INFO).exists(), folder / "shards"
+            reports = convert(source, dest, jobs=jobs, overwrite=True, progress=True, skip_bad_frames=partial)
             record = {
                 "source": str(source),
                 "stamp": stamp,
@@ -92,10 +92,7 @@ def shards_of(source: Location, cache_dir: Location | None, jobs: int) -> list[L
                 "bytes": sum(report.stored_bytes for report in reports),
                 "notes": [n for report in reports for n in report.notes if not _OF_NO_CONCERN.search(n)],
             }
-            (unfinished := folder / "source.tmp").write_text(json.dumps(record, indent=1))
-            unfinished.replace(record_file)
-    finally:
-        lock.release()
+            Destination(folder).write(record_file.name, json.dumps(record, indent=1).encode())
     where = f"the shards of {source} lie in {folder / 'shards'}, and take {describe_size(record['bytes'])}"
     say("\n  ".join([where, *dict.fromkeys(record["notes"])]))
     return [folder / name for name in record["splits"]]
@@ -103,10 +100,6 @@ def shards_of(source: Location, cache_dir: Location | None, jobs: int) -> list[L
 
 def _user_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-
-
-def _manifests(source: Path) -> list[Path]:
-    return [source / MANIFEST] if (source / MANIFEST).is_file() else sorted(source.glob(f"*/{MANIFEST}"))
 
 
 def _stamp(source: Path) -> str:

@@ -48,8 +48,8 @@ def distances(view: DatasetView, key: str, unit: str, frames: torch.Tensor) -> t
 
 def camera_steps(
     view: DatasetView, key: str, wanted: Feature, depth_unit: str, augment: Augment | None
-) -> Compose | None:
-    """The transform of one camera, which is to come out as the feature `wanted`."""
+) -> dict[str, Compose]:
+    """By its field's name, the transform of a camera that needs one to become the feature `wanted`."""
     depth, steps = holds_distances(view, key), list[Any]()
     if wanted["shape"][:2] != view.features[key]["shape"][:2]:
         steps.append(Resize(wanted["shape"][:2], "nearest" if depth else "bilinear"))
@@ -61,7 +61,7 @@ def camera_steps(
         takes_generator = "generator" in inspect.signature(getattr(augment, "forward", augment)).parameters
         # A plain function among the steps makes the loader spread them over its threads, on the CPU.
         steps += [SeededAugmentation(augment), torch.Tensor.contiguous] if takes_generator else [augment]
-    return Compose(steps) if steps else None
+    return {view.fields[key][0]: Compose(steps)} if steps else {}
 
 
 def _fractions(frames: torch.Tensor) -> torch.Tensor:

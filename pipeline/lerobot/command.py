@@ -8,9 +8,7 @@ from playshards.shard_tools.sizes import parse_size
 from playshards.shard_tools.storage.locations import absolute_path
 
 
-@click.command(
-    "lerobot-train", context_settings={"ignore_unknown_options": True, "help_option_names": ["-h", "--help"]}
-)
+@click.command("lerobot-train", context_settings={"ignore_unknown_options": True})
 @click.option("--resize", metavar="HxW", help="Resize every camera as it is decoded.")
 @click.option("--decoded-bytes", metavar="SIZE", help="Memory per rank for decoded frames, such as 8GiB.")
 @click.option("--fps", type=float, help="The frame rate of data that records none. [default: 30]")

@@ -3,77 +3,27 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import yaml
 
 from playshards.pipeline import process_rgb
-from playshards.pipeline.lerobot.cache import find_source, say
+from playshards.pipeline.lerobot.cache import say
 from playshards.pipeline.lerobot.cameras import distances, holds_distances, unit_factor
-from playshards.pipeline.lerobot.view import (
-    ACTION,
-    COUNTERS,
-    STATE,
-    DatasetView,
-    Feature,
-    MixEntry,
-    Statistics,
-    is_camera,
-    is_depth,
-    sentences_of,
-)
+from playshards.pipeline.lerobot.mix_file import MixEntry, read_mixture
+from playshards.pipeline.lerobot.view import ACTION, COUNTERS, STATE, DatasetView, is_camera, is_depth
 from playshards.shard_tools import ranges
 from playshards.shard_tools.errors import ShardError, listed
-from playshards.shard_tools.format.feature_statistics import (
-    feature_statistics,
-    sampled_frames,
-    sampled_pixels,
-)
+from playshards.shard_tools.format import feature_statistics as measuring
 from playshards.shard_tools.format.split import Split
-from playshards.shard_tools.storage.locations import Location, is_url
+from playshards.shard_tools.storage.locations import Location
 
 Size = str | Sequence[int]
 USUAL_FPS = 30
-_ENTRY_TYPES: dict[str, Any] = {
-    "root": str, "repo_id": str, "revision": str, "subfolder": str, "split": str, "weight": int | float,
-    "episodes": list, "state": list, "action": list, "rename": dict,
-}  # fmt: skip
-
-
-def read_mixture(file: Path) -> list[MixEntry]:
-    """Paths in the file count from its own folder."""
-    try:
-        content = yaml.safe_load(file.read_bytes())
-    except yaml.YAMLError as error:
-        raise ValueError(f"{file} is not YAML: {error}") from None
-    rows = content["datasets"] if isinstance(content, dict) and list(content) == ["datasets"] else None
-    if not (isinstance(rows, list) and rows and all(isinstance(row, dict) for row in rows)):
-        raise ValueError(
-            f"{file} must hold `datasets:` alone, a list of entries with a `root` or a `repo_id`"
-        )
-    for number, row in enumerate(rows, 1):
-        where = f"{file}, dataset {number}"
-        for key, value in row.items():
-            if key not in _ENTRY_TYPES:
-                raise ValueError(f"{where} has {key!r}, but can only have {listed(_ENTRY_TYPES)}")
-            if not isinstance(value, _ENTRY_TYPES[key]) or isinstance(value, bool):
-                kind = getattr(_ENTRY_TYPES[key], "__name__", "number")
-                raise ValueError(f"{where}: {key} must be a {kind}, not {value!r}")
-        if not (row.get("root") or row.get("repo_id")):
-            raise ValueError(f"{where} needs a `root` or a `repo_id`")
-        if ("weight" in row) != ("weight" in rows[0]) or not 0 < row.get("weight", 1) < math.inf:
-            raise ValueError(f"{where}: give every dataset a weight above 0, or give none")
-    entries = []
-    for row in rows:
-        root, *on_hub = (row.pop(key, None) for key in ("root", "repo_id", "revision", "subfolder"))
-        root = root if not root or is_url(root) else file.parent / Path(root).expanduser()
-        entries.append(MixEntry(find_source(root, *on_hub), **row))
-    return entries
 
 
 class Corpus:
@@ -126,12 +76,11 @@ class Corpus:
         self.lengths = np.zeros(self.first_episodes[-1], np.int64)  # 0 for an episode that was not downloaded
         for view, first in zip(views, self.first_episodes):
             self.lengths[np.array(list(view.episodes)) + first] = [e.length for e in view.episodes.values()]
-        texts = (text for view in views for split in view.splits for text in sentences_of(split).texts)
-        self.tasks = list(dict.fromkeys(texts))
-        if "" not in self.tasks and any(_has_silence(view) for view in views):
-            self.tasks.append("")
+        spoken = [pair for view in views for pair in view.sentences.items()]
+        silent = not all(ranges.covered(split.episodes, own.ranges).all() for split, own in spoken)
+        self.tasks = list(dict.fromkeys([*(text for _, own in spoken for text in own.texts), *[""] * silent]))
 
-    def chosen(self, episodes: Sequence[int] | None = None, excluded: Sequence[int] = ()) -> list[list[int]]:
+    def chosen(self, episodes: Sequence[int] | None = None, excluded: Container[int] = ()) -> list[list[int]]:
         """For each dataset, the numbers of the episodes to use."""
         if (episodes is not None or excluded) and (self.mixed or self.views[0].entry.episodes is not None):
             raise ValueError("a mixture takes no episodes or exclude_episodes: list `episodes` in its file")
@@ -139,8 +88,7 @@ class Corpus:
         for view in self.views:
             declared = range(view.total_episodes) if view.folder and not view.entry.split else view.episodes
             numbers = next(each for each in (episodes, view.entry.episodes, declared) if each is not None)
-            left_out = set(excluded)
-            found.append([number for number in dict.fromkeys(numbers) if number not in left_out])
+            found.append([number for number in dict.fromkeys(numbers) if number not in excluded])
             view.check_episodes(found[-1])
             if not found[-1]:
                 raise ValueError(f"no episode of {view.name} is chosen")
@@ -161,7 +109,7 @@ class Corpus:
         return training, evaluation
 
     @cached_property
-    def stats(self) -> Statistics:
+    def stats(self) -> dict[str, dict[str, np.ndarray]]:
         """A lone LeRobot dataset keeps its own. Whatever else a normaliser could need is measured."""
         view = self.views[0]
         stats = {} if self.mixed or view.entry.episodes is not None else view.own_statistics()
@@ -181,34 +129,32 @@ class Corpus:
             episodes = [view.episodes[number] for number in numbers]
             count += (frames := sum(episode.length for episode in episodes))
             for split in view.splits:
-                spans = ranges.as_ranges(
-                    [[e.first, e.first + e.length - 1] for e in episodes if e.split is split]
-                )
-                if len(spans):
+                own = [[e.first, e.first + e.length - 1] for e in episodes if e.split is split]
+                if len(spans := ranges.as_ranges(own)):
                     samples.append(self._values(view, split, key, spans))
                     weights.append(ranges.lengths(spans).sum() * (view.entry.weight or frames) / frames)
         shape = self.features[key]["shape"]
         shape = (shape[2], 1, 1) if key in self.camera_keys else shape
-        found = feature_statistics(samples, weights)
+        found = measuring.feature_statistics(samples, weights)
         return {kind: values.reshape(shape) for kind, values in found.items()} | {"count": np.array([count])}
 
     def _values(self, view: DatasetView, split: Split, key: str, spans: np.ndarray) -> np.ndarray:
         if key not in view.fields:
             return np.zeros((1000, 0))  # enough rows that no quantile is interpolated far from zero
         if key not in self.camera_keys:
-            values = sampled_frames(split, view.fields[key], spans)
+            values = measuring.sampled_frames(split, view.fields[key], spans)
             if key in (STATE, ACTION) and not np.isfinite(values).all():
                 raise ShardError(f"{key} of {view.name} holds NaN or infinity, so it has no statistics")
             return values
-        pixels = sampled_pixels(split, view.fields[key][0], spans)
+        pixels = measuring.sampled_pixels(split, view.fields[key][0], spans)
         if holds_distances(view, key):
             return distances(view, key, self.depth_unit, torch.from_numpy(pixels.astype(np.float32))).numpy()
         as_bytes = process_rgb({key: pixels[None, :, None]}, {"rgb_obs": [key]}, {})["rgb_obs"][key]
         return as_bytes[0, :, :, 0].T.numpy() / 255
 
-    def _joined_features(self) -> dict[str, Feature]:
+    def _joined_features(self) -> dict[str, dict[str, Any]]:
         """A camera has the size of the first of its name, and a vector the width of the widest."""
-        features: dict[str, Feature] = {}
+        features: dict[str, dict[str, Any]] = {}
         for view in self.views:
             for key, feature in view.features.items():
                 known = features.setdefault(key, dict(feature))
@@ -223,27 +169,20 @@ class Corpus:
                 elif self.mixed:
                     known["dtype"] = "video"  # which comes as uint8
         for key in (key for key in COUNTERS if self.mixed or key not in features):
-            features[key] = {
-                "dtype": "float32" if key == "timestamp" else "int64",
-                "shape": (1,),
-                "names": None,
-            }
+            dtype = "float32" if key == "timestamp" else "int64"
+            features[key] = {"dtype": dtype, "shape": (1,), "names": None}
         return features
 
 
-def _kind(feature: Feature) -> tuple[Any, ...]:
+def _kind(feature: dict[str, Any]) -> tuple[Any, ...]:
     """What features must have in common to share a key."""
     if is_camera(feature):
         return "depth" if is_depth(feature) else "colour", feature["shape"][2]
     return feature["dtype"] == "string", len(feature["shape"]) == 1 or feature["shape"]
 
 
-def _has_silence(view: DatasetView) -> bool:
-    return not all(ranges.covered(split.episodes, sentences_of(split).ranges).all() for split in view.splits)
-
-
 def _size(size: Size) -> tuple[int, int]:
     text = size if isinstance(size, str) else "x".join(map(str, np.ravel(size)))
-    if not (found := re.fullmatch(r"([1-9]\d{0,3})x([1-9]\d{0,3})", text)):
+    if not (found := re.fullmatch(r"([1-9]\d{0,3})[xX]([1-9]\d{0,3})", text)):
         raise ValueError(f"resize={size!r} must be a height and a width, such as 224x224")
     return int(found[1]), int(found[2])

@@ -11,7 +11,7 @@ from playshards.pipeline import Mixture, WindowDataset, WindowLoader, WindowStre
 from playshards.pipeline.lerobot.cache import find_source, say
 from playshards.pipeline.lerobot.cameras import Augment, camera_steps, holds_distances
 from playshards.pipeline.lerobot.corpus import Corpus, Size
-from playshards.pipeline.lerobot.view import ACTION, COUNTERS, STATE, sentences_of
+from playshards.pipeline.lerobot.view import ACTION, COUNTERS, STATE
 from playshards.shard_tools import ranges
 from playshards.shard_tools.errors import ShardError, listed
 from playshards.shard_tools.format.split import Split
@@ -71,14 +71,9 @@ def frame_offsets(delta_timestamps: Mapping[str, Sequence[float]] | None, fps: f
     offsets = {}
     for key, seconds in (delta_timestamps or {}).items():
         frames = np.array(seconds, np.float64) * fps
-        if (
-            frames.ndim != 1
-            or not len(frames)
-            or not (abs(frames - frames.round()) / fps <= _TOLERANCE_SECONDS).all()
-        ):
-            raise ValueError(
-                f"delta_timestamps[{key!r}] must be a list of multiples of 1/{fps:g} s: {seconds}"
-            )
+        on_frames = abs(frames - frames.round()) / fps <= _TOLERANCE_SECONDS
+        if frames.ndim != 1 or not len(frames) or not on_frames.all():
+            raise ValueError(f"delta_timestamps[{key!r}] must list multiples of 1/{fps:g} s, not {seconds}")
         offsets[key] = frames.round().astype(int).tolist()
     return offsets
 
@@ -141,9 +136,7 @@ class LeRobotLoader(WindowLoader):
             raise ValueError(f"no sample of {meta.views[counts.index(0)].name} is left after dropping frames")
         timed = {key for piece in pieces for key in piece.places}
         if unknown := [repr(key) for key in offsets if key not in timed]:
-            raise ValueError(
-                f"delta_timestamps has {listed(unknown)}, but can only have {listed(sorted(timed))}"
-            )
+            raise ValueError(f"delta_timestamps has {listed(unknown)}, but takes {listed(sorted(timed))}")
 
         parts = {piece.name: piece.windows(offsets, image_transforms) for piece in pieces}
         windows: WindowDataset | Mixture = parts[pieces[0].name]
@@ -167,9 +160,8 @@ class SplitSamples:
     ) -> None:
         self._meta, self._split, self.number, self.view = meta, split, number, meta.views[number]
         self.name = f"dataset {number + 1}" + f" {split.manifest.split}" * (len(self.view.splits) > 1)
-        own = sorted(
-            (e.first, e.length, e.row, n) for n in chosen if (e := self.view.episodes[n]).split is split
-        )
+        episodes = ((n, self.view.episodes[n]) for n in chosen)
+        own = sorted((e.first, e.length, e.row, n) for n, e in episodes if e.split is split)
         self._firsts, lengths, self._rows, numbers = np.array(own, np.int64).reshape(-1, 4).T
         self._numbers = numbers + meta.first_episodes[number]
         self._first_indices = (np.cumsum(meta.lengths) - meta.lengths)[self._numbers]
@@ -184,10 +176,8 @@ class SplitSamples:
     def _task_numbers(self) -> np.ndarray:
         """Where sentences overlap, the later one counts."""
         numbers = {text: number for number, text in enumerate(self._meta.tasks)}
-        tasks, sentences = np.full(len(self.starts), numbers.get("", 0), np.int32), sentences_of(self._split)
-        for (begin, end), text in zip(
-            np.searchsorted(self.starts, sentences.ranges + np.array([0, 1])), sentences.texts
-        ):
+        tasks, own = np.full(len(self.starts), numbers.get("", 0), np.int32), self.view.sentences[self._split]
+        for (begin, end), text in zip(self.starts.searchsorted(own.ranges + np.array([0, 1])), own.texts):
             tasks[begin:end] = numbers[text]
         return tasks
 
@@ -212,14 +202,11 @@ class SplitSamples:
         return places
 
     def windows(self, offsets: Offsets, augment: Augment | None) -> WindowDataset:
-        meta, transforms = self._meta, {}
-        space: dict[str, list[str]] = {}
-        for key, (group, name) in self.places.items():
+        meta, transforms, space = self._meta, dict[str, Any](), dict[str, list[str]]()
+        for key, (group, _) in self.places.items():
             space.setdefault("state_obs" if group == "robot_obs" else group, []).extend(self.view.fields[key])
-            if key in meta.camera_keys and (
-                steps := camera_steps(self.view, key, meta.features[key], meta.depth_unit, augment)
-            ):
-                transforms[name] = steps
+            if key in meta.camera_keys:
+                transforms |= camera_steps(self.view, key, meta.features[key], meta.depth_unit, augment)
         frames = {name or group: offsets.get(key, [0]) for key, (group, name) in self.places.items()}
         windows = WindowDataset(
             self._split.store.location, space, transforms=transforms, offsets={**frames, "state_info": [0]},
@@ -235,13 +222,8 @@ class SplitSamples:
         start = self._window_starts[idx]
         at = self._firsts.searchsorted(start, "right") - 1
         frame, task = int(start - self._firsts[at]), int(self.tasks[self.starts.searchsorted(start)])
-        counters = (
-            frame / self._meta.rates[self.number],
-            frame,
-            self._numbers[at],
-            self._first_indices[at] + frame,
-            task,
-        )
+        seconds, index = frame / self._meta.rates[self.number], self._first_indices[at] + frame
+        counters = seconds, frame, self._numbers[at], index, task
         texts = {
             key: str(self._split.episode_values[self.view.fields[key][0]][self._rows[at]])
             for key, feature in self.view.features.items()
@@ -273,12 +255,10 @@ class Flattening:
         }
         # LeRobot gives a vector of one number as a scalar, which policies cannot use as state or action.
         plain = not meta.mixed and meta.views[0].from_lerobot
-        self._shapes = {
-            key: ()
-            if feature["shape"] == (1,) and (plain or key not in (STATE, ACTION))
-            else feature["shape"]
-            for key, feature in meta.features.items()
-        }
+        self._shapes = {key: feature["shape"] for key, feature in meta.features.items()}
+        for key, shape in self._shapes.items():
+            if shape == (1,) and (plain or key not in (STATE, ACTION)):
+                self._shapes[key] = ()
 
     def __call__(self, windows: dict[str, Any]) -> dict[str, Any]:
         idx = windows["idx"].tolist()

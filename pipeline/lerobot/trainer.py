@@ -23,8 +23,8 @@ from playshards.shard_tools.limits import available_cores
 
 OLDEST, TOO_NEW = (0, 7, 1), (0, 8)
 STATE_FILE = "training_state/playshards.json"
-_REFUSED = re.compile(r"dataset\.(streaming.*|repo_type|storage_options)")
-_IDLE = re.compile(r"dataset\.video_.*|persistent_workers|dataloader_multiprocessing_context|tolerance_s")
+_REFUSED = r"dataset\.(streaming.*|repo_type|storage_options)"
+_IDLE = r"dataset\.video_.*|persistent_workers|dataloader_multiprocessing_context|tolerance_s"
 _EVALUATION_BYTES = 1 << 30
 _NO_REPO = "local"  # LeRobot needs a repo id, and this one cannot be on the Hub
 
@@ -65,18 +65,14 @@ class TrainerHooks:
     """The trainer calls these in the order in which they stand."""
 
     def __init__(self, make_accelerator: Any, save_checkpoint: Any, options: dict[str, Any]) -> None:
-        self._make_accelerator, self._save_checkpoint, self._options = (
-            make_accelerator,
-            save_checkpoint,
-            options,
-        )
+        self._make_accelerator, self._save_checkpoint = make_accelerator, save_checkpoint
+        self._options = options
 
     def make_accelerator(self, cfg: Any) -> Any:
         """The data opens before the ranks meet, since a long conversion would time out their barrier."""
-        changed = [*_changed_flags(cfg.dataset, "dataset."), *_changed_flags(cfg, "")]
-        if refused := [f"--{name}" for name in changed if _REFUSED.fullmatch(name)]:
+        if refused := _changed_flags(cfg, _REFUSED):
             raise ValueError(f"playshards cannot honour {listed(refused)}. Leave that out")
-        if idle := [f"--{name}" for name in changed if _IDLE.fullmatch(name)]:
+        if idle := _changed_flags(cfg, _IDLE):
             say(f"these concern LeRobot's own loader, and have no effect: {listed(idle)}")
         saved = cfg.checkpoint_path / STATE_FILE if cfg.resume else None
         self._saved = json.loads(saved.read_bytes()) if saved and saved.exists() else {}
@@ -86,7 +82,7 @@ class TrainerHooks:
             find_source(data.root, data.repo_id, data.revision, data.subfolder), options.get("resize"),
             data.depth_output_unit, options.get("fps"), options.get("cache_dir"), available_cores(),
         )  # fmt: skip
-        self._training = corpus.chosen(data.episodes, data.exclude_episodes or ())
+        self._training = corpus.chosen(data.episodes, set(data.exclude_episodes or ()))
         self._evaluation = None
         if data.eval_split:
             self._training, self._evaluation = corpus.held_out(self._training, data.eval_split)
@@ -94,9 +90,7 @@ class TrainerHooks:
         if not corpus.knows_fps:
             say(f"the data records no frame rate, so {corpus.fps} is assumed. --fps gives another")
         if cfg.resume and not cfg.parallelism.is_sharded and "--parallelism." not in " ".join(sys.argv):
-            cfg.parallelism.dp_replicate = (
-                1  # LeRobot saved the old number of ranks, and fills in the new one
-            )
+            cfg.parallelism.dp_replicate = 1  # it holds the old number of ranks, and LeRobot fills in the new
         self._accelerator = self._make_accelerator(cfg)
         return self._accelerator
 
@@ -118,9 +112,10 @@ class TrainerHooks:
         augment = ImageTransforms(pictures) if pictures.enable and pictures.backend == "dataloader" else None
         # These reseed torch's global generator, which on a loader thread would disturb the policy's draws.
         in_loop = augment and any(isinstance(step, PerSampleTransform) for step in augment.modules())
+        given_workers = _changed_flags(cfg, "num_workers") or "--num_workers" in " ".join(sys.argv)
         shared = {
             "rank": ranks.dp_rank, "world_size": ranks.dp_world_size, "device": self._accelerator.device,
-            "threads": cfg.num_workers if "num_workers" in _changed_flags(cfg, "") else None,
+            "threads": cfg.num_workers if given_workers else None,
             "prefetch": cfg.prefetch_factor or 1,
             **{name: getattr(policy, name, 0) for name in ("drop_n_first_frames", "drop_n_last_frames")},
         }  # fmt: skip
@@ -162,15 +157,18 @@ class TrainingLoader(LeRobotLoader):
         colour = [key for key in self.meta.camera_keys if not is_depth(self.meta.features[key])]
         for batch in super().__iter__():
             for key in colour if self.augment else ():
-                batch[key] = torch.stack([self.augment(one) for one in batch[key].cpu()]).to(
-                    batch[key].device
-                )
+                frames = batch[key]
+                batch[key] = torch.stack([self.augment(one) for one in frames.cpu()]).to(frames.device)
             yield batch
 
 
-def _changed_flags(config: Any, prefix: str) -> list[str]:
-    plain = [each for each in dataclasses.fields(config) if each.default is not dataclasses.MISSING]
-    return [prefix + each.name for each in plain if getattr(config, each.name) != each.default]
+def _changed_flags(config: Any, pattern: str, prefix: str = "") -> list[str]:
+    """Of the trainer's and the dataset's flags that match, those that differ from their defaults."""
+    changed = [] if prefix else _changed_flags(config.dataset, pattern, "dataset.")
+    for each in (each for each in dataclasses.fields(config) if re.fullmatch(pattern, prefix + each.name)):
+        default = each.default_factory() if callable(each.default_factory) else each.default
+        changed += [f"--{prefix}{each.name}"] * (getattr(config, each.name) != default)
+    return changed
 
 
 def _metadata(cfg: Any, corpus: Corpus) -> Any:
@@ -193,9 +191,7 @@ def _metadata(cfg: Any, corpus: Corpus) -> Any:
             and policy.enable_fast_action_loss,
         }
         if refused := [flag for flag, used in readers.items() if used]:
-            raise ValueError(
-                f"{listed(refused)} reads the dataset's own files, so it needs one LeRobot v3.0 dataset"
-            )
+            raise ValueError(f"{listed(refused)} reads files itself, so it needs one LeRobot v3.0 dataset")
         meta = LeRobotDatasetMetadata.__new__(LeRobotDatasetMetadata)
         meta.repo_id, meta.revision, meta.root, meta.subfolder = cfg.dataset.repo_id, None, None, None
         robots = {each.metadata.get("robot_type") for each in corpus.views}
@@ -203,19 +199,15 @@ def _metadata(cfg: Any, corpus: Corpus) -> Any:
             "v3.0", corpus.fps, {}, len(corpus.lengths), int(corpus.lengths.sum()), len(corpus.tasks),
             robot_type=robots.pop() if len(robots) == 1 else None,
         )  # fmt: skip
-        tasks = [
-            v.episodes[n].tasks if n in v.episodes else []
-            for v in corpus.views
-            for n in range(v.total_episodes)
-        ]
+        stored = (each.episodes.get(n) for each in corpus.views for n in range(each.total_episodes))
+        tasks = [episode.tasks if episode else [] for episode in stored]
         ends = np.cumsum(corpus.lengths)
         meta.episodes = datasets.Dataset.from_dict({
             "episode_index": np.arange(len(ends)), "tasks": tasks, "length": corpus.lengths,
             "dataset_from_index": ends - corpus.lengths, "dataset_to_index": ends,
         })  # fmt: skip
-        meta.tasks = pandas.DataFrame(
-            {"task_index": range(len(corpus.tasks))}, pandas.Index(corpus.tasks, name="task")
-        )
+        sentences = pandas.Index(corpus.tasks, name="task")
+        meta.tasks = pandas.DataFrame({"task_index": range(len(sentences))}, sentences)
     meta.info.features, meta.stats = corpus.features, {key: dict(own) for key, own in corpus.stats.items()}
     for key in set(meta.camera_keys) - set(meta.depth_keys) if cfg.dataset.use_imagenet_stats else ():
         meta.stats[key] |= {kind: torch.tensor(values) for kind, values in IMAGENET_STATS.items()}

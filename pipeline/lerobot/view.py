@@ -2,14 +2,14 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from playshards.pipeline.lerobot.cache import INFO, say, shards_of
+from playshards.pipeline.lerobot.cache import say, shards_of
+from playshards.pipeline.lerobot.mix_file import MixEntry
 from playshards.shard_tools import ranges
 from playshards.shard_tools.conversion.report import left_out_lines
 from playshards.shard_tools.errors import ShardError, listed
@@ -17,25 +17,12 @@ from playshards.shard_tools.fields import LOSSLESS
 from playshards.shard_tools.format.annotations import DEFAULT_SET, Annotations
 from playshards.shard_tools.format.field_roles import channels_last, is_colour, obs_space_of
 from playshards.shard_tools.format.split import Split
+from playshards.shard_tools.sources.lerobot.description import INFO
 from playshards.shard_tools.storage.locations import Location, shown
 
 STATE, ACTION = "observation.state", "action"
 COUNTERS = ("timestamp", "frame_index", "episode_index", "index", "task_index")
 Feature = dict[str, Any]  # as in LeRobot's info.json
-Statistics = dict[str, dict[str, np.ndarray]]
-
-
-@dataclass(frozen=True)
-class MixEntry:
-    """A dataset, and what a mixture's file says of it."""
-
-    source: Location
-    weight: float | None = None
-    episodes: Sequence[int] | None = None
-    rename: Mapping[str, str | None] = field(default_factory=dict)
-    state: Sequence[str] | None = None
-    action: Sequence[str] | None = None
-    split: str | None = None
 
 
 class StoredEpisode(NamedTuple):
@@ -55,7 +42,7 @@ def is_depth(feature: Feature) -> bool:
     return bool(info.get("is_depth_map") or info.get("video.is_depth_map"))
 
 
-def sentences_of(split: Split) -> Annotations:
+def _sentences_of(split: Split) -> Annotations:
     if not (sets := [name for name, entry in split.manifest.annotations.items() if entry.sentences]):
         return Annotations(ranges.as_ranges([]), [], [], np.empty((0, 1, 0), np.float32))
     return split.annotations(DEFAULT_SET if DEFAULT_SET in sets else sets[0])
@@ -67,30 +54,24 @@ class DatasetView:
     def __init__(self, entry: MixEntry, cache_dir: Location | None, jobs: int) -> None:
         self.entry, self.name = entry, shown(entry.source)
         splits = [Split(location) for location in shards_of(entry.source, cache_dir, jobs)]
-        self.folder = (
-            entry.source if isinstance(entry.source, Path) and (entry.source / INFO).exists() else None
-        )
+        source, first = entry.source, splits[0]
+        self.folder = source if isinstance(source, Path) and (source / INFO).exists() else None
         self.info = json.loads((self.folder / INFO).read_bytes()) if self.folder else {}
-        self.from_lerobot = bool(self.info) or (
-            "episode_index" in splits[0].episode_values and "robot_type" in splits[0].metadata
-        )
+        converted = "episode_index" in first.episode_values and "robot_type" in first.metadata
+        self.from_lerobot = bool(self.info) or converted
         self.splits = self._chosen_splits(splits)
         self._split = self.splits[0]
         self.metadata = self._split.metadata
+        self.sentences = {split: _sentences_of(split) for split in self.splits}
         self.fields = self._keyed_fields()
         self.features = {key: self._feature(key, names) for key, names in self.fields.items()}
         self.episodes = self._stored_episodes()
         self.total_episodes = max(int(self.info.get("total_episodes", 0)), max(self.episodes) + 1)
         if not self.from_lerobot:
-            pairs = [f"{key}: {' + '.join(names)}" for key, names in self.fields.items()]
-            unused = [
-                name for name in self._split.fields if not any(name in own for own in self.fields.values())
-            ]
-            say(
-                "\n  ".join(
-                    [f"the keys of {self.name} come from these fields", *pairs, f"unused: {listed(unused)}"]
-                )
-            )
+            lines = [f"{key}: {' + '.join(names)}" for key, names in self.fields.items()]
+            used = {name for names in self.fields.values() for name in names}
+            lines.append(f"unused: {listed(name for name in self._split.fields if name not in used)}")
+            say("\n  ".join([f"the keys of {self.name} come from these fields", *lines]))
 
     def check_episodes(self, numbers: Sequence[int]) -> None:
         if absent := [number for number in numbers if number not in self.episodes]:
@@ -98,19 +79,17 @@ class DatasetView:
             problem = f"{self.name} lacks the episodes {listed(absent)}. Choose the episodes without them."
             raise ShardError("\n".join([problem, *causes[:10]]))
 
-    def own_statistics(self) -> Statistics:
+    def own_statistics(self) -> dict[str, dict[str, np.ndarray]]:
         """What LeRobot would load, or what its migration would make of version 2.1's."""
-        found: dict[str, Any] = {}
-        if (
-            self.folder
-            and self.info["codebase_version"] == "v2.1"
-            and (lines := self.folder / "meta/episodes_stats.jsonl").exists()
-        ):
+        if not self.folder:
+            return {}
+        file, lines = self.folder / "meta/stats.json", self.folder / "meta/episodes_stats.jsonl"
+        if self.info["codebase_version"] == "v2.1" and lines.exists():
             episodes = [json.loads(line)["stats"] for line in lines.read_bytes().splitlines() if line.strip()]
             names = dict.fromkeys(name for episode in episodes for name in episode)
             found = {name: _pooled([each[name] for each in episodes if name in each]) for name in names}
-        elif self.folder and (file := self.folder / "meta/stats.json").exists():
-            found = json.loads(file.read_bytes())
+        else:
+            found = json.loads(file.read_bytes()) if file.exists() else {}
         return {
             key: {kind: np.atleast_1d(np.array(values)) for kind, values in found[names[0]].items()}
             for key, names in self.fields.items()
@@ -123,14 +102,12 @@ class DatasetView:
         wanted = [self.entry.split] if self.entry.split else ["train", "training"]
         if not (chosen := [split for split in splits if split.manifest.split in wanted]):
             names = listed(split.manifest.split for split in splits)
-            raise ShardError(
-                f"{self.name} has the splits {names}: choose one with `split` in a mixture's file"
-            )
+            raise ShardError(f"{self.name} has the splits {names}: choose a `split` in a mixture's file")
         return chosen[:1]
 
     def _stored_episodes(self) -> dict[int, StoredEpisode]:
         episodes: dict[int, StoredEpisode] = {}
-        for split in self.splits:
+        for split, sentences in self.sentences.items():
             if self.folder and (cut := [gap for gap in split.manifest.left_out if gap["kind"] == "frames"]):
                 advice = "To train around them, convert it with --skip-bad-frames, and give the shards."
                 raise ShardError("\n".join([f"{self.name} has bad frames. {advice}", *left_out_lines(cut)]))
@@ -138,7 +115,6 @@ class DatasetView:
             numbers = list(values.get("episode_index", ()))
             if None in numbers or len(set(numbers)) != len(split.episodes):  # episodes were cut, or added
                 numbers = list(range(len(episodes), len(episodes) + len(split.episodes)))
-            sentences = sentences_of(split)
             order = np.argsort(sentences.ranges[:, 0], kind="stable")
             bounds = np.searchsorted(sentences.ranges[order, 0], split.episodes + np.array([0, 1]))
             lengths = ranges.lengths(split.episodes) - self._ends_without_action(split)
@@ -170,23 +146,21 @@ class DatasetView:
             keyed |= {_camera_key(name, cameras): [name] for name in cameras}
         joined = {STATE: self.entry.state, ACTION: self.entry.action}
         keyed |= {key: list(names) for key, names in joined.items() if names is not None}
-        renamed = []
+        renamed = {}
         for old, new in self.entry.rename.items():
-            key = old if old in keyed else next((key for key in keyed if keyed[key] == [old]), "")
-            if not key and old not in stored:
+            key = old if old in keyed else next((key for key in keyed if keyed[key] == [old]), old)
+            if key not in keyed and old not in stored:
                 known = listed(dict.fromkeys([*keyed, *stored]))
                 raise ShardError(f"rename has {old!r}, but {self.name} has only {known}")
-            renamed.append((key or old, new))
-            keyed.setdefault(key or old, [old])
-        pairs = [(dict(renamed).get(key, key), names) for key, names in keyed.items() if names]
-        keys = [key for key, _ in pairs if key is not None]
-        if clashes := {key for key in keys if keys.count(key) > 1}:
-            raise ShardError(f"rename gives two features of {self.name} one name: {listed(clashes)}")
-        return {
-            key: names
-            for key, names in pairs
-            if key is not None and (key not in COUNTERS or names[0] in stored)
-        }
+            renamed[key] = new
+            keyed.setdefault(key, [old])
+        fields = {}
+        for old, names in keyed.items():
+            if names and (new := renamed.get(old, old)) and (new not in COUNTERS or names[0] in stored):
+                if new in fields:
+                    raise ShardError(f"rename gives two features of {self.name} one name: {new}")
+                fields[new] = names
+        return fields
 
     def _feature(self, key: str, names: list[str]) -> Feature:
         """The files decide shapes, since recorders often declare them wrongly."""
@@ -217,12 +191,8 @@ class DatasetView:
         else:
             shape = first.shape or (1,)
         labels = (self.metadata.get("names") or {}).get(name) if len(names) == 1 else None
-        return {
-            "names": labels,
-            **declared,
-            "dtype": first.dtype.name if whole else "float32",
-            "shape": shape,
-        }
+        dtype = first.dtype.name if whole else "float32"
+        return {"names": labels, **declared, "dtype": dtype, "shape": shape}
 
 
 def _camera_key(name: str, cameras: list[str]) -> str:

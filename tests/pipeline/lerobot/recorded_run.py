@@ -6,6 +6,7 @@ import time
 from itertools import count
 from pathlib import Path
 
+from draccus.wrappers.field_wrapper import FieldWrapper
 from lerobot.scripts import lerobot_train
 
 from playshards.__main__ import main
@@ -23,5 +24,5 @@ def recorded(metrics, policy, batch, *arguments, **keywords):
 
 
 if __name__ == "__main__":
-    lerobot_train.update_policy = recorded
+    lerobot_train.update_policy, FieldWrapper.help = recorded, ""  # see `flags_without_help`
     main(prog_name="playshards")

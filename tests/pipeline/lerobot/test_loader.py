@@ -179,8 +179,9 @@ def test_augmentations_follow_from_the_seed_and_survive_a_resume():
 
 def test_both_versions_have_lerobots_own_statistics():
     own = json.loads((V3 / "meta/stats.json").read_text())
+    ours = make_loader(V3).meta.stats
     for key, stats in own.items():
-        assert {kind: values.tolist() for kind, values in make_loader(V3).meta.stats[key].items()} == stats
+        assert {kind: values.tolist() for kind, values in ours[key].items()} == stats
     stats, values = make_loader(V2).meta.stats["action"], np.load(DATA / "lerobot-v2.1.npz")["action"]
     for kind in ("mean", "std", "min", "max"):
         assert np.allclose(stats[kind], getattr(values, kind)(0), atol=1e-6)
@@ -229,6 +230,10 @@ class TestMixture:
             ([{"root": V3, "weight": -1}], "a weight above 0"),
             ([{"weight": 1}], "needs a `root`"),
             ([{"root": V3, "episodes": "0-2"}], "episodes must be a list"),
+            ([{"root": V3, "episodes": [[0, 2]]}], "episodes must be whole numbers"),
+            ([{"root": V3, "episodes": [True]}], "episodes must be whole numbers"),
+            ([{"root": V3, "rename": {TOP: False}}], "take names, not False"),
+            ([{"root": V3, "state": [["a"]]}], "take names"),
             ([{"root": V3, "episodes": [3]}], "lacks the episodes 3"),
             ([{"root": V3, "rename": {"front": "top"}}], "rename has 'front'"),
             ([{"root": V3, "rename": {WRIST: TOP}}], "two features .* one name"),

@@ -1,5 +1,6 @@
 """`playshards lerobot-train` against the real LeRobot, which `.ci/run` installs for Python 3.12."""
 
+import copy
 import importlib.metadata
 import json
 import math
@@ -23,6 +24,7 @@ from tests.servers import HOST, free_ports
 pytest.importorskip("lerobot", reason="needs LeRobot, on Python 3.12: see .ci/run")
 
 import draccus
+from draccus.wrappers.field_wrapper import FieldWrapper
 from lerobot.configs.train import TrainPipelineConfig
 from lerobot.datasets import LeRobotDataset
 from lerobot.datasets.scores import add_scores
@@ -48,6 +50,12 @@ TINY = {
     "diffusion": "horizon=4 n_action_steps=2 drop_n_last_frames=1 down_dims=[16,32] "
     "diffusion_step_embed_dim=8 spatial_softmax_num_keypoints=4 use_separate_rgb_encoder_per_camera=false",
 }
+
+
+@pytest.fixture(autouse=True)
+def flags_without_help(monkeypatch):
+    """Each parse would spend seconds on finding the help texts of 2,500 flags in LeRobot's source."""
+    monkeypatch.setattr(FieldWrapper, "help", "")
 
 
 def tiny(policy):
@@ -129,15 +137,17 @@ def real(tmp_path_factory):
 
     old, source = tmp_path_factory.mktemp("real") / "v2", SAMPLES / "lerobot"
     for file in (path for path in source.rglob("*") if path.is_file()):
-        copy = old / str(file.relative_to(source)).replace("000010", "000000")
-        copy.parent.mkdir(parents=True, exist_ok=True)
+        target = old / str(file.relative_to(source)).replace("000010", "000000")
+        target.parent.mkdir(parents=True, exist_ok=True)
         if file.suffix == ".parquet":
             rows = pandas.read_parquet(file)
-            rows.assign(episode_index=0, index=range(len(rows))).to_parquet(copy)
+            rows.assign(episode_index=0, index=range(len(rows))).to_parquet(target)
         elif file.name.startswith("episodes"):
-            copy.write_text(json.dumps(json.loads(file.read_text().splitlines()[10]) | {"episode_index": 0}))
+            target.write_text(
+                json.dumps(json.loads(file.read_text().splitlines()[10]) | {"episode_index": 0})
+            )
         else:
-            copy.write_bytes(file.read_bytes())
+            target.write_bytes(file.read_bytes())
     info = json.loads((old / "meta/info.json").read_text())
     info.update(total_episodes=1, total_frames=len(rows), total_videos=1, splits={"train": "0:1"})
     (old / "meta/info.json").write_text(json.dumps(info))
@@ -154,9 +164,8 @@ def assert_same_data(ours, theirs, *flags):
     """Everything that the trainer takes from our hooks equals what it takes from its own functions."""
     ranks = SimpleNamespace(dp_rank=0, dp_world_size=1, device_type="cpu")
     given = [*flags, *QUIET, "--dataset.repo_id=me/toy", "--num_workers=0"]
-    cfg, stock = (
-        draccus.parse(TrainPipelineConfig, args=[*given, f"--dataset.root={root}"]) for root in (ours, theirs)
-    )
+    cfg = draccus.parse(TrainPipelineConfig, args=[*given, f"--dataset.root={ours}"])
+    (stock := copy.deepcopy(cfg)).dataset.root = str(theirs)
     hooks = TrainerHooks(lambda cfg: SimpleNamespace(device=torch.device("cpu")), None, {})
     hooks.make_accelerator(cfg)
     dataset, _ = hooks.make_datasets(cfg)
@@ -319,6 +328,13 @@ def test_a_flag_that_cannot_be_honoured_is_refused_by_name(train, flag):
     assert flag.partition("=")[0] in train(
         f"--dataset.root={DATA / 'lerobot-v2.1'}", *tiny("act"), flag, fails=True
     )
+
+
+def test_settings_of_lerobots_own_loader_are_named(plain, capsys):
+    flags = [f"--dataset.root={plain}", "--dataset.repo_id=me/toy", *tiny("act")]
+    cfg = draccus.parse(TrainPipelineConfig, args=[*flags, "--dataset.video_backend=pyav", "--tolerance_s=1"])
+    TrainerHooks(lambda cfg: None, None, {}).make_accelerator(cfg)
+    assert "have no effect: --dataset.video_backend, --tolerance_s\n" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("version", ["0.7.0", "0.8.0"])
