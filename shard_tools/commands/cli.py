@@ -1,6 +1,5 @@
 """The `playshards` command."""
 
-import json
 import re
 import time
 from pathlib import Path
@@ -9,9 +8,10 @@ from typing import Any
 import click
 
 from playshards.shard_tools.codecs.lossless import PROFILES
-from playshards.shard_tools.commands import info as split_info
 from playshards.shard_tools.commands.check import check_command
 from playshards.shard_tools.commands.export import export_command
+from playshards.shard_tools.commands.info import info_command
+from playshards.shard_tools.commands.options import is_given, jobs_option, parse_names
 from playshards.shard_tools.commands.preview import preview_command
 from playshards.shard_tools.commands.verification import verify
 from playshards.shard_tools.conversion.backends import BACKENDS
@@ -19,8 +19,6 @@ from playshards.shard_tools.conversion.convert import convert
 from playshards.shard_tools.conversion.report import left_out_lines
 from playshards.shard_tools.editing.annotation_sets import annotate_from_files
 from playshards.shard_tools.errors import ShardError, counted
-from playshards.shard_tools.format.split import Split, split_locations
-from playshards.shard_tools.limits import available_cores
 from playshards.shard_tools.sizes import describe_size
 from playshards.shard_tools.sources.source import NPZ_LAYOUTS
 from playshards.shard_tools.storage.locations import shown
@@ -42,12 +40,6 @@ def _parse_part(_: click.Context, __: click.Parameter, text: str) -> tuple[int, 
     return int(match[1]), int(match[2])
 
 
-def _parse_names(_: click.Context, __: click.Parameter, text: str | None) -> list[str] | None:
-    if text == "none":
-        return []
-    return None if text is None else [name.strip() for name in text.split(",") if name.strip()]
-
-
 def _parse_pairs(_: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
     pairs: dict[str, str] = {}
     for text in texts:
@@ -64,9 +56,6 @@ _npz_layout = click.option(
     help="auto cuts npz files at the resets they mark; whole takes each file as one episode; "
     "stacked reads arrays as (episodes, time, ...).",
 )  # fmt: skip
-_jobs = click.option(
-    "--jobs", type=click.IntRange(1), default=available_cores, help="Processes. [default: all cores]"
-)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
@@ -78,7 +67,7 @@ def main() -> None:
 @main.command("convert")
 @click.argument("source")
 @click.argument("dest")
-@click.option("--fields", callback=_parse_names, metavar="A,B", help="Keep only these fields.")
+@click.option("--fields", callback=parse_names, metavar="A,B", help="Keep only these fields.")
 @click.option("--episodes", metavar="0,3,5-9", help="Keep only these episodes, counted from 0.")
 @click.option(
     "--codec", multiple=True, callback=_parse_pairs, metavar="FIELD=lossless|jpeg[:QUALITY]|source",
@@ -87,34 +76,25 @@ def main() -> None:
 @click.option("--resize", multiple=True, callback=_parse_pairs, metavar="FIELD=HxW", help="Resize a camera.")
 @click.option("--profile", type=click.Choice(PROFILES), help="Decode faster, or store less. [default: fast]")
 @_npz_layout
-@click.option("--cameras", callback=_parse_names, metavar="A,B|none", help="The cameras that windows hold.")
-@click.option("--state", callback=_parse_names, metavar="A,B|none", help="The fields that form the state.")
-@click.option("--action", callback=_parse_names, metavar="A,B|none", help="The fields that form the action.")
+@click.option("--cameras", callback=parse_names, metavar="A,B|none", help="The cameras that windows hold.")
+@click.option("--state", callback=parse_names, metavar="A,B|none", help="The fields that form the state.")
+@click.option("--action", callback=parse_names, metavar="A,B|none", help="The fields that form the action.")
 @click.option("--sentences", metavar="NAME|none", help="The text that holds the sentences.")
 @click.option(
     "--channels", multiple=True, callback=_parse_pairs, metavar="FIELD=rgb|bgr",
     help="The order of a camera's colours in the source.",
 )  # fmt: skip
-@_jobs
-@click.option(
-    "--part", default="0/1", callback=_parse_part, metavar="I/N", help="Do one of N shares, from 0."
-)
-@click.option(
-    "--backend", type=click.Choice(BACKENDS), default="local", help="Ray joins the cluster at RAY_ADDRESS."
-)
+@jobs_option
+@click.option("--part", default="0/1", callback=_parse_part, metavar="I/N", help="Do share I of N, from 0.")
+@click.option("--backend", type=click.Choice(BACKENDS), default="local", help="Ray uses RAY_ADDRESS.")
 @click.option("--language-only", is_flag=True, help="Keep only the annotated frames.")
-@click.option(
-    "--skip-bad-frames", is_flag=True, help="Split episodes at bad frames, and list what is left out."
-)
+@click.option("--skip-bad-frames", is_flag=True, help="Convert around bad frames, and list them.")
 @click.option("--overwrite", is_flag=True, help="Replace a conversion of other data or with other options.")
 @click.option("--append", is_flag=True, help="Add the episodes that DEST does not hold yet.")
 def convert_command(source: str, dest: str, **options: Any) -> None:
     """Convert a dataset of any known format. Run it again to carry on or to repair."""
     began = time.monotonic()
-    jobs_given = (
-        click.get_current_context().get_parameter_source("jobs") != click.core.ParameterSource.DEFAULT
-    )
-    if options["backend"] == "ray" and not jobs_given:
+    if options["backend"] == "ray" and not is_given("jobs"):
         options["jobs"] = 1
     options["channels"] = options["channels"] or None
     if options["sentences"] == "none":
@@ -135,7 +115,7 @@ def convert_command(source: str, dest: str, **options: Any) -> None:
 @click.argument("source", required=False)
 @click.option("--source", "source_option", metavar="SOURCE", help="The same as the second argument.")
 @_npz_layout
-@_jobs
+@jobs_option
 def verify_command(dest: str, source: str | None, source_option: str | None, **options: Any) -> None:
     """Check every checksum. Given the SOURCE, also compare every frame with it."""
     if source and source_option and source != source_option:
@@ -152,23 +132,6 @@ def verify_command(dest: str, source: str | None, source_option: str | None, **o
     click.echo("\n".join([f"every file is intact{verdict}", *remarks]))
 
 
-@main.command("info")
-@click.argument("dest")
-@click.option(
-    "--json", "as_json", is_flag=True, help="One split's object, or for a dataset one per split by name."
-)
-def info_command(dest: str, as_json: bool) -> None:
-    """Show frames, episodes, fields and their sizes, scenes, annotation sets and tasks."""
-    locations = split_locations(dest)
-    found = [split_info.describe(Split(location)) for location in locations]
-    if as_json:
-        click.echo(
-            json.dumps(found[0] if locations == [dest] else {info["split"]: info for info in found}, indent=1)
-        )
-    else:
-        click.echo("\n\n".join(map(split_info.as_text, found)))
-
-
 @main.command("annotate")
 @click.argument("dest")
 @click.argument("annotations", type=click.Path(exists=True, path_type=Path))
@@ -181,6 +144,5 @@ def annotate_command(dest: str, annotations: Path, name: str | None, replace: bo
     click.echo(f"{shown(dest)} now has the annotation set {name}")
 
 
-main.add_command(check_command)
-main.add_command(export_command)
-main.add_command(preview_command)
+for _command in (check_command, export_command, info_command, preview_command):
+    main.add_command(_command)

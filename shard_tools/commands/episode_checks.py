@@ -5,6 +5,9 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+from uuid import uuid4
 
 import numpy as np
 
@@ -24,6 +27,8 @@ _VIDEO_NOISE, _VIDEO_CHANGE, _VIDEO_SPECKS = (1.0, 0.05), 40, 16  # mean levels;
 _ROWS = 32  # of each picture are looked at, which keeps checking nearly as quick as decoding
 _BLOCK_BYTES = 8 * limits.MIB
 _CLOCK = re.compile(r"(^|[/._])time(_?stamps?)?(_[mun]?s)?$", re.IGNORECASE)
+
+IDLE_KINDS = ("pause", "idle_start", "idle_end")
 
 _Found = tuple[str, str | None, int, int, str]  # a finding's kind, field, first and last step, and detail
 
@@ -87,13 +92,13 @@ def stored_runs(split: Split) -> np.ndarray:
 
 
 class EpisodeChecks:
-    """Learns what is usual from a sample of a split. It keeps no part of it, and so is light to send."""
+    """Learns what is usual from a sample of a split. Sent to a worker, it opens the split there."""
 
     def __init__(self, split: Split, cameras: Sequence[str] | None) -> None:
         space, fields, runs = obs_space_of(split.manifest, warn=False), split.fields, stored_runs(split)
         pictures = [*space["rgb_obs"], *space["depth_obs"]]
         self.cameras = pictures if cameras is None else list(cameras)
-        self._depths = space["depth_obs"]
+        self.split, self._visit, self._depths = split, uuid4().hex, space["depth_obs"]
         self._floats = [
             name
             for name, field in fields.items()
@@ -114,42 +119,46 @@ class EpisodeChecks:
         }
         self._moving = [name for name, usual in self._usual.items() if usual.spread.any()]
         self._measured = [name for name in self._moving if name in space["state_obs"]]
-        self.still_cameras = [name for name in self.cameras if self._mostly_still(split, name, runs)]
+        self.still_cameras = [name for name in self.cameras if self._mostly_still(name, runs)]
 
-    def findings(self, split: Split, episode: int, first: int, last: int) -> list[Finding]:
-        values = {name: read_columns(split, name, first, last) for name in self._usual}
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"split": str(self.split.store.location)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, split=_opened(state["split"], state["_visit"]))
+
+    def findings(self, episode: int, first: int, last: int) -> list[Finding]:
+        values = {name: read_columns(self.split, name, first, last) for name in self._usual}
         found: list[_Found] = []
         for name in self._floats:
             if name in values:
                 bad = np.isnan(values[name]).any(axis=1)
             else:
-                bad = np.concatenate([_not_finite(block) for block in _blocks(split, name, first, last)])
+                bad = np.concatenate([_not_finite(block) for block in self._blocks(name, first, last)])
             found += [("nan", name, a, b, "NaN or infinite") for a, b in self._spans(bad)]
         for name, columns in values.items():
-            found += self._strays(split, name, columns)
+            found += self._strays(name, columns)
         for name in self._clocks:
-            found += self._gaps(split, name, first, last)
+            found += self._gaps(name, first, last)
         for name in self.cameras:
-            found += self._pictures(split, name, first, last, values)
+            found += self._pictures(name, first, last, values)
         found += self._idling(values)
-        if (length := int(np.diff(split.episodes[episode])[0]) + 1) <= self._shortest:
+        if (length := int(np.diff(self.split.episodes[episode])[0]) + 1) <= self._shortest:
             found.append(("too_short", None, 0, last - first, f"{length} frames"))
-        return [
-            Finding(kind, episode, (first + a, first + b), name, text) for kind, name, a, b, text in found
-        ]
+        return [Finding(kind, episode, (first + a, first + b), of, text) for kind, of, a, b, text in found]
 
-    def fingerprint(self, split: Split, first: int, last: int) -> bytes:
+    def fingerprint(self, first: int, last: int) -> bytes:
         """A digest of the states and actions or, if none move, of three frames of each camera."""
         digest = hashlib.blake2b(str(last - first).encode(), digest_size=16)
         for name in self._moving or self.cameras:
             ids = np.arange(first, last + 1) if self._moving else _three(first, last)
-            digest.update(_read(split, name, ids).tobytes())
+            digest.update(_read(self.split, name, ids).tobytes())
         return digest.digest() if self._moving or self.cameras else str(first).encode()
 
-    def look_alike(self, split: Split, one: Sequence[int], other: Sequence[int]) -> bool:
+    def look_alike(self, one: Sequence[int], other: Sequence[int]) -> bool:
         """Whether the cameras show the same in two ranges, even if each was compressed by itself."""
         ids = np.c_[_three(*one), _three(*other)]
-        pairs = (self._levels(name, _read(split, name, pair)) for name in self.cameras for pair in ids)
+        pairs = (self._levels(n, _read(self.split, n, pair)) for n in self.cameras for pair in ids)
         return all(_changes(pair)[0] <= _SAME_SCENE for pair in pairs)
 
     def _spans(self, flagged: np.ndarray) -> list[list[int]]:
@@ -159,7 +168,7 @@ class EpisodeChecks:
         reach = self.second // 2
         return (ranges.union(np.c_[steps, steps + reach]) - [0, reach]).tolist()
 
-    def _strays(self, split: Split, name: str, values: np.ndarray) -> Iterator[_Found]:
+    def _strays(self, name: str, values: np.ndarray) -> Iterator[_Found]:
         usual = self._usual[name]
         low, high = usual.low - _OUTLIER * usual.spread, usual.high + _OUTLIER * usual.spread
         outside, steps = (values < low) | (values > high), np.abs(np.diff(values, axis=0, prepend=values[:1]))
@@ -172,23 +181,20 @@ class EpisodeChecks:
         turned = values - np.sign(values) * 2 * np.pi
         outside &= gradual & ~(near_pi & (turned >= low) & (turned <= high))
         jumps &= gradual & ~(near_pi & np.roll(near_pi, 1, axis=0)) & ~outside & ~np.roll(outside, 1, axis=0)
-        names = column_names(split, name)
+        names = column_names(self.split, name)
         for kind, flagged, sizes in (("outlier", outside, np.abs(values)), ("jump", jumps, steps)):
             for a, b in self._spans(flagged.any(axis=1)):
                 worst = np.where(flagged[a : b + 1], sizes[a : b + 1] / usual.spread, -1)
                 row, column = divmod(int(worst.argmax()), len(names))
-                value, usually = (
-                    values[a + row, column],
-                    f"{usual.low[column]:.3g} to {usual.high[column]:.3g}",
-                )
+                value, before = values[[a + row, a + row - 1], column]
                 if kind == "outlier":
+                    usually = f"{usual.low[column]:.3g} to {usual.high[column]:.3g}"
                     yield kind, name, a, b, f"{names[column]} is {value:.3g}, usually {usually}"
                 else:
-                    before = values[a + row - 1, column]
                     yield kind, name, a - 1, b, f"{names[column]} from {before:.3g} to {value:.3g}"
 
-    def _gaps(self, split: Split, name: str, first: int, last: int) -> Iterator[_Found]:
-        steps = np.diff(read_columns(split, name, first, last)[:, 0])
+    def _gaps(self, name: str, first: int, last: int) -> Iterator[_Found]:
+        steps = np.diff(read_columns(self.split, name, first, last)[:, 0])
         if len(known := steps[~np.isnan(steps)]) and (usual := np.median(known)) > 0:
             for a, b in self._spans((steps > _GAP_STEPS * usual) | (steps <= 0)):
                 worst = steps[a + np.nanargmax(np.abs(steps[a : b + 1] - usual))]
@@ -226,38 +232,33 @@ class EpisodeChecks:
         scale = 255 if rows.dtype.kind == "f" and name not in self._depths else 1
         return np.nan_to_num(rows.astype(np.float32), posinf=0, neginf=0) * np.float32(scale)
 
-    def _mostly_still(self, split: Split, name: str, runs: np.ndarray) -> bool:
-        frames = (_read(split, name, _three(*run[1:])) for run in _spaced(runs, _SAMPLED_EPISODES))
-        still = [_one_picture(split.fields[name], own) for own in frames if own.any()]
+    def _mostly_still(self, name: str, runs: np.ndarray) -> bool:
+        frames = (_read(self.split, name, _three(*run[1:])) for run in _spaced(runs, _SAMPLED_EPISODES))
+        still = [_one_picture(self.split.fields[name], own) for own in frames if own.any()]
         return 2 * sum(still) > len(still)
 
-    def _pictures(
-        self, split: Split, name: str, first: int, last: int, values: dict[str, np.ndarray]
-    ) -> Iterator[_Found]:
+    def _pictures(self, name: str, first: int, last: int, values: dict[str, np.ndarray]) -> Iterator[_Found]:
         measures, before = [], None
-        for block in _blocks(split, name, first, last):
+        for block in self._blocks(name, first, last):
             rows = self._levels(name, block)
-            change = np.r_[
-                np.inf if before is None else _changes(np.stack([before, rows[0]])), _changes(rows)
-            ]
+            across = np.inf if before is None else _changes(np.stack([before, rows[0]]))
             brightest = rows.max(axis=1) if rows.dtype == np.uint8 else np.abs(rows).max(axis=1)
-            measures.append([change, brightest, _not_finite(block)])
+            measures.append([np.r_[across, _changes(rows)], brightest, _not_finite(block)])
             before = rows[-1].copy()
         change, brightest, not_finite = np.hstack(measures)
         black = (brightest <= (0 if name in self._depths else _BLACK)) & (not_finite == 0)
         yield from (("nan", name, a, b, "NaN or infinite") for a, b in self._spans(not_finite))
-        yield from (
-            ("black", name, a, b, f"{black[a : b + 1].sum()} black frames") for a, b in self._spans(black)
-        )
+        for a, b in self._spans(black):
+            yield "black", name, a, b, f"{black[a : b + 1].sum()} black frames"
         open_to_doubt = ~black & (not_finite == 0) & (name not in self.still_cameras)
-        for noise in _VIDEO_NOISE if split.fields[name].codec == "video" else [0]:
+        for noise in _VIDEO_NOISE if self.split.fields[name].codec == "video" else [0]:
             for a, b in ranges.runs(np.flatnonzero((change <= noise) & open_to_doubt)).tolist():
                 if b - a + 1 < max(4, self.second // 3) or not self._moves(values, a - 1, b):
                     continue
                 # A camera that wakes up leaps to the present, whereas a still scene begins to move gently.
                 leaps = b + 1 == len(change) or change[b + 1] >= np.median(change[change > noise]) / 2
                 ids = first + _three(a, b)
-                if leaps and _one_picture(split.fields[name], _read(split, name, ids)):
+                if leaps and _one_picture(self.split.fields[name], _read(self.split, name, ids)):
                     open_to_doubt[a : b + 1] = False
                     yield "frozen", name, a, b, f"one picture for {b - a + 2} frames"
 
@@ -268,6 +269,26 @@ class EpisodeChecks:
         motion = self._motion({name: values[name][a : b + 1] for name in names}, names)
         moving = (np.abs(np.diff(motion, axis=0)) > _STILL / 10).any(axis=1)
         return bool(moving.sum() >= max(4, self.second // 3) and (np.abs(motion - motion[0]) > _MOVED).any())
+
+    def _blocks(self, name: str, first: int, last: int) -> Iterator[np.ndarray]:
+        """A range's frames in one reused array. Blocks end at key frames, so none is decoded twice."""
+        reader, field = self.split.reader(name), self.split.fields[name]
+        row = int(self.split.clips.rows(np.array([first]))[0])
+        end = row + last + 1 - first - (field.short and last > first)
+        most = max(1, 32 * _BLOCK_BYTES // field.frame_bytes)  # only video with few key frames nears it
+        buffer = np.empty((min(most, end - row), *field.shape), field.dtype)
+        cuts = np.r_[reader.starts_within(np.array([[row, end - 1]])), end]
+        while row < end:
+            wanted = min(end, row + max(1, _BLOCK_BYTES // field.frame_bytes))
+            stop = min(row + most, int(cuts[cuts.searchsorted(wanted)]))
+            reader.read_into(np.arange(row, stop), buffer[: stop - row])
+            yield buffer[: stop - row]
+            row = stop
+
+
+@lru_cache(1)  # once for each process and check, since sending the index with every task would cost more
+def _opened(location: str, visit: str) -> Split:
+    return Split(location)
 
 
 def _one_picture(field: Field, frames: np.ndarray) -> bool:
@@ -282,22 +303,6 @@ def _read(split: Split, name: str, ids: np.ndarray) -> np.ndarray:
     frames = np.empty((len(ids), *split.fields[name].shape), split.fields[name].dtype)
     split.reader(name).read_into(split.clips.rows(ids), frames)
     return frames
-
-
-def _blocks(split: Split, name: str, first: int, last: int) -> Iterator[np.ndarray]:
-    """A range's frames in one reused array. Blocks end at key frames, so nothing is decoded twice."""
-    reader, field = split.reader(name), split.fields[name]
-    row = int(split.clips.rows(np.array([first]))[0])
-    end = row + last + 1 - first - (field.short and last > first)
-    most = max(1, 32 * _BLOCK_BYTES // field.frame_bytes)  # only a video with few key frames comes near it
-    buffer = np.empty((min(most, end - row), *field.shape), field.dtype)
-    cuts = np.r_[reader.starts_within(np.array([[row, end - 1]])), end]
-    while row < end:
-        wanted = min(end, row + max(1, _BLOCK_BYTES // field.frame_bytes))
-        stop = min(row + most, int(cuts[cuts.searchsorted(wanted)]))
-        reader.read_into(np.arange(row, stop), buffer[: stop - row])
-        yield buffer[: stop - row]
-        row = stop
 
 
 def _not_finite(frames: np.ndarray) -> np.ndarray:

@@ -42,15 +42,13 @@ def export_command(dest: str, out: str, kind: str, **options: Any) -> None:
             click.echo(f"wrote {folder}")
         return
     if options["episodes"] is not None and len(splits) > 1:
-        raise ShardError(
-            f"--episodes counts within one split, but {dest} has {listed(splits)}. Give one's folder."
-        )
+        raise ShardError(f"--episodes counts within one split: give the folder of one of {listed(splits)}")
     # LeRobot trains on all of a dataset, so each split must be one of its own.
     exports = {f"{name}/" * (len(splits) > 1): LeRobotExport(s, **options) for name, s in splits.items()}
     with _claimed(Path(out)) as new_file:
         infos = [export.write(partial(new_file, prefix)) for prefix, export in exports.items()]
-        for info in infos:  # without it, nothing takes the folder for a dataset
-            info.rename(info.with_name("info.json"))
+        for prefix, info in zip(exports, infos):  # without it, nothing takes the folder for a dataset
+            info.rename(new_file(prefix, "meta/info.json"))
     for prefix, export in exports.items():
         click.echo(f"wrote {Path(out, prefix)}: " + "\n  ".join(export.summary()))
 

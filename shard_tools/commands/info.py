@@ -5,15 +5,28 @@ import math
 from collections import Counter
 from typing import Any
 
+import click
+
 from playshards.shard_tools import ranges
 from playshards.shard_tools.conversion.report import left_out_lines
 from playshards.shard_tools.errors import counted, listed
 from playshards.shard_tools.format.field_roles import choice_lines, obs_space_of
-from playshards.shard_tools.format.split import Split
+from playshards.shard_tools.format.split import Split, split_locations
 from playshards.shard_tools.sizes import describe_size
 
 
-def describe(split: Split) -> dict[str, Any]:
+@click.command("info")
+@click.argument("dest")
+@click.option("--json", "as_json", is_flag=True, help="Print an object, or one for each split.")
+def info_command(dest: str, as_json: bool) -> None:
+    """Show frames, episodes, fields and their sizes, scenes, annotation sets and tasks."""
+    locations = split_locations(dest)
+    found = [_describe(Split(location)) for location in locations]
+    content = found[0] if locations == [dest] else {info["split"]: info for info in found}
+    click.echo(json.dumps(content, indent=1) if as_json else "\n\n".join(map(_as_text, found)))
+
+
+def _describe(split: Split) -> dict[str, Any]:
     manifest = split.manifest
     fields = {
         name: {
@@ -59,7 +72,7 @@ def describe(split: Split) -> dict[str, Any]:
     }
 
 
-def as_text(info: dict[str, Any]) -> str:
+def _as_text(info: dict[str, Any]) -> str:
     kind = f"{info['split']}, {info['profile']} profile" + ", language only" * info["language_only"]
     counts = [counted(info[f"{thing}s"], thing) for thing in ("frame", "episode", "shard")]
     lines = [f"{info['location']} ({kind})", f"  {', '.join(counts)}, {describe_size(info['bytes'])}"]

@@ -5,6 +5,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,6 +30,7 @@ from playshards.shard_tools.format.feature_statistics import (
 )
 from playshards.shard_tools.format.field_roles import channels_last, obs_space_of
 from playshards.shard_tools.format.split import Split
+from playshards.shard_tools.sources.episode_list import plain
 
 _FILE_BYTES, _GROUP_BYTES, _FILES_PER_CHUNK = 100 * limits.MIB, 32 * limits.MIB, 1000
 _PLACE = "chunk-{chunk_index:03d}/file-{file_index:03d}"
@@ -52,16 +54,12 @@ class LeRobotExport:
         count = len(split.episodes)
         numbers = np.arange(count) if episodes is None else chosen_episodes(episodes, count, self._where)
         stored = ranges.union(split.clips.ranges)  # after --language-only, an episode is in pieces
-        self._episodes = [
-            (n, span) for n in numbers for span in ranges.intersect(split.episodes[n, None], stored)
-        ]
-        self._spans = ranges.as_ranges([span for _, span in self._episodes])
-        if not self._episodes:
+        self._spans = ranges.intersect(split.episodes[numbers], stored)
+        self._origins = [int(n) for n in numbers for _ in ranges.intersect(split.episodes[n, None], stored)]
+        if not self._origins:
             raise ShardError(f"{self._where} stores no frame of these episodes")
         if not (fps := fps or split.metadata.get("fps")):
-            self._notes.append(
-                f"the source gave no rate, so {_USUAL_FPS} steps a second are stated. --fps sets it"
-            )
+            self._notes.append(f"without a known rate or --fps, {_USUAL_FPS} steps a second are stated")
         self._fps = int(fps) if (fps := float(fps or _USUAL_FPS)).is_integer() else fps
         self._features = self._choose_features(video)
         self._tasks: dict[str, int] = {}
@@ -77,10 +75,8 @@ class LeRobotExport:
             if entry["dtype"] in ("image", "video"):
                 exact = entry["dtype"] == "image" or fields[0].dtype != np.uint8
                 how = "without loss" if exact else "as H.264, with some loss"
-                said += [f"{counted(frames - self._anew[key], 'frame')} copied"] * int(
-                    frames > self._anew[key]
-                )
-                said += [f"{counted(self._anew[key], 'frame')} encoded anew {how}"] * bool(self._anew[key])
+                counts = {"copied": frames - self._anew[key], f"encoded anew {how}": self._anew[key]}
+                said += [f"{counted(count, 'frame')} {fate}" for fate, count in counts.items() if count]
             lines += [f"{key}: {', '.join(said)}"] * bool(said)
         return lines + self._notes
 
@@ -96,18 +92,15 @@ class LeRobotExport:
                 self._notes.append(f"there is no {key}, which LeRobot's policies need")
         lost = []
         for name, field in rest.items():
-            key, is_depth = (
-                name.replace("/", "."),
-                name in depths or (field.codec == "video" and field.dtype != np.uint8),
-            )
+            key = name.replace("/", ".")
+            is_depth = name in depths or (field.codec == "video" and field.dtype != np.uint8)
             if name in _COUNTERS or (name == "timestamp" and self._has_usual_times()):
                 continue
             if is_depth or (name in space["rgb_obs"] and field.dtype == np.uint8):
                 if not key.startswith("observation.") or "/" in name:
                     key = "observation.images." + re.sub(r"^(obs(ervations?)?\.)?(images\.)?", "", key)
-                feature = self._camera(
-                    field, {"is_depth_map": True, **depths.get(name, {})} if is_depth else {}, as_video
-                )
+                info = {"is_depth_map": is_depth, **depths.get(name, {})}
+                feature = _camera(field, info, as_video)
             elif (
                 (field.dtype == np.uint8 and len(field.shape) > 2) or name.startswith("annotation.")
                 or field.dtype.kind == "c" or not field.frame_bytes or len(field.shape) > 5
@@ -119,13 +112,10 @@ class LeRobotExport:
                 is_lerobots = name.startswith(("observation.", "action.")) and key not in features
                 key, feature = f"extra.{key}" if taken and not is_lerobots else key, self._numbers([field])
             if features.setdefault(key, feature) is not feature:
-                raise ShardError(
-                    f"{self._where}: {name} and {features[key].fields[0].name} would both be {key}"
-                )
+                other = features[key].fields[0].name
+                raise ShardError(f"{self._where}: {name} and {other} would both be {key}")
         if lost:
-            self._notes.append(
-                f"not carried over, being neither chosen cameras nor plain numbers: {listed(lost)}"
-            )
+            self._notes.append(f"not carried over, being neither chosen cameras nor numbers: {listed(lost)}")
         if short := [field.name for fields, _ in features.values() for field in fields if field.short]:
             self._notes.append(f"an episode's last step has zeros for {listed(short)}, as it has no value")
         return features
@@ -139,27 +129,13 @@ class LeRobotExport:
         shape = [size] if flat else list(fields[0].shape or (1,))
         names = [name for f in fields for name in self._split.metadata.get("names", {}).get(f.name, ())]
         dtype = np.result_type(*(field.dtype for field in fields)).name
-        return _Feature(
-            fields, {"dtype": dtype, "shape": shape, "names": names if [len(names)] == shape else None}
-        )
-
-    def _camera(self, field: Field, info: dict[str, Any], as_video: bool) -> _Feature:
-        shape = channels_last(np.empty((0, *field.shape))).shape[1:]
-        is_video = field.codec == "video" or (as_video and shape[2] == 3 and not info)
-        entry = {
-            "dtype": "video" if is_video else "image",
-            "shape": shape,
-            "names": ["height", "width", "channels"],
-        }
-        return _Feature([field], {**entry, "info": {"is_depth_map": False, **info}})
+        fits = [len(names)] == shape
+        return _Feature(fields, {"dtype": dtype, "shape": shape, "names": names if fits else None})
 
     def _choose_sentences(self) -> tuple[np.ndarray, Sequence[str]]:
-        sets = [name for name, entry in self._split.manifest.annotations.items() if entry.sentences]
-        sets.sort(key=lambda name: name != DEFAULT_SET)
+        sets = sorted(self._split.manifest.sentence_sets, key=lambda name: name != DEFAULT_SET)
         if sets[1:]:
-            self._notes.append(
-                f"the tasks are the sentences of {sets[0]}, and not those of {listed(sets[1:])}"
-            )
+            self._notes.append(f"the tasks are the sentences of {sets[0]}, and not of {listed(sets[1:])}")
         found = self._split.annotations(sets[0]) if sets else None
         spans = found.ranges if found else ranges.as_ranges([])
         if bare := ranges.lengths(ranges.subtract(self._spans, spans)).sum():
@@ -209,9 +185,8 @@ class LeRobotExport:
         for steps in np.array_split(np.arange(len(ids)), min(len(ids), 1 + len(ids) * size // _GROUP_BYTES)):
             table = {key: self._column(key, ids[steps]) for key in columns}
             table["timestamp"] = (steps / self._fps).astype(np.float32)
-            yield pa.table(
-                table | dict(zip(_COUNTERS, (steps, 0 * steps + episode, index + steps, numbers[steps])))
-            )
+            counters = steps, np.full_like(steps, episode), index + steps, numbers[steps]
+            yield pa.table(table | dict(zip(_COUNTERS, counters)))
 
     def _column(self, key: str, ids: np.ndarray) -> pa.Array:
         fields, entry = self._features[key]
@@ -244,63 +219,46 @@ class LeRobotExport:
             if place := files.add(frames):
                 return place
             stored = iter(frames)
-        arrays = (
-            channels_last(np.asarray(v)[None])[0] if len(v.shape) > 2 else np.asarray(v) for v in stored
-        )
+        arrays = (channels_last(a[None])[0] if a.ndim > 2 else a for a in map(np.asarray, stored))
         video = encode_video(arrays, self._fps, lossless=False)
         self._anew[key] += len(ids)
         return files.add([video[number] for number in range(len(ids))])
 
     def _statistics(self, spans: np.ndarray, pictures: int) -> dict[str, dict[str, list[Any]]]:
-        found, ids = {}, ranges.frame_ids(spans)
-        shape: tuple[int, ...]
+        found, split, count = {}, self._split, int(ranges.lengths(spans).sum())
         for key, (fields, entry) in self._features.items():
-            if "info" in entry:
+            is_short = any(field.short for field in fields)
+            known = ranges.subtract(spans, split.episodes[:, [1, 1]]) if is_short else spans
+            if len(known) and "info" in entry:
+                ids = ranges.frame_ids(known)
                 picked = ids[np.linspace(0, len(ids) - 1, pictures, dtype=int)]
-                rows = sampled_pixels(self._split, fields[0].name, picked[:, None] + [0, fields[0].short])
-                rows, shape = rows if entry["info"]["is_depth_map"] else rows / 255, (-1, 1, 1)
-            elif len(entry["shape"]) == 1:
-                whole = spans + np.array([0, any(field.short for field in fields)])  # with their zeros
-                rows, shape = sampled_frames(self._split, [field.name for field in fields], whole), (-1,)
+                rows = sampled_pixels(split, fields[0].name, np.c_[picked, picked])
+                rows, shape = rows if entry["info"]["is_depth_map"] else rows / 255, [-1, 1, 1]
+            elif len(known) and len(entry["shape"]) == 1:
+                rows, shape = sampled_frames(split, [field.name for field in fields], known), [-1]
             else:
                 continue
-            values = feature_statistics([rows], [1])
-            found[key] = {name: each.reshape(shape).tolist() for name, each in values.items()} | {
-                "count": [len(ids)]
-            }
+            values = feature_statistics([rows], [1]).items()
+            found[key] = {name: each.reshape(shape).tolist() for name, each in values} | {"count": [count]}
         return found
 
     def _write_meta(self, new_file: NewFile, episodes: pa.Table) -> Path:
-        numbers = [number for number, _ in self._episodes]
-        values = {name: column[numbers].tolist() for name, column in self._split.episode_values.items()}
-        values["source_episode_index"] = values.pop("episode_index", numbers)
+        values = {name: plain(column[self._origins]) for name, column in self._split.episode_values.items()}
+        values["source_episode_index"] = values.pop("episode_index", self._origins)
         for name in sorted(values.keys() - set(episodes.column_names)):
-            plain = [
-                each.tolist() if isinstance(each, np.ndarray | np.generic) else each for each in values[name]
-            ]
-            try:
-                column = pa.array(plain)
-            except (pa.ArrowException, OverflowError):
-                column = None
-            if column is None or "struct" in str(column.type):
-                column = pa.array(map(json.dumps, plain))
-            episodes = episodes.append_column(name, column)
-        pq.write_table(
-            episodes, new_file(f"meta/episodes/{_PLACE.format(**_place(0))}.parquet"), compression="zstd"
-        )
+            episodes = episodes.append_column(name, _values_column(values[name]))
+        path = new_file(f"meta/episodes/{_PLACE.format(**_place(0))}.parquet")
+        pq.write_table(episodes, path, compression="zstd")
 
         # LeRobot reads the tasks with pandas, which takes its index from this note.
-        column = {
-            "name": "task",
-            "field_name": "task",
-            "pandas_type": "unicode",
-            "numpy_type": "object",
-            "metadata": None,
-        }
+        column = {"name": "task", "pandas_type": "unicode", "numpy_type": "object", "metadata": None}
         note = {"pandas": json.dumps({"index_columns": ["task"], "column_indexes": [], "columns": [column]})}
         tasks = pa.table({"task_index": list(self._tasks.values()), "task": list(self._tasks)}, metadata=note)
         pq.write_table(tasks, new_file("meta/tasks.parquet"))
-        new_file("meta/stats.json").write_text(json.dumps(self._statistics(self._spans, 64), indent=1))
+        statistics = self._statistics(self._spans, 64)
+        new_file("meta/stats.json").write_text(json.dumps(statistics, indent=1))
+        if spoilt := [key for key, found in statistics.items() if not np.isfinite(found["mean"]).all()]:
+            self._notes.append(f"NaN or infinity spoils the statistics of {listed(spoilt)}: see `check`")
 
         counters = {"timestamp": "float32", **dict.fromkeys(_COUNTERS, "int64")}
         features = {key: feature.entry for key, feature in self._features.items()}
@@ -314,6 +272,21 @@ class LeRobotExport:
         }  # fmt: skip
         (draft := new_file("meta/info.json.draft")).write_text(json.dumps(info, indent=1))
         return draft
+
+
+def _camera(field: Field, info: dict[str, Any], as_video: bool) -> _Feature:
+    shape, names = channels_last(np.empty((0, *field.shape))).shape[1:], ["height", "width", "channels"]
+    is_video = field.codec == "video" or (as_video and shape[2] == 3 and not info["is_depth_map"])
+    entry = {"dtype": "video" if is_video else "image", "shape": shape, "names": names, "info": info}
+    return _Feature([field], entry)
+
+
+def _values_column(values: list[Any]) -> pa.Array:
+    """As JSON text where Arrow has no plain type for them."""
+    with suppress(pa.ArrowException, OverflowError):
+        if "struct" not in str((column := pa.array(values)).type):
+            return column
+    return pa.array(map(json.dumps, values))
 
 
 def _place(number: int, prefix: str = "") -> dict[str, int]:
@@ -334,13 +307,9 @@ class _VideoFiles:
                 if video is not self._open:
                     self.finish()
                     self._open, self._number = video, self._number + 1
-                times = {
-                    "from_timestamp": first / self._fps,
-                    "to_timestamp": (first + len(frames)) / self._fps,
-                }
-                return _place(self._number, self._prefix) | {
-                    self._prefix + key: time for key, time in times.items()
-                }
+                ends = {"from_timestamp": first, "to_timestamp": first + len(frames)}
+                times = {self._prefix + key: frame / self._fps for key, frame in ends.items()}
+                return _place(self._number, self._prefix) | times
         return {}
 
     def finish(self) -> dict[str, Any]:

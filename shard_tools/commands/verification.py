@@ -2,24 +2,18 @@
 
 from collections.abc import Iterator, Mapping
 from functools import partial
-from itertools import permutations
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from playshards.shard_tools import ranges
 from playshards.shard_tools.conversion.backends import Workers, workers
-from playshards.shard_tools.conversion.comparison import (
-    Comparison,
-    DatasetFrames,
-    ExpectedFrames,
-    differences,
-)
+from playshards.shard_tools.conversion.comparison import Comparison
 from playshards.shard_tools.conversion.plan import Plan, annotated_frames, as_bad_frames
 from playshards.shard_tools.conversion.report import left_out_lines, only_in_source
-from playshards.shard_tools.editing.new_episodes import APPENDED, added_fields
+from playshards.shard_tools.editing.new_episodes import APPENDED
 from playshards.shard_tools.errors import ShardError, counted, listed
+from playshards.shard_tools.fields import Field
 from playshards.shard_tools.format.annotations import AnnotationSet
 from playshards.shard_tools.format.split import Split, split_locations
 from playshards.shard_tools.sources.choices import ROLES, remembered
@@ -97,23 +91,25 @@ def verify(
         converted = {split.manifest.split for split in splits}
         lacking = [origin.name for origin in origins if origin.subfolder and origin.name not in converted]
         (faults.gaps if alone else faults).extend(f"{shown(dest)} lacks the split {name}" for name in lacking)
-    with workers("local", jobs) as pool:
+    with workers("local", jobs, progress) as pool:
         for split in splits:
             folder = Destination(split.store.location, storage_options)
-            damaged = _damaged_files(split, folder, pool, progress)
+            damaged = _damaged_files(split, folder, pool)
             faults += damaged
             faults.notes += [
                 f"{folder.where(file.name)} ends with an episode that is not committed, which was not checked"
                 for file in growing_files(split.manifest)
                 if has_grown(folder, file)
             ]
-            origin = _origin_of(split, origins, alone)
+            # One split on either side match whatever they are called.
+            matching = (o for o in origins if o.name == split.manifest.split or (alone and not o.subfolder))
+            origin = next(matching, None)
             if source is not None and not origin:
                 faults.append(f"{shown(source)} has no split named {split.manifest.split} to compare with")
             elif origin and damaged:
                 faults.gaps.append(f"{folder.where('')} is damaged, so it was not compared with the source")
             elif origin:
-                check = SourceCheck(split, origin, pool, progress)
+                check = SourceCheck(split, origin, pool)
                 faults += (differing := check.faults())
                 faults.notes += [_WHY_THEY_DIFFER] * bool(differing)
                 faults.gaps += check.gaps()
@@ -123,50 +119,39 @@ def verify(
 
 def _splits_as_converted(source: Location, split: Split, npz_layout: str) -> list[SourceSplit]:
     manifest = split.manifest
-    fields = [field for field in manifest.fields if field.name not in added_fields(manifest)]
+    fields = [field for field in manifest.fields if field.name not in manifest.added_fields]
     choices = remembered(manifest, same_source=not manifest.extras.get(APPENDED))
     choices = {name: value for name, value in choices.items() if name not in ROLES}
     choices["resized"] = [field.name for field in fields if len(field.shape) > 1]
     return find_splits(source, [field.name for field in fields], npz_layout=npz_layout, choices=choices)
 
 
-def _origin_of(split: Split, origins: list[SourceSplit], alone: bool) -> SourceSplit | None:
-    """The source split of the same name. One split on either side match whatever they are called."""
-    matching = (o for o in origins if o.name == split.manifest.split or (alone and not o.subfolder))
-    return next(matching, None)
-
-
-def _damaged_files(split: Split, folder: Destination, pool: Workers, progress: bool) -> list[str]:
+def _damaged_files(split: Split, folder: Destination, pool: Workers) -> list[str]:
     files, growing = [*current_files(split.manifest), *split.manifest.shards], growing_files(split.manifest)
     checks = (partial(published_fault, folder, file, growing.get(file)) for file in files)
-    results = tqdm(
-        pool.run(checks), f"verifying {split.manifest.split}", len(files), unit="file", disable=not progress
-    )
-    return [fault for _, fault in sorted(results) if fault]
+    return list(filter(None, pool.map(f"verifying {split.manifest.split}", checks, [1] * len(files), "file")))
 
 
 class SourceCheck:
     """Is all that an intact split stores equal to its source, and what is not stored? Call `faults` first."""
 
-    def __init__(self, split: Split, source: SourceSplit, workers: Workers, progress: bool) -> None:
+    def __init__(self, split: Split, source: SourceSplit, workers: Workers) -> None:
         manifest = self._manifest = split.manifest
         self._source = source = source.needing(annotated_frames(source)) if manifest.language_only else source
-        self._split, self._workers, self._progress = split, workers, progress
-        self._where = split.store.where("")
+        self._split, self._where = split, split.store.where("")
         self._plan = Plan(source, manifest.fields, manifest.profile, manifest.language_only, [])
-        self._comparison = Comparison(split, source.frames, workers, progress)
+        self._comparison = Comparison(split, source.frames, workers)
         self._uncompared: list[str] = []
-        self._ours = {f.as_given for f in manifest.fields if f.name not in added_fields(manifest)}
+        self._ours = {f.as_given for f in manifest.fields if f.name not in manifest.added_fields}
         self._theirs = {field.as_given for field in source.frames.fields}
         if {field.name for field in self._ours} != {field.name for field in self._theirs}:
-            ours = listed(sorted(map(str, self._ours)))
-            raise ShardError(f"{source.where} has the fields {listed(source.frames.fields)}, not {ours}")
+            raise ShardError(
+                f"{source.where} has the fields {_named(self._theirs)}, not {_named(self._ours)}"
+            )
 
     def faults(self) -> list[str]:
         if self._ours != self._theirs:
-            ours, theirs = (
-                listed(sorted(map(str, a - b))) for a, b in permutations((self._ours, self._theirs))
-            )
+            ours, theirs = map(_named, (self._ours - self._theirs, self._theirs - self._ours))
             return [self._differ(f"their fields: {ours} is {theirs} in the source")]
         faults: list[str] = []
         try:
@@ -191,7 +176,7 @@ class SourceCheck:
     def notes(self) -> list[str]:
         manifest = self._manifest
         notes = [
-            f"{name} was added later, so only its checksums were checked" for name in added_fields(manifest)
+            f"{name} was added later, so only its checksums were checked" for name in manifest.added_fields
         ]
         notes += [
             f"only the source holds its own {name}: `annotate` has changed that set"
@@ -219,25 +204,10 @@ class SourceCheck:
         wanted = ranges.intersect(present, annotated_frames(source)) if manifest.language_only else present
         lacking = ranges.subtract(wanted, split.clips.ranges)
         if len(lacking := ranges.subtract(lacking, self._comparison.unreadable(lacking))):
-            yield self._lacks(f"{counted(ranges.lengths(lacking).sum(), 'frame')}", lacking, "--overwrite")
-        yield from self._differing_frames(present)
-
-    def _differing_frames(self, present: np.ndarray) -> Iterator[str]:
-        clips, comparison = self._split.clips, self._comparison
-        if len(absent := ranges.subtract(clips.ranges, present)):
-            spans = listed(ranges.described(absent))
-            yield f"{self._source.where} lacks frames that {self._where} holds: {spans}"
-        shards = self._manifest.frame_shards
-        parts = [ranges.intersect(clips.ranges[clips.shards == n], present) for n in range(len(shards))]
-        work = [
-            (self._split.store.where(shard.name), part) for shard, part in zip(shards, parts) if len(part)
-        ]
-        calls = (
-            partial(_differences, comparison.stored(part), comparison.expected(part), w) for w, part in work
-        )
-        label = f"comparing {self._manifest.split}"
-        results = tqdm(self._workers.run(calls), label, len(work), unit="shard", disable=not self._progress)
-        yield from (fault for _, found in sorted(results) for fault in found)
+            yield self._lacks(counted(ranges.lengths(lacking).sum(), "frame"), lacking, "--overwrite")
+        if len(absent := ranges.subtract(split.clips.ranges, present)):
+            yield f"{source.where} lacks frames that {self._where} holds: {listed(ranges.described(absent))}"
+        yield from self._comparison.differences(present)
 
     def _held_somewhere(self) -> Iterator[str]:
         """For a split that has been appended to, where the source's episodes may have other frame ids."""
@@ -257,12 +227,10 @@ class SourceCheck:
             )
         order = np.argsort(episodes[:, 0])
         firsts, shifts = episodes[order, 0], (split.episodes[rows, 0] - episodes[:, 0])[order]
-        yield from (
-            self._differ(n) for n, found in annotations.items() if not self._has(n, found, firsts, shifts)
-        )
-        files = [
-            name for name, content in self._source.side_files.items() if split.side_file(name) != content
-        ]
+        for name, found in annotations.items():
+            if not self._has(name, found, firsts, shifts):
+                yield self._differ(name)
+        files = [name for name, own in self._source.side_files.items() if split.side_file(name) != own]
         self._uncompared += [f"only the source holds its {name}" for name in files]
 
     def _has(self, name: str, found: AnnotationSet, firsts: np.ndarray, shifts: np.ndarray) -> bool:
@@ -288,9 +256,5 @@ class SourceCheck:
         )
 
 
-def _differences(stored: DatasetFrames, expected: ExpectedFrames, where: str) -> list[str]:
-    """A shard that does not decode must not hide what is wrong with the others."""
-    try:
-        return differences(stored, expected, where)
-    except ShardError as error:
-        return [f"{error} (in frames {stored.ids[0]}-{stored.ids[-1]})"]
+def _named(fields: set[Field]) -> str:
+    return listed(sorted(map(str, fields)))

@@ -39,15 +39,9 @@ from playshards.shard_tools.format.split import Split
 from playshards.shard_tools.format.tables import Files
 from playshards.shard_tools.sources.source import FrameSource, SourceSplit
 from playshards.shard_tools.writing.ownership import Ownership
-from playshards.shard_tools.writing.publishing import (
-    check_unchanged,
-    publish_edit,
-    settle,
-)
+from playshards.shard_tools.writing.publishing import check_unchanged, publish_edit, settle
 
-_ROBOT = (
-    "robot"  # in a manifest's extras: what appended sources said of the robot, where the dataset says nothing
-)
+_ROBOT = "robot"  # in a manifest's extras: what the appended sources said of the robot
 
 
 class SplitAppend:
@@ -63,7 +57,7 @@ class SplitAppend:
         self._robot = _same_robot(split, source)
 
         episodes, annotations, self._report.left_out = job.readable()
-        comparison, rows = Comparison(split, source.frames, job.workers, job.progress), None
+        comparison, rows = Comparison(split, source.frames, job.workers), None
         with suppress(ShardError):  # a source with something to add does not wait for every shard to be read
             rows = comparison.find(episodes) if may_add else None
         if rows is None or (rows >= 0).all():
@@ -99,9 +93,7 @@ class SplitAppend:
         shift = max(0, next_frame_id(split, source.scenes) - int(new.min()))
         notes += [f"their frame ids are {shift:,} higher than in the source"] * (shift > 0)
         values, own = plan.episode_values(new), {f.name for f in plan.fields}
-        offsets, tasks = _new_numbers(
-            split, source.frames, new, _within(sets, new, 0).get(DEFAULT_SET), values
-        )
+        offsets, tasks = _new_numbers(split, source.frames, new, sets, values)
         notes += [f"their {name} is {offset:,} higher than in the source" for name, offset in offsets.items()]
         notes += [f"their {TASK} follows the dataset's numbers for the same sentences"] * bool(tasks)
         lacking = [field for field in split.fields.values() if field.name not in own]
@@ -152,10 +144,15 @@ class SplitAppend:
 
 
 def _new_numbers(
-    split: Split, source: FrameSource, new: np.ndarray, found: AnnotationSet | None, values: dict[str, list]
+    split: Split,
+    source: FrameSource,
+    new: np.ndarray,
+    sets: dict[str, AnnotationSet],
+    values: dict[str, list],
 ) -> tuple[dict[str, int], dict[str, int]]:
     """The offsets and the numbers of tasks that keep the counters of new episodes apart from the split's."""
-    numbering, said = Numbering(split.fields.values(), split), found.sentences if found else None
+    numbering, found = Numbering(split.fields.values(), split), _within(sets, new, 0).get(DEFAULT_SET)
+    said = found.sentences if found else None
     sentences = dict(zip(said.ranges[:, 0].tolist(), said.texts)) if said else {}
     seen, tasks = {EPISODE: [n for n in values.get(EPISODE, ()) if type(n) is int]}, dict[int, str]()
     names, firsts = counters(source.fields), ranges.runs(np.unique([*new[:, 0], *sentences]))
@@ -182,9 +179,9 @@ def _same_robot(split: Split, source: SourceSplit) -> dict[str, Any]:
     ours, theirs = split.manifest.extras.get(_ROBOT, {}) | facts(split.metadata), facts(source.metadata)
     if unlike := [what for what in theirs if what in ours and ours[what] != theirs[what]]:
         lines = (
-            f"\n  {what}: {theirs[what]} in the source, but {ours[what]} in the dataset" for what in unlike
+            f"  {what}: {theirs[what]} in the source, but {ours[what]} in the dataset" for what in unlike
         )
-        raise ShardError(f"{source.where} does not fit {split.store.where('')}:{''.join(lines)}")
+        raise ShardError("\n".join([f"{source.where} does not fit {split.store.where('')}:", *lines]))
     return ours | theirs
 
 

@@ -1,52 +1,54 @@
-"""Where shard tasks run: in this process, in a pool of processes, or on Ray."""
+"""Where tasks run: in this process, in a pool of processes, or on Ray."""
 
 import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from itertools import islice
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, TypeVar
+
+from tqdm import tqdm
 
 from playshards.shard_tools.errors import ShardError
+from playshards.shard_tools.extras import require
 
 BACKENDS = ("local", "ray")
 
-Submit = Callable[[Callable[[], Any]], Future]
+T = TypeVar("T")
 
 
+@dataclass(frozen=True)
 class Workers:
-    def __init__(self, submit: Submit, in_flight: int) -> None:
-        self._submit, self._in_flight = submit, in_flight
+    submit: Callable[[Callable[[], Any]], Future]
+    in_flight: int
+    progress: bool  # whether the job shows progress bars
 
-    def run(self, calls: Iterable[Callable[[], Any]]) -> Iterator[tuple[int, Any]]:
-        """Each call's position and result, as it finishes. Calls are drawn only as workers near them."""
-        running: dict[Future, int] = {}
+    def map(
+        self, label: str, calls: Iterable[Callable[[], T]], sizes: Sequence[int], unit: str
+    ) -> Iterator[T]:
+        """The calls' results in order, under a bar that counts their sizes. Calls are drawn only when due."""
+        running, done, waiting = dict[Future, int](), dict[int, T](), enumerate(calls)
+        with tqdm(desc=label, total=sum(sizes), unit=unit, disable=not (self.progress and sizes)) as bar:
+            for position in range(len(sizes)):
+                while position not in done:
+                    for number, call in islice(waiting, self.in_flight - len(running)):
+                        running[self.submit(call)] = number
+                    for future in wait(running, return_when=FIRST_COMPLETED).done:
+                        done[number := running.pop(future)] = future.result()
+                        bar.update(sizes[number])
+                yield done.pop(position)
 
-        def finished() -> Iterator[tuple[int, Any]]:
-            for future in wait(running, return_when=FIRST_COMPLETED).done:
-                yield running.pop(future), future.result()
 
-        for position, call in enumerate(calls):
-            running[self._submit(call)] = position
-            if len(running) >= self._in_flight:
-                yield from finished()
-        while running:
-            yield from finished()
-
-
-@contextmanager
-def workers(backend: str, jobs: int) -> Iterator[Workers]:
-    with ExitStack() as stack:
-        if backend == "ray":
-            yield stack.enter_context(_ray_workers())
-        elif jobs > 1:
-            yield stack.enter_context(_process_workers(jobs))
-        else:
-            yield Workers(_run_here, 1)
+def workers(backend: str, jobs: int, progress: bool) -> AbstractContextManager[Workers]:
+    if backend == "ray":
+        return _ray_workers(progress)
+    return _process_workers(jobs, progress) if jobs > 1 else nullcontext(Workers(_run_here, 1, progress))
 
 
 def _run_here(call: Callable[[], Any]) -> Future:
@@ -68,15 +70,15 @@ def _exit_with_parent(lifeline: Connection) -> None:
 
 
 @contextmanager
-def _process_workers(jobs: int) -> Iterator[Workers]:
+def _process_workers(jobs: int, progress: bool) -> Iterator[Workers]:
     context = multiprocessing.get_context("spawn")  # a fork would hand each worker the whole listing
     lifeline, held_end = context.Pipe(duplex=False)
     with lifeline, held_end, ProcessPoolExecutor(jobs, context, _exit_with_parent, (lifeline,)) as pool:
         try:
-            yield Workers(pool.submit, 2 * jobs)
+            yield Workers(pool.submit, 2 * jobs, progress)
         except BrokenProcessPool:
             raise ShardError(
-                "a conversion process died, perhaps for lack of memory. Run the same command to carry on."
+                "a worker died, perhaps for lack of memory. Run the same command again."
             ) from None
         except BaseException:
             held_end.close()
@@ -84,11 +86,8 @@ def _process_workers(jobs: int) -> Iterator[Workers]:
 
 
 @contextmanager
-def _ray_workers() -> Iterator[Workers]:
-    try:
-        import ray
-    except ImportError:
-        raise ShardError("the Ray back end needs Ray: install playshards with its `ray` extra") from None
+def _ray_workers(progress: bool) -> Iterator[Workers]:
+    ray = require("ray", "ray")
 
     def submit(call: Callable[[], Any]) -> Future:
         references.append(remote.remote(call))
@@ -103,7 +102,7 @@ def _ray_workers() -> Iterator[Workers]:
         except ConnectionError:
             raise ShardError("no Ray cluster was found: run `ray start --head`, or set RAY_ADDRESS") from None
     try:
-        yield Workers(submit, in_flight=4096)
+        yield Workers(submit, 4096, progress)
     except ray.exceptions.RayError as error:
         cause = getattr(error, "cause", error)
         raise cause if isinstance(cause, ShardError) else ShardError(f"a Ray task failed: {error}") from None

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 import numpy as np
-from tqdm import tqdm
 
 from playshards.shard_tools import limits, ranges
 from playshards.shard_tools.codecs.table import as_stored
@@ -40,7 +40,7 @@ class DatasetFrames:
         rows = split.clips.rows(np.pad(ids, (0, -len(ids) % step), "edge")).reshape(-1, step)
         return cls(ids, {field.name: split.reader(field.name).request(rows) for field in fields}, step)
 
-    def frames(self) -> Iterator[tuple[int, Values | ShardError]]:
+    def frames(self) -> Iterator[tuple[int, Values]]:
         for number, begin in enumerate(range(0, len(self.ids), self.step)):
             block = {name: read.result(slice(number, number + 1))[0] for name, read in self.reads.items()}
             for row, frame_id in enumerate(self.ids[begin : begin + self.step].tolist()):
@@ -73,18 +73,20 @@ class ExpectedFrames:
 Part = Callable[[np.ndarray], DatasetFrames | ExpectedFrames]
 
 
-def differences(stored: DatasetFrames, expected: ExpectedFrames, where: str) -> list[str]:
-    """A message for each frame that differs, or that the source cannot give."""
+def _differences(stored: DatasetFrames, expected: ExpectedFrames, where: str) -> list[str]:
     faults = []
-    for (frame_id, ours), (_, theirs) in zip(stored.frames(), expected.frames(), strict=True):
-        if isinstance(theirs, ShardError) or isinstance(ours, ShardError):
-            faults.append(str(theirs))
-        elif names := [name for name in ours if ours[name].tobytes() != theirs[name].tobytes()]:
-            faults.append(f"{where}: frame {frame_id} differs from the source in {listed(names)}")
+    try:
+        for (frame_id, ours), (_, theirs) in zip(stored.frames(), expected.frames(), strict=True):
+            if isinstance(theirs, ShardError):
+                faults.append(str(theirs))
+            elif names := [name for name in ours if ours[name].tobytes() != theirs[name].tobytes()]:
+                faults.append(f"{where}: frame {frame_id} differs from the source in {listed(names)}")
+    except ShardError as error:  # a shard that does not decode must not hide what is wrong with the others
+        return [f"{error} (in frames {stored.ids[0]}-{stored.ids[-1]})"]
     return list(dict.fromkeys(faults))
 
 
-def _digests(part: DatasetFrames | ExpectedFrames) -> np.ndarray:
+def _digests(part: DatasetFrames | ExpectedFrames) -> bytearray:
     """64 bits for each frame, which are 0 if it cannot be read."""
     digests = bytearray()
     for _, frame in part.frames():
@@ -92,32 +94,38 @@ def _digests(part: DatasetFrames | ExpectedFrames) -> np.ndarray:
         for value in () if isinstance(frame, ShardError) else frame.values():
             digest.update(value.tobytes())
         digests += bytes(8) if isinstance(frame, ShardError) else digest.digest()[:8]
-    return np.frombuffer(digests, np.uint64)
+    return digests
 
 
 class Comparison:
     """A dataset and a source, in the fields that they share. Workers read the frames."""
 
-    def __init__(self, split: Split, source: FrameSource, workers: Workers, progress: bool) -> None:
-        self._split, self._source, self._workers, self._progress = split, source, workers, progress
+    def __init__(self, split: Split, source: FrameSource, workers: Workers) -> None:
+        self._split, self._source, self._workers = split, source, workers
         offered = {(field.name, field.dtype, field.shape) for field in source.fields}
         self.fields = [f for f in split.fields.values() if (f.name, f.dtype, f.as_given.shape) in offered]
 
-    def stored(self, spans: np.ndarray) -> DatasetFrames:
-        return DatasetFrames.of(self._split, self.fields, spans)
-
-    def expected(self, spans: np.ndarray) -> ExpectedFrames:
-        return ExpectedFrames(self._source.part(spans), self.fields)
+    def differences(self, within: np.ndarray) -> list[str]:
+        """A message for each stored frame in these ranges that differs, or that the source cannot give."""
+        split, clips = self._split, self._split.clips
+        parts = {
+            split.store.where(shard.name): part
+            for number, shard in enumerate(split.manifest.frame_shards)
+            if len(part := ranges.intersect(clips.ranges[clips.shards == number], within))
+        }
+        calls = (partial(_differences, self._stored(p), self._expected(p), w) for w, p in parts.items())
+        found = self._workers.map(f"comparing {split.manifest.split}", calls, [1] * len(parts), "shard")
+        return list(chain.from_iterable(found))
 
     def unreadable(self, spans: np.ndarray) -> np.ndarray:
         """The ranges within these that the source cannot give."""
-        ids, digests = self._read(self.expected, spans)
+        ids, digests = self._read(self._expected, spans)
         return ranges.runs(ids[digests == 0])
 
     def differing(self, spans: np.ndarray) -> np.ndarray:
         """The ranges within these whose frames are not the same on both sides."""
-        ids, digests = self._read(self.stored, spans)
-        return ranges.runs(ids[digests != self._read(self.expected, spans)[1]])
+        ids, digests = self._read(self._stored, spans)
+        return ranges.runs(ids[digests != self._read(self._expected, spans)[1]])
 
     def find(self, episodes: np.ndarray) -> np.ndarray:
         """For each of the source's episodes, the row of a stored one with the same frames, or -1.
@@ -148,18 +156,19 @@ class Comparison:
             found[row] = holders[key].pop() if holders[key] else -1
         return found
 
+    def _stored(self, spans: np.ndarray) -> DatasetFrames:
+        return DatasetFrames.of(self._split, self.fields, spans)
+
+    def _expected(self, spans: np.ndarray) -> ExpectedFrames:
+        return ExpectedFrames(self._source.part(spans), self.fields)
+
     def _read(self, part: Part, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The ids of the frames in these ranges, and a digest of each."""
         ids = ranges.frame_ids(ranges.union(spans))
-        digests, begins = np.empty(len(ids), np.uint64), range(0, len(ids), _TASK_FRAMES)
-        calls = (partial(_digests, part(ranges.runs(ids[b : b + _TASK_FRAMES]))) for b in begins)
-        with tqdm(
-            desc="comparing", total=len(ids), unit="frame", disable=not (self._progress and begins)
-        ) as bar:
-            for position, found in self._workers.run(calls):
-                digests[begins[position] :][: len(found)] = found
-                bar.update(len(found))
-        return ids, digests
+        tasks = [ids[begin : begin + _TASK_FRAMES] for begin in range(0, len(ids), _TASK_FRAMES)]
+        calls = (partial(_digests, part(ranges.runs(task))) for task in tasks)
+        found = self._workers.map("comparing", calls, list(map(len, tasks)), "frame")
+        return ids, np.frombuffer(b"".join(found), np.uint64)
 
 
 def _continued(key: int, digests: np.ndarray) -> int:

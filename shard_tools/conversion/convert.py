@@ -105,15 +105,11 @@ def convert(
     if jobs < 1:
         raise ValueError(f"jobs={jobs} must be at least 1")
     if backend == "ray" and jobs > 1:
-        warnings.warn(
-            f"jobs={jobs} has no effect on Ray, which uses the whole cluster: leave it out", stacklevel=2
-        )
+        warnings.warn(f"jobs={jobs} has no effect on Ray, which uses the whole cluster", stacklevel=2)
     if isinstance(fields, str) or (fields is not None and not fields):
         raise ValueError(f"fields={fields!r} must be a list of one or more names")
     if (overwrite or append) and parts > 1:
-        raise ValueError(
-            f"{'append' if append else 'overwrite'} cannot be shared between parts: run it as one job"
-        )
+        raise ValueError(f"{'append' if append else 'overwrite'} cannot be shared between parts: run one job")
     if append and (overwrite or language_only):
         raise ValueError(f"append cannot be combined with {'overwrite' if overwrite else 'language_only'}")
 
@@ -124,8 +120,9 @@ def convert(
         "channels": channels,
     }  # fmt: skip
     choices = {name: value for name, value in choices.items() if value is not None}
+    top = Destination(dest, storage_options)
     held = [Destination(location, storage_options) for location in split_locations(dest, storage_options)]
-    _check_is_another_folder(source, [Destination(dest, storage_options), *held])
+    _check_is_another_folder(source, [top, *held])
     earlier = None if overwrite else find_manifest(held[0])
     resized = {*(resize or ()), *(f.name for f in (earlier.fields if earlier else ()) if f.resized_from)}
     known = remembered(earlier) | choices | {"resized": sorted(resized)}
@@ -136,7 +133,7 @@ def convert(
         splits = [split.needing(annotated_frames(split)) for split in splits]
     if not skip_bad_frames and (faults := [fault for split in splits for fault in faults_of(split)]):
         raise ShardError("\n".join([*condensed(faults), SKIP_HINT]))
-    if splits[0].subfolder and Destination(dest, storage_options).exists(MANIFEST):
+    if splits[0].subfolder and top.exists(MANIFEST):
         raise ShardError(
             f"{shown(dest)} is one split's shard folder, but the source has splits. Give another destination."
         )
@@ -153,13 +150,13 @@ def convert(
             stored = stored_fields(split.frames.fields, codec, resize)
         plan = make_plan(split, stored, earlier.profile if earlier else profile or "fast", language_only)
         plans.append((plan, destination, earlier))
-    with workers(backend, min(jobs, -(-sum(len(plan.shards) for plan, _, _ in plans) // parts))) as pool:
+    shards, roles = sum(len(plan.shards) for plan, _, _ in plans), [r for r in ROLES if r in choices]
+    with workers(backend, min(jobs, -(-shards // parts)), progress) as pool:
         inspected: list[SplitAppend | SplitConversion] = []  # all, before any is written to
         for plan, destination, earlier in plans:
             own = list(range(index % parts, len(plan.shards), parts))
             index -= len(plan.shards)
-            job = ShardBuilder(plan, destination, pool, own, parts == 1, skip_bad_frames, progress)
-            roles = [role for role in ROLES if role in choices]
+            job = ShardBuilder(plan, destination, pool, own, parts == 1, skip_bad_frames)
             inspected.append(
                 SplitAppend(job, roles, append) if earlier else SplitConversion(job, overwrite, roles)
             )
@@ -171,10 +168,7 @@ def convert(
 
 
 def _check_is_another_folder(source: Location, folders: list[Destination]) -> None:
-    path = local_path(source)
-    for folder in folders:
-        same = (
-            path.resolve() == folder.folder.resolve() if path and folder.folder else source == folder.location
-        )
-        if same and any(each.exists(MANIFEST) for each in folders):
-            raise ShardError(f"{shown(source)} cannot be converted into itself. Give another destination.")
+    given = path.resolve() if (path := local_path(source)) else source
+    places = [each.folder.resolve() if each.folder else each.location for each in folders]
+    if given in places and any(folder.exists(MANIFEST) for folder in folders):
+        raise ShardError(f"{shown(source)} cannot be converted into itself. Give another destination.")

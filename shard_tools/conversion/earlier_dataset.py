@@ -9,9 +9,9 @@ import numpy as np
 
 from playshards.shard_tools import ranges
 from playshards.shard_tools.conversion.comparison import Comparison
-from playshards.shard_tools.conversion.shard_builder import BadFrames, ShardBuilder
-from playshards.shard_tools.editing.added_fields import Rows
-from playshards.shard_tools.editing.new_episodes import APPENDED, added_fields, default_of, described
+from playshards.shard_tools.conversion.shard_builder import ShardBuilder
+from playshards.shard_tools.editing.added_fields import RowsOf
+from playshards.shard_tools.editing.new_episodes import APPENDED, default_of, described
 from playshards.shard_tools.errors import ShardError, counted, listed
 from playshards.shard_tools.fields import Field
 from playshards.shard_tools.format.annotations import AnnotationSet, read_goals, read_sentences
@@ -31,7 +31,7 @@ from playshards.shard_tools.writing.publishing import add_side_files, unstaged
 _FINISHED, _UNFINISHED = "a finished conversion", "an unfinished conversion"
 _UNLISTED = f"a conversion whose {MANIFEST} is missing or damaged,"
 
-KeptFields = dict[str, tuple[Rows, Any]]  # by name, what gives the values, and the default
+KeptFields = dict[str, tuple[RowsOf, Any]]  # by name, what gives the values, and the default
 
 
 class OtherDataError(ShardError):
@@ -88,7 +88,7 @@ def _field_differences(found: list[Field], planned: list[Field]) -> tuple[str, s
 def check_metadata(job: ShardBuilder, published: Manifest) -> None:
     plan, refusal = job.plan, partial(_refusal, job, _FINISHED)
     options = {key: getattr(published, key) for key in ("split", "profile", "language_only")}
-    fields = [field.to_json() for field in published.fields if field.name not in added_fields(published)]
+    fields = [field.to_json() for field in published.fields if field.name not in published.added_fields]
     _check_identity(job, {**options, "fields": fields}, _FINISHED)
     episodes, annotations, _ = plan.outcome(published.bad_frames)
     if checksum_of(episodes.tolist()) != published.episodes_content:
@@ -109,7 +109,7 @@ def check_metadata(job: ShardBuilder, published: Manifest) -> None:
 def _damaged_shards(job: ShardBuilder, published: Manifest) -> list[int]:
     damaged, shards = [], published.frame_shards
     results = job.each("checking", job.own, lambda number: partial(job.task(number).compare, shards[number]))
-    for number, (same, intact) in results:
+    for number, (same, intact) in zip(job.own, results):
         if not same:
             clips = job.plan.shards[number]
             raise _refusal(job, _FINISHED, f"other data in frames {clips[0, 0]}-{clips[-1, 1]}")
@@ -128,11 +128,10 @@ def _check_unlisted(job: ShardBuilder, names: list[str]) -> None:
     present = list(filter(SHARD_NAME.fullmatch, names))
     if further := [name for name in present if name not in planned]:
         raise refusal(f"more shards than this source gives ({listed(further, 3)})")
-    bad: BadFrames = []
-    numbers = [planned[name] for name in present]
-    for number, (same, skipped) in job.each("checking", numbers, lambda n: job.task(n).rehearse):
+    bad, numbers = [], [planned[name] for name in present]
+    for name, (same, skipped) in zip(present, job.each("checking", numbers, lambda n: job.task(n).rehearse)):
         if not same:
-            raise refusal(f"other data, other options or damage in {job.plan.shard_name(number)}")
+            raise refusal(f"other data, other options or damage in {name}")
         bad += skipped
     for file in add_side_files({}, job.plan.source.side_files):
         if destination.exists(file.name) and destination.fault(file):
@@ -146,10 +145,10 @@ def check_no_episode_is_lost(job: ShardBuilder, old: Split) -> None:
     """Episodes that were recorded or appended may exist nowhere else, so the source must have them all."""
     if not old.manifest.extras.get(APPENDED):
         return
-    comparison = Comparison(old, job.plan.source.frames, job.workers, job.progress)
+    comparison = Comparison(old, job.plan.source.frames, job.workers)
     offered = {field.name for field in comparison.fields} | {*job.plan.source.other_fields}
     try:
-        if not comparison.fields or old.fields.keys() - offered - {*added_fields(old.manifest)}:
+        if not comparison.fields or old.fields.keys() - offered - {*old.manifest.added_fields}:
             raise ShardError("it has other fields")
         found = comparison.find(job.readable()[0])
         if not len(lost := np.setdiff1d(np.arange(len(old.episodes)), found)):
@@ -165,16 +164,15 @@ def check_no_episode_is_lost(job: ShardBuilder, old: Split) -> None:
 
 
 class Additions:
-    """The annotation sets and fields that people added to a dataset, where they hold for its successor."""
+    """The annotation sets and fields that people added to a dataset, where its successor has their frames."""
 
     def __init__(self, job: ShardBuilder, old: Split, notes: list[str]) -> None:
         self._job, self._old, self._notes = job, old, notes
-        self._comparison = Comparison(old, job.plan.source.frames, job.workers, job.progress)
+        self._comparison = Comparison(old, job.plan.source.frames, job.workers)
         self._planned = ranges.union(np.concatenate(job.plan.shards))
         self.dropped: list[str] = []  # the files of what people may have labelled by hand, to be saved
 
     def annotation_sets(self, files: Files) -> dict[str, AnnotationEntry]:
-        """Those whose frames are the same."""
         old, kept = self._old, {}
         for name, entry in old.manifest.annotations.items():
             if not entry.attached:
@@ -192,9 +190,8 @@ class Additions:
         return kept
 
     def fields(self, *, same_frames: bool = False) -> KeptFields:
-        """Those whose frames are the same."""
         old, kept = self._old, KeptFields()
-        for name in added_fields(old.manifest):
+        for name in old.manifest.added_fields:
             what = f"the field {name}, which `add_field` had added"
             tars = [old.manifest.shards[position] for position in old.manifest.shards_of(name)]
             default = default_of(old.manifest, name)

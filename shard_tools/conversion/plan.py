@@ -20,12 +20,14 @@ from playshards.shard_tools.writing.shard_file import CLIPS_PER_SHARD, clip_leng
 SKIP_HINT = "Fix the source, or pass --skip-bad-frames to convert without them."
 _ENOUGH_SHARDS = 32  # small datasets get smaller shards, so that they too convert in parallel
 
+LeftOut = list[dict[str, Any]]  # see `left_out_entry`
+
 
 def left_out_entry(kind: str, first: int | None, last: int | None, cause: str) -> dict[str, Any]:
     return {"kind": kind, "first": first, "last": last, "cause": cause}
 
 
-def as_bad_frames(spans: np.ndarray) -> list[dict[str, Any]]:
+def as_bad_frames(spans: np.ndarray) -> LeftOut:
     return [left_out_entry("frames", first, last, "they cannot be read") for first, last in spans.tolist()]
 
 
@@ -54,16 +56,13 @@ class Plan:
             **({"first shard": self.first_shard} if self.first_shard else {}),
         }
 
-    def outcome(
-        self, bad_frames: list[dict[str, Any]]
-    ) -> tuple[np.ndarray, dict[str, AnnotationSet], list[dict]]:
+    def outcome(self, bad_frames: LeftOut) -> tuple[np.ndarray, dict[str, AnnotationSet], LeftOut]:
         """The episodes and annotations that remain around the bad frames, and a list of all that does not."""
         source = self.source
         left_out = [left_out_entry("frames", a, b, "no such file") for a, b in source.missing.tolist()]
         left_out += bad_frames
-        episodes = ranges.subtract(
-            source.episodes, ranges.as_ranges([[x["first"], x["last"]] for x in left_out])
-        )
+        holes = ranges.as_ranges([[entry["first"], entry["last"]] for entry in left_out])
+        episodes = ranges.subtract(source.episodes, holes)
         left_out += self.without_location(left_out_entry("file", None, None, c) for c in source.bad_files)
         annotations = dict(source.annotations)
         for name, found in source.annotations.items():
@@ -82,7 +81,7 @@ class Plan:
         rows = order[np.searchsorted(self.source.episodes[order, 0], episodes[:, 0], side="right") - 1]
         return {key: [values[row] for row in rows] for key, values in self.source.episode_values.items()}
 
-    def without_location(self, left_out: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    def without_location(self, left_out: Iterable[dict[str, Any]]) -> LeftOut:
         """Where the source lies must not change the stored bytes."""
         return [{**entry, "cause": entry["cause"].replace(f"{self.source.where}/", "")} for entry in left_out]
 
@@ -119,11 +118,6 @@ def annotated_frames(source: SourceSplit) -> np.ndarray:
     return ranges.union(np.concatenate([ranges.as_ranges([]), *spans]))
 
 
-def for_language_only(source: SourceSplit) -> SourceSplit:
-    """The source, with only its annotated frames counted as missing."""
-    return source.needing(annotated_frames(source))
-
-
 def make_plan(
     source: SourceSplit, fields: list[Field], profile: str, language_only: bool, first_shard: int = 0
 ) -> Plan:
@@ -144,8 +138,6 @@ def deal_clips(stored: np.ndarray, clip_frames: int, fewest: int = 1) -> list[np
     firsts = np.repeat(stored[:, 0], counts) + ranges.counting(counts) * clip_frames
     clips = np.stack([firsts, np.minimum(firsts + clip_frames - 1, np.repeat(stored[:, 1], counts))], axis=1)
     lengths = ranges.lengths(clips)
-    shard_frames = clip_frames * max(
-        fewest, min(lengths.sum() // (clip_frames * _ENOUGH_SHARDS), CLIPS_PER_SHARD)
-    )
-    shards = (np.cumsum(lengths) - lengths) // shard_frames
+    per_shard = max(fewest, min(lengths.sum() // (clip_frames * _ENOUGH_SHARDS), CLIPS_PER_SHARD))
+    shards = (np.cumsum(lengths) - lengths) // (clip_frames * per_shard)
     return np.split(clips, np.flatnonzero(np.diff(shards)) + 1)

@@ -49,8 +49,9 @@ def repair_in_place(job: ShardBuilder, ownership: Ownership, split: Split, repor
         check_unchanged(ownership)
         settle(ownership)
         stored = [*manifest.shards, *current_files(manifest)]
-        checks = job.workers.run(partial(job.destination.fault, file) for file in stored)
-        faults = {stored[position]: fault for position, fault in sorted(checks) if fault}
+        calls = (partial(job.destination.fault, file) for file in stored)
+        found = job.workers.map(f"checking {manifest.split}", calls, [1] * len(stored), "file")
+        faults = {file: fault for fault, file in zip(found, stored) if fault}
         mended = [file for file in faults if file in files]
         for file in mended:
             job.destination.write(file.name, files[file])
@@ -78,9 +79,7 @@ def _rebuilt(job: ShardBuilder, split: Split, number: int) -> bool:
         frames = FittedFrames(source.frames, **fitting)
         if ranges.covered(clips - frames.shift, source.episodes).all():
             fields = [field for field in manifest.fields if field.name in own] + frames.fields[len(own) :]
-            task = replace(
-                job.task(0), name=shard.name, clips=clips, source=frames.part(clips), fields=fields
-            )
-            if replace(task, skip_bad_frames=True).repair(shard):
+            task = replace(job.task(0), name=shard.name, clips=clips, source=frames.part(clips))
+            if replace(task, fields=fields, skip_bad_frames=True).repair(shard):
                 return True
     return False

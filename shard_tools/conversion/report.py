@@ -80,7 +80,5 @@ def notes_on(source: SourceSplit) -> list[str]:
 
 def only_in_source(source: SourceSplit) -> list[str]:
     """The data that a conversion of this source leaves behind, apart from bad frames."""
-    fields = (
-        [f"only the source holds the fields {listed(source.other_fields)}"] if source.other_fields else []
-    )
-    return [*source.gaps, *fields]
+    others = [f"only the source holds the fields {listed(source.other_fields)}"]
+    return [*source.gaps, *(others if source.other_fields else ())]

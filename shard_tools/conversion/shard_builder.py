@@ -10,14 +10,13 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import BinaryIO, TypeVar
 
 import numpy as np
-from tqdm import tqdm
 
 from playshards.shard_tools import ranges
 from playshards.shard_tools.conversion.backends import Workers
-from playshards.shard_tools.conversion.plan import SKIP_HINT, Plan, left_out_entry
+from playshards.shard_tools.conversion.plan import SKIP_HINT, LeftOut, Plan, left_out_entry
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.fields import Field, Frame
 from playshards.shard_tools.format.annotations import AnnotationSet
@@ -31,7 +30,6 @@ from playshards.shard_tools.writing.publishing import staged
 from playshards.shard_tools.writing.shard_file import ShardFile, ShardRecord, continued_content
 
 T = TypeVar("T")
-BadFrames = list[dict[str, Any]]
 
 
 def receipt_name(shard: str) -> str:
@@ -50,7 +48,7 @@ class ShardTask:
     plan_checksum: int
     staging: bool
 
-    def receipt(self) -> tuple[ShardRecord, BadFrames] | None:
+    def receipt(self) -> tuple[ShardRecord, LeftOut] | None:
         """The record and the frames left out, if the shard and its source files are as they were left."""
         try:
             content = self.destination.read_unlisted(receipt_name(self.name))
@@ -68,11 +66,9 @@ class ShardTask:
         if (receipt := self.receipt()) and not self.destination.fault(receipt[0].file):
             return False
         stamp = self.source.stamp()
-        bad: BadFrames = []
-        record, written = self._build(bad)
-        self.destination.write(
-            receipt_name(self.name), record.to_bytes({"plan": self.plan_checksum, "stamp": stamp, "bad": bad})
-        )
+        record, written = self._build(bad := LeftOut())
+        notes = {"plan": self.plan_checksum, "stamp": stamp, "bad": bad}
+        self.destination.write(receipt_name(self.name), record.to_bytes(notes))
         return written
 
     def compare(self, published: Shard) -> tuple[bool, bool]:
@@ -86,17 +82,17 @@ class ShardTask:
         """Rebuild a damaged shard. False if the bytes would differ, as they can under another zstd."""
         return self._build([], only_as=published)[0].file == published
 
-    def bad_frames(self) -> BadFrames:
-        deque(self._good_frames(bad := BadFrames()), maxlen=0)
+    def bad_frames(self) -> LeftOut:
+        deque(self._good_frames(bad := LeftOut()), maxlen=0)
         return bad
 
-    def rehearse(self) -> tuple[bool, BadFrames]:
+    def rehearse(self) -> tuple[bool, LeftOut]:
         """Whether the shard in the destination is the one that would be built, and the frames left out."""
-        bad: BadFrames = []
+        bad: LeftOut = []
         with Path(os.devnull).open("wb") as nowhere:
             return self.destination.fault(self._encode(nowhere, bad).file) is None, bad
 
-    def _encode(self, file: BinaryIO, bad: BadFrames) -> ShardRecord:
+    def _encode(self, file: BinaryIO, bad: LeftOut) -> ShardRecord:
         clip_starts, expected = set(self.clips[:, 0].tolist()), -1
         shard = ShardFile(file, self.name, self.fields, self.profile)
         for frame_id, frame in self._good_frames(bad):
@@ -106,7 +102,7 @@ class ShardTask:
             expected = frame_id + 1
         return shard.finish()
 
-    def _build(self, bad: BadFrames, only_as: Shard | None = None) -> tuple[ShardRecord, bool]:
+    def _build(self, bad: LeftOut, only_as: Shard | None = None) -> tuple[ShardRecord, bool]:
         with self.destination.draft(self.name) as (file, commit):
             record = self._encode(file, bad)
             needed = only_as in (None, record.file) and self.destination.fault(record.file) is not None
@@ -126,7 +122,7 @@ class ShardTask:
             return error
         return frame
 
-    def _good_frames(self, bad: BadFrames) -> Iterator[tuple[int, Frame]]:
+    def _good_frames(self, bad: LeftOut) -> Iterator[tuple[int, Frame]]:
         for frame_id, frame in self.source.frames():
             if self.skip_bad_frames and not isinstance(frame, ShardError):
                 frame = self._decodable(frame)
@@ -150,15 +146,11 @@ class ShardBuilder:
     own: list[int]  # the shards that this part answers for
     whole: bool  # whether there are no other parts
     skip_bad_frames: bool
-    progress: bool
     staging: bool = False  # whether the destination's files must stay as they are until all is built
 
     @property
     def where(self) -> str:
         return self.destination.where("")[:-1]
-
-    def frames(self, numbers: Sequence[int]) -> int:
-        return sum(int(ranges.lengths(self.plan.shards[number]).sum()) for number in numbers)
 
     def task(self, number: int) -> ShardTask:
         clips = self.plan.shards[number]
@@ -168,15 +160,10 @@ class ShardBuilder:
             self.staging,
         )  # fmt: skip
 
-    def each(
-        self, verb: str, numbers: Sequence[int], call: Callable[[int], Callable[[], T]]
-    ) -> Iterator[tuple[int, T]]:
-        """Each shard's number and result as it finishes, under a progress bar."""
-        total, label = self.frames(numbers), f"{verb} {self.plan.source.name}"
-        with tqdm(desc=label, total=total, unit="frame", disable=not (self.progress and total)) as bar:
-            for position, result in self.workers.run(map(call, numbers)):
-                bar.update(self.frames([numbers[position]]))
-                yield numbers[position], result
+    def each(self, verb: str, numbers: Sequence[int], call: Callable[[int], Callable[[], T]]) -> Iterator[T]:
+        """The result for each of these shards, in order."""
+        sizes = [int(ranges.lengths(self.plan.shards[number]).sum()) for number in numbers]
+        return self.workers.map(f"{verb} {self.plan.source.name}", map(call, numbers), sizes, "frame")
 
     def names_needed(self) -> list[str]:
         """Those of every part, so that whichever publishes may remove the work files of all."""
@@ -187,12 +174,11 @@ class ShardBuilder:
         """Build those of the part's shards that have no receipt. Returns how many were written."""
         ownership.claim(self.names_needed())
         self.destination.write(PLAN_FILE, json.dumps({**self.plan.identity, **remarks}).encode())
-        done = self.each("converting", self.own, lambda number: self.task(number).convert)
-        return sum(written for _, written in done)
+        return sum(self.each("converting", self.own, lambda number: self.task(number).convert))
 
-    def gather(self, contents: Contents) -> tuple[list[np.ndarray], BadFrames] | None:
+    def gather(self, contents: Contents) -> tuple[list[np.ndarray], LeftOut] | None:
         """Add every shard to `contents`. Returns their clips and bad frames, or None if unfinished."""
-        tasks, clips, bad = map(self.task, range(len(self.plan.shards))), [], BadFrames()
+        tasks, clips, bad = map(self.task, range(len(self.plan.shards))), [], LeftOut()
         names = [receipt_name(self.plan.shard_name(number)) for number in range(len(self.plan.shards))]
         if len(self.destination.taken(names)) == len(names):
             for record, skipped in filter(None, (task.receipt() for task in tasks)):
@@ -205,8 +191,8 @@ class ShardBuilder:
             raise ShardError(f"{self.plan.source.where} or the shards changed. Run the same command again.")
         return None
 
-    def readable(self) -> tuple[np.ndarray, dict[str, AnnotationSet], BadFrames]:
+    def readable(self) -> tuple[np.ndarray, dict[str, AnnotationSet], LeftOut]:
         """The plan's outcome, without building anything. It reads the source if bad frames are skipped."""
         numbers = self.own if self.skip_bad_frames else []
-        found = sorted(self.each("reading", numbers, lambda number: self.task(number).bad_frames))
-        return self.plan.outcome([entry for _, bad in found for entry in self.plan.without_location(bad)])
+        found = self.each("reading", numbers, lambda number: self.task(number).bad_frames)
+        return self.plan.outcome([entry for bad in found for entry in self.plan.without_location(bad)])

@@ -11,6 +11,7 @@ the same file write the same bytes, and nothing is removed before the dataset is
 from dataclasses import replace
 from functools import partial
 
+from playshards.shard_tools import ranges
 from playshards.shard_tools.conversion.earlier_dataset import (
     Additions,
     KeptFields,
@@ -47,9 +48,8 @@ class SplitConversion:
         """Inspects the destination, and writes nothing yet. `roles` are those that the user has named."""
         self._chooses_anew = overwrite or bool(roles)
         self._job, self._ownership = job, Ownership(job.destination)
-        shards, source = range(len(job.plan.shards)), job.plan.source
-        notes = notes_on(source)
-        self._report = SplitReport(job.where, job.frames(shards), len(shards), notes=notes)
+        frames = sum(int(ranges.lengths(clips).sum()) for clips in job.plan.shards)
+        self._report = SplitReport(job.where, frames, len(job.plan.shards), notes=notes_on(job.plan.source))
         try:
             self._damaged, self._replacing = inspect(job, self._ownership), False
         except OtherDataError:
@@ -122,11 +122,9 @@ class SplitConversion:
         assert published
         shards = published.frame_shards
         repairs = job.each("repairing", self._damaged, lambda n: partial(job.task(n).repair, shards[n]))
-        report.shards_written = sum(same for _, same in repairs)
+        report.shards_written = sum(repairs)
         if faults := list(filter(None, map(job.destination.fault, set(published.shards) - set(shards)))):
-            raise ShardError(
-                f"{min(faults)}. It is not from the source: call add_field(..., replace=True) again."
-            )
+            raise ShardError(f"{min(faults)}. No source has it: call add_field(..., replace=True) again.")
         manifest = with_sources_files(job, published, files, report.notes)
         damaged = [file for file in current_files(manifest) if job.destination.fault(file)]
         if report.shards_written < len(self._damaged) or not files.keys() >= set(damaged):
@@ -155,9 +153,8 @@ class SplitConversion:
         clips, bad = gathered
         episodes, annotations, left_out = plan.outcome(bad)
         if not any(map(len, clips)):
-            raise ShardError(
-                "\n".join([f"no frame of {source.where} could be converted:", *left_out_lines(left_out)])
-            )
+            causes = "\n".join(left_out_lines(left_out))
+            raise ShardError(f"no frame of {source.where} could be converted:\n{causes}")
         entries = {name: annotations[name].entry(files, attached=False) for name in annotations.keys() - kept}
         manifest = contents.manifest(
             files, episodes, plan.episode_values(episodes), metadata=source.metadata, choices=source.choices,
@@ -166,7 +163,7 @@ class SplitConversion:
             left_out=left_out,
         )  # fmt: skip
         for name, (rows, default) in fields.items():
-            field, records = write_field(self._ownership, manifest, clips, name, rows, job.progress)
+            field, records = write_field(self._ownership, manifest, clips, name, rows, job.workers.progress)
             manifest = with_default(contents.with_field(manifest, files, field, records), name, default)
         return manifest
 

@@ -12,12 +12,7 @@ from numpy.typing import ArrayLike
 from tqdm import tqdm
 
 from playshards.shard_tools import ranges
-from playshards.shard_tools.editing.new_episodes import (
-    added_fields,
-    default_of,
-    extended_manifest,
-    with_default,
-)
+from playshards.shard_tools.editing.new_episodes import default_of, extended_manifest, with_default
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.fields import Field, Frame, check_fields, check_frame, fields_of
 from playshards.shard_tools.format.contents import Contents, ShardRecord
@@ -31,7 +26,7 @@ from playshards.shard_tools.writing.publishing import editing, publish_edit
 from playshards.shard_tools.writing.shard_file import CLIP_FRAMES, ShardFile
 
 Compute = Callable[[Split, np.ndarray], ArrayLike]
-Rows = Callable[[np.ndarray], ArrayLike]  # from frame ids to a row for each
+RowsOf = Callable[[np.ndarray], ArrayLike]  # from frame ids to a row for each
 
 
 def add_field(
@@ -73,14 +68,11 @@ def add_field(
     wanting, having = [], []
     for location in split_locations(folder, storage_options):
         split = Split(location, storage_options=storage_options)
-        if name in split.fields and name not in added_fields(split.manifest):
-            raise ShardError(
-                f"{split.store.where('')} has a field {name!r} from its source. Choose another name."
-            )
+        has = f"{split.store.where('')} has the field {name!r}"
+        if name in split.fields and name not in split.manifest.added_fields:
+            raise ShardError(f"{has} from its source. Choose another name.")
         if name in split.fields and not replace:
-            having.append(
-                f"{split.store.where('')} has the field {name!r}. Pass replace=True to compute it anew."
-            )
+            having.append(f"{has}. Pass replace=True to compute it anew.")
         else:
             wanting.append(location)
     if not wanting:
@@ -110,13 +102,12 @@ def _add(
     with np.errstate(invalid="ignore"):
         if field.dtype.kind in "biu" and np.array(default).astype(field.dtype) != default:
             raise ShardError(f"default={default!r} does not fit {field}")
-    publish_edit(
-        ownership, with_default(contents.with_field(manifest, files, field, records), name, default), files
-    )
+    manifest = contents.with_field(manifest, files, field, records)
+    publish_edit(ownership, with_default(manifest, name, default), files)
 
 
 def write_field(
-    ownership: Ownership, manifest: Manifest, clips: list[np.ndarray], name: str, rows: Rows, progress: bool
+    ownership: Ownership, manifest: Manifest, clips: list[np.ndarray], name: str, rows: RowsOf, progress: bool
 ) -> tuple[Field, list[ShardRecord]]:
     """Write a tar with the field for the clips of each shard."""
     spans, records = np.concatenate(clips), []
@@ -139,7 +130,7 @@ def write_field(
     return field, records
 
 
-def _computed(clips: np.ndarray, name: str, compute: Rows, bar: tqdm) -> Iterator[Frame]:
+def _computed(clips: np.ndarray, name: str, compute: RowsOf, bar: tqdm) -> Iterator[Frame]:
     for first, last in clips.tolist():
         for begin in range(first, last + 1, CLIP_FRAMES):
             end = min(last + 1, begin + CLIP_FRAMES)

@@ -64,19 +64,14 @@ def annotate(
     _attach(dest, name, found, where, append, replace, "{}=True", storage_options)
 
 
-def annotate_from_files(
-    dest: Location, source: Path, name: str | None, replace: bool, append: bool = False
-) -> str:
+def annotate_from_files(dest: Location, source: Path, name: str | None, replace: bool, append: bool) -> str:
     """Attach a CALVIN annotation folder, or its auto_lang_ann.npy. Returns the set's name."""
     source = source.absolute()
     folder, sentences = (source, SENTENCES_FILE) if source.is_dir() else (source.parent, source.name)
-    has_goals = sentences == SENTENCES_FILE and (folder / GOALS_FILE).exists()
-    found = read_annotation_set(
-        Tree(folder, zipped=False), SourceFile(sentences), SourceFile(GOALS_FILE) if has_goals else None
-    )
-    name = name or (
-        folder.resolve().name if source.is_dir() or folder.name.startswith("lang") else DEFAULT_SET
-    )
+    goals = SourceFile(GOALS_FILE) if sentences == SENTENCES_FILE and (folder / GOALS_FILE).exists() else None
+    found = read_annotation_set(Tree(folder, zipped=False), SourceFile(sentences), goals)
+    is_named = source.is_dir() or folder.name.startswith("lang")
+    name = name or (folder.resolve().name if is_named else DEFAULT_SET)
     _attach(dest, name, found, str(folder / sentences), append, replace, "--{}", None)
     return name
 
@@ -98,10 +93,9 @@ def _attach(
     sentences = found.sentences
     assert sentences is not None
     with editing(dest, options) as (ownership, split):
-        files: Files = {}
-        manifest = (
-            without_journal(split, files) if split.journal and split.journal.sentences else split.manifest
-        )
+        files, manifest = Files(), split.manifest
+        if split.journal and split.journal.sentences:
+            manifest = without_journal(split, files)
         folder, earlier = split.store.where(""), manifest.annotations.get(name)
         if outside := stray_annotations(sentences.ranges, split.clips.ranges):
             raise ShardError(f"{where} has annotations outside the frames of {folder}: {outside}")
@@ -135,6 +129,4 @@ def _appended(earlier: Annotations, more: Annotations, where: str) -> Annotation
 
 def stray_annotations(spans: np.ndarray, cover: np.ndarray) -> str:
     rows = np.flatnonzero(~covered(spans, cover))
-    return (
-        listed(f"number {row} (frames {spans[row, 0]}-{spans[row, 1]})" for row in rows) if len(rows) else ""
-    )
+    return listed(f"number {n} (frames {spans[n, 0]}-{spans[n, 1]})" for n in rows) if len(rows) else ""

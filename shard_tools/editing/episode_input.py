@@ -15,7 +15,6 @@ from playshards.shard_tools.editing.new_episodes import (
     EPISODE,
     TASK,
     Numbering,
-    added_fields,
     default_note,
     default_of,
     main_set,
@@ -65,7 +64,7 @@ class EpisodeInput:
         self._fields, self._split, self._numbering = fields, split, Numbering(fields, split)
         self._fps = split.metadata.get("fps") if split else None
         self._value_names = set(split.episode_values if split else ())
-        added = added_fields(split.manifest) if split else []
+        added = split.manifest.added_fields if split else []
         self._defaults = {name: default_of(split.manifest, name) for name in added if split}
         self.set_name = main_set(split) if split else DEFAULT_SET
 

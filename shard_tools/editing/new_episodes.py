@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -32,12 +32,6 @@ EPISODE, TASK = "episode_index", "task_index"
 _KEPT = ("split", "profile", "language_only", "scenes", "side_files", "left_out", "metadata")
 
 
-def added_fields(manifest: Manifest) -> list[str]:
-    """The fields that `add_field` computed."""
-    first = manifest.shards_of(manifest.fields[0].name)[0]
-    return [name for name, positions in manifest.field_shards.items() if positions[0] != first]
-
-
 def default_of(manifest: Manifest, name: str) -> Any:
     """The value of an added field in frames that come later."""
     return manifest.extras.get(DEFAULTS, {}).get(name, 0)
@@ -48,9 +42,8 @@ def default_note(name: str, default: Any) -> str:
 
 
 def with_default(manifest: Manifest, name: str, default: Any) -> Manifest:
-    return replace(
-        manifest, extras=manifest.extras | {DEFAULTS: manifest.extras.get(DEFAULTS, {}) | {name: default}}
-    )
+    defaults = manifest.extras.get(DEFAULTS, {}) | {name: default}
+    return replace(manifest, extras=manifest.extras | {DEFAULTS: defaults})
 
 
 def fields_to_append(
@@ -72,7 +65,7 @@ def fields_to_append(
 def check_takes_episodes(store: Store, earlier: Manifest, fields: Sequence[Field], where: str) -> None:
     if earlier.language_only:
         raise ShardError(f"{store.where('')} is language-only, so it takes no episodes")
-    given, filled = set(fields), set(added_fields(earlier)) - {field.name for field in fields}
+    given, filled = set(fields), set(earlier.added_fields) - {field.name for field in fields}
     if given != (stored := {field for field in earlier.fields if field.name not in filled}):
         raise ShardError(
             f"{where} does not have the fields of {store.where('')}: it would give "
@@ -84,11 +77,9 @@ def described(fields: set[Field]) -> str:
     return listed(sorted(f"{f} as {f.describe_codec()}{', a step short' * f.short}" for f in fields))
 
 
-def next_frame_id(split: Split, own_scenes: Mapping[str, list[int]] | None = None) -> int:
+def next_frame_id(split: Split, own_scenes: Collection[str]) -> int:
     """The first id after the stored frames, and after any scene that would wrongly take the new ones in."""
-    ends = [
-        span[1] for name, span in split.scenes.items() if own_scenes is not None and name not in own_scenes
-    ]
+    ends = [span[1] for name, span in split.scenes.items() if name not in own_scenes]
     return max([int(split.episodes.max()), *ends]) + 1
 
 
@@ -110,15 +101,10 @@ def extended_manifest(
 ) -> Manifest:
     """The split's manifest with further episodes, which `contents` has gained, their values and sentences."""
     earlier, before, after = split.episode_values, [None] * len(split.episodes), [None] * len(episodes)
-    manifest = contents.manifest(
-        files,
-        np.concatenate([split.episodes, episodes]),
-        episode_values={
-            k: [*earlier.get(k, before), *values.get(k, after)] for k in sorted({*earlier, *values})
-        },
-        **{key: getattr(split.manifest, key) for key in _KEPT},
-        annotations=joined_sets(split, annotations, files),
-    )
+    columns = {k: [*earlier.get(k, before), *values.get(k, after)] for k in sorted({*earlier, *values})}
+    kept = {key: getattr(split.manifest, key) for key in _KEPT}
+    kept["annotations"] = joined_sets(split, annotations, files)
+    manifest = contents.manifest(files, np.concatenate([split.episodes, episodes]), columns, **kept)
     extras = {key: value for key, value in split.manifest.extras.items() if key != OPEN_SHARD}
     return replace(manifest, extras=extras | ({APPENDED: True} if len(episodes) else {}), **changes)
 
@@ -171,8 +157,7 @@ def main_set(split: Split) -> str:
 
 
 def sentences_of(split: Split) -> Annotations | None:
-    entry = split.manifest.annotations.get(main_set(split))
-    return split.annotations() if entry and entry.sentences else None
+    return split.annotations() if main_set(split) in split.manifest.sentence_sets else None
 
 
 def counters(fields: Iterable[Field]) -> list[str]:
@@ -212,13 +197,12 @@ def renumbered(frame: Frame, offsets: Mapping[str, int], tasks: Mapping[str, int
     numbers = {name: np.asarray(frame[name]).item() + offset for name, offset in offsets.items()}
     if tasks and (task := str(np.asarray(frame[TASK]).item())) in tasks:
         numbers[TASK] = tasks[task]
+    result = dict(frame)
     for name, number in numbers.items():
-        if number > np.iinfo(frame[name].dtype).max:
-            raise ShardError(f"{name} would be {number}, which is too large for {frame[name].dtype}")
-    return {
-        **frame,
-        **{name: np.full(frame[name].shape, n, frame[name].dtype) for name, n in numbers.items()},
-    }
+        if number > np.iinfo(dtype := frame[name].dtype).max:
+            raise ShardError(f"{name} would be {number}, which is too large for {dtype}")
+        result[name] = np.full(frame[name].shape, number, dtype)
+    return result
 
 
 @dataclass(frozen=True)
@@ -228,9 +212,7 @@ class FittedFrames:
     source: FrameSource
     shift: int = 0  # added to its frame ids
     offsets: Mapping[str, int] = dataclasses.field(default_factory=dict)  # added to its counters
-    tasks: Mapping[str, int] = dataclasses.field(
-        default_factory=dict
-    )  # for its number of a task, the dataset's
+    tasks: Mapping[str, int] = dataclasses.field(default_factory=dict)  # from its numbers to the dataset's
     filled: Sequence[tuple[dict[str, Any], Any]] = ()  # the added fields that it lacks, with their defaults
 
     @property

@@ -41,6 +41,8 @@ EPISODES_WITHOUT_JOURNAL = 16  # tables this short cost no more to rewrite, and 
 JOURNAL_BYTES = 16 * limits.MIB  # which takes a reader half a second
 REMOTE_SHARD_BYTES = 64 * limits.MIB  # an object store cannot append, so the open shard is uploaded whole
 
+Sets = dict[str, Annotations]  # an episode's sentence, under the name of its set
+
 
 class Recording:
     """What a writer knows of a split. It is out of date after an error, or an edit by anybody else."""
@@ -51,7 +53,7 @@ class Recording:
         self._ownership, self._destination = ownership, ownership.destination
         self._fields, self._profile, self._name = fields, profile, name
         self._open_shard: dict[str, Any] = split.manifest.extras.get(OPEN_SHARD, {}) if split else {}
-        self._next_id = next_frame_id(split) if split else 0
+        self._next_id = next_frame_id(split, split.scenes) if split else 0
         self._moments = dict(split.moments) if split else {}
         self._episodes = len(split.episodes) if split else 0
         self._journaled = len(split.journal.rows[0]) if split and split.journal else 0
@@ -72,7 +74,7 @@ class Recording:
             self._records.append(self._store(chain([frame], frames), self._records))
         return first, self._next_id - 1
 
-    def commit(self, span: tuple[int, int], sets: dict[str, Annotations], values: dict[str, Any]) -> None:
+    def commit(self, span: tuple[int, int], sets: Sets, values: dict[str, Any]) -> None:
         episode = ranges.as_ranges(span)
         for record in self._records:
             merge_into(self._moments, record.moments)
@@ -89,9 +91,7 @@ class Recording:
         self._sets |= sets.keys()
         self._value_names |= values.keys()
 
-    def _write_tables(
-        self, episode: np.ndarray, sets: dict[str, Annotations], values: dict[str, Any]
-    ) -> None:
+    def _write_tables(self, episode: np.ndarray, sets: Sets, values: dict[str, Any]) -> None:
         """Publish with every row in the tables, and no journal."""
         files: Files = {}
         split = Split.of(self._destination) if self.manifest else None
@@ -111,9 +111,7 @@ class Recording:
         publish_edit(self._ownership, replace(manifest, extras=self._extras(manifest)), files)
         self._journaled = 0
 
-    def _write_journal(
-        self, episode: np.ndarray, sets: dict[str, Annotations], values: dict[str, Any]
-    ) -> None:
+    def _write_journal(self, episode: np.ndarray, sets: Sets, values: dict[str, Any]) -> None:
         earlier, records, files = self.manifest, self._records, Files()
         assert earlier
         shards, field_shards, clips = list(earlier.shards), dict(earlier.field_shards), []
@@ -150,10 +148,9 @@ class Recording:
         room = CLIPS_PER_SHARD * clip_frames - self._open_shard.get("frames", 0)
         last = self.manifest.shards[-1] if self.manifest and self._open_shard and not earlier else None
         if last and room > 0 and (destination.folder or last.size < REMOTE_SHARD_BYTES):
+            fitting = islice(frames, room + -room % clip_frames)
             with destination.draft(last.name) as (file, _):  # an error must not reach the shard
-                record = self._encode(
-                    file, last.name, islice(frames, room + -room % clip_frames), last.content
-                )
+                record = self._encode(file, last.name, fitting, last.content)
                 return self._joined(last, record, file)
         name = shard_name(next_shard_number(self._ownership, [record.file.name for record in earlier]))
         self._ownership.claim([name])

@@ -72,14 +72,10 @@ class ShardWriter:
         self._last_manifest = b""
         earlier = self._ownership().manifest
         self._short = [field.name for field in earlier.fields if field.short] if earlier else []
-        if earlier:
-            for key, value in (("profile", profile), ("split", split)):
-                if value not in (None, own := getattr(earlier, key)):
-                    warnings.warn(
-                        f"{key}={value!r} applies to a new folder, and {destination.where('')} keeps "
-                        f"{own!r}. Leave it out, or give a new folder.",
-                        stacklevel=2,
-                    )
+        for key, value in (("profile", profile), ("split", split)) if earlier else ():
+            if value not in (None, own := getattr(earlier, key)):
+                kept = f"{key}={value!r} applies to a new folder, and {destination.where('')} keeps {own!r}"
+                warnings.warn(f"{kept}. Leave it out, or give a new folder.", stacklevel=2)
 
     def add_episode(
         self,
@@ -118,10 +114,8 @@ class ShardWriter:
         if (first := next(given, None)) is None:
             raise ShardError("an episode needs at least one frame")
         with self._destination.locked():
-            (recording, fitter), self._open = (
-                self._up_to_date() or self._begin(first),
-                None,
-            )  # until it succeeds
+            recording, fitter = self._up_to_date() or self._begin(first)
+            self._open = None  # until it succeeds
             sets = {fitter.set_name: fitter.annotation(sentence, embedding)} if sentence else {}
             span = recording.store(fitter.frames(chain([first], given), sentence or ""))
             add_episode_values({}, {name: [value] for name, value in values.items()}, 1)  # checks them

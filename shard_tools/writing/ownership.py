@@ -52,10 +52,8 @@ class Ownership:
         self._claims = {name: names for name, names in claims.items() if names}
         self._claimed.update(*self._claims.values())
         self.manifest = find_manifest(destination)
-        self._recognised = set(
-            _work_files(destination, self._claimed) if WORK_FOLDER in self._entries else ()
-        )
-        self._recognised |= self._adopted
+        work = _work_files(destination, self._claimed) if WORK_FOLDER in self._entries else ()
+        self._recognised = {*work, *self._adopted}
         self.record_is_lost = False
         if not self.manifest and PLAN_FILE not in self._claimed:
             found = set(_dataset_files(destination, self._entries, PLAN_FILE in self._recognised))
@@ -136,8 +134,7 @@ def in_work_folder(name: str) -> bool:
 
 
 def listed_names(manifest: Manifest | None) -> set[str]:
-    files = (*manifest.shards, *manifest.small_files()) if manifest else ()
-    return {MANIFEST, *(file.name for file in files)} if manifest else set()
+    return {MANIFEST, *(f.name for f in (*manifest.shards, *manifest.small_files()))} if manifest else set()
 
 
 def find_manifest(destination: Destination) -> Manifest | None:

@@ -153,6 +153,19 @@ def test_pictures_can_become_video(recorded, tmp_path):
     assert spelt(video_frames(tmp_path / "out", "observation.images.image")) == list(range(5))
 
 
+def test_statistics_leave_out_the_step_that_a_field_lacks_and_a_nan_is_named(tmp_path):
+    (tmp_path / "source").mkdir()
+    for number in range(2):
+        short = {"action": np.full((4, 2), 3.0 + 2 * number), "image": np.full((4, 8, 8, 3), 51, np.uint8)}
+        np.savez(tmp_path / f"source/{number}.npz", state=np.full((5, 2), np.nan), **short)
+    convert(tmp_path / "source", tmp_path / "shards")
+    assert "spoils the statistics of observation.state:" in export(tmp_path / "shards", tmp_path / "out")
+    statistics = json.loads((tmp_path / "out/meta/stats.json").read_text())
+    assert statistics["action"]["mean"] == pytest.approx([4, 4])
+    assert np.ravel(statistics["observation.images.image"]["mean"]) == pytest.approx([0.2] * 3)
+    assert [episode["stats/action/min"] for episode in read(tmp_path / "out")[2]] == [[3, 3], [5, 5]]
+
+
 def test_a_killed_export_is_no_dataset_and_only_its_own_files_are_replaced(recorded, tmp_path, monkeypatch):
     out = tmp_path / "out"
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
