@@ -13,6 +13,7 @@ from benchmarks.measuring import in_fresh_process, peak_megabytes, report, work_
 from playshards import ShardWriter, Split, WindowDataset
 from playshards.shard_tools.format.contents import Contents, ShardRecord
 from playshards.shard_tools.format.manifest import shard_name
+from playshards.shard_tools.format.tables import Files
 from playshards.shard_tools.storage.destination import Destination
 from playshards.shard_tools.writing.ownership import Ownership
 from playshards.shard_tools.writing.publishing import publish
@@ -37,13 +38,14 @@ def recorded(work: Path, frames: int) -> Path:
 
 def repeated(source: Path, dest: Path, times: int) -> Path:
     """The same episodes again and again, as links to the tars, since writing them would take many minutes."""
-    split, files = Split(source), dict[str, bytes]()
+    split, files = Split(source), Files()
     contents, frames = Contents(split.manifest.fields), int(split.clips.first_rows[-1])
     indexes = []
     for name in split.fields:
         columns = split.index_columns(name)
         rows = np.rec.fromarrays(list(columns.values()), [(key, own.dtype) for key, own in columns.items()])
-        indexes.append((rows, split.clips.shards[split.clips.holding(split.reader(name).starts[:-1])]))
+        starts = split.reader(name).starts_within(np.array([[0, frames - 1]]))
+        indexes.append((rows, split.clips.shards[split.clips.holding(starts)]))
     ownership = Ownership(Destination(dest))
     for turn in range(times):
         for number, shard in enumerate(split.manifest.shards):

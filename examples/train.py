@@ -22,7 +22,7 @@ from playshards import Mixture, WindowLoader, WindowStream
 @click.option("--epochs", default=2)
 @click.option("--batch-size", default=32)
 @click.option("--save-every", default=100, help="Steps between checkpoints.")
-@click.option("--shuffle", type=click.Choice(["global", "streaming"]), default="global")
+@click.option("--shuffle", type=click.Choice(["auto", "global", "streaming"]), default="global")
 @click.option("--decoded-bytes", type=int, help="Memory per rank for decoded frames.")
 @click.option(
     "--mix", type=(str, float), multiple=True, metavar="SHARDS WEIGHT", help="Beside SHARDS, of weight 1."
@@ -33,7 +33,7 @@ def main(
     epochs: int,
     batch_size: int,
     save_every: int,
-    shuffle: Literal["global", "streaming"],
+    shuffle: Literal["auto", "global", "streaming"],
     decoded_bytes: int | None,
     mix: tuple[tuple[str, float], ...],
 ) -> None:

@@ -13,7 +13,7 @@ import torch
 from playshards.pipeline.devices import Workbench
 from playshards.pipeline.threads import Task, ThreadPool
 from playshards.shard_tools import ranges
-from playshards.shard_tools.format.chunk_index import OFFSET_BITS, OFFSET_MASK
+from playshards.shard_tools.format.chunk_index import OFFSET_BITS, OFFSET_MASK, ChunkIndex
 from playshards.shard_tools.format.field_reader import Fetcher, FieldReader, FrameRequest, Pending
 from playshards.shard_tools.format.split import Split
 
@@ -72,14 +72,15 @@ class ResidentField:
     """
 
     def __init__(self, reader: FieldReader) -> None:
-        self._reader = reader
-        self._table = np.empty((reader.index.first_rows[-1], *reader.field.shape), reader.field.dtype)
-        self._loaded = np.zeros(len(reader.index.sizes), bool)
+        assert isinstance(reader.index, ChunkIndex)  # only video has another
+        self._reader, self._index = reader, reader.index
+        self._table = np.empty((self._index.first_rows[-1], *reader.field.shape), reader.field.dtype)
+        self._loaded = np.zeros(len(self._index.sizes), bool)
         self._complete = False
 
     def request(self, rows: np.ndarray, fetcher: Fetcher | None = None) -> "ResidentRequest":
         if not self._complete:
-            index = self._reader.index
+            index = self._index
             chunks = index.holding(rows.ravel())
             if len(chunks := np.unique(chunks[~self._loaded[chunks]])):
                 spans = np.stack([index.first_rows[chunks], index.first_rows[chunks + 1] - 1], axis=1)

@@ -43,8 +43,8 @@ def repair_in_place(job: ShardBuilder, ownership: Ownership, split: Split, repor
     """For a split that no one source gives. What came from this one is mended, and other damage is named."""
     manifest, files = split.manifest, Files()
     add_side_files(files, job.plan.source.side_files)
-    for found in job.plan.outcome(manifest.bad_frames)[1].values():
-        found.entry(files, attached=False)
+    for annotations in job.plan.outcome(manifest.bad_frames)[1].values():
+        annotations.entry(files, attached=False)
     with job.destination.locked():
         check_unchanged(ownership)
         settle(ownership)

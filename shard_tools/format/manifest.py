@@ -195,7 +195,8 @@ class Manifest:
         keys["annotations"] = {name: annotations(entry) for name, entry in body["annotations"].items()}
         keys["choices"], everywhere = dict(body.get("choices", {})), list(range(len(body["shards"])))
         own = {f["name"]: f["shards"] for f in body["fields"] if f.get("shards", everywhere) != everywhere}
-        return cls(**keys | {"field_shards": own})
+        keys["field_shards"] = own
+        return cls(**keys)
 
 
 def _check_sound(manifest: Manifest, where: str) -> None:
