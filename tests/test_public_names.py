@@ -18,8 +18,8 @@ RELEASED = [
     for file in sorted(DATA.glob("released_names*.json"))
     for path, released in json.loads(file.read_text()).items()
 ]
-LAZY = ["pipeline", "pipeline.lerobot", "pipeline.transforms", "shard_tools", "envs"]
-PACKAGES = [*LAZY, "pipeline.calvin", "pipeline.lightning"]
+LAZY = ["pipeline", "pipeline.transforms", "shard_tools", "envs"]
+PACKAGES = [*LAZY, "lerobot", "pipeline.calvin", "pipeline.lightning"]
 PUBLIC = [(package, name) for package in PACKAGES for name in import_module(f"playshards.{package}").__all__]
 
 

@@ -25,7 +25,7 @@ class Box(NamedTuple):
     size: Vector
 
 
-class Part(NamedTuple):
+class Link(NamedTuple):
     """Boxes of one colour, in table coordinates, that are fixed or move with a mechanism."""
 
     name: str
@@ -40,16 +40,16 @@ def _post(mechanism: Mechanism, bottom: float) -> Box:
     return Box((x, y, (bottom + top) / 2), (HANDLE_WIDTH, HANDLE_WIDTH, top - bottom))
 
 
-PARTS = [
-    Part("floor", (0.72, 0.75, 0.8, 1), [Box((0, 0.5, -0.61), (5, 5, 0.02))]),
-    Part("top", WOOD, [Box((0, 0.22, -0.02), (1.0, 0.84, 0.04))]),
-    Part(
+TABLE = [
+    Link("floor", (0.72, 0.75, 0.8, 1), [Box((0, 0.5, -0.61), (5, 5, 0.02))]),
+    Link("top", WOOD, [Box((0, 0.22, -0.02), (1.0, 0.84, 0.04))]),
+    Link(
         "legs",
         DARK_WOOD,
         [Box((x, y, -0.32), (0.05, 0.05, 0.56)) for x in (-0.45, 0.45) for y in (-0.15, 0.59)],
     ),
-    Part("cabinet", DARK_WOOD, [Box((-0.32, 0.19, 0.03), (0.17, 0.18, 0.06))]),
-    Part(
+    Link("cabinet", DARK_WOOD, [Box((-0.32, 0.19, 0.03), (0.17, 0.18, 0.06))]),
+    Link(
         "mounts",
         STEEL,
         [
@@ -59,8 +59,8 @@ PARTS = [
             Box((0.4, 0.3, 0.03), (0.02, 0.02, 0.06)),
         ],
     ),
-    Part("slider", TEAL, [Box((0.1, -0.1, 0.016), (0.08, 0.06, 0.016)), _post(SLIDER, 0.02)], SLIDER),
-    Part(
+    Link("slider", TEAL, [Box((0.1, -0.1, 0.016), (0.08, 0.06, 0.016)), _post(SLIDER, 0.02)], SLIDER),
+    Link(
         "drawer",
         PALE_WOOD,
         [
@@ -72,12 +72,12 @@ PARTS = [
         ],
         DRAWER,
     ),
-    Part("button", BLACK, [Box((0.27, -0.04, 0.03), (0.05, 0.05, 0.02))], BUTTON),
-    Part("switch", BLACK, [_post(SWITCH, 0.012)], SWITCH),
-    Part("lightbulb", UNLIT, [Box((0.4, 0.3, 0.09), (0.06, 0.06, 0.06))]),
-    Part("led", UNLIT, [Box((0.38, -0.04, 0.015), (0.05, 0.08, 0.03))]),
+    Link("button", BLACK, [Box((0.27, -0.04, 0.03), (0.05, 0.05, 0.02))], BUTTON),
+    Link("switch", BLACK, [_post(SWITCH, 0.012)], SWITCH),
+    Link("lightbulb", UNLIT, [Box((0.4, 0.3, 0.09), (0.06, 0.06, 0.06))]),
+    Link("led", UNLIT, [Box((0.38, -0.04, 0.015), (0.05, 0.08, 0.03))]),
 ]
-LINKS = {part.name: index for index, part in enumerate(PARTS)}
+LINKS = {link.name: index for index, link in enumerate(TABLE)}
 
 
 def _numbers(values: tuple[float, ...]) -> str:
@@ -89,29 +89,29 @@ def _inertial(mass: float, moment: float) -> str:
     return f'<inertial><mass value="{mass}"/>{inertia}</inertial>'
 
 
-def _part_urdf(part: Part) -> str:
-    material = f'<material name="{part.name}"><color rgba="{_numbers(part.colour)}"/></material>'
+def _link_urdf(link: Link) -> str:
+    material = f'<material name="{link.name}"><color rgba="{_numbers(link.colour)}"/></material>'
     shapes = ""
-    for centre, size in part.boxes:
+    for centre, size in link.boxes:
         shape = f'<origin xyz="{_numbers(centre)}"/><geometry><box size="{_numbers(size)}"/></geometry>'
         shapes += f"<visual>{shape}{material}</visual><collision>{shape}</collision>"
     kind, motion = "fixed", ""
-    if part.mechanism:
+    if link.mechanism:
         kind = "prismatic"
         motion = (
-            f'<axis xyz="{_numbers(part.mechanism.axis)}"/>'
-            f'<limit lower="0" upper="{part.mechanism.travel}" effort="100" velocity="1"/>'
+            f'<axis xyz="{_numbers(link.mechanism.axis)}"/>'
+            f'<limit lower="0" upper="{link.mechanism.travel}" effort="100" velocity="1"/>'
         )
     return (
-        f'<link name="{part.name}">{_inertial(0.2, 1e-3)}{shapes}</link>'
-        f'<joint name="{part.name}_joint" type="{kind}"><parent link="base"/><child link="{part.name}"/>'
+        f'<link name="{link.name}">{_inertial(0.2, 1e-3)}{shapes}</link>'
+        f'<joint name="{link.name}_joint" type="{kind}"><parent link="base"/><child link="{link.name}"/>'
         f"{motion}</joint>"
     )
 
 
 def table_urdf() -> str:
     base = f'<link name="base">{_inertial(0, 0)}</link>'
-    return f'<robot name="table">{base}{"".join(map(_part_urdf, PARTS))}</robot>'
+    return f'<robot name="table">{base}{"".join(map(_link_urdf, TABLE))}</robot>'
 
 
 def panda_urdf() -> str:

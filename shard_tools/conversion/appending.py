@@ -37,7 +37,7 @@ from playshards.shard_tools.format.contents import Contents
 from playshards.shard_tools.format.manifest import Manifest
 from playshards.shard_tools.format.split import Split
 from playshards.shard_tools.format.tables import Files
-from playshards.shard_tools.sources.source import FrameSource, SourceSplit
+from playshards.shard_tools.sources.source import SourceFrames, SourceSplit
 from playshards.shard_tools.writing.ownership import Ownership
 from playshards.shard_tools.writing.publishing import check_unchanged, publish_edit, settle
 
@@ -145,7 +145,7 @@ class SplitAppend:
 
 def _new_numbers(
     split: Split,
-    source: FrameSource,
+    source: SourceFrames,
     new: np.ndarray,
     sets: dict[str, AnnotationSet],
     values: dict[str, list],

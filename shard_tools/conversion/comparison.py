@@ -17,7 +17,7 @@ from playshards.shard_tools.errors import ShardError, listed
 from playshards.shard_tools.fields import Field
 from playshards.shard_tools.format.field_reader import FrameRequest
 from playshards.shard_tools.format.split import Split
-from playshards.shard_tools.sources.source import FrameSource
+from playshards.shard_tools.sources.source import SourceFrames
 
 _STEP_BYTES = 192 * limits.MIB  # decoded at once
 _TASK_FRAMES = 1024
@@ -52,7 +52,7 @@ class DatasetFrames:
 class ExpectedFrames:
     """Some frames of a source, as a reader would get them once they were stored in these fields."""
 
-    source: FrameSource
+    source: SourceFrames
     fields: Sequence[Field]
 
     def frames(self) -> Iterator[tuple[int, Values | ShardError]]:
@@ -100,7 +100,7 @@ def _digests(part: DatasetFrames | ExpectedFrames) -> bytearray:
 class Comparison:
     """A dataset and a source, in the fields that they share. Workers read the frames."""
 
-    def __init__(self, split: Split, source: FrameSource, workers: Workers) -> None:
+    def __init__(self, split: Split, source: SourceFrames, workers: Workers) -> None:
         self._split, self._source, self._workers = split, source, workers
         offered = {(field.name, field.dtype, field.shape) for field in source.fields}
         self.fields = [f for f in split.fields.values() if (f.name, f.dtype, f.as_given.shape) in offered]

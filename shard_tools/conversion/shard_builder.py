@@ -23,7 +23,7 @@ from playshards.shard_tools.format.annotations import AnnotationSet
 from playshards.shard_tools.format.contents import Contents
 from playshards.shard_tools.format.manifest import PLAN_FILE, Shard, checksum_of
 from playshards.shard_tools.sources.npz.npy_format import load_npz
-from playshards.shard_tools.sources.source import FrameSource
+from playshards.shard_tools.sources.source import SourceFrames
 from playshards.shard_tools.storage.destination import Destination
 from playshards.shard_tools.writing.ownership import Ownership
 from playshards.shard_tools.writing.publishing import staged
@@ -41,7 +41,7 @@ class ShardTask:
     destination: Destination
     name: str
     clips: np.ndarray
-    source: FrameSource
+    source: SourceFrames
     fields: list[Field]  # as they are stored
     profile: str
     skip_bad_frames: bool

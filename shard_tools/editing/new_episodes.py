@@ -19,7 +19,7 @@ from playshards.shard_tools.format.contents import Contents
 from playshards.shard_tools.format.manifest import SHARD_NAME, AnnotationEntry, Manifest, checksum_of
 from playshards.shard_tools.format.split import Split
 from playshards.shard_tools.format.tables import Files
-from playshards.shard_tools.sources.source import FrameSource
+from playshards.shard_tools.sources.source import SourceFrames
 from playshards.shard_tools.storage.store import Store
 from playshards.shard_tools.writing.ownership import Ownership, listed_names
 from playshards.shard_tools.writing.publishing import OPEN_SHARD
@@ -209,7 +209,7 @@ def renumbered(frame: Frame, offsets: Mapping[str, int], tasks: Mapping[str, int
 class FittedFrames:
     """A source as it is appended. All but `source` are JSON values."""
 
-    source: FrameSource
+    source: SourceFrames
     shift: int = 0  # added to its frame ids
     offsets: Mapping[str, int] = dataclasses.field(default_factory=dict)  # added to its counters
     tasks: Mapping[str, int] = dataclasses.field(default_factory=dict)  # from its numbers to the dataset's

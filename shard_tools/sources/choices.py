@@ -16,7 +16,7 @@ from playshards.shard_tools.format.conventions import ACTION_NAMES, EDITION
 from playshards.shard_tools.format.field_roles import is_colour
 from playshards.shard_tools.format.manifest import Manifest
 from playshards.shard_tools.sources.episode_list import annotations_of
-from playshards.shard_tools.sources.source import FrameSource, SourceSplit
+from playshards.shard_tools.sources.source import SourceFrames, SourceSplit
 
 ROLES = ("cameras", "state", "action")
 
@@ -122,7 +122,7 @@ def _with_episodes(split: SourceSplit, numbers: list[int]) -> SourceSplit:
 class SwappedFrames:
     """A source with red and blue swapped in some cameras. JPEG and PNG files stay as they are."""
 
-    source: FrameSource
+    source: SourceFrames
     names: list[str]
 
     @property

@@ -265,7 +265,7 @@ def annotations_of(
 
 @dataclass(frozen=True)
 class EpisodeFrames:
-    """The `FrameSource` of a list of episodes."""
+    """The `SourceFrames` of a list of episodes."""
 
     fields: list[Field]
     readers: Sequence[Reader]

@@ -85,7 +85,7 @@ def _opened(location: str, visit: str) -> Split:
 
 @dataclass(frozen=True)
 class CopiedFrames:
-    """The `FrameSource` of a split. Pictures and video come as they are stored."""
+    """The `SourceFrames` of a split. Pictures and video come as they are stored."""
 
     location: Location
     visit: str  # keeps one conversion from reading through files that an earlier one left open

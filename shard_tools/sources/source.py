@@ -36,13 +36,13 @@ class Source:
         return Browser(self.location)
 
 
-class FrameSource(Protocol):
+class SourceFrames(Protocol):
     """The frames of a split. It is pickled for workers, so it holds no open file."""
 
     @property
     def fields(self) -> list[Field]: ...
 
-    def part(self, clips: np.ndarray) -> "FrameSource":
+    def part(self, clips: np.ndarray) -> "SourceFrames":
         """A source that knows only the frames of these sorted ranges: small enough to send to a worker."""
 
     def frames(self) -> Iterator[tuple[int, Frame | ShardError]]:
@@ -63,7 +63,7 @@ class SourceSplit:
     subfolder: str  # where it goes under the destination; empty for the destination itself
     where: str
     episodes: np.ndarray  # rows of (first, last) frame ids
-    frames: FrameSource
+    frames: SourceFrames
     missing: np.ndarray = field(default_factory=lambda: ranges.as_ranges([]))  # frames that have no file
     missing_names: list[str] = field(default_factory=list)  # the files of each row of `missing`
     bad_files: list[str] = field(default_factory=list)  # episodes that cannot be converted, with the cause

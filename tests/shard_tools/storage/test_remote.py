@@ -131,10 +131,14 @@ def test_a_signed_url_works_and_its_token_is_never_shown(shards, source, expecte
             command("verify", split),
             command("preview", split, "--out", tmp_path / "preview.png"),
             command("convert", source, split, "--jobs", 1, fails=True),
-            command("convert", root, tmp_path / "dest", fails=True),
+            command("convert", root, tmp_path / "dest"),
         ]
     assert "742 frames" in shown[3]
     assert "s3cr3t" not in "".join(shown)
+    assert_same(batches(tmp_path / "dest/training"), expected)
+    assert [
+        file for file in (tmp_path / "dest").rglob("*") if file.is_file() and b"s3cr3t" in file.read_bytes()
+    ] == []
 
 
 @pytest.mark.slow
