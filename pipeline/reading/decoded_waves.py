@@ -65,19 +65,18 @@ class _Wave:
         threads: ThreadPool,
         budget: int,
     ) -> None:
-        self._tables, self._threads, self._stored, self._fetcher = (
-            tables,
-            threads,
-            source.stored,
-            source.fetcher,
-        )
+        self._tables, self._threads = tables, threads
+        self._stored, self._fetcher = source.stored, source.fetcher
         pieces = [(table, piece) for table in tables.values() for piece in range(len(table.slots.cuts) - 1)]
         sizes = np.concatenate([np.diff(t.slots.cuts) * t.field.frame_bytes for t in tables.values()])
         self._pieces, self._shares = pieces, (np.cumsum(sizes) / sizes.sum()).tolist()
         self._windows = (sizes / sizes.sum() * windows).tolist()  # that each piece stands for
         self._jobs: list[ThreadJob[None]] = []
         self._decoded = False
-        self._ahead = int(np.clip(budget // 10 // sizes.max(), 2, _MOST_PIECES_AHEAD))
+        # What is fetched ahead waits compressed, which for video is a hundredth of its size.
+        split, frames = source.stored.split, max(np.diff(t.slots.cuts).max() for t in tables.values())
+        fetched = frames * split.manifest.stored_bytes / split.clips.first_rows[-1]
+        self._ahead = int(np.clip(budget / 10 / fetched, 2, _MOST_PIECES_AHEAD))
         self._fetched: list[Read | None] = []
         self._fetching = threading.Lock()
         self._fetch_ahead(0)
