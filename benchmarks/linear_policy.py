@@ -10,7 +10,7 @@ from lerobot.policies.act.configuration_act import ACTConfig
 from lerobot.policies.act.processor_act import make_act_pre_post_processors
 
 make_linear_pre_post_processors = make_act_pre_post_processors  # LeRobot finds it by this name
-_STRIDE = 32
+_STRIDE = 160  # with more pixels, the optimiser's step would take longer than loading a batch
 
 
 @PreTrainedConfig.register_subclass("linear")
