@@ -162,11 +162,9 @@ class ShardDataset(WindowDataset):
             self._labels.more["future_frame_diff"] = chunks.future_frame_diff
         self.num_workers, self.batch_size, self.save_format = num_workers, batch_size, save_format
         if chunks:
-            self.obs_seq_len, self.action_seq_len, self.future_range = (
-                obs_seq_len,
-                action_seq_len,
-                future_range,
-            )
+            self.obs_seq_len = obs_seq_len
+            self.action_seq_len = action_seq_len
+            self.future_range = future_range
 
         self.decoded_bytes = None if decoded_bytes is None else parse_size(decoded_bytes, "decoded_bytes")
         self._decoded: DecodedCache | None = None

@@ -252,10 +252,8 @@ class Assembly:
     def _actions(self) -> torch.Tensor:
         output, fields = self._outputs.actions[0], self._outputs.names["actions"]
         at, transforms = self._positions[output.layout], self._blueprint.transforms
-        stored, keys = (
-            self._stored_actions.astype(np.float32),
-            action_keys(transforms, fields) if transforms else [],
-        )
+        stored = self._stored_actions.astype(np.float32)
+        keys = action_keys(transforms, fields) if transforms else []
         stored = stored.reshape(*stored.shape[:2], stored[0, 0].size)
         if not keys:
             if self._blueprint.relative_actions:

@@ -32,10 +32,8 @@ def shared_cameras(layout: MixedLayout, blueprints: Sequence[Blueprint]) -> dict
             found.setdefault(("rgb_obs", renamed.get(output.field, output.field)), {})[part] = output
     shared = {}
     for path, outputs in found.items():
-        leaf, shapes = (
-            layout.leaves[path],
-            {blueprints[n].stored.fields[o.field].shape for n, o in outputs.items()},
-        )
+        leaf = layout.leaves[path]
+        shapes = {blueprints[n].stored.fields[o.field].shape for n, o in outputs.items()}
         if leaf and leaf.mask is not None and leaf.mask.sum() == len(outputs) and len(shapes) == 1:
             shared[path] = SharedCamera(outputs, (leaf.shape[0], *shapes.pop()))
     return shared

@@ -143,10 +143,8 @@ class EpochPass:
             return CachedSource(stored, self._fetching, cache, self.threads)
         if shuffle is None:
             share = replace(share, waves=part.stretches().waves_in_order(share.idx, budget))
-        edges, rows_read = (
-            share.wave_edges(begin, end),
-            partial(_rows_read, blueprint, self._orders[number], share),
-        )
+        edges = share.wave_edges(begin, end)
+        rows_read = partial(_rows_read, blueprint, self._orders[number], share)
         return DecodedWaves(
             stored, self._fetching, cache, self.threads, memory, edges, rows_read, shuffle == "auto"
         )

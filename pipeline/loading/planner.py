@@ -114,10 +114,8 @@ class Planner:
         self._mixing_checked = False
         self.epoch_request = [0]  # a new list for each call of set_epoch, which loaders watch for
         self._given_rank, self._owners_rank = given_rank, resolve_rank(*given_rank)
-        pooled, pool_bytes = (
-            shuffle == "streaming" and decoded_bytes is None,
-            parse_size(pool_bytes, "pool_bytes"),
-        )
+        pooled = shuffle == "streaming" and decoded_bytes is None
+        pool_bytes = parse_size(pool_bytes, "pool_bytes")
         self.pool_bytes = at_least(1, "pool_bytes", pool_bytes) if pooled else 0
         self.decoded_bytes = AUTO_BYTES if shuffle == "auto" else 0
         if not pooled and pool_bytes != POOL_BYTES:

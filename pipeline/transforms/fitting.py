@@ -156,10 +156,8 @@ def _resolved(step: RelativeToState, earlier: Sequence[Any], group: str, loaded:
 
     def names(fields: Sequence[str]) -> Iterator[str | None]:
         for name in fields:
-            known, width = (
-                split.metadata.get("names", {}).get(name, ()),
-                int(np.prod(split.field(name).shape)),
-            )
+            known = split.metadata.get("names", {}).get(name, ())
+            width = int(np.prod(split.field(name).shape))
             yield from known if len(known) == width else [None] * width
 
     added = [] if runs_on_batches(Compose(earlier)) else [None] * _MOST_COLUMNS  # by a callable of the user's

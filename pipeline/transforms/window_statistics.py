@@ -74,10 +74,8 @@ class WindowSample:
         self._check_finite(state, Layout.parse([0], "", 1))
 
         def received(windows: Windows, at: Positions) -> Block:
-            stored, start = (
-                self._joined(fields, at.rows),
-                self._joined(state, self._spec.start_rows(windows.idx)),
-            )
+            stored = self._joined(fields, at.rows)
+            start = self._joined(state, self._spec.start_rows(windows.idx))
             context = WindowContext(windows.keys, at.offsets, start if state else None)
             if paired_with is None and runs_on_batches(before):
                 return before.on_batch(torch.from_numpy(stored).float(), context).numpy(), at.real
@@ -110,10 +108,8 @@ class WindowSample:
 
     def _windows(self, layout: Layout, columns: int, *, every: bool) -> Iterator[tuple[Windows, Positions]]:
         """The sample, or every window at its longest, a block at a time."""
-        idx, count = (
-            self._all if every else self._drawn,
-            _VALUES_AT_ONCE // (len(layout.entries) * columns) + 1,
-        )
+        idx = self._all if every else self._drawn
+        count = _VALUES_AT_ONCE // (len(layout.entries) * columns) + 1
         for begin in range(0, len(idx), count):
             own = idx[begin : begin + count]
             windows = self._spec.windows(own, draws.mix(_KEY + 1, begin + np.arange(len(own))))
@@ -152,14 +148,10 @@ class WindowSample:
             for windows, at in self._windows(layout, 8, every=True):
                 for window, position in np.argwhere(bad[at.rows] & at.real)[:1]:
                     frame = windows.starts[window] + at.offsets[window, position]
-                    values, (firsts, lasts) = (
-                        self._table(name)[at.rows[window, position]],
-                        self._split.episodes.T,
-                    )
-                    column, episode = (
-                        np.isfinite(values).argmin(),
-                        ((firsts <= frame) & (frame <= lasts)).argmax(),
-                    )
+                    values = self._table(name)[at.rows[window, position]]
+                    firsts, lasts = self._split.episodes.T
+                    column = np.isfinite(values).argmin()
+                    episode = ((firsts <= frame) & (frame <= lasts)).argmax()
                     raise ShardError(
                         f"{name!r} is {values[column]} in column {column} of episode {episode}, at frame "
                         f"{frame}, so no normaliser can be fitted to it. Leave it out with `episodes`"
