@@ -73,10 +73,7 @@ class _Wave:
         self._windows = (sizes / sizes.sum() * windows).tolist()  # that each piece stands for
         self._jobs: list[ThreadJob[None]] = []
         self._decoded = False
-        # What is fetched ahead waits compressed, which for video is a hundredth of its size.
-        split, frames = source.stored.split, max(np.diff(t.slots.cuts).max() for t in tables.values())
-        fetched = frames * split.manifest.stored_bytes / split.clips.first_rows[-1]
-        self._ahead = int(np.clip(budget / 10 / fetched, 2, _MOST_PIECES_AHEAD))
+        self._ahead = self._pieces_ahead(budget) if self._fetcher else 0
         self._fetched: list[Read | None] = []
         self._fetching = threading.Lock()
         self._fetch_ahead(0)
@@ -99,11 +96,19 @@ class _Wave:
         table.decode(piece, read or table.request(piece, self._stored))
         self._stored.windows += self._windows[number]
 
+    def _pieces_ahead(self, budget: int) -> int:
+        """They wait compressed, at no more than their raw size or that of all fields as stored."""
+        split = self._stored.split
+        all_fields = split.manifest.stored_bytes / split.clips.first_rows[-1]
+        largest = max(
+            np.diff(table.slots.cuts).max() * min(split.fields[name].frame_bytes, all_fields)
+            for name, table in self._tables.items()
+        )
+        return int(np.clip(budget / 10 / largest, 2, _MOST_PIECES_AHEAD))
+
     def _fetch_ahead(self, number: int) -> None:
         with self._fetching:
-            for table, piece in (
-                self._pieces[len(self._fetched) : number + self._ahead] if self._fetcher else ()
-            ):
+            for table, piece in self._pieces[len(self._fetched) : number + self._ahead]:
                 self._fetched.append(table.request(piece, self._stored, self._fetcher))
 
     def wait(self) -> None:
