@@ -1,5 +1,6 @@
 """What the data module hands on to datasets, streams and loaders."""
 
+import warnings
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,8 +11,8 @@ import playshards
 from playshards import Mixture, WindowDataset, WindowLoader, WindowStream
 from tests.datasets import STATE_ONLY, assert_same
 
-pytestmark = pytest.mark.slow  # importing Lightning is slow
-without_warnings = pytest.mark.filterwarnings("error::UserWarning")
+# Importing Lightning is slow.
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::UserWarning")]
 
 
 def data_module(*arguments, **keywords):
@@ -20,6 +21,7 @@ def data_module(*arguments, **keywords):
 
 @pytest.mark.parametrize("shuffle", ["global", "streaming", "auto"])
 def test_keys_share_the_decoded_bytes(shards, shuffle):
+    warnings.filterwarnings("ignore", 'under shuffle="streaming", a batch has only')  # the budget is tiny
     data = data_module(shards, key=("vis", "lang"), shuffle=shuffle, decoded_bytes=1 << 20, seed=3)
     stream = WindowStream(WindowDataset(shards / "training"), shuffle, 3, decoded_bytes=1 << 19)
     assert_same([batch["vis"] for batch in data.train_dataloader()], list(WindowLoader(stream)))
@@ -28,7 +30,6 @@ def test_keys_share_the_decoded_bytes(shards, shuffle):
         data_module(shards, shuffle=shuffle, decoded_bytes=1 << 60).train_dataloader()
 
 
-@without_warnings
 def test_a_mixture_and_a_batch_hook(shards, short_shards):
     parts = {
         "long": WindowDataset(shards / "training", STATE_ONLY),
@@ -43,7 +44,6 @@ def test_a_mixture_and_a_batch_hook(shards, short_shards):
         data_module(mixture).val_dataloader()
 
 
-@without_warnings
 def test_subsets_reach_the_split_that_they_describe(shards):
     def starts(**keywords):
         data = data_module(shards, obs_space=STATE_ONLY, **keywords)
@@ -63,19 +63,16 @@ def test_subsets_reach_the_split_that_they_describe(shards):
         ({"val_dataset": []}, "val_dataset"),
     ],
 )
-@without_warnings
 def test_bad_keywords_are_refused_at_construction(shards, keywords, message):
     with pytest.raises((TypeError, ValueError), match=message):
         data_module(shards, **keywords)
 
 
-@without_warnings
 def test_a_ready_dataset_takes_no_dataset_keywords(shards):
     with pytest.raises(ValueError, match="a dataset already"):
         data_module(WindowDataset(shards / "training"), min_window_size=3)
 
 
-@without_warnings
 def test_other_names_for_the_splits(shards, short_shards, tmp_path):
     (tmp_path / "train").symlink_to(shards / "training")
     (tmp_path / "val").symlink_to(short_shards)
@@ -99,12 +96,12 @@ def test_lightning_is_given_no_float64_tensor_to_move_to_mps(shards):
     assert loader.dataset.validation
 
 
-@pytest.mark.filterwarnings("ignore:You have overridden")
 def test_the_data_module_trains_under_pytorch_lightning(shards):
     import pytorch_lightning as pl
 
     from pipeline.lightning import WindowDataModule
 
+    warnings.filterwarnings("ignore", "You have overridden|You passed in a `val_dataloader`")
     steps = []
 
     class Policy(pl.LightningModule):

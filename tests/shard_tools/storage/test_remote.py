@@ -131,6 +131,7 @@ def test_a_signed_url_works_and_its_token_is_never_shown(shards, source, expecte
             command("verify", split),
             command("preview", split, "--out", tmp_path / "preview.png"),
             command("convert", source, split, "--jobs", 1, fails=True),
+            command("convert", root, tmp_path / "dest", "--fields", "absent", fails=True),
             command("convert", root, tmp_path / "dest"),
         ]
     assert "742 frames" in shown[3]
