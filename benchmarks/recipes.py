@@ -60,6 +60,7 @@ CASES = {
     "vla-all": Case("VLA", "all fit, after the first epoch", 1.1),
     "vla-weights": Case("VLA", "a quarter fit, with weights", 0.25, weighted=True),
     "vla-http": Case("VLA", "a quarter fit, HTTP with 30 ms", 0.25, delay_ms=30),
+    "vla-http-0": Case("VLA", "a quarter fit, HTTP without a delay", 0.25, delay_ms=0),
     "act": Case("ACT", "1 GiB"),
     "diffusion": Case("Diffusion", "1 GiB"),
 }
