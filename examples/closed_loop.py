@@ -1,6 +1,6 @@
 """Close the loop: record scripted play, convert it, train a small policy, and roll it out.
 
-    python examples/closed_loop.py out/closed_loop            # about ten minutes of CPU time
+    python examples/closed_loop.py out/closed_loop            # about four minutes of CPU time
     python examples/closed_loop.py out/closed_loop_small --small
 
 The policy sees the robot's and the scene's state and the sentence's embedding, not images, so that
