@@ -47,9 +47,13 @@ def main(source: str, camera: str, frames: int, repeats: int) -> None:
             name = f"{codec}, {profile}" if codec == "lossless" else codec
             try:
                 report, *_ = convert(
-                    source, Path(work, str(len(splits))), fields=[camera], codec={camera: codec},
-                    profile=profile, skip_bad_frames=True,
-                )  # fmt: skip
+                    source,
+                    Path(work, str(len(splits))),
+                    fields=[camera],
+                    codec={camera: codec},
+                    profile=profile,
+                    skip_bad_frames=True,
+                )
                 splits[name] = Split(report.destination)
             except ShardError as error:
                 click.echo(f"{name}: {error}", err=True)

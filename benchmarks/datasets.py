@@ -43,12 +43,15 @@ def repeated_dataset(source: Path, folder: Path, frames: int = 3200, noise: bool
     annotations = _annotations(split, episodes)
     origin = checksum_of(
         [
-            split.where, episodes, noise, split.scenes,
+            split.where,
+            episodes,
+            noise,
+            split.scenes,
             [split.frames.part(_span(e)).stamp() for e in episodes],
             {name: [a.ranges.tolist(), a.texts, a.embeddings.tolist()] for name, a in annotations.items()},
             {name: content.hex() for name, content in split.side_files.items()},
         ]
-    )  # fmt: skip
+    )
 
     result = folder / "training"
     if result.exists():

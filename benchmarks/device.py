@@ -34,9 +34,15 @@ class Policy(nn.Module):
     @staticmethod
     def _encoder() -> nn.Module:
         return nn.Sequential(
-            nn.Conv2d(3, 32, 8, 4, 2), nn.ReLU(), nn.Conv2d(32, 64, 4, 2, 1), nn.ReLU(),
-            nn.Conv2d(64, 64, 3, 1, 1), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(),
-        )  # fmt: skip
+            nn.Conv2d(3, 32, 8, 4, 2),
+            nn.ReLU(),
+            nn.Conv2d(32, 64, 4, 2, 1),
+            nn.ReLU(),
+            nn.Conv2d(64, 64, 3, 1, 1),
+            nn.ReLU(),
+            nn.AdaptiveAvgPool2d(1),
+            nn.Flatten(),
+        )
 
     def forward(self, batch: Batch) -> torch.Tensor:
         seen = [eye(batch["rgb_obs"][name].flatten(0, 1) / 255) for name, eye in self.eyes.items()]

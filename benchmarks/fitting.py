@@ -56,9 +56,16 @@ def repeated(source: Path, dest: Path, times: int) -> Path:
             contents.add(ShardRecord(link, clips, chunks, split.moments))
     episodes = np.concatenate([split.episodes + turn * frames for turn in range(times)])
     manifest = contents.manifest(
-        files, episodes, split="training", profile="fast", language_only=False, scenes={}, annotations={},
-        side_files=[], left_out=[],
-    )  # fmt: skip
+        files,
+        episodes,
+        split="training",
+        profile="fast",
+        language_only=False,
+        scenes={},
+        annotations={},
+        side_files=[],
+        left_out=[],
+    )
     publish(ownership, manifest, files)
     return dest
 
@@ -70,9 +77,13 @@ def fit(folder: Path, per_step: bool) -> tuple[float, float, np.ndarray]:
     offsets: dict[str, Any] = {"state_obs": [0], "actions": range(STEPS)}
     before, began = peak_megabytes(), time.perf_counter()
     dataset = WindowDataset(
-        folder, min_window_size=1, max_window_size=1, include_last_frame=True, offsets=offsets,
+        folder,
+        min_window_size=1,
+        max_window_size=1,
+        include_last_frame=True,
+        offsets=offsets,
         transforms=transforms,
-    )  # fmt: skip
+    )
     seconds, fitted = time.perf_counter() - began, dataset.transforms["actions"].transforms[1]
     return seconds, peak_megabytes() - before, np.array([fitted.q01, fitted.q99])
 

@@ -23,9 +23,12 @@ DESIGN = WORKLOADS["design"]
 T = TypeVar("T")
 
 data_option = click.option(
-    "--data", type=click.Path(exists=True, path_type=Path), default=DEMO_DATA, show_default=True,
+    "--data",
+    type=click.Path(exists=True, path_type=Path),
+    default=DEMO_DATA,
+    show_default=True,
     help="A CALVIN-layout folder or zip. `make demo` records the default.",
-)  # fmt: skip
+)
 work_option = click.option("--work", type=Path, default="out/benchmarks", show_default=True)
 frames_option = click.option(
     "--frames",

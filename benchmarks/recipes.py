@@ -147,9 +147,13 @@ def peer_runs(
         measuring.run_command([python.with_name("lerobot-lance-convert"), "--root", source, "--out", lance])
     for peer, per_core in PEERS.items():
         run = partial(
-            ask, folder=lance if "Lance" in peer else source, streaming="streaming" in peer,
-            backend="torchcodec", workers=int(per_core * available_cores()), seconds=3,
-        )  # fmt: skip
+            ask,
+            folder=lance if "Lance" in peer else source,
+            streaming="streaming" in peer,
+            backend="torchcodec",
+            workers=int(per_core * available_cores()),
+            seconds=3,
+        )
         if "streaming" not in peer:
             compare_samples(run, split, lance.with_suffix(".npz"))
         for recipe in recipes:

@@ -69,9 +69,16 @@ def write_index(folder: Path, times: int) -> None:
         contents.add(ShardRecord(Shard(shard_name(number), 0, 0, number), clips, chunks, moments))
     files: Files = {}
     manifest = contents.manifest(
-        files, random.permutation(episodes), split="training", profile="fast", language_only=False,
-        scenes={}, annotations={}, side_files=[], left_out=[],
-    )  # fmt: skip
+        files,
+        random.permutation(episodes),
+        split="training",
+        profile="fast",
+        language_only=False,
+        scenes={},
+        annotations={},
+        side_files=[],
+        left_out=[],
+    )
     publish(Ownership(Destination(folder)), manifest, files)
 
 

@@ -27,7 +27,7 @@ def planned(stream: WindowStream) -> tuple[np.ndarray, float]:
     """A rank's windows in the first epoch, and the job's decodes per frame if all ranks do as it does."""
     planner = stream.planner
     (part,), (share,) = planner.parts, planner.plan(0, [planner.leg()]).parts
-    spec, keys = part.blueprint().spec, planner.orders(0)[0].keys(share.idx, share.laps)
+    spec, keys = part.batch_spec().spec, planner.orders(0)[0].keys(share.idx, share.laps)
     camera = part.dataset.observation_space["rgb_obs"][0]
     spans, counted = list(pairwise(share.wave_edges(0, len(share)))), len(share)
     if not len(share.waves):  # each window decodes for itself, and a cache can only lower that

@@ -24,10 +24,14 @@ from playshards.pipeline.lerobot.command import lerobot_train_command
 
 BATCH_SIZE, RATE = 32, "steps per second"
 _FLAGS = [
-    "--dataset.repo_id=local/benchmark", "--policy.type=linear", "--policy.device=cpu",
-    "--policy.push_to_hub=false", "--trackio.enable=false", "--save_checkpoint=false",
+    "--dataset.repo_id=local/benchmark",
+    "--policy.type=linear",
+    "--policy.device=cpu",
+    "--policy.push_to_hub=false",
+    "--trackio.enable=false",
+    "--save_checkpoint=false",
     f"--batch_size={BATCH_SIZE}",
-]  # fmt: skip
+]
 
 
 def keep_freed_memory() -> None:

@@ -47,9 +47,16 @@ def write_index(folder: Path, count: int) -> None:
         contents.add(ShardRecord(Shard(shard_name(number), 0, 0, number), clips, tables, moments, streams))
     files: Files = {}
     manifest = contents.manifest(
-        files, episodes, split="train", profile="fast", language_only=False,
-        scenes={}, annotations={}, side_files=[], left_out=[],
-    )  # fmt: skip
+        files,
+        episodes,
+        split="train",
+        profile="fast",
+        language_only=False,
+        scenes={},
+        annotations={},
+        side_files=[],
+        left_out=[],
+    )
     publish(Ownership(Destination(folder)), manifest, files)
 
 

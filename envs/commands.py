@@ -53,9 +53,13 @@ def _options(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> d
 @click.argument("dataset")
 @click.option("--policy", required=True, help="package.module:factory, or a server's ws://host:port.")
 @click.option(
-    "--policy-option", "policy_options", multiple=True, callback=_options, metavar="KEY=VALUE",
+    "--policy-option",
+    "policy_options",
+    multiple=True,
+    callback=_options,
+    metavar="KEY=VALUE",
     help="A keyword for the factory, as text. May be repeated.",
-)  # fmt: skip
+)
 @click.option("--chains", type=_COUNT, help="How many.  [default: 1000 for CALVIN, 100 for the play table]")
 @click.option("--chains-file", type=_FILE, help="Read the chains from an eval_sequences.json.")
 @click.option("--sentences", type=_FILE, help="Sentences by task or by chain.  [default: the dataset's]")
@@ -63,9 +67,10 @@ def _options(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> d
 @click.option("--processes", type=click.IntRange(0), default=1, help="Simulators; 0 runs one in this process")
 @click.option("--batch-size", type=_COUNT, help="Rows per call of a batched policy.  [default: those ready]")
 @click.option(
-    "--out", type=click.Path(file_okay=False, path_type=Path),
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
     help="The folder for results. Name it again to resume.  [default: a new one]",
-)  # fmt: skip
+)
 @click.option("--part", callback=_part, metavar="I/N", help="Do one of N shares, from 0.  [default: by rank]")
 @click.option("--sequential", is_flag=True, help="Let chains affect each other, as CALVIN's script does.")
 @click.option("--max-steps", type=_COUNT, default=360, help="Steps allowed for each task.")

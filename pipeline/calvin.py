@@ -152,10 +152,18 @@ class ShardDataset(WindowDataset):
             keywords = {"window_hash": "fnv1_32", "offsets": chunks.offsets(self._aliases), **keywords}
             pad = True  # all windows have one shape
         super().__init__(
-            datasets_dir, obs_space, proprio_state, key, lang_folder,
-            transforms=transforms, min_window_size=min_window_size, max_window_size=max_window_size,
-            pad=pad, aux_lang_loss_window=aux_lang_loss_window, **keywords,
-        )  # fmt: skip
+            datasets_dir,
+            obs_space,
+            proprio_state,
+            key,
+            lang_folder,
+            transforms=transforms,
+            min_window_size=min_window_size,
+            max_window_size=max_window_size,
+            pad=pad,
+            aux_lang_loss_window=aux_lang_loss_window,
+            **keywords,
+        )
         # Window by window, augmentations draw from torch's generator in the order of the originals.
         self._in_turn = chunks is not None
         if chunks and chunks.frame_diff is not None:
@@ -182,11 +190,11 @@ class ShardDataset(WindowDataset):
     def _decoded_cache(self) -> DecodedCache | None:
         if not self.decoded_bytes:
             return None
-        blueprint = self.blueprint().resizing_early(self.stored_frames)
-        if self._decoded is None or self._decoded.steps != blueprint.stored.steps:
+        batch_spec = self.batch_spec().resizing_early(self.stored_frames)
+        if self._decoded is None or self._decoded.steps != batch_spec.stored.steps:
             worker = get_worker_info()  # one that was spawned has a cache of its own
             budget = self.decoded_bytes // (worker.num_workers if worker else 1)
-            self._decoded = DecodedCache(blueprint.spec, blueprint.stored, budget, shared=True)
+            self._decoded = DecodedCache(batch_spec.spec, batch_spec.stored, budget, shared=True)
         return self._decoded
 
     def __getstate__(self) -> dict[str, Any]:

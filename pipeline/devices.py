@@ -129,7 +129,7 @@ def open_device(device: str | int | torch.device | None) -> Device:
 
 
 @dataclass(frozen=True)
-class Workbench:
+class Workspace:
     """The memory, threads and device that a batch is made with. The default is plain and serial."""
 
     allocate: Callable[[tuple[int, ...], Any], np.ndarray] = np.empty
@@ -137,4 +137,4 @@ class Workbench:
     device: Device = HOST
 
 
-PLAIN = Workbench()
+PLAIN = Workspace()

@@ -1,11 +1,17 @@
-"""Numbers of bytes, as people write and read them."""
+"""Sizes: dividing them up, and numbers of bytes as people write and read them."""
 
 import math
 import numbers
 import re
 from fractions import Fraction
+from typing import Any
 
 _SIZE = re.compile(r"\s*(\d{1,30}(?:\.\d{1,30})?)\s*(?:([kmgt])(i?)b|b)?\s*", re.IGNORECASE | re.ASCII)
+
+
+def ceil_div(total: Any, size: Any) -> Any:
+    """How many pieces of this size hold the total. Both are whole numbers, or arrays of them."""
+    return (total + size - 1) // size
 
 
 def parse_size(value: int | str, name: str) -> int:

@@ -109,9 +109,16 @@ def write_split(folder, frames, *, clips=(), forced=(), shards=(), codec=None, r
             contents.add(shard.finish())
     files = {}
     entries = {
-        "episodes": np.array([[0, len(frames) - 1]]), "split": "training", "profile": "fast",
-        "language_only": False, "scenes": {}, "annotations": {}, "side_files": [], "left_out": [], **entries,
-    }  # fmt: skip
+        "episodes": np.array([[0, len(frames) - 1]]),
+        "split": "training",
+        "profile": "fast",
+        "language_only": False,
+        "scenes": {},
+        "annotations": {},
+        "side_files": [],
+        "left_out": [],
+        **entries,
+    }
     return publish(folder, contents.manifest(files, **entries), files)
 
 

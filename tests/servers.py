@@ -73,11 +73,21 @@ def seaweedfs(folder):
     }
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
     arguments = [
-        "server", f"-dir={folder}", f"-ip={HOST}", f"-ip.bind={HOST}", f"-s3.ip.bind={HOST}", "-s3",
-        f"-s3.config={folder}/s3.json", "-s3.port.iceberg=0", "-master.telemetry=false",
-        "-master.volumeSizeLimitMB=64", "-volume.max=64", "-volume.minFreeSpace=0", "-master.raftHashicorp",
+        "server",
+        f"-dir={folder}",
+        f"-ip={HOST}",
+        f"-ip.bind={HOST}",
+        f"-s3.ip.bind={HOST}",
+        "-s3",
+        f"-s3.config={folder}/s3.json",
+        "-s3.port.iceberg=0",
+        "-master.telemetry=false",
+        "-master.volumeSizeLimitMB=64",
+        "-volume.max=64",
+        "-volume.minFreeSpace=0",
+        "-master.raftHashicorp",
         *(f"{name}={port}" for name, port in zip(names, ports)),
-    ]  # fmt: skip
+    ]
     options = {
         "key": "dummy",
         "secret": "dummy",

@@ -67,9 +67,14 @@ def measure(cells: Sequence[Cell], settings: Settings, run: Run) -> dict[str, An
     for repeat, cell in tqdm(_turns(cells, settings.repeats), "time"):
         condition = cell.condition
         job = replace(
-            jobs[cell.workload, cell.loader], action="time", seconds=settings.seconds, seed=repeat,
-            threads=condition.threads, ranks=condition.ranks, cold=condition.cold,
-        )  # fmt: skip
+            jobs[cell.workload, cell.loader],
+            action="time",
+            seconds=settings.seconds,
+            seed=repeat,
+            threads=condition.threads,
+            ranks=condition.ranks,
+            cold=condition.cold,
+        )
         runs[cell].append(run(job))
 
     modules = {"torch", "numpy", *(module for _, loader in jobs for module in LOADERS[loader].needs)}

@@ -7,9 +7,19 @@ from benchmarks.throughput.loaders import LOADERS
 from benchmarks.throughput.results import comparisons
 
 _COLUMNS = (
-    "Loader", "windows/s", "range", "x npz", "x copy limit", "x fastest peer", "CPU ms/window",
-    "first batch, s", "peak PSS, MB", "on disk, MB", "checksums", "read from disk, KB/window",
-)  # fmt: skip
+    "Loader",
+    "windows/s",
+    "range",
+    "x npz",
+    "x copy limit",
+    "x fastest peer",
+    "CPU ms/window",
+    "first batch, s",
+    "peak PSS, MB",
+    "on disk, MB",
+    "checksums",
+    "read from disk, KB/window",
+)
 
 
 def figure(value: float | None) -> str:

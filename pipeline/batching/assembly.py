@@ -16,7 +16,7 @@ import torch
 from playshards.pipeline import draws
 from playshards.pipeline.batching.processing import PixelRange, image_tensor, joined_state
 from playshards.pipeline.buffers import stacked_strides
-from playshards.pipeline.devices import PLAIN, Workbench
+from playshards.pipeline.devices import PLAIN, Workspace
 from playshards.pipeline.reading.decoded_cache import CachedSource, DecodedCache
 from playshards.pipeline.reading.frames import (
     Frames,
@@ -52,7 +52,7 @@ _GROUP_BYTES = 20 << 20
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class BatchSpec:
     """All that a dataset hands to the code that makes its batches."""
 
     spec: WindowSpec
@@ -65,7 +65,7 @@ class Blueprint:
     offsets: Mapping[str, Any] | None
     pixel_ranges: Mapping[str, PixelRange]
 
-    def resizing_early(self, stored: ShardFrames, enlarging: bool = False) -> "Blueprint":
+    def resizing_early(self, stored: ShardFrames, enlarging: bool = False) -> "BatchSpec":
         """The same windows from these frames, with the cameras' fixed steps run where frames are decoded."""
         steps, rest = {}, {}
         for output, group in self.cameras().items() if self.transforms else ():
@@ -133,69 +133,69 @@ class BatchRequest:
     """The reads for some windows, planned together. Making one starts any fetching."""
 
     def __init__(
-        self, blueprint: Blueprint, windows: Windows, frames: Frames, is_repeat: np.ndarray | None = None
+        self, batch_spec: BatchSpec, windows: Windows, frames: Frames, is_repeat: np.ndarray | None = None
     ) -> None:
-        self._blueprint, self._windows = blueprint, windows
+        self._batch_spec, self._windows = batch_spec, windows
         self.is_repeat = np.empty(0, bool) if is_repeat is None else is_repeat
-        self._positions = blueprint.spec.positions(windows)
+        self._positions = batch_spec.spec.positions(windows)
         self.reads = {
             output: frames(output.field, self._positions[output.layout].rows)
-            for output in blueprint.spec.outputs.reads
+            for output in batch_spec.spec.outputs.reads
         }
-        self.large = sum(not blueprint.stored.fields[output.field].low_dimensional for output in self.reads)
+        self.large = sum(not batch_spec.stored.fields[output.field].low_dimensional for output in self.reads)
 
-    def batch(self, span: slice, bench: Workbench, without: Collection[Output] = ()) -> Batch:
+    def batch(self, span: slice, workspace: Workspace, without: Collection[Output] = ()) -> Batch:
         """What default collation makes of some of these windows, less the cameras in `without`."""
         positions = [positions[span] for positions in self._positions]
         frames: dict[Output, np.ndarray | torch.Tensor] = {}
         tasks: list[Task] = []
         for output, read in self.reads.items():
-            stored = self._blueprint.stored.fields[output.field]
+            stored = self._batch_spec.stored.fields[output.field]
             if output in without:
                 continue
             if stored.low_dimensional:
                 frames[output] = read.result(span)
             elif is_on_device(read):
-                frames[output] = read.device_result(span, bench)
+                frames[output] = read.device_result(span, workspace)
             else:
                 shape = (*positions[output.layout].rows.shape, *stored.shape)
-                out = frames[output] = bench.allocate(shape, stored.dtype)
-                tasks += filling(read, out, span.start, bench.threads.shares)
-        bench.threads.run(tasks)
+                out = frames[output] = workspace.allocate(shape, stored.dtype)
+                tasks += filling(read, out, span.start, workspace.threads.shares)
+        workspace.threads.run(tasks)
         labels = {"is_repeat": self.is_repeat[span]} if len(self.is_repeat) else {}
-        return Assembly(self._blueprint, self._windows[span], positions, frames, bench).batch(labels)
+        return Assembly(self._batch_spec, self._windows[span], positions, frames, workspace).batch(labels)
 
 
 def read_now(
-    blueprint: Blueprint, windows: Windows, bench: Workbench = PLAIN, cache: DecodedCache | None = None
+    batch_spec: BatchSpec, windows: Windows, workspace: Workspace = PLAIN, cache: DecodedCache | None = None
 ) -> Batch:
     """A batch outside any pass."""
-    stored = blueprint.stored
+    stored = batch_spec.stored
     with closing(fetching_threads([stored.split])) as fetching:
         source = CachedSource(stored, fetching, cache, NO_THREADS) if cache else FrameSource(stored, fetching)
-        return BatchRequest(blueprint, windows, source.request).batch(slice(0, len(windows.idx)), bench)
+        return BatchRequest(batch_spec, windows, source.request).batch(slice(0, len(windows.idx)), workspace)
 
 
 class Assembly:
-    """`frames` are NumPy arrays, but those of the blueprint's `device_fields` may be on the device already.
+    """`frames` are NumPy arrays, but those of the batch_spec's `device_fields` may be on the device already.
 
     A camera that has no frames here is left out of the batch: a mixture puts those together itself.
     """
 
     def __init__(
         self,
-        blueprint: Blueprint,
+        batch_spec: BatchSpec,
         windows: Windows,
         positions: Sequence[Positions],
         frames: Mapping[Output, Any],
-        bench: Workbench,
+        workspace: Workspace,
     ) -> None:
-        self._blueprint, self._outputs, self._bench = blueprint, blueprint.spec.outputs, bench
+        self._batch_spec, self._outputs, self._workspace = batch_spec, batch_spec.spec.outputs, workspace
         self._windows, self._positions, self._arrays = windows, positions, frames
 
     def batch(self, labels: Mapping[str, np.ndarray]) -> Batch:
         """`labels` has a further value for each window."""
-        blueprint, outputs = self._blueprint, self._outputs
+        batch_spec, outputs = self._batch_spec, self._outputs
         batch: Batch = {"robot_obs": self._state()}
         for group, images in outputs.images.items():
             batch[group] = {o.name: self._image(o, group) for o in images if o in self._arrays}
@@ -207,9 +207,9 @@ class Assembly:
             o.field: self._padded(self._moved(self._arrays[o]), o) for o in outputs.state_info
         }
         batch["lang"] = self._language()
-        for name, values in {**blueprint.labels.of(self._windows), **labels}.items():
+        for name, values in {**batch_spec.labels.of(self._windows), **labels}.items():
             batch[name] = values if isinstance(values, list) else self._moved(values)
-        if blueprint.offsets is not None:
+        if batch_spec.offsets is not None:
             masks = {name: self._positions[output.layout] for name, output in outputs.by_mask_name().items()}
             batch["mask"] = {
                 name: self._moved(at.real.reshape(-1, *at.shape).copy()) for name, at in masks.items()
@@ -217,17 +217,17 @@ class Assembly:
         return batch
 
     def _moved(self, array: np.ndarray) -> torch.Tensor:
-        return self._bench.device.move(torch.from_numpy(array))
+        return self._workspace.device.move(torch.from_numpy(array))
 
     def _image(self, output: Output, group: str) -> torch.Tensor:
-        span = self._blueprint.pixel_ranges.get(output.field)
+        span = self._batch_spec.pixel_ranges.get(output.field)
         frames = image_tensor(torch.as_tensor(self._arrays[output]), 2, depth=group == "depth_obs", span=span)
-        transform, at = self._blueprint.transform(output, group), self._positions[output.layout]
+        transform, at = self._batch_spec.transform(output, group), self._positions[output.layout]
         return self._padded(self._transformed(frames, transform, output.name, at, large=True), output)
 
     def _extra(self, output: Output) -> torch.Tensor:
         frames, at = torch.from_numpy(self._arrays[output]), self._positions[output.layout]
-        transform = self._blueprint.transform(output, "extra")
+        transform = self._batch_spec.transform(output, "extra")
         return self._padded(self._transformed(frames, transform, output.field, at), output)
 
     def _state(self) -> torch.Tensor:
@@ -239,11 +239,11 @@ class Assembly:
         raw = [self._moved(vector) for vector in vectors]
         transformed = [
             plain
-            if (transform := self._blueprint.transform(output, "state_obs")) is None
+            if (transform := self._batch_spec.transform(output, "state_obs")) is None
             else self._transformed(torch.from_numpy(vector), transform, output.field, at)
             for output, vector, plain in zip(outputs, vectors, raw)
         ]
-        return self._padded(joined_state(raw, transformed, self._blueprint.proprio_state), outputs[0])
+        return self._padded(joined_state(raw, transformed, self._batch_spec.proprio_state), outputs[0])
 
     def _floats(self, output: Output) -> np.ndarray:
         array = self._arrays[output]
@@ -251,12 +251,12 @@ class Assembly:
 
     def _actions(self) -> torch.Tensor:
         output, fields = self._outputs.actions[0], self._outputs.names["actions"]
-        at, transforms = self._positions[output.layout], self._blueprint.transforms
+        at, transforms = self._positions[output.layout], self._batch_spec.transforms
         stored = self._stored_actions.astype(np.float32)
         keys = action_keys(transforms, fields) if transforms else []
         stored = stored.reshape(*stored.shape[:2], stored[0, 0].size)
         if not keys:
-            if self._blueprint.relative_actions:
+            if self._batch_spec.relative_actions:
                 stored[..., :-1][~at.real] = 0  # the last column is the gripper, which holds
             return self._padded(self._moved(stored), output)
         actions, state = torch.from_numpy(stored), self._joined(self._outputs.start_state)
@@ -267,8 +267,8 @@ class Assembly:
             else:
                 given = actions if runs_on_batches(transforms[key]) else actions.cpu()
                 actions = self._transformed(given, transforms[key], key, at, state=state)
-        actions = self._bench.device.move(actions)
-        if self._blueprint.relative_actions and not at.real.all():
+        actions = self._workspace.device.move(actions)
+        if self._batch_spec.relative_actions and not at.real.all():
             real = self._moved(at.real[:, : actions.shape[1]].copy())
             real = real.view(*real.shape, *[1] * (actions.ndim - 2))
             still = standing_still(transforms, fields, actions.shape[-1]).to(actions)
@@ -296,8 +296,10 @@ class Assembly:
         return np.concatenate([part.reshape(*part.shape[:2], -1) for part in parts], axis=2)
 
     def _language(self) -> torch.Tensor:
-        embeddings = self._blueprint.labels.embeddings(self._windows)
-        transform = self._blueprint.transforms.get("language") if self._blueprint.labels.annotations else None
+        embeddings = self._batch_spec.labels.embeddings(self._windows)
+        transform = (
+            self._batch_spec.transforms.get("language") if self._batch_spec.labels.annotations else None
+        )
         if transform is None:
             return self._moved(embeddings)
         elements = np.broadcast_to(np.arange(embeddings.shape[1]), embeddings.shape[:2])
@@ -305,7 +307,7 @@ class Assembly:
         vectors = [
             on_window(transform, x, context.window(n)) for n, x in enumerate(torch.from_numpy(embeddings))
         ]
-        return self._bench.device.move(torch.stack([torch.as_tensor(vector) for vector in vectors]))
+        return self._workspace.device.move(torch.stack([torch.as_tensor(vector) for vector in vectors]))
 
     def _transformed(
         self,
@@ -317,7 +319,7 @@ class Assembly:
         state: np.ndarray | None = None,
     ) -> torch.Tensor:
         """Host frames to transformed frames on the device. Ours run there, and users' callables before."""
-        device = self._bench.device
+        device = self._workspace.device
         if transform is None:
             return device.move(frames)
         if not runs_on_batches(transform):
@@ -328,7 +330,7 @@ class Assembly:
             )
         context = WindowContext(self._windows.keys, at.offsets, state).branch(draws.label(name))
         if large:
-            return on_images(transform, device.move(frames), context, self._bench.allocate)
+            return on_images(transform, device.move(frames), context, self._workspace.allocate)
         return transform.on_batch(device.move(frames), context)
 
     def _each_window(
@@ -351,7 +353,7 @@ class Assembly:
             )
             result = torch.as_tensor(on_window(transform, inputs(window, first), context))
             if len(result) != len(first):  # as in CALVIN, a result of another length gets the same padding
-                if self._blueprint.offsets:
+                if self._batch_spec.offsets:
                     raise ValueError(f"with offsets, the transform of {name} must keep the number of frames")
                 inverse = np.minimum(np.arange(len(result) + len(inverse) - len(first)), len(result) - 1)
             return _taken(result, inverse)
@@ -363,7 +365,7 @@ class Assembly:
         count, first = len(self._windows.idx), make(0)
         if count == 1:
             return first[None]
-        memory = self._bench.allocate((count, first.numel() * first.element_size()), np.uint8)
+        memory = self._workspace.allocate((count, first.numel() * first.element_size()), np.uint8)
         out = (
             torch.from_numpy(memory)
             .view(first.dtype)
@@ -378,13 +380,13 @@ class Assembly:
                 )
             out[number] = window
 
-        self._bench.threads.run([partial(place, number) for number in range(count)])
+        self._workspace.threads.run([partial(place, number) for number in range(count)])
         return out
 
     def _padded(self, frames: torch.Tensor, output: Output) -> torch.Tensor:
         """Clamping has repeated the last frame. What remains is zeros, if asked for, and the shape."""
         at = self._positions[output.layout]
-        if self._blueprint.pad_with == "zeros" and not at.real.all():
+        if self._batch_spec.pad_with == "zeros" and not at.real.all():
             padding = torch.from_numpy(~at.real).to(frames.device)
             frames.view(_SIGNED.get(str(frames.dtype), frames.dtype))[padding] = 0
         return frames if len(at.shape) == 1 else frames.reshape(len(frames), *at.shape, *frames.shape[2:])

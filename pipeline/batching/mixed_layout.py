@@ -10,7 +10,7 @@ import torch
 
 from playshards.pipeline.batching.assembly import Batch
 from playshards.pipeline.buffers import stacked_strides
-from playshards.pipeline.devices import Workbench
+from playshards.pipeline.devices import Workspace
 from playshards.shard_tools.errors import listed
 
 Path = tuple[str, ...]
@@ -150,7 +150,7 @@ def joined(
     layout: MixedLayout,
     sources: np.ndarray,
     batches: Mapping[int, Batch],
-    bench: Workbench,
+    workspace: Workspace,
     without: Collection[Path] = (),
 ) -> Batch:
     """Sample n is the next one of `batches[sources[n]]`. The caller adds the cameras in `without`."""
@@ -160,7 +160,7 @@ def joined(
             pieces[path][part] = value
     places = {part: np.flatnonzero(sources == part) for part in sorted(batches)}
     back = np.argsort(np.concatenate(list(places.values())))
-    index = bench.device.move(torch.from_numpy(back))
+    index = workspace.device.move(torch.from_numpy(back))
 
     mixed: Batch = {group: {} for group in layout.groups}
     masks: Batch = {}
@@ -172,13 +172,15 @@ def joined(
             continue
         if path[0] in CAMERA_GROUPS:
             # A list keeps a camera's place in the order of the keys.
-            images: Any = [] if path in without else _images(leaf, values, places, len(sources), bench)
+            images: Any = [] if path in without else _images(leaf, values, places, len(sources), workspace)
             _put(mixed, path, images)
         else:
-            stacked = torch.cat([_widened(leaf, values.get(p), len(own), bench) for p, own in places.items()])
+            stacked = torch.cat(
+                [_widened(leaf, values.get(p), len(own), workspace) for p, own in places.items()]
+            )
             _put(mixed, path, stacked.index_select(0, index.to(stacked.device)))
         if leaf.mask is not None:
-            _put(masks, path, bench.device.move(torch.from_numpy(leaf.mask[sources])))
+            _put(masks, path, workspace.device.move(torch.from_numpy(leaf.mask[sources])))
     return {**mixed, "source": [layout.names[part] for part in sources.tolist()], "field_mask": masks}
 
 
@@ -186,9 +188,9 @@ def _put(batch: Batch, path: Path, value: Any) -> None:
     (batch.setdefault(path[0], {}) if len(path) == 2 else batch)[path[-1]] = value
 
 
-def _widened(leaf: Leaf, value: torch.Tensor | None, count: int, bench: Workbench) -> torch.Tensor:
+def _widened(leaf: Leaf, value: torch.Tensor | None, count: int, workspace: Workspace) -> torch.Tensor:
     if value is None or not value.numel():
-        return bench.device.move(torch.zeros((count, *leaf.shape), dtype=leaf.dtype))
+        return workspace.device.move(torch.zeros((count, *leaf.shape), dtype=leaf.dtype))
     if value.shape[1:] == leaf.shape and value.dtype == leaf.dtype:
         return value
     wide = value.new_zeros((count, *leaf.shape), dtype=leaf.dtype)
@@ -201,15 +203,15 @@ def _images(
     values: Mapping[int, torch.Tensor],
     places: Mapping[int, np.ndarray],
     count: int,
-    bench: Workbench,
+    workspace: Workspace,
 ) -> torch.Tensor:
-    if bench.device.is_cpu:
+    if workspace.device.is_cpu:
         size = leaf.strides[0] * torch.empty(0, dtype=leaf.dtype).element_size()
-        memory = torch.from_numpy(bench.allocate((count, size), np.uint8))
+        memory = torch.from_numpy(workspace.allocate((count, size), np.uint8))
         out = memory.view(leaf.dtype).as_strided((count, *leaf.shape), leaf.strides)
     else:
         out = torch.empty_strided(
-            (count, *leaf.shape), leaf.strides, dtype=leaf.dtype, device=bench.device.device
+            (count, *leaf.shape), leaf.strides, dtype=leaf.dtype, device=workspace.device.device
         )
     for part, own in places.items():
         for number, place in enumerate(own.tolist()):

@@ -8,10 +8,10 @@ from functools import partial
 import numpy as np
 import torch
 
-from playshards.pipeline.batching.assembly import Batch, BatchRequest, Blueprint
+from playshards.pipeline.batching.assembly import Batch, BatchRequest, BatchSpec
 from playshards.pipeline.batching.mixed_layout import MixedLayout, Path, joined
 from playshards.pipeline.batching.processing import image_tensor
-from playshards.pipeline.devices import Workbench
+from playshards.pipeline.devices import Workspace
 from playshards.pipeline.reading.frames import Read, fill_end, is_on_device
 from playshards.pipeline.threads import Task
 from playshards.pipeline.windows.outputs import Output
@@ -25,15 +25,15 @@ class SharedCamera:
     window_shape: tuple[int, ...]
 
 
-def shared_cameras(layout: MixedLayout, blueprints: Sequence[Blueprint]) -> dict[Path, SharedCamera]:
+def shared_cameras(layout: MixedLayout, batch_specs: Sequence[BatchSpec]) -> dict[Path, SharedCamera]:
     found: dict[Path, dict[int, Output]] = {}
-    for part, (blueprint, renamed) in enumerate(zip(blueprints, layout.renamed)):
-        for output in blueprint.untouched_cameras():
+    for part, (batch_spec, renamed) in enumerate(zip(batch_specs, layout.renamed)):
+        for output in batch_spec.untouched_cameras():
             found.setdefault(("rgb_obs", renamed.get(output.field, output.field)), {})[part] = output
     shared = {}
     for path, outputs in found.items():
         leaf = layout.leaves[path]
-        shapes = {blueprints[n].stored.fields[o.field].shape for n, o in outputs.items()}
+        shapes = {batch_specs[n].stored.fields[o.field].shape for n, o in outputs.items()}
         if leaf and leaf.mask is not None and leaf.mask.sum() == len(outputs) and len(shapes) == 1:
             shared[path] = SharedCamera(outputs, (leaf.shape[0], *shapes.pop()))
     return shared
@@ -78,33 +78,33 @@ class MixedRequest:
         self._rest: Batch | None = None
         self._making_rest = threading.Lock()
 
-    def batch(self, span: slice, bench: Workbench) -> Batch:
+    def batch(self, span: slice, workspace: Workspace) -> Batch:
         samples = list(zip(self._sources[span].tolist(), self._windows[span].tolist()))
         frames: dict[Path, np.ndarray] = {}
         tasks: list[Task] = []
         for path, (camera, reads) in self._cameras.items():
-            out = frames[path] = bench.allocate((len(samples), *camera.window_shape), np.uint8)
+            out = frames[path] = workspace.allocate((len(samples), *camera.window_shape), np.uint8)
             own = [(reads.get(part), window) for part, window in samples]
-            step = -(-len(out) // bench.threads.shares)
+            step = -(-len(out) // workspace.threads.shares)
             tasks += [partial(_fill, out[n : n + step], own[n : n + step]) for n in range(0, len(out), step)]
-        bench.threads.run(tasks)
-        if self._rest_is_small and bench.device.is_cpu:
+        workspace.threads.run(tasks)
+        if self._rest_is_small and workspace.device.is_cpu:
             with self._making_rest:  # each part costs Python, so the vectors are made once for all batches
-                self._rest = self._rest or self._joined(slice(None), bench)
+                self._rest = self._rest or self._joined(slice(None), workspace)
             batch = _sliced(self._rest, span)
         else:
-            batch = self._joined(span, bench)
+            batch = self._joined(span, workspace)
         for (group, name), out in frames.items():
-            batch[group][name] = bench.device.move(image_tensor(torch.from_numpy(out), 2, depth=False))
+            batch[group][name] = workspace.device.move(image_tensor(torch.from_numpy(out), 2, depth=False))
         return batch
 
-    def _joined(self, span: slice, bench: Workbench) -> Batch:
+    def _joined(self, span: slice, workspace: Workspace) -> Batch:
         """All but the shared cameras."""
         sources, batches, repeats = self._sources[span], {}, np.empty(len(self._sources[span]), bool)
         for part, request in self._requests.items():
             if len(own := self._windows[span][sources == part].tolist()):
-                batches[part] = request.batch(slice(own[0], own[-1] + 1), bench, self._shared[part])
+                batches[part] = request.batch(slice(own[0], own[-1] + 1), workspace, self._shared[part])
                 del batches[part]["is_repeat"]
                 repeats[sources == part] = request.is_repeat[own]
-        rest = joined(self._layout, sources, batches, bench, without=self._cameras)
-        return {**rest, "is_repeat": bench.device.move(torch.from_numpy(repeats))}
+        rest = joined(self._layout, sources, batches, workspace, without=self._cameras)
+        return {**rest, "is_repeat": workspace.device.move(torch.from_numpy(repeats))}

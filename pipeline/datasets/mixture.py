@@ -116,8 +116,8 @@ class Mixture(Settled, torch.utils.data.Dataset[dict[str, Any]]):
 
 
 def _window(part: WindowDataset, idx: int, key: int) -> Batch:
-    blueprint = part.blueprint().resizing_early(part.stored_frames)
-    return read_now(blueprint, blueprint.spec.windows(np.array([idx]), np.array([key], np.uint64)))
+    batch_spec = part.batch_spec().resizing_early(part.stored_frames)
+    return read_now(batch_spec, batch_spec.spec.windows(np.array([idx]), np.array([key], np.uint64)))
 
 
 def _check_parts(parts: Mapping[str, WindowDataset]) -> None:

@@ -13,12 +13,12 @@ from numpy.typing import ArrayLike
 from zlib_ng.zlib_ng import crc32
 
 from playshards.pipeline.arguments import Settled, at_least, check_choice, whole_numbers
-from playshards.pipeline.batching.assembly import Blueprint, read_now
+from playshards.pipeline.batching.assembly import BatchSpec, read_now
 from playshards.pipeline.batching.collation import separated
 from playshards.pipeline.batching.processing import PROPRIO_KEYS, check_casts, plain_settings
 from playshards.pipeline.buffers import SPARE_GROUPS, BufferPool
 from playshards.pipeline.datasets.local_files import local_files
-from playshards.pipeline.devices import PLAIN, Workbench
+from playshards.pipeline.devices import PLAIN, Workspace
 from playshards.pipeline.reading.decoded_cache import DecodedCache
 from playshards.pipeline.reading.frames import ShardFrames
 from playshards.pipeline.transforms.base import Transforms, needs_state, runs_on_batches
@@ -186,15 +186,24 @@ class WindowDataset(Settled, torch.utils.data.Dataset[dict[str, Any]]):
         if holdout_seed and not holdout:
             raise ValueError(f"holdout_seed={holdout_seed} needs holdout, the share of episodes to hold out")
         self._rules = StartRules(
-            self.with_lang, self.min_window_size, self.max_window_size, bool(include_last_frame),
-            self.skip_frames, pretrain, self.aux_lang_loss_window,
+            self.with_lang,
+            self.min_window_size,
+            self.max_window_size,
+            bool(include_last_frame),
+            self.skip_frames,
+            pretrain,
+            self.aux_lang_loss_window,
             None if starts is None else whole_numbers("starts", starts, "frame ids"),
-        )  # fmt: skip
+        )
 
         self.split = split = Split(
-            datasets_dir, storage_options=storage_options, timeout=timeout, retries=retries,
-            cache_dir=cache_dir, cache_bytes=cache_bytes,
-        )  # fmt: skip
+            datasets_dir,
+            storage_options=storage_options,
+            timeout=timeout,
+            retries=retries,
+            cache_dir=cache_dir,
+            cache_bytes=cache_bytes,
+        )
         self.validation = split.manifest.split == "validation" if validation is None else validation
         self.observation_space = obs_space_of(split.manifest) if obs_space is None else obs_space
         actions = self.observation_space.get("actions") or ()
@@ -255,9 +264,13 @@ class WindowDataset(Settled, torch.utils.data.Dataset[dict[str, Any]]):
             "start": any(map(needs_state, filter(None, own))),
         }
         return Outputs(
-            self.split, self.observation_space, self.offsets or {}, self.max_window_size,
-            [need for need, wanted in needs.items() if wanted], self._aliases,
-        )  # fmt: skip
+            self.split,
+            self.observation_space,
+            self.offsets or {},
+            self.max_window_size,
+            [need for need, wanted in needs.items() if wanted],
+            self._aliases,
+        )
 
     def _bound(self, transforms: Transforms) -> Any:
         return bound_transforms(transforms, self._outputs.names, self.split) if transforms else transforms
@@ -272,16 +285,29 @@ class WindowDataset(Settled, torch.utils.data.Dataset[dict[str, Any]]):
 
     def _spec(self) -> WindowSpec:
         return WindowSpec(
-            self._table, self._bounds, self._outputs, self.pad, self.validation, self._window_hash,
-            self._size_decay, self._rules.starts is not None,
-        )  # fmt: skip
+            self._table,
+            self._bounds,
+            self._outputs,
+            self.pad,
+            self.validation,
+            self._window_hash,
+            self._size_decay,
+            self._rules.starts is not None,
+        )
 
-    def blueprint(self) -> Blueprint:
+    def batch_spec(self) -> BatchSpec:
         """How this dataset's windows are made. Streams and loaders go by it."""
-        return Blueprint(
-            self._spec(), self.stored_frames, self._labels, self.transforms, self._proprio,
-            self.relative_actions, self.pad_with, self.offsets, self._pixel_ranges,
-        )  # fmt: skip
+        return BatchSpec(
+            self._spec(),
+            self.stored_frames,
+            self._labels,
+            self.transforms,
+            self._proprio,
+            self.relative_actions,
+            self.pad_with,
+            self.offsets,
+            self._pixel_ranges,
+        )
 
     @property
     def abs_datasets_dir(self) -> Path:
@@ -313,22 +339,22 @@ class WindowDataset(Settled, torch.utils.data.Dataset[dict[str, Any]]):
         """The DataLoader asks for a batch's windows at once, which saves planning and allocating for each."""
         if type(self).__getitem__ is not WindowDataset.__getitem__:
             return [self[index] for index in indices]  # a subclass changes its windows there
-        group = self.blueprint().windows_at_once()
+        group = self.batch_spec().windows_at_once()
         if self.window_weights is not None:
             warnings.warn(
                 "a DataLoader's sampler knows nothing of the weights: give it a WindowStream", stacklevel=2
             )
         self._buffers = self._buffers or BufferPool(group, spare=SPARE_GROUPS)
-        bench = Workbench(self._buffers.lease) if self.pad else PLAIN
+        workspace = Workspace(self._buffers.lease) if self.pad else PLAIN
         groups = (indices[begin : begin + group] for begin in range(0, len(indices), group))
-        return [window for chosen in groups for window in self._read(chosen, bench)]
+        return [window for chosen in groups for window in self._read(chosen, workspace)]
 
-    def _read(self, indices: Sequence[int | tuple[int, int]], bench: Workbench) -> list[dict[str, Any]]:
+    def _read(self, indices: Sequence[int | tuple[int, int]], workspace: Workspace) -> list[dict[str, Any]]:
         idx, sizes = np.array([self._checked_index(index) for index in indices]).T
-        blueprint = self.blueprint().resizing_early(self.stored_frames)
-        windows = blueprint.spec.windows(idx, np.random.randint(1 << 63, size=len(idx), dtype=np.uint64))
+        batch_spec = self.batch_spec().resizing_early(self.stored_frames)
+        windows = batch_spec.spec.windows(idx, np.random.randint(1 << 63, size=len(idx), dtype=np.uint64))
         windows = replace(windows, sizes=np.where(sizes, sizes, windows.sizes))
-        return separated(read_now(blueprint, windows, bench, self._decoded_cache()))
+        return separated(read_now(batch_spec, windows, workspace, self._decoded_cache()))
 
     def _decoded_cache(self) -> DecodedCache | None:
         return None

@@ -13,9 +13,10 @@ from playshards.shard_tools.storage.locations import absolute_path
 @click.option("--decoded-bytes", metavar="SIZE", help="Memory per rank for decoded frames, such as 8GiB.")
 @click.option("--fps", type=float, help="The frame rate of data that records none. [default: 30]")
 @click.option(
-    "--cache-dir", type=click.Path(file_okay=False),
+    "--cache-dir",
+    type=click.Path(file_okay=False),
     help="Where converted sources lie. [default: ~/.cache/playshards/converted]",
-)  # fmt: skip
+)
 @click.argument("flags", nargs=-1, type=click.UNPROCESSED)
 def lerobot_train_command(flags: tuple[str, ...], **options: Any) -> None:
     """Run LeRobot's trainer on our loader. FLAGS are its own: see `lerobot-train --help`.

@@ -209,11 +209,18 @@ class SplitSamples:
                 transforms |= camera_steps(self.view, key, meta.features[key], meta.depth_unit, augment)
         frames = {name or group: offsets.get(key, [0]) for key, (group, name) in self.places.items()}
         windows = WindowDataset(
-            self._split.store.location, space, transforms=transforms, offsets={**frames, "state_info": [0]},
-            min_window_size=1, max_window_size=1, include_last_frame=True, relative_actions=False,
-            validation=False, frames=self._spans,
+            self._split.store.location,
+            space,
+            transforms=transforms,
+            offsets={**frames, "state_info": [0]},
+            min_window_size=1,
+            max_window_size=1,
+            include_last_frame=True,
+            relative_actions=False,
+            validation=False,
+            frames=self._spans,
             starts=self.starts if len(self.starts) < ranges.lengths(self._spans).sum() else None,
-        )  # fmt: skip
+        )
         self._window_starts = windows.episode_lookup
         return windows
 

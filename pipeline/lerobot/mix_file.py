@@ -13,9 +13,17 @@ from playshards.shard_tools.errors import listed
 from playshards.shard_tools.storage.locations import Location, is_url
 
 _ENTRY_TYPES: dict[str, Any] = {
-    "root": str, "repo_id": str, "revision": str, "subfolder": str, "split": str, "weight": int | float,
-    "episodes": list, "state": list, "action": list, "rename": dict,
-}  # fmt: skip
+    "root": str,
+    "repo_id": str,
+    "revision": str,
+    "subfolder": str,
+    "split": str,
+    "weight": int | float,
+    "episodes": list,
+    "state": list,
+    "action": list,
+    "rename": dict,
+}
 
 
 @dataclass(frozen=True)

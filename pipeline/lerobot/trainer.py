@@ -79,9 +79,13 @@ class TrainerHooks:
         self._options = options = self._saved.get("options", {}) | self._options
         data = cfg.dataset
         self._corpus = corpus = Corpus(
-            find_source(data.root, data.repo_id, data.revision, data.subfolder), options.get("resize"),
-            data.depth_output_unit, options.get("fps"), options.get("cache_dir"), available_cores(),
-        )  # fmt: skip
+            find_source(data.root, data.repo_id, data.revision, data.subfolder),
+            options.get("resize"),
+            data.depth_output_unit,
+            options.get("fps"),
+            options.get("cache_dir"),
+            available_cores(),
+        )
         self._training = corpus.chosen(data.episodes, set(data.exclude_episodes or ()))
         self._evaluation = None
         if data.eval_split:
@@ -99,9 +103,15 @@ class TrainerHooks:
         corpus, meta = self._corpus, self._meta
         episodes = [first + n for first, own in zip(corpus.first_episodes, self._training) for n in own]
         return SimpleNamespace(
-            meta=meta, repo_id=meta.repo_id, root=meta.root, revision=meta.revision, image_transforms=None,
-            episodes=episodes, num_episodes=len(episodes), num_frames=int(corpus.lengths[episodes].sum()),
-        ), None  # fmt: skip
+            meta=meta,
+            repo_id=meta.repo_id,
+            root=meta.root,
+            revision=meta.revision,
+            image_transforms=None,
+            episodes=episodes,
+            num_episodes=len(episodes),
+            num_frames=int(corpus.lengths[episodes].sum()),
+        ), None
 
     def make_loaders(self, cfg: Any, _: Any, __: Any, step: int, ranks: Any) -> tuple[Any, Any]:
         from lerobot.datasets.factory import resolve_delta_timestamps
@@ -114,16 +124,23 @@ class TrainerHooks:
         in_loop = augment and any(isinstance(step, PerSampleTransform) for step in augment.modules())
         given_workers = _changed_flags(cfg, "num_workers") or "--num_workers" in " ".join(sys.argv)
         shared = {
-            "rank": ranks.dp_rank, "world_size": ranks.dp_world_size, "device": self._accelerator.device,
+            "rank": ranks.dp_rank,
+            "world_size": ranks.dp_world_size,
+            "device": self._accelerator.device,
             "threads": cfg.num_workers if given_workers else None,
             "prefetch": cfg.prefetch_factor or 1,
             **{name: getattr(policy, name, 0) for name in ("drop_n_first_frames", "drop_n_last_frames")},
-        }  # fmt: skip
+        }
         self._loader = loader = TrainingLoader(
-            corpus, self._training, offsets, cfg.batch_size, seed=cfg.seed or 0,
+            corpus,
+            self._training,
+            offsets,
+            cfg.batch_size,
+            seed=cfg.seed or 0,
             image_transforms=None if in_loop else augment,
-            decoded_bytes=self._options.get("decoded_bytes"), **shared,
-        )  # fmt: skip
+            decoded_bytes=self._options.get("decoded_bytes"),
+            **shared,
+        )
         loader.augment = augment if in_loop else None
         if self._saved:
             loader.load_state_dict(self._saved["loader"])
@@ -131,9 +148,15 @@ class TrainerHooks:
             loader.set_epoch(step // len(loader))
             say("the checkpoint was written without playshards, so its epoch begins again, in another order")
         return loader, self._evaluation and LeRobotLoader(
-            corpus, self._evaluation, offsets, cfg.batch_size, shuffle=False,
-            max_samples=cfg.max_eval_samples, decoded_bytes=_EVALUATION_BYTES, **shared,
-        )  # fmt: skip
+            corpus,
+            self._evaluation,
+            offsets,
+            cfg.batch_size,
+            shuffle=False,
+            max_samples=cfg.max_eval_samples,
+            decoded_bytes=_EVALUATION_BYTES,
+            **shared,
+        )
 
     def save_checkpoint(self, *, checkpoint_dir: Any, **others: Any) -> None:
         """Our file comes first, so that no finished checkpoint lacks it."""
@@ -196,16 +219,26 @@ def _metadata(cfg: Any, corpus: Corpus) -> Any:
         meta.repo_id, meta.revision, meta.root, meta.subfolder = cfg.dataset.repo_id, None, None, None
         robots = {each.metadata.get("robot_type") for each in corpus.views}
         meta.info = DatasetInfo(
-            "v3.0", corpus.fps, {}, len(corpus.lengths), int(corpus.lengths.sum()), len(corpus.tasks),
+            "v3.0",
+            corpus.fps,
+            {},
+            len(corpus.lengths),
+            int(corpus.lengths.sum()),
+            len(corpus.tasks),
             robot_type=robots.pop() if len(robots) == 1 else None,
-        )  # fmt: skip
+        )
         stored = (each.episodes.get(n) for each in corpus.views for n in range(each.total_episodes))
         tasks = [episode.tasks if episode else [] for episode in stored]
         ends = np.cumsum(corpus.lengths)
-        meta.episodes = datasets.Dataset.from_dict({
-            "episode_index": np.arange(len(ends)), "tasks": tasks, "length": corpus.lengths,
-            "dataset_from_index": ends - corpus.lengths, "dataset_to_index": ends,
-        })  # fmt: skip
+        meta.episodes = datasets.Dataset.from_dict(
+            {
+                "episode_index": np.arange(len(ends)),
+                "tasks": tasks,
+                "length": corpus.lengths,
+                "dataset_from_index": ends - corpus.lengths,
+                "dataset_to_index": ends,
+            }
+        )
         sentences = pandas.Index(corpus.tasks, name="task")
         meta.tasks = pandas.DataFrame({"task_index": range(len(sentences))}, sentences)
     meta.info.features, meta.stats = corpus.features, {key: dict(own) for key, own in corpus.stats.items()}

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 from torch.utils.data import get_worker_info
 
-from playshards.pipeline.batching.assembly import Batch, BatchRequest, Blueprint
+from playshards.pipeline.batching.assembly import Batch, BatchRequest, BatchSpec
 from playshards.pipeline.batching.mixed_request import MixedRequest, shared_cameras
-from playshards.pipeline.devices import HOST, Device, Workbench
+from playshards.pipeline.devices import HOST, Device, Workspace
 from playshards.pipeline.loading.planner import Planner
 from playshards.pipeline.ordering.epoch_plan import ALONE, EpochOrder, Leg, Share, Worker
 from playshards.pipeline.reading.compressed_waves import CompressedWaves
@@ -59,8 +59,8 @@ class EpochPass:
 
         self.plan, self._orders = planner.plan(epoch, legs, end or 0, worker), planner.orders(epoch)
         self.end = len(self.plan) if end is None else end
-        self.blueprints = [part.blueprint() for part in planner.parts]
-        self._cameras = shared_cameras(planner.layout, self.blueprints) if planner.layout else {}
+        self.batch_specs = [part.batch_spec() for part in planner.parts]
+        self._cameras = shared_cameras(planner.layout, self.batch_specs) if planner.layout else {}
         self._requested, self._done = self.plan.counts(0, begin), self.plan.counts(0, begin)
         self._done_before = begin
         ends, budgets = self.plan.counts(0, self.end), planner.divided(planner.decoded_bytes // worker.count)
@@ -72,7 +72,7 @@ class EpochPass:
         ]
         self._planned: tuple[slice, BatchRequest | MixedRequest] | None = None
 
-    def request(self, begin: int, end: int) -> Callable[[Workbench], Batch]:
+    def request(self, begin: int, end: int) -> Callable[[Workspace], Batch]:
         """Start on the next positions. The result makes their batch, on any thread."""
         if self._planned is None or end > self._planned[0].stop:
             span = slice(begin, self._horizon(begin, end))
@@ -92,7 +92,7 @@ class EpochPass:
         """The end of as many batches like this one as every part can plan now."""
         size, plan = end - begin, self.plan
         batches = max(_PLANNED_BATCHES, -(-_PLANNED_WINDOWS * min(2, len(plan.parts)) // size))
-        stop = min(self.end, begin + size * (batches if self.blueprints[0].spec.pad else 1))
+        stop = min(self.end, begin + size * (batches if self.batch_specs[0].spec.pad else 1))
         for part, wanted in enumerate(plan.counts(begin, stop)):
             first = self._requested[part]
             if wanted and (possible := self._sources[part].horizon(first, first + wanted) - first) < wanted:
@@ -105,11 +105,11 @@ class EpochPass:
         for part, count in enumerate(self.plan.counts(span.start, span.stop)):
             if count:
                 first, self._requested[part] = self._requested[part], self._requested[part] + count
-                share, blueprint = self.plan.parts[part], self.blueprints[part]
+                share, batch_spec = self.plan.parts[part], self.batch_specs[part]
                 idx, laps = share.idx[first : first + count], share.laps[first : first + count]
-                windows = blueprint.spec.windows(idx, self._orders[part].keys(idx, laps))
+                windows = batch_spec.spec.windows(idx, self._orders[part].keys(idx, laps))
                 frames = self._sources[part].frames_for(first, first + count)
-                requests[part] = BatchRequest(blueprint, windows, frames, laps != 0)
+                requests[part] = BatchRequest(batch_spec, windows, frames, laps != 0)
         return (
             MixedRequest(layout, self._cameras, self.plan.sources[span], requests) if layout else requests[0]
         )
@@ -117,8 +117,8 @@ class EpochPass:
     def _source(self, number: int, begin: int, end: int, budget: int, leg: Leg) -> FrameSource:
         """Where a part's frames come from. `budget` and `leg` are this worker's and this part's own."""
         part, share, shuffle = self._planner.parts[number], self.plan.parts[number], self._planner.shuffle
-        blueprint, device = self.blueprints[number], self._device
-        spec, stored = blueprint.spec, blueprint.stored
+        batch_spec, device = self.batch_specs[number], self._device
+        spec, stored = batch_spec.spec, batch_spec.stored
         if begin == end or not (budget or part.clips):
             return FrameSource(stored, self._fetching)
         if not budget:
@@ -127,7 +127,7 @@ class EpochPass:
         # The budget is for waves, for a cache, or for both. What fits whole is decoded once for all epochs.
         for_waves = budget if shuffle in ("streaming", None) and part.all_bytes() > budget else 0
         for_waves = leg.decoded_bytes if shuffle == "auto" else for_waves
-        on_device = frozenset(() if device.is_cpu else blueprint.device_fields())
+        on_device = frozenset(() if device.is_cpu else batch_spec.device_fields())
         shared = part.shared_cache if shuffle == "global" or get_worker_info() else None
         if shared and not on_device and not for_waves and shared.steps == stored.steps:
             return CachedSource(stored, self._fetching, shared, self.threads)
@@ -144,7 +144,7 @@ class EpochPass:
         if shuffle is None:
             share = replace(share, waves=part.stretches().waves_in_order(share.idx, budget))
         edges = share.wave_edges(begin, end)
-        rows_read = partial(_rows_read, blueprint, self._orders[number], share)
+        rows_read = partial(_rows_read, batch_spec, self._orders[number], share)
         return DecodedWaves(
             stored, self._fetching, cache, self.threads, memory, edges, rows_read, shuffle == "auto"
         )
@@ -169,7 +169,7 @@ class EpochPass:
 
 
 def _rows_read(
-    blueprint: Blueprint, order: EpochOrder, share: Share, begin: int, end: int
+    batch_spec: BatchSpec, order: EpochOrder, share: Share, begin: int, end: int
 ) -> dict[str, np.ndarray]:
     idx = share.idx[begin:end]
-    return blueprint.spec.rows_read(idx, order.keys(idx, share.laps[begin:end]))
+    return batch_spec.spec.rows_read(idx, order.keys(idx, share.laps[begin:end]))

@@ -85,7 +85,7 @@ def explained(planner: Planner, record: PassRecord, batch_size: int, memory_byte
 
 
 def _for_speed(planner: Planner, decodes: float, part: Part, camera: str) -> str:
-    reader, held = part.stored.readers[camera], part.blueprint().stored.fields[camera]
+    reader, held = part.stored.readers[camera], part.batch_spec().stored.fields[camera]
     everything, room = sum(each.all_bytes() for each in planner.parts), host_bytes() // 2
     if planner.shuffle != "auto" and (decodes > _WASTEFUL or not planner.decoded_bytes):
         return 'Use shuffle="auto", which decodes most frames only once.'

@@ -24,7 +24,7 @@ import torch
 from playshards.pipeline.arguments import Settled, at_least
 from playshards.pipeline.batching.assembly import Batch
 from playshards.pipeline.buffers import BufferPool
-from playshards.pipeline.devices import HOST, Workbench, open_device, with_tensors
+from playshards.pipeline.devices import HOST, Workspace, open_device, with_tensors
 from playshards.pipeline.loading.epoch_pass import EpochPass, Shelf
 from playshards.pipeline.loading.explanation import Explanation, PassRecord, explained
 from playshards.pipeline.loading.planner import check_fits
@@ -206,7 +206,7 @@ class WindowLoader(Settled):
             holder = HOST if self._frames_on_host else self._device
             walk = EpochPass(stack, planner, at.epoch, legs, begin, end, self._shelf, self._threads, holder)
             planner.check_mixing(walk.plan, self.batch_size)
-            record = self._record = PassRecord(walk.plan, [each.stored for each in walk.blueprints])
+            record = self._record = PassRecord(walk.plan, [each.stored for each in walk.batch_specs])
             self._held_bytes, first_wait = walk.held_bytes, 0.0
             stack.callback(lambda: setattr(self, "_held_bytes", partial(int, walk.held_bytes())))
             make = partial(self._make, walk.threads, threading.Lock())
@@ -238,7 +238,7 @@ class WindowLoader(Settled):
         self.cursor.finish(at)
 
     def _check_stream(self) -> None:
-        specs = [part.blueprint().spec for part in self.stream.planner.parts]
+        specs = [part.batch_spec().spec for part in self.stream.planner.parts]
         if self.batch_size != 1 and any(not s.pad and s.table.min_size < s.table.max_size for s in specs):
             raise ValueError("windows of different sizes cannot share a batch: use pad=True or batch_size=1")
         if self._numpy and not self._device.is_cpu:
@@ -270,13 +270,13 @@ class WindowLoader(Settled):
     def _batches_at_once(self) -> int:
         """Gathering a light batch takes less time than the Python around it, so several are made as one."""
         planner = self.stream.planner
-        blueprints = [part.blueprint() for part in planner.parts]
-        if any(each.transform(*camera) for each in blueprints for camera in each.cameras().items()):
+        batch_specs = [part.batch_spec() for part in planner.parts]
+        if any(each.transform(*camera) for each in batch_specs for camera in each.cameras().items()):
             return 1
         waves = [leg.decoded_bytes for leg in planner.own_legs(planner.leg(), 1) if leg.stretch]
         room = min(_TOGETHER_BYTES, (sum(waves) or planner.decoded_bytes) // _TOGETHER_PER_BUDGET)
-        windows = min(_TOGETHER_WINDOWS, room // max(1, *(each.window_bytes() for each in blueprints)))
-        return max(1, windows // self.batch_size) if blueprints[0].spec.pad else 1
+        windows = min(_TOGETHER_WINDOWS, room // max(1, *(each.window_bytes() for each in batch_specs)))
+        return max(1, windows // self.batch_size) if batch_specs[0].spec.pad else 1
 
     def _length(self, at: Position) -> int:
         if self._fixed is not None:
@@ -284,7 +284,7 @@ class WindowLoader(Settled):
         left = max(0, self.cursor.share_length(at) - self.cursor.legs(at)[-1].taken)
         return at.batches + (left // self.batch_size if self.drop_last else -(-left // self.batch_size))
 
-    def _make(self, threads: ThreadPool, hook_lock: Any, maker: Callable[[Workbench], Batch]) -> deque[Batch]:
+    def _make(self, threads: ThreadPool, hook_lock: Any, maker: Callable[[Workspace], Batch]) -> deque[Batch]:
         leased: list[np.ndarray] = []  # outlives the copies to the device, so no buffer is reused under one
 
         def allocate(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -292,7 +292,7 @@ class WindowLoader(Settled):
             return leased[-1]
 
         with self._device.preparing():
-            made = maker(Workbench(allocate, threads, self._device))
+            made = maker(Workspace(allocate, threads, self._device))
             batches = [made] if len(made["idx"]) <= self.batch_size else _cut(made, self.batch_size)
             return deque(self._finished(batch, hook_lock) for batch in batches)
 

@@ -18,7 +18,7 @@ from zlib_ng.zlib_ng import crc32
 
 from playshards.pipeline import draws
 from playshards.pipeline.arguments import at_least
-from playshards.pipeline.batching.assembly import Blueprint
+from playshards.pipeline.batching.assembly import BatchSpec
 from playshards.pipeline.datasets.mixture import Mixture
 from playshards.pipeline.datasets.window_dataset import WindowDataset
 from playshards.pipeline.ordering.auto import AutoStretches
@@ -58,7 +58,7 @@ class Part:
         self, name: str, dataset: WindowDataset, stored: ShardFrames, quota: int, shuffle: str | None
     ) -> None:
         self.name, self.dataset, self.stored, self.quota = name, dataset, stored, quota
-        self.clips = clip_costs(dataset.blueprint().spec, stored) if shuffle == "streaming" else None
+        self.clips = clip_costs(dataset.batch_spec().spec, stored) if shuffle == "streaming" else None
         self._auto = shuffle == "auto"
         if dataset.window_weights is not None and shuffle not in ("auto", "global"):
             raise ValueError(f'a dataset with weights needs shuffle="auto" or "global", not {shuffle!r}')
@@ -67,27 +67,27 @@ class Part:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "shared_cache": None}
 
-    def blueprint(self) -> Blueprint:
+    def batch_spec(self) -> BatchSpec:
         # The other shuffles count frames as they are stored, so larger ones would not fit their budgets.
-        return self.dataset.blueprint().resizing_early(self.stored, enlarging=self._auto)
+        return self.dataset.batch_spec().resizing_early(self.stored, enlarging=self._auto)
 
     def stretches(self) -> Stretches:
-        blueprint, readers = self.blueprint(), self.stored.readers
-        fields = (blueprint.stored if self._auto else self.stored).fields
-        sizes = {name: fields[name].frame_bytes for name in blueprint.spec.outputs.counted_fields}
+        batch_spec, readers = self.batch_spec(), self.stored.readers
+        fields = (batch_spec.stored if self._auto else self.stored).fields
+        sizes = {name: fields[name].frame_bytes for name in batch_spec.spec.outputs.counted_fields}
         step = readers[max(sizes, key=sizes.__getitem__)].step if sizes else 1
         kind = AutoStretches if self._auto else Stretches
-        return kind(blueprint.spec, sizes, self.stored.split.clips.first_rows, step)
+        return kind(batch_spec.spec, sizes, self.stored.split.clips.first_rows, step)
 
     @cached_property
     def frame_counts(self) -> dict[str, int]:
         """Per field, how many frames the windows can reach."""
-        reached = self.dataset.blueprint().spec.reached_rows()
+        reached = self.dataset.batch_spec().spec.reached_rows()
         return {name: int(ranges.lengths(rows).sum()) for name, rows in reached.items()}
 
     def all_bytes(self) -> int:
         """The size of all frames, once decoded. Beside cameras the vectors have memory of their own."""
-        fields = list(self.blueprint().stored.fields.values())
+        fields = list(self.batch_spec().stored.fields.values())
         counted = [field for field in fields if not field.low_dimensional] or fields
         return sum(field.frame_bytes * self.frame_counts[field.name] for field in counted)
 
@@ -133,8 +133,8 @@ class Planner:
             # Made now, so that the workers which are forked later all use the one.
             for part, budget in zip(self.parts, self.divided(self.decoded_bytes)):
                 if shuffle == "global" or part.all_bytes() <= budget:
-                    blueprint = part.blueprint()
-                    part.shared_cache = DecodedCache(blueprint.spec, blueprint.stored, budget, shared=True)
+                    batch_spec = part.batch_spec()
+                    part.shared_cache = DecodedCache(batch_spec.spec, batch_spec.stored, budget, shared=True)
 
     def __len__(self) -> int:
         """The windows of an epoch, for all ranks together."""
@@ -191,7 +191,7 @@ class Planner:
             if part.clips:
                 own["clip_bytes"] = crc32(part.clips.bytes.astype("<i8").tobytes())
             if self.shuffle == "auto":
-                sizes = [field.frame_bytes for field in part.blueprint().stored.fields.values()]
+                sizes = [field.frame_bytes for field in part.batch_spec().stored.fields.values()]
                 own["frame_bytes"] = checksum_of(
                     [sizes, part.stretches().step, crc32(part.stretches().clip_rows.astype("<i8").data)]
                 )
@@ -201,7 +201,7 @@ class Planner:
     def check_budget(self, workers: int) -> None:
         if self.shuffle == "auto":  # any budget will do, but one below a frame was meant in another unit
             frame = max(
-                sum(field.frame_bytes for field in part.blueprint().stored.fields.values())
+                sum(field.frame_bytes for field in part.batch_spec().stored.fields.values())
                 for part in self.parts
             )
             if self.decoded_bytes < frame:
@@ -279,7 +279,7 @@ class Planner:
         positions = (firsts[:, None] + np.arange(size)).ravel()
         episodes, expected = np.empty(len(positions), np.int64), 0.0
         for number, (part, share) in enumerate(zip(self.parts, plan.parts)):
-            spec, own = part.dataset.blueprint().spec, plan.sources[positions] == number
+            spec, own = part.dataset.batch_spec().spec, plan.sources[positions] == number
             places = (
                 positions
                 if len(self.parts) == 1

@@ -17,7 +17,7 @@ from playshards.pipeline.batching.collation import separated
 from playshards.pipeline.buffers import SPARE_GROUPS, BufferPool
 from playshards.pipeline.datasets.mixture import Mixture
 from playshards.pipeline.datasets.window_dataset import WindowDataset
-from playshards.pipeline.devices import PLAIN, Workbench
+from playshards.pipeline.devices import PLAIN, Workspace
 from playshards.pipeline.loading.epoch_clock import EpochClock
 from playshards.pipeline.loading.epoch_pass import EpochPass, Shelf
 from playshards.pipeline.loading.planner import POOL_BYTES, Planner, check_fits
@@ -194,11 +194,16 @@ def _windows(
 ) -> Generator[dict[str, Any], None, None]:
     planner.check_budget(worker.count)
     check_fits(planner.decoded_bytes * planner.budget_given)
-    blueprints, requests = [part.blueprint() for part in planner.parts], deque[Callable[[Workbench], Batch]]()
-    group = min(blueprint.windows_at_once() for blueprint in blueprints)
+    batch_specs, requests = (
+        [part.batch_spec() for part in planner.parts],
+        deque[Callable[[Workspace], Batch]](),
+    )
+    group = min(batch_spec.windows_at_once() for batch_spec in batch_specs)
     local = all(part.stored.split.store.direct for part in planner.parts)
     lookahead = group if local else max(2 * group, _REMOTE_LOOKAHEAD)
-    bench = Workbench(buffers.lease) if blueprints[0].spec.pad else PLAIN  # varying sizes rarely fit again
+    workspace = (
+        Workspace(buffers.lease) if batch_specs[0].spec.pad else PLAIN
+    )  # varying sizes rarely fit again
     with ExitStack() as stack:
         walk = EpochPass(stack, planner, epoch, [planner.leg()], taken, None, shelf, worker=worker)
         planner.check_mixing(walk.plan, worker.batch_size)
@@ -206,7 +211,7 @@ def _windows(
             walk.done_before(begin)
             for ahead in range(begin + group * len(requests), min(begin + lookahead, walk.end), group):
                 requests.append(walk.request(ahead, min(ahead + group, walk.end)))
-            yield from separated(requests.popleft()(bench))
+            yield from separated(requests.popleft()(workspace))
 
 
 def _callers_batch_size() -> int:

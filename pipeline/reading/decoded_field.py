@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from playshards.pipeline.devices import Device, Workbench
+from playshards.pipeline.devices import Device, Workspace
 from playshards.pipeline.ordering.waves import runs
 from playshards.pipeline.reading.frames import DeviceRead, Read, ShardFrames
 from playshards.shard_tools import ranges
@@ -98,6 +98,6 @@ class Gather(DeviceRead):
         self.wait()
         self.table.gather_into(self.slots[first_window : first_window + len(out)], out)
 
-    def device_result(self, windows: slice, bench: Workbench) -> torch.Tensor:
+    def device_result(self, windows: slice, workspace: Workspace) -> torch.Tensor:
         self.wait()
         return self.table.gather(self.slots[windows])

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import torch
 
-from playshards.pipeline.devices import Workbench
+from playshards.pipeline.devices import Workspace
 from playshards.pipeline.ordering.waves import runs
 from playshards.pipeline.reading.frames import DeviceRead, Read, fill_end, filling, is_on_device
 from playshards.shard_tools.fields import Field
@@ -44,15 +44,15 @@ class _DividedRead(DeviceRead):
             read = self._reads[places[begin]]
             fill_end(read, out[: begin + count], begin, int(self._numbers[first_window + begin]))
 
-    def device_result(self, windows: slice, bench: Workbench) -> torch.Tensor:
+    def device_result(self, windows: slice, workspace: Workspace) -> torch.Tensor:
         places, numbers, parts = self._places[windows], self._numbers[windows], []
         for place in np.unique(places).tolist():
             own, read = numbers[places == place].tolist(), self._reads[place]
             if is_on_device(read):
-                parts.append(read.device_result(slice(own[0], own[-1] + 1), bench))
+                parts.append(read.device_result(slice(own[0], own[-1] + 1), workspace))
                 continue
-            out = bench.allocate((len(own), *self._shape), self._dtype)
-            bench.threads.run(filling(read, out, own[0], bench.threads.shares))
-            parts.append(bench.device.move(torch.from_numpy(out)))
+            out = workspace.allocate((len(own), *self._shape), self._dtype)
+            workspace.threads.run(filling(read, out, own[0], workspace.threads.shares))
+            parts.append(workspace.device.move(torch.from_numpy(out)))
         back = np.argsort(np.argsort(places, kind="stable"))
-        return torch.cat(parts).index_select(0, bench.device.move(torch.from_numpy(back)))
+        return torch.cat(parts).index_select(0, workspace.device.move(torch.from_numpy(back)))

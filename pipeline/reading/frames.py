@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeGuard
 import numpy as np
 import torch
 
-from playshards.pipeline.devices import Workbench
+from playshards.pipeline.devices import Workspace
 from playshards.pipeline.threads import Task, ThreadPool
 from playshards.shard_tools import ranges
 from playshards.shard_tools.format.chunk_index import OFFSET_BITS, OFFSET_MASK, ChunkIndex
@@ -39,7 +39,7 @@ class DeviceRead(ABC):
     def on_device(self) -> bool: ...
 
     @abstractmethod
-    def device_result(self, windows: slice, bench: Workbench) -> torch.Tensor: ...
+    def device_result(self, windows: slice, workspace: Workspace) -> torch.Tensor: ...
 
 
 def is_on_device(read: object) -> TypeGuard[DeviceRead]:

@@ -231,8 +231,11 @@ def _piecewise(
     whole_windows = not all(step.FRAMEWISE for step, _ in steps)
     return in_pieces(
         lambda *place: on_piece(batch[place], context.part(*place)),
-        batch, math.prod(batch.shape[2:-2]) * pixels, whole_windows, allocate,
-    )  # fmt: skip
+        batch,
+        math.prod(batch.shape[2:-2]) * pixels,
+        whole_windows,
+        allocate,
+    )
 
 
 def on_window(transform: Callable[[Any], Any], window: Any, context: WindowContext) -> Any:

@@ -103,9 +103,14 @@ def fitted_to_windows(
                         "Beside a callable of your own, they must rise and not be negative"
                     )
                 found = sample.measure(
-                    fields, layout, Compose(steps), state=state, paired_with=pose if steps else None,
-                    per_step=step.per_step, extremes=isinstance(step, NormalizeMinMax),
-                )  # fmt: skip
+                    fields,
+                    layout,
+                    Compose(steps),
+                    state=state,
+                    paired_with=pose if steps else None,
+                    per_step=step.per_step,
+                    extremes=isinstance(step, NormalizeMinMax),
+                )
                 step = step.having({name: values.tolist() for name, values in found.items()})
             steps.append(step)
         own_key = key if group == "actions" else fields[0]

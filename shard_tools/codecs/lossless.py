@@ -98,9 +98,13 @@ def _compressor(field: Field, profile: str, *, long_matches: bool) -> Callable[[
         # So low a level finds next to nothing itself, which leaves only long matches: they decode as copies.
         # Their table needs to hold only a few frames, and is quicker for staying in the CPU's cache.
         parameters = settings(
-            -1000, enable_ldm=long_matches, ldm_min_match=32, ldm_hash_rate_log=4,
-            ldm_hash_log=max(10, field.frame_bytes.bit_length() - 2), ldm_bucket_size_log=3,
-        )  # fmt: skip
+            -1000,
+            enable_ldm=long_matches,
+            ldm_min_match=32,
+            ldm_hash_rate_log=4,
+            ldm_hash_log=max(10, field.frame_bytes.bit_length() - 2),
+            ldm_bucket_size_log=3,
+        )
     return zstandard.ZstdCompressor(compression_params=parameters).compress
 
 

@@ -143,9 +143,13 @@ class PacketDecoder:
             layout, matrix = frame.format, 6 if frame.colorspace == 5 else frame.colorspace
             source_range = FULL_RANGE if layout.name.startswith("gray") else frame.color_range
             array = self._reformat(
-                frame, format=RGB, src_colorspace=matrix, dst_colorspace=5, src_color_range=source_range,
+                frame,
+                format=RGB,
+                src_colorspace=matrix,
+                dst_colorspace=5,
+                src_color_range=source_range,
                 dst_color_range=FULL_RANGE,
-            ).to_ndarray()  # fmt: skip
+            ).to_ndarray()
         return np.rot90(array, turns) if (turns := self._settings.get("turns")) else array
 
 

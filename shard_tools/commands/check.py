@@ -125,9 +125,16 @@ def _mark(split: Split, findings: list[Finding], name: str, window: int, history
 @click.option("--ignore", type=click.Choice(KINDS), multiple=True, help="Leave out a kind. Repeat for more.")
 @jobs_option
 def check_command(
-    dest: str, as_json: bool, mark: str | None, window: int, history: int,
-    replace: bool, cameras: list[str] | None, ignore: tuple[str, ...], jobs: int,
-) -> None:  # fmt: skip
+    dest: str,
+    as_json: bool,
+    mark: str | None,
+    window: int,
+    history: int,
+    replace: bool,
+    cameras: list[str] | None,
+    ignore: tuple[str, ...],
+    jobs: int,
+) -> None:
     """Find bad values, frozen or black cameras, idling, duplicates and other faults in the episodes."""
     if mark is None:
         refuse_given(["window", "history", "replace"], "without --mark")

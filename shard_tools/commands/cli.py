@@ -52,10 +52,12 @@ def _parse_pairs(_: click.Context, param: click.Parameter, texts: tuple[str, ...
 
 
 _npz_layout = click.option(
-    "--npz-layout", type=click.Choice(NPZ_LAYOUTS), default="auto",
+    "--npz-layout",
+    type=click.Choice(NPZ_LAYOUTS),
+    default="auto",
     help="auto cuts npz files at the resets they mark; whole takes each file as one episode; "
     "stacked reads arrays as (episodes, time, ...).",
-)  # fmt: skip
+)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
@@ -70,9 +72,12 @@ def main() -> None:
 @click.option("--fields", callback=parse_names, metavar="A,B", help="Keep only these fields.")
 @click.option("--episodes", metavar="0,3,5-9", help="Keep only these episodes, counted from 0.")
 @click.option(
-    "--codec", multiple=True, callback=_parse_pairs, metavar="FIELD=lossless|jpeg[:QUALITY]|source",
+    "--codec",
+    multiple=True,
+    callback=_parse_pairs,
+    metavar="FIELD=lossless|jpeg[:QUALITY]|source",
     help="How to store a field. [default: source for compressed cameras, else lossless]",
-)  # fmt: skip
+)
 @click.option("--resize", multiple=True, callback=_parse_pairs, metavar="FIELD=HxW", help="Resize a camera.")
 @click.option("--profile", type=click.Choice(PROFILES), help="Decode faster, or store less. [default: fast]")
 @_npz_layout
@@ -81,9 +86,12 @@ def main() -> None:
 @click.option("--action", callback=parse_names, metavar="A,B|none", help="The fields that form the action.")
 @click.option("--sentences", metavar="NAME|none", help="The text that holds the sentences.")
 @click.option(
-    "--channels", multiple=True, callback=_parse_pairs, metavar="FIELD=rgb|bgr",
+    "--channels",
+    multiple=True,
+    callback=_parse_pairs,
+    metavar="FIELD=rgb|bgr",
     help="The order of a camera's colours in the source.",
-)  # fmt: skip
+)
 @jobs_option
 @click.option("--part", default="0/1", callback=_parse_part, metavar="I/N", help="Do share I of N, from 0.")
 @click.option("--backend", type=click.Choice(BACKENDS), default="local", help="Ray uses RAY_ADDRESS.")

@@ -22,9 +22,12 @@ _RECORD = "unfinished-export.txt"  # lists the files that a running or killed ex
 @click.argument("dest")
 @click.argument("out")
 @click.option(
-    "--format", "kind", type=click.Choice(["calvin", "lerobot"]), default="calvin",
+    "--format",
+    "kind",
+    type=click.Choice(["calvin", "lerobot"]),
+    default="calvin",
     help="A whole LeRobot v3.0 dataset, or CALVIN's annotations, goals and ranges without the frames.",
-)  # fmt: skip
+)
 @click.option("--episodes", metavar="0,3,5-9", help="Only these episodes, counted from 0.")
 @click.option("--fps", type=click.FloatRange(0.01, 1e4), help="Steps per second. [default: the source's]")
 @click.option("--video", is_flag=True, help="Encode cameras of pictures as video, which is small but lossy.")

@@ -102,9 +102,12 @@ class LeRobotExport:
                 info = {"is_depth_map": is_depth, **depths.get(name, {})}
                 feature = _camera(field, info, as_video)
             elif (
-                (field.dtype == np.uint8 and len(field.shape) > 2) or name.startswith("annotation.")
-                or field.dtype.kind == "c" or not field.frame_bytes or len(field.shape) > 5
-            ):  # fmt: skip
+                (field.dtype == np.uint8 and len(field.shape) > 2)
+                or name.startswith("annotation.")
+                or field.dtype.kind == "c"
+                or not field.frame_bytes
+                or len(field.shape) > 5
+            ):
                 lost.append(name)
                 continue
             else:
@@ -264,12 +267,18 @@ class LeRobotExport:
         features = {key: feature.entry for key, feature in self._features.items()}
         features |= {key: {"dtype": dtype, "shape": [1], "names": None} for key, dtype in counters.items()}
         info = {
-            "codebase_version": "v3.0", "robot_type": self._split.metadata.get("robot_type"),
-            "total_episodes": len(episodes), "total_frames": int(ranges.lengths(self._spans).sum()),
-            "total_tasks": len(tasks), "chunks_size": _FILES_PER_CHUNK, "fps": self._fps,
-            "splits": {"train": f"0:{len(episodes)}"}, "data_path": f"data/{_PLACE}.parquet",
-            "video_path": f"videos/{{video_key}}/{_PLACE}.mp4", "features": features,
-        }  # fmt: skip
+            "codebase_version": "v3.0",
+            "robot_type": self._split.metadata.get("robot_type"),
+            "total_episodes": len(episodes),
+            "total_frames": int(ranges.lengths(self._spans).sum()),
+            "total_tasks": len(tasks),
+            "chunks_size": _FILES_PER_CHUNK,
+            "fps": self._fps,
+            "splits": {"train": f"0:{len(episodes)}"},
+            "data_path": f"data/{_PLACE}.parquet",
+            "video_path": f"videos/{{video_key}}/{_PLACE}.mp4",
+            "features": features,
+        }
         (draft := new_file("meta/info.json.draft")).write_text(json.dumps(info, indent=1))
         return draft
 
@@ -319,7 +328,11 @@ class _VideoFiles:
         video = self._open.template
         context, (height, width, *colours) = video.stream.codec_context, video.shape
         return {
-            "video.height": height, "video.width": width, "video.channels": 3 if colours else 1,
-            "video.codec": context.codec.canonical_name, "video.pix_fmt": context.pix_fmt,
-            "video.fps": self._fps, "has_audio": False,
-        }  # fmt: skip
+            "video.height": height,
+            "video.width": width,
+            "video.channels": 3 if colours else 1,
+            "video.codec": context.codec.canonical_name,
+            "video.pix_fmt": context.pix_fmt,
+            "video.fps": self._fps,
+            "has_audio": False,
+        }

@@ -74,9 +74,16 @@ def _may_write(out: Path) -> bool:
 @click.option("--max-window-size", type=click.IntRange(1, 1024), default=32)
 @click.option("--overwrite", is_flag=True, help="Replace a file that is not an earlier preview.")
 def preview_command(
-    dest: str, out: Path, episode: int | None, windows: str | None, key: str | None,
-    lang_folder: str | None, min_window_size: int, max_window_size: int, overwrite: bool,
-) -> None:  # fmt: skip
+    dest: str,
+    out: Path,
+    episode: int | None,
+    windows: str | None,
+    key: str | None,
+    lang_folder: str | None,
+    min_window_size: int,
+    max_window_size: int,
+    overwrite: bool,
+) -> None:
     """Draw windows with their cameras, depth, actions, padding and sentence, or one whole episode."""
     if not (overwrite or _may_write(out)):
         raise ShardError(f"{out} exists, and is not a preview. Give another --out, or pass --overwrite.")

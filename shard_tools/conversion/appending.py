@@ -104,10 +104,15 @@ class SplitAppend:
         offsets = {name: offsets[name] for name in counters(plan.fields) if name in offsets}
         frames = FittedFrames(source.frames, shift, offsets, tasks, filled)
         addition = replace(
-            source, episodes=new + shift, frames=frames, missing=ranges.as_ranges([]), bad_files=[],
-            annotations=_within(sets, new, shift), scenes=self._scenes(split, source, new, shift),
+            source,
+            episodes=new + shift,
+            frames=frames,
+            missing=ranges.as_ranges([]),
+            bad_files=[],
+            annotations=_within(sets, new, shift),
+            scenes=self._scenes(split, source, new, shift),
             episode_values=values,
-        )  # fmt: skip
+        )
         first_shard = next_shard_number(self._ownership)
         plan = make_plan(addition, split.manifest.fields, plan.profile, False, first_shard)
         self._job = replace(self._job, plan=plan, own=list(range(len(plan.shards))), skip_bad_frames=False)
@@ -121,9 +126,15 @@ class SplitAppend:
         self._job.gather(contents)
         lost = [entry for entry in map(_without_ids, self._report.left_out) if entry not in earlier.left_out]
         manifest = extended_manifest(
-            split, contents, files, addition.episodes, addition.episode_values, addition.annotations,
-            scenes=addition.scenes, left_out=earlier.left_out + lost,
-        )  # fmt: skip
+            split,
+            contents,
+            files,
+            addition.episodes,
+            addition.episode_values,
+            addition.annotations,
+            scenes=addition.scenes,
+            left_out=earlier.left_out + lost,
+        )
         appends = [*earlier.extras.get(APPENDS, ()), frames.fitting()]
         return replace(manifest, extras=manifest.extras | {APPENDS: appends, _ROBOT: self._robot})
 

@@ -116,9 +116,13 @@ def convert(
     if isinstance(episodes, str):
         episodes = chosen_episodes(episodes, limits.EPISODES, "a split").tolist()
     choices = {
-        "episodes": episodes, "cameras": cameras, "state": state, "action": action, "sentences": sentences,
+        "episodes": episodes,
+        "cameras": cameras,
+        "state": state,
+        "action": action,
+        "sentences": sentences,
         "channels": channels,
-    }  # fmt: skip
+    }
     choices = {name: value for name, value in choices.items() if value is not None}
     top = Destination(dest, storage_options)
     held = [Destination(location, storage_options) for location in split_locations(dest, storage_options)]

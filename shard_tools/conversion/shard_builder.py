@@ -155,10 +155,16 @@ class ShardBuilder:
     def task(self, number: int) -> ShardTask:
         clips = self.plan.shards[number]
         return ShardTask(
-            self.destination, self.plan.shard_name(number), clips, self.plan.source.frames.part(clips),
-            self.plan.fields, self.plan.profile, self.skip_bad_frames, checksum_of(self.plan.identity),
+            self.destination,
+            self.plan.shard_name(number),
+            clips,
+            self.plan.source.frames.part(clips),
+            self.plan.fields,
+            self.plan.profile,
+            self.skip_bad_frames,
+            checksum_of(self.plan.identity),
             self.staging,
-        )  # fmt: skip
+        )
 
     def each(self, verb: str, numbers: Sequence[int], call: Callable[[int], Callable[[], T]]) -> Iterator[T]:
         """The result for each of these shards, in order."""

@@ -157,11 +157,19 @@ class SplitConversion:
             raise ShardError(f"no frame of {source.where} could be converted:\n{causes}")
         entries = {name: annotations[name].entry(files, attached=False) for name in annotations.keys() - kept}
         manifest = contents.manifest(
-            files, episodes, plan.episode_values(episodes), metadata=source.metadata, choices=source.choices,
-            split=source.name, profile=plan.profile, language_only=plan.language_only, scenes=source.scenes,
-            annotations=entries | kept, side_files=add_side_files(files, source.side_files),
+            files,
+            episodes,
+            plan.episode_values(episodes),
+            metadata=source.metadata,
+            choices=source.choices,
+            split=source.name,
+            profile=plan.profile,
+            language_only=plan.language_only,
+            scenes=source.scenes,
+            annotations=entries | kept,
+            side_files=add_side_files(files, source.side_files),
             left_out=left_out,
-        )  # fmt: skip
+        )
         for name, (rows, default) in fields.items():
             field, records = write_field(self._ownership, manifest, clips, name, rows, job.workers.progress)
             manifest = with_default(contents.with_field(manifest, files, field, records), name, default)

@@ -104,10 +104,17 @@ class Recording:
             manifest = extended_manifest(split, contents, files, episode, columns, whole_sets)
         else:
             manifest = contents.manifest(
-                files, episode, columns, split=self._name, profile=self._profile, language_only=False,
-                scenes={}, side_files=add_side_files(files, {}), left_out=[],
+                files,
+                episode,
+                columns,
+                split=self._name,
+                profile=self._profile,
+                language_only=False,
+                scenes={},
+                side_files=add_side_files(files, {}),
+                left_out=[],
                 annotations={name: found.entry(files, attached=False) for name, found in whole_sets.items()},
-            )  # fmt: skip
+            )
         publish_edit(self._ownership, replace(manifest, extras=self._extras(manifest)), files)
         self._journaled = 0
 
@@ -133,9 +140,14 @@ class Recording:
             files[journal] = line
         streams = {key: value for record in records for key, value in record.streams.items()}
         manifest = replace(
-            earlier, shards=shards, field_shards=field_shards, journal=journal, extras=self._extras(earlier),
-            episodes_content=crc32(b"]", self._episodes_crc), streams={**earlier.streams, **streams},
-        )  # fmt: skip
+            earlier,
+            shards=shards,
+            field_shards=field_shards,
+            journal=journal,
+            extras=self._extras(earlier),
+            episodes_content=crc32(b"]", self._episodes_crc),
+            streams={**earlier.streams, **streams},
+        )
         publish(self._ownership, manifest, files)
         self._journaled += 1
 

@@ -131,14 +131,23 @@ class ChunkIndex:
         origin = begin[first[read_first]]
         base = np.repeat(origin, read_last - read_first + 1)
         pieces = [
-            begin[first] - base, end[last] - base, np.add.reduceat(frames, first), skip[first],
-            np.add.reduceat(count, first), slot[first], repeats[last],
-        ]  # fmt: skip
+            begin[first] - base,
+            end[last] - base,
+            np.add.reduceat(frames, first),
+            skip[first],
+            np.add.reduceat(count, first),
+            slot[first],
+            repeats[last],
+        ]
         head, tail = first[read_first], last[read_last]
         reads = [
-            origin, end[tail] - origin, self.seeds[chunk[head]], self.checksums[chunk[tail]],
-            read_first, read_last + 1,
-        ]  # fmt: skip
+            origin,
+            end[tail] - origin,
+            self.seeds[chunk[head]],
+            self.checksums[chunk[tail]],
+            read_first,
+            read_last + 1,
+        ]
         window_reads = np.searchsorted(slot[head], np.arange(0, (windows + 1) * width, width))
         rows_of = [np.array(columns).T.tolist() for columns in (reads, pieces)]
         decoded = int(pieces[3].sum() + pieces[4].sum())

@@ -7,14 +7,31 @@ from collections.abc import Collection, Iterable
 EDITION = 2
 
 SPLIT_NAMES = (
-    "training", "train", "validation", "val", "valid", "dev", "eval", "evaluation", "test", "testing",
-)  # fmt: skip
+    "training",
+    "train",
+    "validation",
+    "val",
+    "valid",
+    "dev",
+    "eval",
+    "evaluation",
+    "test",
+    "testing",
+)
 
 # The likeliest first. After these comes any other name that fits the pattern.
 SENTENCE_NAMES = (
-    "language_instruction", "natural_language_instruction", "instruction", "natural_instruction",
-    "task_description", "language", "language_raw", "lang", "prompt", "task",
-)  # fmt: skip
+    "language_instruction",
+    "natural_language_instruction",
+    "instruction",
+    "natural_instruction",
+    "task_description",
+    "language",
+    "language_raw",
+    "lang",
+    "prompt",
+    "task",
+)
 _SENTENCE = re.compile(
     r"((natural_)?(lang|language|task)(_instruction|_description|_goal|_raw)?"
     r"|(natural_)?instruction|sentence|text|prompt|mission)s?"
@@ -50,9 +67,20 @@ STATES = (
 )
 # Failing those, a field whose name is one of these, or ends in one after "/" or ".".
 STATE_NAMES = (
-    "state", "proprio", "agent_pos", "observations", "observation", "obs", "qpos", "joint_pos",
-    "joint_position", "joint_positions", "joint_states", "eef_pos", "states",
-)  # fmt: skip
+    "state",
+    "proprio",
+    "agent_pos",
+    "observations",
+    "observation",
+    "obs",
+    "qpos",
+    "joint_pos",
+    "joint_position",
+    "joint_positions",
+    "joint_states",
+    "eef_pos",
+    "states",
+)
 
 # Since edition 2. Words in the name of what follows the action, or of what a simulator says about a picture.
 NO_INPUT = re.compile(

@@ -77,9 +77,12 @@ def fetch(
                 break
         skipped = [camera for camera in _cameras(info) if camera not in wanted] if wanted else []
         _snapshot(
-            hub, revision=top.name, allow_patterns=[prefix[:-1], f"{prefix}*"] if path else None,
-            ignore_patterns=[f"{prefix}videos*/{glob.escape(camera)}/*" for camera in skipped], **options,
-        )  # fmt: skip
+            hub,
+            revision=top.name,
+            allow_patterns=[prefix[:-1], f"{prefix}*"] if path else None,
+            ignore_patterns=[f"{prefix}videos*/{glob.escape(camera)}/*" for camera in skipped],
+            **options,
+        )
     except Exception as error:  # the Hub's client passes on the errors of whichever HTTP library it uses
         cause = "the Hub is out of reach, and the cache lacks it" if "local_files_only" in options else error
         raise ShardError(f"cannot download {location}: {_without_queries(str(cause))}") from None

@@ -44,10 +44,16 @@ def train(shards, run, max_steps, key="vis"):
         run, "last", every_n_train_steps=1, enable_version_counter=False
     )
     trainer = pl.Trainer(
-        accelerator="cpu", devices=int(os.environ.get("WORLD_SIZE", 1)), max_epochs=3, max_steps=max_steps,
-        logger=False, enable_progress_bar=False, enable_model_summary=False, num_sanity_val_steps=0,
+        accelerator="cpu",
+        devices=int(os.environ.get("WORLD_SIZE", 1)),
+        max_epochs=3,
+        max_steps=max_steps,
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        num_sanity_val_steps=0,
         callbacks=[checkpoint],
-    )  # fmt: skip
+    )
     transforms = {"train": {"robot_obs": [{"_target_": "NormalizeVector"}]}}
     data = WindowDataModule(shards, key=key, batch_size=64, obs_space=STATE_ONLY, transforms=transforms)
     trainer.fit(Logging(run), datamodule=data, ckpt_path=next(run.glob("last.ckpt"), None))

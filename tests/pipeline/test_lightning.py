@@ -120,9 +120,14 @@ def test_the_data_module_trains_under_pytorch_lightning(shards):
             return torch.optim.SGD(self.parameters(), 0.01)
 
     trainer = pl.Trainer(
-        accelerator="cpu", max_epochs=1, logger=False, enable_checkpointing=False, enable_progress_bar=False,
-        enable_model_summary=False, limit_val_batches=0,
-    )  # fmt: skip
+        accelerator="cpu",
+        max_epochs=1,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        limit_val_batches=0,
+    )
     data = WindowDataModule(
         shards, key=["vis", "lang"], obs_space=STATE_ONLY, batches_per_epoch=2, skip_frames=2
     )

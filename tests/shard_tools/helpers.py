@@ -8,8 +8,10 @@ from tests import datasets
 
 
 def steps(first, count=5):
-    return [{"x": np.array([n, -n], np.float32), "image": np.full((4, 6, 3), n % 251, np.uint8)}
-            for n in range(first, first + count)]  # fmt: skip
+    return [
+        {"x": np.array([n, -n], np.float32), "image": np.full((4, 6, 3), n % 251, np.uint8)}
+        for n in range(first, first + count)
+    ]
 
 
 def record(writer, episodes, first=0, length=5):

@@ -7,11 +7,19 @@ from playshards.shard_tools.sizes import describe_size, parse_size
 @pytest.mark.parametrize(
     ("given", "size"),
     [
-        (0, 0), (np.int64(7), 7), (2e9, 2_000_000_000), ("4096", 4096), ("12 B", 12), ("8GiB", 8 << 30),
-        (" 1.5 gib ", 3 << 29), ("500MB", 500_000_000), ("4.1GB", 4_100_000_000), ("2kB", 2000),
+        (0, 0),
+        (np.int64(7), 7),
+        (2e9, 2_000_000_000),
+        ("4096", 4096),
+        ("12 B", 12),
+        ("8GiB", 8 << 30),
+        (" 1.5 gib ", 3 << 29),
+        ("500MB", 500_000_000),
+        ("4.1GB", 4_100_000_000),
+        ("2kB", 2000),
         ("1TiB", 1 << 40),
     ],
-)  # fmt: skip
+)
 def test_a_size_is_a_number_or_text(given, size):
     assert parse_size(given, "cache_bytes") == size
 

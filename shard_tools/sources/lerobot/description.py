@@ -157,9 +157,12 @@ class Description:
             chunk, file = int(index // _entry(info, "chunks_size", _positive, "a count", self._where)), index
         names = {"chunk_index": chunk, "episode_chunk": chunk, "file_index": file, "episode_index": index}
         return _entry(
-            self._info, key, lambda template: file_name(template, video_key=camera, **names),
-            "a template of LeRobot's names", self._where,
-        )  # fmt: skip
+            self._info,
+            key,
+            lambda template: file_name(template, video_key=camera, **names),
+            "a template of LeRobot's names",
+            self._where,
+        )
 
     def _rows(self, member: SourceFile, report: Callable[[str], None]) -> list[tuple[str, Any]]:
         """Each row with its place. What cannot be read is reported."""

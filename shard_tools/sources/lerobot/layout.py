@@ -127,9 +127,15 @@ class _Dataset:
         if not sentences and (named := entry.values.get("tasks")):  # a recorder that writes no task_index
             sentences = [str(named[0] if isinstance(named, list) else named)]
         steps = LeRobotSteps(
-            self._tree, entry.index, rows.file, rows.rows, videos,
-            self._description.fps, rows.timestamps, self._source.resized,
-        )  # fmt: skip
+            self._tree,
+            entry.index,
+            rows.file,
+            rows.rows,
+            videos,
+            self._description.fps,
+            rows.timestamps,
+            self._source.resized,
+        )
         return SourceEpisode(
             f"{where} (episode {entry.index})",
             entry.length,

@@ -203,10 +203,21 @@ def episodes_in(source: Source, member: SourceFile, shared: bool, fps: float) ->
             unread = [name for name in schema.names if name not in (*usable, *steady, origin)]
             index = int(indices[first]) if shared else None
             tasks = tasks if len(set(tasks)) > 1 else tasks[:1]
-            episodes.append(EpisodeRows(
-                index, member, range(first, stop), fields, usable,
-                tasks, origin, seconds, steady, unread, fault,
-            ))  # fmt: skip
+            episodes.append(
+                EpisodeRows(
+                    index,
+                    member,
+                    range(first, stop),
+                    fields,
+                    usable,
+                    tasks,
+                    origin,
+                    seconds,
+                    steady,
+                    unread,
+                    fault,
+                )
+            )
     return episodes
 
 

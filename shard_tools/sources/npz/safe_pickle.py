@@ -51,9 +51,12 @@ def _latin1(text: str = "", encoding: str = "latin1") -> bytes:
 
 
 _NUMPY = {
-    "_reconstruct": _PickledArray, "_frombuffer": _BufferArray, "scalar": _Scalar, "dtype": _Dtype,
+    "_reconstruct": _PickledArray,
+    "_frombuffer": _BufferArray,
+    "scalar": _Scalar,
+    "dtype": _Dtype,
     "ndarray": _Inert,
-}  # fmt: skip
+}
 # omegaconf's containers mention these types, and Any, in their bookkeeping.
 _MENTIONED = ("dict", "list", "int", "long", "str", "unicode", "object", "type")
 _OTHERS: dict[tuple[str, str], Any] = {

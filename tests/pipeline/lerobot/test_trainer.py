@@ -259,9 +259,11 @@ def test_the_trainer_runs(train, plain, tmp_path, source, policy):
     entries[1]["rename"] = {"observation/image": "observation.images.top"}
     (tmp_path / "mix.yaml").write_text(yaml.safe_dump({"datasets": entries}))
     root, width = {
-        "v2.1": (DATA / "lerobot-v2.1", 2), "v3.0": (plain, 4), "rlds": (SAMPLES / "rlds", 7),
+        "v2.1": (DATA / "lerobot-v2.1", 2),
+        "v3.0": (plain, 4),
+        "rlds": (SAMPLES / "rlds", 7),
         "mixture": (tmp_path / "mix.yaml", 4),
-    }[source]  # fmt: skip
+    }[source]
     flags = ["--steps=2", "--save_checkpoint=false"]
     if source != "v2.1":  # whose episodes each have a task of their own
         flags += ["--dataset.eval_split=0.1", "--eval_steps=2", "--max_eval_samples=4"]
@@ -290,10 +292,14 @@ def test_image_transforms_change_the_pictures(train, plain, kind):
     settings = {"brightness": [0.5, 0.5]} if kind == "ColorJitter" else {"p": 1.0}
     transforms = json.dumps({"only": {"type": kind, "kwargs": settings}})
     (step,) = train(
-        f"--dataset.root={plain}", *tiny("act"), "--steps=1", "--save_checkpoint=false",
-        "--dataset.image_transforms.enable=true", f"--dataset.image_transforms.tfs={transforms}",
+        f"--dataset.root={plain}",
+        *tiny("act"),
+        "--steps=1",
+        "--save_checkpoint=false",
+        "--dataset.image_transforms.enable=true",
+        f"--dataset.image_transforms.tfs={transforms}",
         '--policy.normalization_mapping={"VISUAL": "IDENTITY"}',
-    )  # fmt: skip
+    )
     dataset, key = LeRobotDataset("me/toy", plain), "observation.images.top"
     stored = torch.stack([dataset[n][key] for n in step["index"].tolist()])
     assert (step[key] - (stored / 2 if kind == "ColorJitter" else 1 - stored)).abs().max() < 1 / 255
@@ -310,9 +316,14 @@ def test_sample_weighting_gets_each_frames_score(train, plain, tmp_path):
     add_scores(dataset, "sarm", progress, info=info)
     weighting = ["--sample_weighting.score_name=sarm", "--sample_weighting.signal_name=progress"]
     steps = train(
-        "--dataset.repo_id=me/toy", f"--dataset.root={dataset.root}", "--policy.type=linear", *QUIET,
-        *weighting, "--steps=3", "--save_checkpoint=false",
-    )  # fmt: skip
+        "--dataset.repo_id=me/toy",
+        f"--dataset.root={dataset.root}",
+        "--policy.type=linear",
+        *QUIET,
+        *weighting,
+        "--steps=3",
+        "--save_checkpoint=false",
+    )
     going_back = [sum(16 <= index < 27 for index in step["index"]) for step in steps]
     assert [step["sample_weight_num_zero_weight"] for step in steps] == going_back != [0] * 3
 
@@ -320,10 +331,13 @@ def test_sample_weighting_gets_each_frames_score(train, plain, tmp_path):
 @pytest.mark.parametrize(
     "flag",
     [
-        "--dataset.streaming=true", "--dataset.streaming_byte_budget_gb=2", "--dataset.repo_type=bucket",
-        "--job.target=a10g-small", "--sample_weighting.type=rabc",
+        "--dataset.streaming=true",
+        "--dataset.streaming_byte_budget_gb=2",
+        "--dataset.repo_type=bucket",
+        "--job.target=a10g-small",
+        "--sample_weighting.type=rabc",
     ],
-)  # fmt: skip
+)
 def test_a_flag_that_cannot_be_honoured_is_refused_by_name(train, flag):
     assert flag.partition("=")[0] in train(
         f"--dataset.root={DATA / 'lerobot-v2.1'}", *tiny("act"), flag, fails=True

@@ -130,7 +130,7 @@ def test_any_budget_mixes_like_a_global_shuffle_in_waves_that_fit(folder, kind, 
         assert episodes(share.idx) > 0.9 * episodes(np.random.default_rng(0).permutation(len(dataset)))
         for begin, end in pairwise(share.wave_edges(0, len(share))) if len(share.waves) else ():
             idx = share.idx[begin:end]
-            rows = dataset.blueprint().spec.rows_read(idx, order.keys(idx, share.laps[begin:end]))
+            rows = dataset.batch_spec().spec.rows_read(idx, order.keys(idx, share.laps[begin:end]))
             assert ranges.lengths(rows["image"]).sum() <= room / 2
 
 

@@ -239,7 +239,7 @@ def test_any_budget_gives_waves_that_fit_and_hold_every_row_they_serve(shards):
         dataset = WindowDataset(shards / "training", OBS_SPACE, **recipe)
         budget, ranks = int(random.integers(140, 900)) * FRAME_BYTES, int(random.integers(1, 4))
         planner = WindowStream(dataset, "streaming", 0, 0, ranks, decoded_bytes=budget).planner
-        planner.seed, spec = int(random.integers(99)), dataset.blueprint().spec
+        planner.seed, spec = int(random.integers(99)), dataset.batch_spec().spec
         (order,), (share,) = planner.orders(0), planner.plan(0, [planner.leg()]).parts
         for begin, end in pairwise(share.wave_edges(0, len(share))):
             idx = share.idx[begin:end]

@@ -38,11 +38,15 @@ VIDEOS = {
     "av1_long_gop.mp4": {"encoder": "libsvtav1", "options": {"g": "32", "preset": "12"}, "colorspace": 1},
     "vp9.webm": {"encoder": "libvpx-vp9", "options": {"g": "16", "deadline": "realtime"}, "color_range": 2},
     "colours_only_in_the_container.mp4": {
-        "encoder": "mpeg4", "options": {"bf": "2"},
-        "color_range": 2, "colorspace": 1, "color_primaries": 1, "color_trc": 1,
+        "encoder": "mpeg4",
+        "options": {"bf": "2"},
+        "color_range": 2,
+        "colorspace": 1,
+        "color_primaries": 1,
+        "color_trc": 1,
     },
     "some_colours_only_in_the_container.mkv": {"encoder": "mpeg4", "color_range": 2, "colorspace": 1},
-}  # fmt: skip
+}
 
 
 @pytest.fixture(scope="module", params=VIDEOS)

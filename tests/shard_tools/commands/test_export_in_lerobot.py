@@ -34,9 +34,15 @@ def train(dataset):
     from lerobot.policies.factory import make_policy, make_pre_post_processors
 
     config = ACTConfig(
-        chunk_size=4, n_action_steps=4, dim_model=32, dim_feedforward=32, n_encoder_layers=1,
-        use_vae=False, pretrained_backbone_weights=None, device="cpu",
-    )  # fmt: skip
+        chunk_size=4,
+        n_action_steps=4,
+        dim_model=32,
+        dim_feedforward=32,
+        n_encoder_layers=1,
+        use_vae=False,
+        pretrained_backbone_weights=None,
+        device="cpu",
+    )
     torch.manual_seed(0)
     policy = make_policy(config, ds_meta=dataset.meta)
     prepare, _ = make_pre_post_processors(config, dataset_stats=dataset.meta.stats)

@@ -15,10 +15,18 @@ def test_a_source_named_unfinished_inside_the_destination_survives(tmp_path, com
 
 
 LOOKALIKES = [
-    "unfinished/notes.txt", "unfinished/plan.json", "unfinished/shard-000000.tar.receipt", "tables/mine.csv",
-    "tables/index-00000000.parquet", ".hydra/config.yaml", "statistics.yaml", "shard-000007.tar",
-    "thesis.draft", ".thesis.tex.0123abcd.draft", "first-episode-unfinished",
-]  # fmt: skip
+    "unfinished/notes.txt",
+    "unfinished/plan.json",
+    "unfinished/shard-000000.tar.receipt",
+    "tables/mine.csv",
+    "tables/index-00000000.parquet",
+    ".hydra/config.yaml",
+    "statistics.yaml",
+    "shard-000007.tar",
+    "thesis.draft",
+    ".thesis.tex.0123abcd.draft",
+    "first-episode-unfinished",
+]
 
 
 @pytest.mark.slow

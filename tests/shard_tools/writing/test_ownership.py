@@ -21,10 +21,21 @@ from tests import datasets
 
 CHANGES_TO_DISK = {"write", "truncate", "fsync", "replace", "unlink", "rmdir", "link", "mkdir"}
 FOREIGN = [
-    "notes.txt", "unfinished/notes.txt", "tables/mine.csv", "tables/index-00000000.parquet", "x.draft",
-    ".hydra/mine.yaml", "shard-000002.tar", "shard-000009.tar", "field-002-000000.tar", "videos/a/b.mp4",
-    ".playshards-00000000.claim", "../beside.txt", "../unfinished/plan.json", "../out.draft",
-]  # fmt: skip
+    "notes.txt",
+    "unfinished/notes.txt",
+    "tables/mine.csv",
+    "tables/index-00000000.parquet",
+    "x.draft",
+    ".hydra/mine.yaml",
+    "shard-000002.tar",
+    "shard-000009.tar",
+    "field-002-000000.tar",
+    "videos/a/b.mp4",
+    ".playshards-00000000.claim",
+    "../beside.txt",
+    "../unfinished/plan.json",
+    "../out.draft",
+]
 
 
 def run(command, fatal_step=-1):
