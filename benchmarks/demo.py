@@ -60,7 +60,7 @@ def main(data: Path | None, out: Path) -> None:
     shards = out / (f"shards-{data.stem}-{checksum_of(str(data.resolve())):08x}" if data else "shards")
     on_play_table = data is None
     if data is None and not (data := out / "npz").exists():
-        run("playshards.envs", "record", data, "--jobs", 2)
+        run("playshards", "record", data, "--jobs", 2)
     run("playshards", "convert", data, shards, "--overwrite")
     split = Split(location := split_locations(shards)[0])
     run("playshards", "info", location)

@@ -1,4 +1,4 @@
-"""Install the project into a clean environment outside the checkout, then convert and stream from there.
+"""Install the project into a clean environment outside the checkout, and run the README's example there.
 
 python -m tests.installed wheel
 python -m tests.installed git
@@ -16,33 +16,33 @@ import tempfile
 import venv
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
+from tests.doc_examples import python_blocks
 
-STREAM = """
+ROOT = Path(__file__).resolve().parents[1]
+KINDS = ["wheel", "git", "zip", "oldest"]
+
+CONVERT = """
 import importlib.util, sys
-import numpy, torch, pipeline
+import playshards
+assert playshards.__file__.startswith(sys.prefix)
+assert not any(importlib.util.find_spec(name) for name in ("envs", "pipeline", "shard_tools"))
+playshards.convert("parity_dataset.zip", "converted_in_python")
+assert "torch" not in sys.modules
+"""
+
+LOAD = """
+import numpy, torch
 from torch.utils.data import DataLoader
-from pipeline import WindowDataset, WindowLoader, WindowStream
-assert pipeline.__file__.startswith(sys.prefix) and importlib.util.find_spec("envs")
+from playshards import WindowDataset, WindowLoader, WindowStream
 stream = WindowStream(WindowDataset("shards/training"))
 pairs = list(zip(WindowLoader(stream), DataLoader(stream, 32, num_workers=2), strict=True))
 assert all(torch.equal(a["rgb_obs"]["rgb_static"], b["rgb_obs"]["rgb_static"]) for a, b in pairs)
 assert sorted(idx for batch, _ in pairs for idx in batch["idx"].tolist()) == list(range(182))
-print("converted and streamed with NumPy", numpy.__version__, "and torch", torch.__version__)
+print("converted and loaded with NumPy", numpy.__version__, "and torch", torch.__version__)
 """
 
-CONVERT = """
-import sys
-from playshards import convert
-convert("../parity_dataset.zip", "shards")
-assert "torch" not in sys.modules
-"""
-
-ONE_NAME = """
+WITHOUT_EXTRAS = """
 import pathlib, playshards, webdataset
-windows = playshards.WindowDataset("shards/training")
-stream = playshards.WindowStream(windows, "streaming", decoded_bytes=1 << 20)
-assert sum(len(batch["idx"]) for batch in playshards.WindowLoader(stream)) == 182
 assert playshards.envs.PreprocessAgent and len(playshards.envs.calvin_chains(1)) == 1
 tars = [str(path) for path in pathlib.Path("shards/training").glob("*.tar")]
 clip = next(iter(webdataset.WebDataset(tars, shardshuffle=False).decode(playshards.decode_member)))
@@ -80,14 +80,14 @@ def main(kind):
         pins = ["--constraint", ROOT / "requirements-dev.txt"]
         if kind == "oldest":
             pins = [*oldest_versions(), "pytest", "pytest-timeout", "psutil", "hydra-core", "scipy"]
-        run("env/bin/pip", "install", "--quiet", package, *pins)
+        run("env/bin/pip", "install", "--quiet", "--no-compile", package, *pins)
         shutil.copy(ROOT / "tests/data/parity_dataset.zip", folder)
         run("env/bin/playshards", "convert", "parity_dataset.zip", "shards")
         run("env/bin/playshards", "verify", "shards", "parity_dataset.zip")
-        run("env/bin/python", "-c", STREAM)
-        (folder / "lab").mkdir()
-        for program in (CONVERT, ONE_NAME):
-            run(folder / "env/bin/python", "-c", program, inside=folder / "lab")
+        readme = "\n".join(python_blocks(ROOT / "README.md"))
+        assert "WindowLoader" in readme
+        for program in (readme, CONVERT, LOAD, WITHOUT_EXTRAS):
+            run("env/bin/python", "-c", program)
         if kind == "oldest":
             # The frameworks, and the launcher flags that their tests use, need torch 2.
             core = [ROOT / "tests" / name for name in ("shard_tools", "pipeline")]
@@ -95,4 +95,6 @@ def main(kind):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    if len(sys.argv) != 2 or sys.argv[1] not in KINDS:
+        sys.exit(__doc__)
+    main(sys.argv[1])

@@ -18,7 +18,8 @@ pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
 PARTS = ["envs", "pipeline", "shard_tools"]
-SHIPPED = ["playshards", *PARTS, "bare_names", "setup.cfg", "pyproject.toml", "README.md", "LICENSE"]
+TYPED = (".py", ".pyi", "py.typed")
+SHIPPED = ["playshards", *PARTS, "setup.cfg", "pyproject.toml", "README.md", "LICENSE"]
 
 
 def run(*arguments, cwd, check=True):
@@ -73,56 +74,37 @@ def test_git_holds_no_links():
     assert [line for line in run("git", "ls-files", "-s", cwd=ROOT).splitlines() if line[:2] == "12"] == []
 
 
-def test_the_zip_installs_every_module_once(from_zip, tmp_path):
+def test_the_zip_installs_every_module_and_stub_once(from_zip, tmp_path):
     (packages,) = from_zip.parents[1].glob("lib/*/site-packages")
     with zipfile.ZipFile(from_zip.parents[2] / "playshards-main.zip") as archive:
-        modules = [name.removeprefix("source/") for name in archive.namelist() if name.endswith(".py")]
-    expected = [
-        f"playshards/{name}" if name.split("/")[0] in PARTS else name.removeprefix("bare_names/")
-        for name in modules
-    ]
-    assert sorted(str(file.relative_to(packages)) for file in packages.rglob("*.py")) == sorted(expected)
+        modules = [name.removeprefix("source/") for name in archive.namelist() if name.endswith(TYPED)]
+    expected = ["playshards/" + name.removeprefix("playshards/") for name in modules]
+    installed = [str(file.relative_to(packages)) for file in packages.rglob("*") if file.name.endswith(TYPED)]
+    assert sorted(installed) == sorted(expected)
     assert (packages / f"playshards-{playshards.__version__}.dist-info").is_dir()
     assert playshards.__version__ in run(from_zip.with_name("playshards"), "--version", cwd=tmp_path)
 
 
-BARE_NAMES = """
-import pickle, sys
-import envs, pipeline.ordering, playshards, shard_tools.cli
-from shard_tools import *
-assert convert is shard_tools.convert is playshards.convert and "convert" in dir(shard_tools)
-assert pipeline.ordering is playshards.pipeline.ordering and envs.Chain is playshards.envs.Chain
-assert pickle.loads(b"cshard_tools.writer\\nShardWriter\\n.") is playshards.ShardWriter
+ONE_NAME = """
+import importlib.util, sys
+import playshards
+assert [name for name in ("envs", "pipeline", "shard_tools") if importlib.util.find_spec(name)] == []
+assert playshards.convert is playshards.shard_tools.convert and "convert" in dir(playshards)
+assert playshards.envs.Chain.__module__.startswith("playshards.envs.")
 assert "torch" not in sys.modules
 """
 
 
-@pytest.mark.parametrize("kind", ["from_zip", "editable", "checkout"])
-def test_the_bare_names_of_the_first_release_are_the_same_modules(kind, request, tmp_path):
-    if kind == "checkout":
-        python, folder = sys.executable, copy_without_links(tmp_path / "source")
-    else:
-        python, folder = request.getfixturevalue(kind), tmp_path
-    run(python, "-c", BARE_NAMES, cwd=folder)
-    assert "convert" in run(python, "-m", "shard_tools", "--help", cwd=folder)
-    assert "record" in run(python, "-m", "envs", "--help", cwd=folder)
-
-
 @pytest.mark.parametrize("kind", ["from_zip", "editable"])
-@pytest.mark.parametrize(
-    ("files", "check"),
-    [
-        (["envs/__init__.py", "pipeline.py"], "import envs, pipeline; assert envs.OWN and pipeline.OWN"),
-        (["envs/wrappers.py"], "import envs.wrappers; assert envs.wrappers.OWN and envs.Chain is Chain"),
-        (["shard_tools/own.py"], "import shard_tools.own; assert shard_tools.convert is convert"),
-    ],
-)
-def test_a_labs_own_modules_come_before_the_bare_names(kind, files, check, request, tmp_path):
-    for file in files:
-        (tmp_path / file).parent.mkdir(exist_ok=True)
-        (tmp_path / file).write_text("OWN = True\n")
-    program = f"from playshards import convert\nfrom playshards.envs import Chain\n{check}"
-    run(request.getfixturevalue(kind), "-c", program, cwd=tmp_path)
+def test_an_install_puts_one_name_on_the_path(kind, request, tmp_path):
+    run(request.getfixturevalue(kind), "-c", ONE_NAME, cwd=tmp_path)
+
+
+def test_a_checkout_runs_without_an_install_and_without_links(tmp_path):
+    checkout = copy_without_links(tmp_path / "source")
+    program = "import inspect, playshards; print(inspect.getfile(playshards.Split))"
+    assert Path(run(sys.executable, "-c", program, cwd=checkout).strip()).is_relative_to(checkout)
+    assert "record" in run(sys.executable, "-m", "playshards", "--help", cwd=checkout)
 
 
 def test_an_editable_install_runs_files_that_came_after_it(editable, tmp_path):
@@ -134,7 +116,7 @@ def test_a_users_mypy_sees_an_editable_install_and_accepts_the_examples(editable
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         (tmp_path / f"page_{page.stem.replace('-', '_')}.py").write_text("\n".join(python_blocks(page)))
     (tmp_path / "wrong.py").write_text(
-        "import playshards, shard_tools\nplayshards.Split(1)\nshard_tools.Split(1)\nplayshards.envs.nothing\n"
+        "import playshards\nplayshards.Split(1)\nplayshards.Resize()\nplayshards.envs.nothing\n"
     )
     # The blocks of a page are separate programs, so they may use one name for two things.
     flags = ["--ignore-missing-imports", "--no-implicit-reexport", "--allow-redefinition"]

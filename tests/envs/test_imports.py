@@ -23,7 +23,7 @@ def test_the_data_packages_and_the_agent_need_no_simulator_packages():
 @pytest.mark.slow
 def test_the_command_names_the_missing_extra(tmp_path):
     result = run_without_simulator_packages(
-        f"from playshards.envs.__main__ import main; main(['record', {str(tmp_path)!r}])"
+        f"from playshards.__main__ import main; main(['record', {str(tmp_path)!r}])"
     )
     assert "'envs' extra" in result.stderr and "Traceback" not in result.stderr
 

@@ -1,0 +1,10 @@
+# The public names. Type checkers read this file, and lazy_loader imports each name on first use.
+
+from .codecs.table import decode_member as decode_member
+from .commands.verification import verify as verify
+from .conversion.convert import convert as convert
+from .editing.added_fields import add_field as add_field
+from .editing.annotation_sets import annotate as annotate
+from .editing.writer import ShardWriter as ShardWriter
+from .errors import ShardError as ShardError
+from .format.split import Split as Split
