@@ -1,8 +1,11 @@
 """Real servers on loopback, and a proxy that spoils their answers."""
 
 import getpass
+import hashlib
 import http.client
 import json
+import os
+import re
 import shutil
 import socket
 import subprocess
@@ -10,6 +13,7 @@ import sys
 import threading
 from contextlib import ExitStack, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
@@ -188,15 +192,15 @@ class _FileHandler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
-    def send_file(self, name, sized=True):
+    def send_file(self, name, sized=True, headers=()):
         if not (path := self.server.root / name).is_file():
             return self.reply(404)
         content = path.read_bytes()
         if not self.headers["Range"]:
-            return self.reply(200, content, sized=sized)
+            return self.reply(200, content, headers, sized)
         first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
         span = f"bytes {first}-{min(last, len(content) - 1)}/{len(content) if sized else '*'}"
-        return self.reply(206, content[first : last + 1], {"Content-Range": span}, sized)
+        return self.reply(206, content[first : last + 1], {"Content-Range": span, **dict(headers)}, sized)
 
     def reply(self, status, body=b"", headers=(), sized=True):
         self.send_response(status)
@@ -235,24 +239,68 @@ def ftp(root, folder):
         yield f"ftp://lab:hunter2@{HOST}:{port}"
 
 
-def hub(root):
-    """Answers as the Hugging Face hub does for the dataset `lab/shards`."""
+class Hub(WebServer):
+    """Answers as the Hugging Face Hub does, for one dataset. `revisions` has each tag's folder.
 
-    def entry(path):
-        kind = "directory" if path.is_dir() else "file"
-        return {
-            "type": kind,
-            "path": str(path.relative_to(root)),
-            "size": path.stat().st_size,
-            "oid": "0" * 40,
+    `fetched` lists the files that were asked for. The next `refusals` requests get the status 429.
+    """
+
+    def __init__(self, revisions, name="lab/toy"):
+        super().__init__(Path("/"), self._answer)
+        self.revisions = revisions
+        self.name = name
+        self.fetched = []
+        self.refusals = 0
+
+    def commit(self, revision):
+        return hashlib.sha1(bytes(self.revisions[revision])).hexdigest()
+
+    def environment(self, home):
+        """For a process of its own, since the Hub's client reads these when it is imported."""
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+        return inherited | {
+            "HF_ENDPOINT": self.url,
+            "HF_HOME": str(home),
+            "HF_TOKEN": "dummy",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_HUB_DISABLE_XET": "1",
         }
 
-    def meddle(request):
-        if "/resolve/main/" in request.name:
-            return request.send_file(request.name.partition("/resolve/main/")[2])
-        if "/tree/main" not in request.name:
-            return request.reply(200, json.dumps({"id": "lab/shards", "sha": "0" * 40}).encode())
-        folder = root / request.name.partition("/tree/main")[2].lstrip("/")
-        return request.reply(200, json.dumps([entry(path) for path in folder.iterdir()]).encode())
+    def _answer(self, request):
+        if self.refusals:
+            self.refusals -= 1
+            return request.reply(429, headers={"Retry-After": "1"})
+        address = re.fullmatch(rf"(?:api/)?datasets/{self.name}(?:/([\w-]+)/([^/]+)/?(.*))?", request.name)
+        if not address:
+            return request.reply(404, headers={"X-Error-Code": "RepoNotFound"})
+        kind, revision, name = address.groups()
+        revision = {self.commit(known): known for known in self.revisions}.get(revision, revision or "main")
+        if revision not in self.revisions:
+            return request.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
+        top = self.revisions[revision]
+        commit = self.commit(revision)
+        path = top / (name or "")
+        if not path.exists():
+            return request.reply(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        if kind == "resolve":
+            if request.command == "GET":
+                self.fetched.append(name)
+            tag = hashlib.sha1(path.read_bytes()).hexdigest()
+            return request.send_file(path, headers={"X-Repo-Commit": commit, "ETag": tag})
+        is_shallow = kind == "tree" and "recursive=true" not in request.path.lower()
+        entries = [_hub_entry(inner, top) for inner in path.glob("*" if is_shallow else "**/*")]
+        if kind == "tree":
+            return request.reply(200, json.dumps(entries).encode())
+        files = [{"rfilename": entry["path"]} for entry in entries if entry["type"] == "file"]
+        return request.reply(200, json.dumps({"id": self.name, "sha": commit, "siblings": files}).encode())
 
-    return WebServer(root, meddle)
+
+def _hub_entry(path, top):
+    entry = {"type": "directory", "path": str(path.relative_to(top)), "size": 0, "oid": "0" * 40}
+    if path.is_file():
+        entry |= {
+            "type": "file",
+            "size": path.stat().st_size,
+            "oid": hashlib.sha1(path.read_bytes()).hexdigest(),
+        }
+    return entry

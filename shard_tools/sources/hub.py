@@ -1,29 +1,190 @@
-"""Bringing a source from the Hugging Face Hub into the Hub's own cache."""
+"""Finding a dataset by its name as LeRobot does, and fetching from the Hub what this machine lacks of it."""
 
 import glob
 import json
 import logging
+import os
 import re
-import time
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote
 
 from playshards.shard_tools.errors import MALFORMED, ShardError
-from playshards.shard_tools.extras import require
-from playshards.shard_tools.sources.lerobot.description import INFO, VERSIONS
+from playshards.shard_tools.sources.browser import Browser
+from playshards.shard_tools.sources.hub_repository import Repository
+from playshards.shard_tools.sources.lerobot.description import INFO, VERSIONS, Description
 from playshards.shard_tools.sources.source import SourceSplit
-from playshards.shard_tools.storage.locations import Location
+from playshards.shard_tools.storage.locations import Location, is_url, local_path
 
-_ADDRESS = re.compile(r"hf://(?:datasets/)?([\w.-]+/[\w.-]+)(?:@([^/]+))?(?:/(.*?))?/?")
-_MOST_WAITS, _LONGEST_WAIT = 20, 600  # the Hub counts requests in windows of five minutes
+_REPO_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+_OLD_DOWNLOAD = ".cache/huggingface/download"  # what LeRobot tells a copy of unknown revision by
+_SCORES = "scores/"  # LeRobot fetches these only for a program that asks for them
 
 
 def is_on_hub(location: Location) -> bool:
     return str(location).startswith("hf://")
+
+
+def find_source(
+    root: Location | None,
+    repo_id: str | None,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    *,
+    episodes: Iterable[int] | None = None,
+) -> Location:
+    """Where the dataset lies that LeRobot's flags of these names mean, after any download that it needs.
+
+    A `root` is used as it is. What it lacks of a LeRobot dataset is downloaded into it, and no file in it is
+    replaced. Without a root, a whole dataset in `$HF_LEROBOT_HOME/REPO_ID` comes first, unless it is an old
+    download. Then `repo_id` is tried as a path, and last on the Hub, through LeRobot's cache of downloads.
+
+    Args:
+        episodes: The `episode_index` of those that are needed. Only their files and meta/ are fetched.
+
+    Returns:
+        A `Path`, or the URL that was given if it is not on the Hub.
+    """
+    chosen = None
+    if episodes is not None:
+        chosen = set(episodes)
+    name = root or repo_id or ""
+    path = local_path(name)
+    if path is None:
+        if revision or subfolder:
+            raise ValueError("a URL takes no revision or subfolder: write them into it")
+        if is_on_hub(name):
+            return _cached_copy(name, chosen)
+        return name
+
+    address = _address_of(repo_id, revision, subfolder)
+    if root or is_url(name):
+        return _given_root(path, subfolder or "", address, chosen)
+    return _without_root(_lerobot_home() / name, path, subfolder or "", address, chosen)
+
+
+def _lerobot_home() -> Path:
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    hf_home = Path(os.environ.get("HF_HOME") or user_cache / "huggingface")
+    return Path(os.environ.get("HF_LEROBOT_HOME") or hf_home / "lerobot").expanduser()
+
+
+def _address_of(repo_id: str | None, revision: str | None, subfolder: str | None) -> str | None:
+    """The hf:// URL of a dataset, or None if `repo_id` cannot be a name on the Hub."""
+    if not _REPO_ID.fullmatch(repo_id or ""):
+        return None
+    address = f"hf://datasets/{repo_id}"
+    if revision:
+        address += f"@{quote(revision, safe='')}"
+    if subfolder:
+        address += f"/{subfolder}"
+    return address
+
+
+def _given_root(root: Path, subfolder: str, address: str | None, episodes: Collection[int] | None) -> Path:
+    folder = root / subfolder
+    has_data = _holds_data(folder)
+    if address is None:
+        if not has_data:
+            raise ShardError(f"{folder} does not exist, or is empty")
+        return folder
+    is_lerobot = (folder / INFO).exists() or (folder / "data/chunk-000").is_dir()
+    if has_data and (not is_lerobot or _is_whole(folder, episodes)):
+        return folder
+    try:
+        _complete(root, subfolder, address, episodes)
+    except ShardError as error:
+        if not has_data:
+            raise ShardError(f"{folder} holds no dataset, and we {error}") from None
+        # The conversion can tell whether the absent files matter, and names them if they do.
+        logging.getLogger(__name__).warning("%s lacks files that its meta names, and we %s", folder, error)
+    return folder
+
+
+def _without_root(
+    in_home: Path, as_path: Path, subfolder: str, address: str | None, episodes: Collection[int] | None
+) -> Path:
+    own = in_home / subfolder
+    is_there = (own / INFO).exists()
+    is_old_download = (in_home / _OLD_DOWNLOAD).exists()
+    if is_there and (address is None or (not is_old_download and _is_whole(own, episodes))):
+        return own
+    folder = as_path / subfolder
+    if _holds_data(folder):
+        return folder
+    if address is None:
+        raise ShardError(f"{folder} does not exist, or is empty")
+    try:
+        return _cached_copy(address, episodes)
+    except ShardError as error:
+        if not is_there:
+            raise ShardError(f"{folder} holds no dataset, and we {error}") from None
+        if is_old_download:
+            cause = "is an old download of unknown revision, which LeRobot ignores"
+        else:
+            cause = "lacks some of its files"
+        raise ShardError(f"{own} {cause}, and we {error}\nTo use it, give {in_home} as the root.") from None
+
+
+def _holds_data(path: Path) -> bool:
+    """Whether this is a file, or a folder with more than a download begins with."""
+    if not path.is_dir():
+        return path.is_file()
+    names = {entry.name for entry in path.iterdir() if not entry.name.startswith(".")}
+    return bool(names - {"meta", "README.md"})
+
+
+def _description_of(folder: Path) -> Description | None:
+    try:
+        return Description(Browser(folder), "")
+    except ShardError:  # a conversion says what is wrong
+        return None
+
+
+def _is_whole(folder: Path, episodes: Collection[int] | None) -> bool:
+    """Whether a LeRobot dataset has its meta folder, and every file of these episodes or of all."""
+    description = _description_of(folder)
+    if description is None:
+        return False
+    if len(description.episodes) + len(description.bad_episodes) < description.total_episodes:
+        return False
+    return all((folder / name).exists() for name in description.files_of(episodes))
+
+
+def _complete(root: Path, subfolder: str, address: str, episodes: Collection[int] | None) -> None:
+    """Download into a copy of a repository what it lacks."""
+    folder = root / subfolder
+    versions: Sequence[str] = VERSIONS
+    if begun := _description_of(folder):
+        versions = [begun.version]
+    with tempfile.TemporaryDirectory() as cache:  # so that nothing is written outside the root
+        repository = Repository.find(address, cache, versions)
+        names = repository.file_names()
+        if not names:
+            raise ShardError(f"cannot download {address}: it does not exist")
+        repository.download_absent((name for name in names if name.startswith("meta/")), root)
+        if episodes is not None and (description := _description_of(folder)):
+            names = description.files_of(episodes)
+        repository.download_absent((name for name in names if not name.startswith(_SCORES)), root)
+
+
+def _cached_copy(address: Location, episodes: Collection[int] | None) -> Path:
+    """A dataset's folder in LeRobot's cache of downloads, with the files of these episodes or of all."""
+    repository = Repository.find(address, _lerobot_home() / "hub")
+    description = None
+    if episodes is not None and (repository.folder / INFO).exists():
+        repository.download_matching("meta/*")
+        description = _description_of(repository.folder)
+    if description:
+        repository.download_absent(description.files_of(episodes))
+    else:
+        repository.download_matching("*", ignored=[f"{_SCORES}*"])
+    if not repository.folder.exists():
+        raise ShardError(f"{address} does not exist")
+    return repository.folder
 
 
 @dataclass(frozen=True)
@@ -52,67 +213,14 @@ def download(location: Location, cache_dir: Location | None = None) -> Path:
 def fetch(
     location: Location, wanted: Sequence[str] | None = None, cache_dir: Location | None = None
 ) -> Download:
-    """The local copy of `hf://datasets/OWNER/NAME[@REVISION][/PATH]`. Only what it lacks is fetched.
-
-    Without a revision, a LeRobot dataset is taken at the tag of its newest version, as LeRobot takes it.
-    """
-    if not (address := _ADDRESS.fullmatch(str(location))):
-        raise ShardError(f"{location}: expected hf://datasets/OWNER/NAME, then perhaps @REVISION and /PATH")
-    name, given, path = address.groups()
-    hub, prefix = require("huggingface_hub", "hub"), f"{glob.escape(path)}/" if path else ""
-    options: dict[str, Any] = {"repo_id": name, "repo_type": "dataset", "cache_dir": cache_dir}
-    try:
-        for revision in [unquote(given)] if given else [*reversed(VERSIONS), "main"]:
-            is_last = bool(given) or revision == "main"
-            try:
-                top = _snapshot(hub, revision=revision, allow_patterns=[prefix + INFO], **options)
-            except Exception as error:
-                status = getattr(_response_to(error), "status_code", None)
-                if is_last or status not in (None, 404):
-                    raise
-                if status is None:  # out of reach, so only the cache can say which tags there are
-                    options["local_files_only"] = True
-                continue
-            if (info := Path(top, path or "", INFO)).exists() or is_last:
-                break
-        skipped = [camera for camera in _cameras(info) if camera not in wanted] if wanted else []
-        _snapshot(
-            hub,
-            revision=top.name,
-            allow_patterns=[prefix[:-1], f"{prefix}*"] if path else None,
-            ignore_patterns=[f"{prefix}videos*/{glob.escape(camera)}/*" for camera in skipped],
-            **options,
-        )
-    except Exception as error:  # the Hub's client passes on the errors of whichever HTTP library it uses
-        cause = "the Hub is out of reach, and the cache lacks it" if "local_files_only" in options else error
-        raise ShardError(f"cannot download {location}: {_without_queries(str(cause))}") from None
-    if not (copy := Path(top, path or "")).exists():
+    """The local copy of `hf://datasets/OWNER/NAME[@REVISION][/PATH]`. Only what it lacks is fetched."""
+    repository = Repository.find(location, cache_dir)
+    skipped = [camera for camera in _cameras(repository.folder / INFO) if wanted and camera not in wanted]
+    repository.download_matching("*", [f"videos*/{glob.escape(camera)}/*" for camera in skipped])
+    if not repository.folder.exists():
         raise ShardError(f"{location} does not exist")
-    return Download(copy, {"repository": name, "revision": revision, "commit": top.name}, skipped)
-
-
-def _snapshot(hub: Any, **options: Any) -> Path:
-    """The folder of a commit, after waiting for as long as the Hub asks."""
-    waits = 0
-    while True:
-        try:
-            return Path(hub.snapshot_download(**options))
-        except Exception as error:
-            response = _response_to(error)
-            if getattr(response, "status_code", None) != 429 or waits == _MOST_WAITS:
-                raise
-            headers = f"t={response.headers.get('Retry-After')};{response.headers.get('RateLimit')}"
-            told = re.search(r"t=(\d+)", headers)
-            seconds = min(_LONGEST_WAIT, int(told[1]) if told else 2**waits)
-            logging.getLogger(__name__).warning("The Hub limits our requests. Waiting for %d s.", seconds)
-            time.sleep(seconds)
-            waits += 1
-
-
-def _response_to(error: BaseException | None) -> Any:
-    while error is not None and getattr(error, "response", None) is None:
-        error = error.__cause__
-    return getattr(error, "response", None)
+    origin = {"repository": repository.name, "revision": repository.revision, "commit": repository.commit}
+    return Download(repository.folder, origin, skipped)
 
 
 def _cameras(info: Path) -> list[str]:
@@ -120,8 +228,3 @@ def _cameras(info: Path) -> list[str]:
         features = json.loads(info.read_bytes())["features"]
         return [name for name, feature in features.items() if feature["dtype"] == "video"]
     return []
-
-
-def _without_queries(message: str) -> str:
-    """The Hub redirects to signed URLs, whose queries are credentials."""
-    return re.sub(r"(https?://[^\s?]*)\?\S*", r"\1", message)

@@ -8,6 +8,7 @@ import inspect
 import os
 import posixpath
 import random
+import re
 import selectors
 import string
 import threading
@@ -240,23 +241,43 @@ def with_retries(request: Callable[[], T], retries: int, stop: threading.Event |
 
 def _may_pass(error: BaseException) -> bool:
     passing = isinstance(error, Exception) and not isinstance(error, _LASTING)
-    return passing and _retry_after(error) <= LONGEST_WAIT
+    return passing and retry_after(error) <= LONGEST_WAIT
 
 
 def _seconds_to_wait(state: tenacity.RetryCallState) -> float:
     assert state.outcome
     # The jitter keeps ranks apart. It must not draw from the generator that the user has seeded.
     backoff = min(10, 0.1 * 2 ** min(state.attempt_number, 8)) * random.SystemRandom().uniform(0.5, 1.5)
-    return _retry_after(state.outcome.exception()) + backoff
+    return retry_after(state.outcome.exception()) + backoff
 
 
-def _retry_after(error: BaseException | None) -> float:
-    """The seconds that a reply's Retry-After header asks for, as a number or as a date."""
-    reply = getattr(error and error.__cause__, "response", None)  # where s3fs leaves botocore's
-    s3_headers = reply.get("ResponseMetadata", {}).get("HTTPHeaders") if isinstance(reply, dict) else None
-    value = (getattr(error, "headers", None) or s3_headers or {}).get("retry-after", "")
+def response_to(error: BaseException | None) -> Any:
+    """The reply that led to an error, which HTTP libraries leave on it or on one of its causes."""
+    while error is not None:
+        response = getattr(error, "response", None)
+        if response is not None:
+            return response
+        error = error.__cause__
+    return None
+
+
+def retry_after(error: BaseException | None) -> float:
+    """The seconds for which the reply behind an error asks to be left alone, or 0 if it does not say."""
+    headers = _headers_of(error)
+    value = headers.get("retry-after", "")
     with suppress(ValueError):
         return max(0, float(value))
     with suppress(ValueError):
         return max(0, parsedate_to_datetime(value).timestamp() - time.time())
+    # The Hub names the end of its counting window in every reply, but it matters only once none is left.
+    window = re.search(r"\br=0;\s*t=(\d+)", headers.get("ratelimit", ""))
+    if window:
+        return int(window[1])
     return 0
+
+
+def _headers_of(error: BaseException | None) -> Mapping[str, str]:
+    response = response_to(error)
+    if isinstance(response, dict):  # botocore's
+        return response.get("ResponseMetadata", {}).get("HTTPHeaders", {})
+    return getattr(error, "headers", None) or getattr(response, "headers", None) or {}

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -43,7 +43,8 @@ class Description:
         self._check_kind()
         self.files = [root + INFO]  # those that were read
         self.notes: list[str] = []
-        self.shared_files = info["codebase_version"] == "v3.0"  # whether a file holds several episodes
+        self.version: str = info["codebase_version"]
+        self.shared_files = self.version == "v3.0"  # whether a file holds several episodes
         self.fps = _entry(info, "fps", _positive, "a number above 0", where)
         features = _entry(info, "features", dict, "a table of features", where)
         self.features = {name: entry if isinstance(entry, dict) else {} for name, entry in features.items()}
@@ -79,6 +80,17 @@ class Description:
         parts = [part for key in ("video_info", "info") if isinstance(part := feature.get(key), dict)]
         settings = {key: value for part in parts for key, value in part.items()}
         return settings if settings.get("is_depth_map") or settings.get("video.is_depth_map") else None
+
+    def files_of(self, episodes: Collection[int] | None) -> list[str]:
+        """The data and video files that these episodes, or all, are said to lie in."""
+        filmed = [name for name in self.cameras if self.features[name].get("dtype") == "video"]
+        names = set()
+        for entry in self.episodes:
+            if episodes is None or entry.index in episodes:
+                places = [entry.videos[camera] for camera in filmed]
+                names.add(entry.data_file)
+                names.update(place[0] for place in places if not isinstance(place, ShardError))
+        return sorted(names)
 
     def _check_kind(self) -> None:
         if (version := _entry(self._info, "codebase_version", str, "text", self._where)) not in VERSIONS:

@@ -1,110 +1,106 @@
-"""hf:// sources, through the Hub's own client and a stand-in for the Hub on loopback."""
+"""Datasets on the Hub, through the Hub's own client and a stand-in for the Hub on loopback."""
 
-import hashlib
-import json
-import os
+import shutil
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 import numpy as np
 import pytest
 
 from playshards import Split
+from tests.servers import Hub
 
 pytest.importorskip("av")
 pytest.importorskip("huggingface_hub")
 pytestmark = pytest.mark.slow
 
 WRITTEN = Path(__file__).parents[2] / "data/other_formats"
-COMMITS = {"main": "a" * 40, "v2.1": "b" * 40}
-FOLDERS = {"a" * 40: WRITTEN / "lerobot-v3.0", "b" * 40: WRITTEN, "c" * 40: WRITTEN / "lerobot-v2.1"}
-
-
-class Hub(BaseHTTPRequestHandler):
-    """Has one dataset, lab/toy."""
-
-    def do_GET(self):
-        commits = self.server.commits
-        if self.server.refusals:
-            self.server.refusals -= 1
-            return self.answer(429, b"", {"Retry-After": "1"})
-        match unquote(urlsplit(self.path).path).split("/")[1:]:
-            case ["api", "datasets", "lab", "toy", kind, revision] if (
-                commits.get(revision, revision) in FOLDERS
-            ):
-                commit = commits.get(revision, revision)
-                paths = [path for path in FOLDERS[commit].rglob("*") if path.is_file()]
-                files = [
-                    {
-                        "type": "file",
-                        "path": name,
-                        "rfilename": name,
-                        "size": len(data),
-                        "oid": self.tag(data),
-                    }
-                    for name, data in (
-                        (str(path.relative_to(FOLDERS[commit])), path.read_bytes()) for path in paths
-                    )
-                ]
-                answer = files if kind == "tree" else {"id": "lab/toy", "sha": commit, "siblings": files}
-                self.answer(200, json.dumps(answer).encode())
-            case ["datasets", "lab", "toy", "resolve", commit, *parts]:
-                data = FOLDERS[commit].joinpath(*parts).read_bytes()
-                self.server.fetched += ["/".join(parts)] * (self.command == "GET")
-                self.answer(200, data, {"X-Repo-Commit": commit, "ETag": self.tag(data)})
-            case _:
-                self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
-
-    do_HEAD = do_GET
-
-    def answer(self, status, content, headers=()):
-        self.send_response(status)
-        for header in {"Content-Length": len(content), **dict(headers)}.items():
-            self.send_header(*header)
-        self.end_headers()
-        self.wfile.write(content if self.command == "GET" else b"")
-
-    def tag(self, data):
-        return hashlib.sha1(data).hexdigest()
-
-    def log_message(self, *_):
-        pass
 
 
 @pytest.fixture
 def hub():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.fetched, server.commits, server.refusals = [], dict(COMMITS), 0
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with Hub({"main": WRITTEN / "lerobot-v3.0", "v2.1": WRITTEN}) as server:
         yield server
-        server.shutdown()
 
 
 @pytest.fixture
-def run(hub, tmp_path):
-    """The client reads its endpoint when it is imported, so each command has a process of its own."""
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")} | {
-        "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
-        "HF_HOME": str(tmp_path / "home"),
-        "HF_TOKEN": "dummy",
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-        "HF_HUB_DISABLE_XET": "1",
-    }
-
-    def run(*arguments, fails=False, **variables):
-        command = [sys.executable, "-m", "playshards", *map(str, arguments)]
-        result = subprocess.run(
-            command, env=environment | variables, capture_output=True, text=True, check=False
-        )
+def python(hub, tmp_path):
+    def python(*arguments, fails=False, **variables):
+        environment = hub.environment(tmp_path / "home") | variables
+        command = [sys.executable, *map(str, arguments)]
+        result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
         assert (result.returncode != 0) == fails, result.stderr
+        return result
+
+    return python
+
+
+@pytest.fixture
+def run(python):
+    def run(*arguments, **options):
+        result = python("-m", "playshards", *arguments, **options)
         assert "Traceback" not in result.stderr
         return result.stdout + result.stderr
 
     return run
+
+
+@pytest.fixture
+def find(python):
+    """What `find_source` gives for lab/toy, or its error."""
+
+    def find(root=None, episodes=None, fails=False, **variables):
+        call = f"find_source({root and str(root)!r}, 'lab/toy', episodes={episodes})"
+        script = f"from playshards.shard_tools.sources.hub import find_source; print({call})"
+        result = python("-c", script, fails=fails, **variables)
+        return result.stderr if fails else Path(result.stdout.strip())
+
+    return find
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    named = {str(path.relative_to(folder)): path.read_bytes() for path in files}
+    return {name: content for name, content in named.items() if not name.startswith(".")}
+
+
+class TestLookUp:
+    def test_a_recording_in_lerobots_home_comes_first_but_an_old_download_does_not(self, hub, find, tmp_path):
+        own = shutil.copytree(WRITTEN / "lerobot-v2.1", tmp_path / "home/lerobot/lab/toy")
+        assert find() == own
+        assert not hub.fetched
+        (own / ".cache/huggingface/download").mkdir(parents=True)
+        assert "an old download" in find(fails=True, HF_HUB_OFFLINE="1")
+        found = find()
+        assert found.is_relative_to(tmp_path / "home/lerobot/hub")
+        assert contents(found) == contents(WRITTEN / "lerobot-v3.0")
+
+    def test_a_new_root_is_downloaded_into(self, find, tmp_path):
+        assert find(tmp_path / "new") == tmp_path / "new"
+        assert contents(tmp_path / "new") == contents(WRITTEN / "lerobot-v3.0")
+        assert not (tmp_path / "home/lerobot").exists()
+
+    def test_a_root_with_meta_alone_is_completed_and_keeps_its_own_files(self, hub, find, tmp_path):
+        shutil.copytree(WRITTEN / "lerobot-v3.0/meta", tmp_path / "root/meta")
+        (tmp_path / "root/meta/stats.json").write_text("{}")
+        find(tmp_path / "root")
+        assert contents(tmp_path / "root") == contents(WRITTEN / "lerobot-v3.0") | {"meta/stats.json": b"{}"}
+        hub.fetched.clear()
+        find(tmp_path / "root")
+        assert not hub.fetched
+
+    @pytest.mark.parametrize("root", [None, "root"])
+    def test_only_the_files_of_chosen_episodes_are_fetched(self, hub, find, tmp_path, root):
+        from benchmarks.generated_lerobot import CAMERA, write_lerobot
+
+        hub.revisions = {"v2.1": write_lerobot(tmp_path / "many", range(1, 41))}
+        chosen = list(range(1, 40, 4))
+        found = find(root and tmp_path / root, chosen)
+        expected = {"meta/info.json", "meta/episodes.jsonl", "meta/tasks.jsonl"}
+        expected |= {f"data/chunk-000/episode_{number:06d}.parquet" for number in chosen}
+        expected |= {f"videos/chunk-000/{CAMERA}/episode_{number:06d}.mp4" for number in chosen}
+        assert set(hub.fetched) == expected == contents(found).keys()
 
 
 def test_a_dataset_is_downloaded_once_and_converted(hub, run, tmp_path):
@@ -136,11 +132,11 @@ def test_a_wrong_address_is_named(run, tmp_path, source, cause):
 
 
 def test_the_tag_that_lerobot_takes_is_taken_and_recorded(hub, run, tmp_path):
-    hub.commits |= {"main": "c" * 40, "v3.0": "a" * 40}
+    hub.revisions |= {"main": WRITTEN / "lerobot-v2.1", "v3.0": WRITTEN / "lerobot-v3.0"}
     hub.refusals = 1
     output = run("convert", "hf://lab/toy", tmp_path / "shards", "--jobs", 1)
-    assert f"lab/toy at v3.0, commit {'a' * 40}" in output and "Waiting for 1 s" in output
-    origin = {"repository": "lab/toy", "revision": "v3.0", "commit": "a" * 40}
+    assert f"lab/toy at v3.0, commit {hub.commit('v3.0')}" in output and "Waiting for 1 s" in output
+    origin = {"repository": "lab/toy", "revision": "v3.0", "commit": hub.commit("v3.0")}
     assert Split(tmp_path / "shards/train").metadata["hub"] == origin
     assert "data/chunk-000/file-000.parquet" in hub.fetched
     run("verify", tmp_path / "shards", "hf://lab/toy", "--jobs", 1, HF_HUB_OFFLINE="1")

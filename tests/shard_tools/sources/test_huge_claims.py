@@ -108,7 +108,7 @@ resource.setrlimit(resource.RLIMIT_CPU, (5, 5))
 resource.setrlimit(resource.RLIMIT_AS, (4 << 30, 4 << 30))
 signal.alarm(200)
 try:
-    runpy.run_module("playshards.shard_tools", run_name="__main__")
+    runpy.run_module("playshards", run_name="__main__")
 finally:
     print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
 """

@@ -163,7 +163,7 @@ def test_no_traceback_shows_a_credential(shards, trouble):
 @pytest.mark.slow
 def test_the_hub_sends_only_the_ranges(shards):
     pytest.importorskip("huggingface_hub")
-    with servers.hub(shards) as server:
+    with servers.Hub({"main": shards}, "lab/shards") as server:
         options = {"endpoint": server.url, "token": False}
         assert reads_right(Split("hf://datasets/lab/shards/training", storage_options=options))
     assert 0 < sum(size for name, size in server.sent if name.endswith(".tar")) < 20_000
