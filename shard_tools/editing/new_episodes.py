@@ -103,6 +103,7 @@ def extended_manifest(
     earlier, before, after = split.episode_values, [None] * len(split.episodes), [None] * len(episodes)
     columns = {k: [*earlier.get(k, before), *values.get(k, after)] for k in sorted({*earlier, *values})}
     kept = {key: getattr(split.manifest, key) for key in _KEPT}
+    kept["exclusions"] = split.manifest.exclusions
     kept["annotations"] = joined_sets(split, annotations, files)
     manifest = contents.manifest(files, np.concatenate([split.episodes, episodes]), columns, **kept)
     extras = {key: value for key, value in split.manifest.extras.items() if key != OPEN_SHARD}

@@ -15,6 +15,8 @@ from playshards.shard_tools.format.manifest import Manifest
 
 ObsSpace = dict[str, list[str]]
 
+_ACTION = re.compile(r"(rel_)?actions?[/._]")
+
 
 def obs_space_of(manifest: Manifest, *, warn: bool = True) -> ObsSpace:
     """What a dataset's windows hold unless the user gives an `obs_space`."""
@@ -37,6 +39,13 @@ def obs_space_of(manifest: Manifest, *, warn: bool = True) -> ObsSpace:
             stacklevel=3,
         )
     return space
+
+
+def action_fields(manifest: Manifest) -> list[str]:
+    """The fields that hold an action or a part of one, whether or not windows have them by default."""
+    chosen = obs_space_of(manifest, warn=False)["actions"]
+    names = [field.name for field in manifest.fields]
+    return [name for name in names if name in chosen or conventions.is_action(name) or _ACTION.match(name)]
 
 
 def default_obs_space(

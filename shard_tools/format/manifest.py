@@ -18,9 +18,10 @@ MANIFEST = "manifest.json"
 WORK_FOLDER = "unfinished"
 PLAN_FILE = f"{WORK_FOLDER}/plan.json"
 FORMAT = "playshards"
-VERSION = 3  # the newest that is read; a dataset gets the oldest that can hold it
+VERSION = 4  # the newest that is read; a dataset gets the oldest that can hold it
 SPLITS = ("training", "validation")
 _OPTIONAL = ("streams", "episode_values", "metadata", "choices", "extras", "retired", "journal")
+_OPTIONAL += ("meaning", "pixel_scales", "exclusions")
 SHARD_NAME = re.compile(r"shard-\d{6,}\.tar")
 
 
@@ -94,9 +95,14 @@ class Manifest:
     extras: dict[str, Any] = field(default_factory=dict)  # a writer's notes, which readers ignore
     retired: list[StoredFile] = field(default_factory=list)  # superseded tables, kept for open readers
     journal: StoredFile | None = None  # rows that were appended after the tables were written
+    meaning: dict[str, Any] = field(default_factory=dict)  # see meaning.py
+    pixel_scales: dict[str, dict[str, int]] = field(default_factory=dict)  # see pixel_scales.py
+    exclusions: StoredFile | None = None
 
     @property
     def version(self) -> int:
+        if self.meaning or self.pixel_scales or self.exclusions:
+            return 4
         if any(stream.keys() & {"pixels", "turns"} for stream in self.streams.values()):
             return 3
         plain = all(each.codec == LOSSLESS and not each.lossy for each in self.fields)
@@ -133,7 +139,7 @@ class Manifest:
     def small_files(self) -> Iterator[StoredFile]:
         """Every file but the shards and the manifest."""
         yield from (self.clips, self.episodes, self.statistics, *self.indexes, *self.side_files)
-        yield from filter(None, (self.episode_values, self.journal, *self.retired))
+        yield from filter(None, (self.episode_values, self.journal, self.exclusions, *self.retired))
         for entry in self.annotations.values():
             yield from filter(None, (entry.sentences, entry.goals))
 
@@ -187,7 +193,7 @@ class Manifest:
 
         keys = {key: value for key, value in body.items() if key in cls.__dataclass_fields__}
         keys |= {key: StoredFile(**body[key]) for key in ("clips", "episodes", "statistics")}
-        keys |= {key: optional(body.get(key)) for key in ("episode_values", "journal")}
+        keys |= {key: optional(body.get(key)) for key in ("episode_values", "journal", "exclusions")}
         for key in keys.keys() & {"indexes", "side_files", "retired"}:
             keys[key] = [StoredFile(**file) for file in body[key]]
         keys["fields"] = [Field.from_json(entry) for entry in body["fields"]]

@@ -16,9 +16,11 @@ from playshards.shard_tools.format.annotations import DEFAULT_SET, Annotations, 
 from playshards.shard_tools.format.chunk_index import Clips
 from playshards.shard_tools.format.conventions import SPLIT_NAMES
 from playshards.shard_tools.format.episode_values import values_of
+from playshards.shard_tools.format.exclusion_table import Exclusion, read_exclusions
 from playshards.shard_tools.format.field_reader import FieldReader
 from playshards.shard_tools.format.journal import Journal
 from playshards.shard_tools.format.manifest import MANIFEST, PLAN_FILE, WORK_FOLDER, Manifest, shard_name
+from playshards.shard_tools.format.meaning import Meaning, last_valid_frames
 from playshards.shard_tools.format.statistics import Moments, WithQuantiles, measure_quantiles
 from playshards.shard_tools.format.tables import frame_ranges, read_columns, read_in_parts, read_table
 from playshards.shard_tools.storage.destination import Destination
@@ -98,6 +100,8 @@ class Split:
         self.fields: dict[str, Field] = {field.name: field for field in self.manifest.fields}
         self._readers: dict[str, FieldReader] = {}
         self._quantiles: dict[str, dict[str, list[float]]] = {}
+        self._measured: dict[tuple[str, str], Any] = {}
+        self._last_valid: dict[str, np.ndarray] = {}
 
     @classmethod
     def of(cls, folder: Destination) -> "Split":
@@ -166,6 +170,39 @@ class Split:
     def metadata(self) -> dict[str, Any]:
         """What the source says of the whole split, such as its frame rate and the names of its joints."""
         return self.manifest.metadata
+
+    @property
+    def meaning(self) -> Meaning:
+        """The frame rate, whether actions are deltas, and what else it takes to read the data rightly."""
+        return Meaning(self, self._measured)
+
+    def last_valid(self, field: str) -> np.ndarray:
+        """For each episode, the id of the last frame at which a field has a valid value.
+
+        That is the frame before the episode's last if the field is a step short, if it is an action that
+        RLDS calls invalid, or if the last step holds only NaN. The array is shared, and cannot be changed.
+        """
+        if field not in self._last_valid:
+            lasts = last_valid_frames(self, field)
+            lasts.flags.writeable = False
+            self._last_valid[field] = lasts
+        return self._last_valid[field]
+
+    @cached_property
+    def exclusions(self) -> list[Exclusion]:
+        """What must not be trained on, in order of frame id."""
+        file = self.manifest.exclusions
+        return read_exclusions(self.store, file) if file else []
+
+    def excluded(self, field: str | None) -> np.ndarray:
+        """The frames that are excluded in a field, as sorted, disjoint rows of (first, last) frame id.
+
+        For None, those that are excluded in all fields at once.
+        """
+        if field is not None:
+            self.field(field)
+        spans = [(row.first, row.last) for row in self.exclusions if row.field in (None, field)]
+        return ranges.union(ranges.as_ranges(spans))
 
     @property
     def annotation_sets(self) -> list[str]:

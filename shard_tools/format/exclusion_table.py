@@ -1,0 +1,46 @@
+"""The frames that must not be trained on, and the table that lists them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from playshards.shard_tools.errors import ShardError
+from playshards.shard_tools.format.tables import Files, add_table, read_table
+from playshards.shard_tools.storage.store import Store, StoredFile
+
+
+class Exclusion(NamedTuple):
+    """Frames that no window may hold.
+
+    Attributes:
+        field: The field that is at fault, or None for all. Windows that do not read it are kept.
+        first: The id of the first frame.
+        last: The id of the last frame, which is excluded too.
+        cause: Why, in words for whoever lists the exclusions later.
+    """
+
+    field: str | None
+    first: int
+    last: int
+    cause: str = ""
+
+
+def add_exclusions(files: Files, exclusions: Sequence[Exclusion]) -> StoredFile | None:
+    """Serialise the table into `files`, and return its manifest entry. None if there is nothing to list."""
+    if not exclusions:
+        return None
+    rows = sorted(set(exclusions), key=lambda row: (row.first, row.last, row.field or "", row.cause))
+    columns = {
+        "field": [row.field or "" for row in rows],
+        "first": [row.first for row in rows],
+        "last": [row.last for row in rows],
+        "cause": [row.cause for row in rows],
+    }
+    return add_table(files, "exclusions", columns)
+
+
+def read_exclusions(store: Store, file: StoredFile) -> list[Exclusion]:
+    table = read_table(store, file)
+    if table.column_names != list(Exclusion._fields):
+        raise ShardError(f"{store.where(file.name)} is not a table of exclusions")
+    rows = zip(*table.to_pydict().values())
+    return [Exclusion(field or None, first, last, cause) for field, first, last, cause in rows]
