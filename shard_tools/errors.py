@@ -14,6 +14,12 @@ class ShardError(Exception):
 class UndecodableError(Exception):
     """Bytes that match their checksum do not decode. The reader adds the file's name."""
 
+    slot: int | None = None  # of the frame in its request, where the codec knows it
+
+
+class UndecodableFrameError(ShardError):
+    """A stored frame does not decode, because it was damaged already in the source."""
+
 
 def counted(count: int, thing: str) -> str:
     return f"{count:,} {thing}{'' if count == 1 else 's'}"

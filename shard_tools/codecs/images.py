@@ -202,7 +202,11 @@ class ImageDecoder(Decoder):
             slot -= slots.first
             frame = slots.scratch(self.field, 1)[0] if slots.steps else slots.frames[slot]
             if not self._straight_into(frame, data[begin:end]):
-                slots.put(slot, _decoded(data[begin:end], shape, self._bgr))
+                try:
+                    slots.put(slot, _decoded(data[begin:end], shape, self._bgr))
+                except UndecodableError as error:
+                    error.slot = slots.first + slot
+                    raise
             elif slots.steps:
                 slots.put(slot, frame)
             if repeats:

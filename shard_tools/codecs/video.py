@@ -55,6 +55,8 @@ class VideoEncoder(Encoder):
         if not isinstance(value, VideoFrame) or value.video is not self._video:
             return False
         packets = self._video.packets
+        if packets.table["broken"][self._end : value.packet].any():
+            return False
         onward = packets.ranks[value.packet] >= packets.ranks[self._frames[-1]]
         return bool(onward and self._first <= packets.entries[value.packet] <= self._end + _LONGEST_SKIP)
 
@@ -91,13 +93,17 @@ class VideoEncoder(Encoder):
         content = self._muxed()
         # The muxer may rewrite packets and settings, so the index describes what it wrote.
         options = {"ignore_editlist": "1", "skip_frame": "all"}
-        with av.open(io.BytesIO(content), "r", "mp4", options=options) as mp4:
-            extradata = settings_of(mp4.streams.video[0])["extradata"]
-            written = [(packet.pos, bytes(packet)) for packet in mp4.demux(video=0) if packet.size]
+        fault = f"{self._video.where} is damaged: its frames cannot be copied"
+        try:
+            with av.open(io.BytesIO(content), "r", "mp4", options=options) as mp4:
+                extradata = settings_of(mp4.streams.video[0])["extradata"]
+                written = [(packet.pos, bytes(packet)) for packet in mp4.demux(video=0) if packet.size]
+        except av.FFmpegError:
+            raise ShardError(fault) from None
         settings = {"reorder_depth": packets.reorder_depth, **self._video.settings, "extradata": extradata}
         numbers = np.arange(self._first, self._end)
         if len(written) != len(numbers):
-            raise ShardError(f"{self._video.where} is damaged: its frames cannot be copied")
+            raise ShardError(fault)
         uses = Counter(self._frames)
         rows, shown = np.zeros(len(numbers), PACKET), [uses[number] for number in numbers.tolist()]
         chunks = interface.chunk_rows(zip(shown, (data for _, data in written)), written[0][0])
@@ -141,22 +147,34 @@ class VideoDecoder(Decoder):
     def decode(self, data: memoryview | None, pieces: list[Piece], slots: Slots) -> None:
         assert data is not None
         [(settings, sizes, wanted)] = pieces
-        decoder, waiting, begin = _per_thread.decoder(tuple(settings.items())), dict(wanted), 0
+        decoder = _per_thread.decoder(tuple(settings.items()))
         decoder.restart()
+        waiting = dict(wanted)
+        begin = 0
         whole = False  # frames that are shown before the key frame lack what they refer to
-        for number, size in enumerate([*sizes, 0]):
-            for frame in decoder.decode(data[begin : begin + size] if size else None, number):
-                targets = waiting.pop(frame.pts, None)
-                if whole := whole or bool(targets) or not frame.pts:
-                    check_whole(frame)
-                if targets:
-                    # Freed at once: with two RGB frames alive, malloc keeps returning and refaulting pages.
-                    slots.put(first := targets[0] - slots.first, decoder.pixels(frame))
-                    for slot in targets[1:]:
-                        slots.frames[slot - slots.first] = slots.frames[first]
-            begin += size
-        if waiting:
-            raise UndecodableError("a frame of the video is damaged: its packet gives no picture")
+        suspect = 0  # the packet that is being decoded, or whose frame is being checked
+        try:
+            for number, size in enumerate([*sizes, 0]):
+                suspect = number
+                for frame in decoder.decode(data[begin : begin + size] if size else None, number):
+                    suspect = frame.pts or 0
+                    targets = waiting.pop(frame.pts, None)
+                    if whole := whole or bool(targets) or not frame.pts:
+                        check_whole(frame)
+                    if targets:
+                        first = targets[0] - slots.first
+                        # Freed at once: with two RGB frames alive, malloc keeps refaulting pages.
+                        slots.put(first, decoder.pixels(frame))
+                        for slot in targets[1:]:
+                            slots.frames[slot - slots.first] = slots.frames[first]
+                begin += size
+            if waiting:
+                suspect = min(waiting)
+                raise UndecodableError("a frame of the video is damaged: its packet gives no picture")
+        except UndecodableError as error:
+            spoilt = min((packet for packet in wanted if packet >= suspect), default=max(wanted))
+            error.slot = wanted[spoilt][0]
+            raise
 
 
 def _decode_member(content: bytes) -> np.ndarray:

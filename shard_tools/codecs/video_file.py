@@ -19,13 +19,22 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from playshards.shard_tools.codecs import video_decoding
+from playshards.shard_tools.codecs.packet_framing import framing_check
 from playshards.shard_tools.codecs.video_decoding import FULL_RANGE, NO_MATRIX, Bitstream, PacketDecoder, pyav
 from playshards.shard_tools.errors import ShardError, UndecodableError
 from playshards.shard_tools.fields import StoredFrame
 
 # Where decoding can start, `wait` is the number of frames until they come out right. Elsewhere it is -1.
 _PACKET = np.dtype(
-    [("pts", "i8"), ("position", "i8"), ("size", "u4"), ("crc32", "u4"), ("hidden", "?"), ("wait", "i4")]
+    [
+        ("pts", "i8"),
+        ("position", "i8"),
+        ("size", "u4"),
+        ("crc32", "u4"),
+        ("hidden", "?"),
+        ("wait", "i4"),
+        ("broken", "?"),
+    ]
 )
 _MOST_REFERENCES = 16  # the frames that a decoder can remember
 _TO_SAMPLE_DESCRIPTIONS = (b"moov", b"trak", b"mdia", b"minf", b"stbl")
@@ -55,6 +64,12 @@ class Packets:
         stored_before = keys.searchsorted(np.arange(len(table)), "right")
         entries = keys[np.maximum(0, np.minimum(serving, stored_before) - 1)]
         return cls(table, ranks, entries, order[~table["hidden"][order]])
+
+    @cached_property
+    def spoilt(self) -> frozenset[int]:
+        """The packets that are broken, or that come after a broken one on the way from their key frame."""
+        broken_before = np.r_[0, np.cumsum(self.table["broken"])]
+        return frozenset(np.flatnonzero(broken_before[1:] > broken_before[self.entries]).tolist())
 
     @cached_property
     def reorder_depth(self) -> int:
@@ -187,20 +202,25 @@ class VideoFile:
     def _scan(self) -> Packets:
         rows: list[tuple[int, ...]] = []
         bitstream, header, doubtful = Bitstream(self.settings), b"", set()
+        is_framed = framing_check(self.settings)
         with self._reading():
             self._seek(_START)
             for packet in self._demuxed:
                 if packet.is_corrupt or (packet.size and packet.pts is None):
                     raise ShardError(f"{self.where} is truncated or damaged after {len(rows):,} frames")
                 if packet.size:
-                    if (own := bitstream.own_header(data := memoryview(packet))) is not None:
+                    data = memoryview(packet)
+                    broken = not is_framed(data)
+                    own = bitstream.own_header(data)
+                    if own is not None and not broken:
                         header = own
                     # A key frame that relies on the header of an earlier packet is none.
                     is_key = packet.is_keyframe and (own is not None or not header)
                     if is_key and rows and not (is_key := bitstream.stands_alone(data)):
                         doubtful.add(len(rows))
                     wait = 0 if is_key else -1
-                    rows.append((packet.pts, packet.pos, packet.size, crc32(data), packet.is_discard, wait))
+                    hidden = packet.is_discard
+                    rows.append((packet.pts, packet.pos, packet.size, crc32(data), hidden, wait, broken))
             table = np.array(rows, _PACKET)
             if table["hidden"].all():
                 raise ShardError(f"{self.where} is truncated: it ends after {len(table):,} frames")
@@ -274,6 +294,11 @@ class VideoFrame(StoredFrame):
 
     def pixels(self) -> np.ndarray:
         return self.video.pixels(self.packet)
+
+    def check_packets(self) -> None:
+        """Refuse a frame that is known, without decoding, to be lost."""
+        if self.packet in self.video.packets.spoilt:
+            raise ShardError(f"{self.video.where} is damaged: a packet that the frame needs holds no picture")
 
     def fingerprint(self) -> bytes:
         return int(self.video.packets.table["crc32"][self.packet]).to_bytes(4, "little")

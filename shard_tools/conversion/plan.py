@@ -13,6 +13,7 @@ from playshards.shard_tools.editing.annotation_sets import stray_annotations
 from playshards.shard_tools.errors import ShardError, counted, listed
 from playshards.shard_tools.fields import Field
 from playshards.shard_tools.format.annotations import AnnotationSet
+from playshards.shard_tools.format.frame_names import numbered_episodes
 from playshards.shard_tools.format.manifest import checksum_of, shard_name
 from playshards.shard_tools.sources.source import SourceSplit
 from playshards.shard_tools.writing.shard_file import CLIPS_PER_SHARD, clip_length, fewest_clips
@@ -55,6 +56,10 @@ class Plan:
             "frames": checksum_of([clips.tolist() for clips in self.shards]),
             **({"first shard": self.first_shard} if self.first_shard else {}),
         }
+
+    @cached_property
+    def numbered_episodes(self) -> np.ndarray:
+        return numbered_episodes(self.source.episodes, self.source.episode_values)
 
     def outcome(self, bad_frames: LeftOut) -> tuple[np.ndarray, dict[str, AnnotationSet], LeftOut]:
         """The episodes and annotations that remain around the bad frames, and a list of all that does not."""

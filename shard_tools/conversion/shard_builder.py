@@ -15,12 +15,14 @@ from typing import BinaryIO, TypeVar
 import numpy as np
 
 from playshards.shard_tools import ranges
+from playshards.shard_tools.codecs.video_file import VideoFrame
 from playshards.shard_tools.conversion.backends import Workers
 from playshards.shard_tools.conversion.plan import SKIP_HINT, LeftOut, Plan, left_out_entry
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.fields import Field, Frame
 from playshards.shard_tools.format.annotations import AnnotationSet
 from playshards.shard_tools.format.contents import Contents
+from playshards.shard_tools.format.frame_names import frame_name
 from playshards.shard_tools.format.manifest import PLAN_FILE, Shard, checksum_of
 from playshards.shard_tools.sources.npz.npy_format import load_npz
 from playshards.shard_tools.sources.source import SourceFrames
@@ -47,6 +49,7 @@ class ShardTask:
     skip_bad_frames: bool
     plan_checksum: int
     staging: bool
+    episodes: np.ndarray  # those that the clips touch, with their numbers, for messages
 
     def receipt(self) -> tuple[ShardRecord, LeftOut] | None:
         """The record and the frames left out, if the shard and its source files are as they were left."""
@@ -98,7 +101,12 @@ class ShardTask:
         for frame_id, frame in self._good_frames(bad):
             if frame_id in clip_starts or frame_id != expected:
                 shard.end_clip()
-            shard.add(frame_id, frame)
+            try:
+                shard.add(frame_id, frame)
+            except ShardError:
+                if fault := self._video_fault(frame, decode=True):
+                    raise self._refusal(frame_id, fault) from None
+                raise
             expected = frame_id + 1
         return shard.finish()
 
@@ -112,28 +120,41 @@ class ShardTask:
                 commit(record.file.name)
         return record, needed
 
-    def _decodable(self, frame: Frame) -> Frame | ShardError:
-        """Video that is to be stored otherwise shows its damage only as it is decoded."""
-        try:
-            for field in self.fields:
-                if getattr(frame.get(field.name), "codec", None) == "video" != field.codec:
-                    np.asarray(frame[field.name])
-        except ShardError as error:
-            return error
-        return frame
+    def _video_fault(self, frame: Frame, decode: bool) -> str:
+        """What is wrong with a frame's video, if anything. Only video that is stored otherwise is decoded."""
+        for field in self.fields:
+            value = frame.get(field.name)
+            if not isinstance(value, VideoFrame):
+                continue
+            try:
+                value.check_packets()
+                if decode and field.codec != "video":
+                    value.pixels()
+            except ShardError as error:
+                return f"camera {field.name}: {error}"
+        return ""
+
+    def _refusal(self, frame_id: int, fault: str) -> ShardError:
+        return ShardError(f"{frame_name(self.episodes, frame_id)}, {fault}\n{SKIP_HINT}")
 
     def _good_frames(self, bad: LeftOut) -> Iterator[tuple[int, Frame]]:
+        """The source's frames. Bad ones are refused, or under `skip_bad_frames` added to `bad`."""
         for frame_id, frame in self.source.frames():
-            if self.skip_bad_frames and not isinstance(frame, ShardError):
-                frame = self._decodable(frame)
-            if not isinstance(frame, ShardError):
-                yield frame_id, frame
-            elif not self.skip_bad_frames:
-                raise ShardError(f"{frame}\n{SKIP_HINT}")
-            elif bad and (bad[-1]["last"] + 1, bad[-1]["cause"]) == (frame_id, str(frame)):
-                bad[-1]["last"] = frame_id
+            if isinstance(frame, ShardError):
+                fault = str(frame)
+                if not self.skip_bad_frames:
+                    raise ShardError(f"{fault}\n{SKIP_HINT}")
             else:
-                bad.append(left_out_entry("frames", frame_id, frame_id, str(frame)))
+                fault = self._video_fault(frame, decode=self.skip_bad_frames)
+                if not fault:
+                    yield frame_id, frame
+                    continue
+                if not self.skip_bad_frames:
+                    raise self._refusal(frame_id, fault)
+            if bad and bad[-1]["last"] + 1 == frame_id and bad[-1]["cause"] == fault:
+                bad[-1]["last"] = frame_id
+                continue
+            bad.append(left_out_entry("frames", frame_id, frame_id, fault))
 
 
 @dataclass(frozen=True)
@@ -154,6 +175,7 @@ class ShardBuilder:
 
     def task(self, number: int) -> ShardTask:
         clips = self.plan.shards[number]
+        episodes = self.plan.numbered_episodes
         return ShardTask(
             self.destination,
             self.plan.shard_name(number),
@@ -164,6 +186,7 @@ class ShardBuilder:
             self.skip_bad_frames,
             checksum_of(self.plan.identity),
             self.staging,
+            episodes[(episodes[:, 1] >= clips[0, 0]) & (episodes[:, 0] <= clips[-1, 1])],
         )
 
     def each(self, verb: str, numbers: Sequence[int], call: Callable[[int], Callable[[], T]]) -> Iterator[T]:

@@ -19,7 +19,7 @@ from playshards.shard_tools.codecs.images import StoredImage, height_axis
 from playshards.shard_tools.codecs.interface import FrameSteps, Scratch, Slots
 from playshards.shard_tools.codecs.table import CODECS
 from playshards.shard_tools.codecs.video_file import VideoFile, VideoFrame
-from playshards.shard_tools.errors import ShardError, UndecodableError
+from playshards.shard_tools.errors import ShardError, UndecodableError, UndecodableFrameError
 from playshards.shard_tools.fields import LOSSLESS, Field, Value
 from playshards.shard_tools.format.chunk_index import OFFSET_BITS, OFFSET_MASK, ChunkIndex, Clips, ReadPlan
 from playshards.shard_tools.format.manifest import Manifest
@@ -43,8 +43,15 @@ class FieldReader:
     """One field of a split. *Rows* number the stored frames in order of id, without gaps."""
 
     def __init__(
-        self, store: Store, manifest: Manifest, field: Field, parts: Iterable[Columns], clips: Clips
+        self,
+        store: Store,
+        manifest: Manifest,
+        field: Field,
+        parts: Iterable[Columns],
+        clips: Clips,
+        name_row: Callable[[int], str],
     ) -> None:
+        self.name_row = name_row  # gives a row's episode and frame, for messages
         self.store, self.shards, self.field = store, manifest.shards, field
         self.decoder, self._clips = CODECS[field.codec].decoder(field), clips
         try:
@@ -143,6 +150,8 @@ class FrameRequest:
         # Not the index, so that a request is small enough to send to another process.
         self._store, self._shards, self._decoder = reader.store, reader.shards, reader.decoder
         self.shape, self._steps = (*rows.shape, *(steps.shape if steps else reader.field.shape)), steps
+        self._rows = rows
+        self._name_row = reader.name_row
         in_steps = rows.shape[1] > _LONG_RUN and reader.store.direct and not fetcher
         self._plan = plan = reader.index.plan(rows, _LOCAL_READ_BYTES if in_steps else None)
         self.decoded_frames = plan.decoded_frames
@@ -195,5 +204,13 @@ class FrameRequest:
             try:
                 decoder.decode(data, pieces, slots)
             except UndecodableError as error:
-                where = store.where(shard.name)
-                raise ShardError(f"{where} cannot be decoded: field {field.name!r}: {error}") from None
+                slot = pieces[0][5] if error.slot is None else error.slot
+                raise self._undecodable(shard.name, slot, error) from None
+
+    def _undecodable(self, shard: str, slot: int, cause: UndecodableError) -> UndecodableFrameError:
+        frame = self._name_row(int(self._rows.flat[slot]))
+        folder = self._store.where("")[:-1]
+        return UndecodableFrameError(
+            f"{self._store.where(shard)} cannot be decoded: field {self._decoder.field.name!r}, {frame}: "
+            f"{cause}. To train without such frames, run `playshards check {folder} --exclude`."
+        )

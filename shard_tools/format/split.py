@@ -18,6 +18,7 @@ from playshards.shard_tools.format.conventions import SPLIT_NAMES
 from playshards.shard_tools.format.episode_values import values_of
 from playshards.shard_tools.format.exclusion_table import Exclusion, read_exclusions
 from playshards.shard_tools.format.field_reader import FieldReader
+from playshards.shard_tools.format.frame_names import frame_name, numbered_episodes
 from playshards.shard_tools.format.journal import Journal
 from playshards.shard_tools.format.manifest import MANIFEST, PLAN_FILE, WORK_FOLDER, Manifest, shard_name
 from playshards.shard_tools.format.meaning import Meaning, last_valid_frames
@@ -95,8 +96,12 @@ class Split:
         if cache_dir is None and cache_bytes != CACHE_BYTES:
             warnings.warn("cache_bytes has no effect without cache_dir: give both, or neither", stacklevel=2)
         cache = None if cache_dir is None else DiskCache(cache_dir, cache_bytes)
-        self.store = Store(location, storage_options, timeout=timeout, retries=retries, cache=cache)
-        self.manifest = open_manifest(self.store)
+        store = Store(location, storage_options, timeout=timeout, retries=retries, cache=cache)
+        self._open(store, open_manifest(store))
+
+    def _open(self, store: Store, manifest: Manifest) -> None:
+        self.store = store
+        self.manifest = manifest
         self.fields: dict[str, Field] = {field.name: field for field in self.manifest.fields}
         self._readers: dict[str, FieldReader] = {}
         self._quantiles: dict[str, dict[str, list[float]]] = {}
@@ -107,6 +112,13 @@ class Split:
     def of(cls, folder: Destination) -> "Split":
         """The split that a folder which is being written to holds now."""
         return cls(folder.location, storage_options=folder.options)
+
+    @classmethod
+    def over(cls, store: Store, manifest: Manifest) -> "Split":
+        """The split that a manifest describes, whether or not it is the folder's current one."""
+        split = cls.__new__(cls)
+        cls._open(split, store, manifest)
+        return split
 
     @cached_property
     def journal(self) -> Journal | None:
@@ -267,7 +279,8 @@ class Split:
             field = self.field(name)
             parts = self._index_parts(name) if field.codec == "video" else [self.index_columns(name)]
             clips = Clips(self.clips.ranges, np.array(self.manifest.shards_of(name))[self.clips.shards])
-            self._readers[name] = FieldReader(self.store, self.manifest, field, parts, clips)
+            name_row = partial(_row_name, self.store, self.manifest)
+            self._readers[name] = FieldReader(self.store, self.manifest, field, parts, clips, name_row)
         return self._readers[name]
 
     def quantiles(self, name: str) -> dict[str, list[float]]:
@@ -312,3 +325,11 @@ class Split:
         if not stored.all():
             raise ShardError(f"{self.store.where('')} does not hold frames {listed(flat[~stored])}")
         return self.clips.rows(flat).reshape(ids.shape)
+
+
+def _row_name(store: Store, manifest: Manifest, row: int) -> str:
+    """It loads the tables anew, so that a reader need not carry them to other processes."""
+    split = Split.over(store, manifest)
+    clip = split.clips.first_rows.searchsorted(row, "right") - 1
+    frame_id = split.clips.ranges[clip, 0] + row - split.clips.first_rows[clip]
+    return frame_name(numbered_episodes(split.episodes, split.episode_values), int(frame_id))
