@@ -30,4 +30,6 @@ def listed(items: Iterable[object], most: int = 50) -> str:
     remaining = iter(items)
     shown = ", ".join(str(item) for item in islice(remaining, most))
     hidden = sum(1 for _ in remaining)
-    return f"{shown} and {hidden:,} more" if hidden else shown or "none"
+    if hidden:
+        return f"{shown} and {hidden:,} more"
+    return shown or "none"

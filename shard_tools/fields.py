@@ -88,7 +88,9 @@ class Field:
             text = f"{self.codec}:{self.quality} (lossy)"
         else:
             text = self.codec if self.codec == LOSSLESS else f"source ({self.codec})"
-        return f"{text}, resized from {'x'.join(map(str, self.resized_from))}" if self.resized_from else text
+        if not self.resized_from:
+            return text
+        return f"{text}, resized from {'x'.join(map(str, self.resized_from))}"
 
     def to_json(self) -> dict[str, Any]:
         """The manifest's entry. A field that version 1 can hold has only the keys that version 1 knows."""
@@ -102,8 +104,11 @@ class Field:
     def from_json(cls, entry: Mapping[str, Any]) -> "Field":
         if not all(type(side) is int and side >= 0 for side in entry["shape"]):
             raise ValueError("a field's shape is not made of whole numbers")
-        name, dtype, shape = entry["name"], np.dtype(entry["dtype"]), tuple(entry["shape"])
-        codec, source_shape = entry.get("codec", LOSSLESS), tuple(entry.get("resized_from") or ()) or None
+        name = entry["name"]
+        dtype = np.dtype(entry["dtype"])
+        shape = tuple(entry["shape"])
+        codec = entry.get("codec", LOSSLESS)
+        source_shape = tuple(entry.get("resized_from") or ()) or None
         return cls(name, dtype, shape, entry["short"], codec, entry.get("quality"), source_shape)
 
     def __str__(self) -> str:

@@ -14,14 +14,17 @@ YAML_BYTES = 4 * MIB
 FIELDS = 1024
 FRAMES = 10**9  # in one split; ABCD has 2.3 million
 CHUNK_BYTES = 1024 * MIB  # of an HDF5 or Zarr array, unpacked; PushT's largest has 17 MiB
-VALUE_NUMBERS, VALUE_CHARACTERS = 1024, 4096  # of one value of an episode; larger ones are named
+VALUE_NUMBERS = 1024
+VALUE_CHARACTERS = 4096  # of one value of an episode; larger ones are named
 FRAME_ID = 10**15
 EPISODES = 2_000_000  # in one split; the largest in Open X-Embodiment has under a million
 ARRAYS = 16 * FIELDS  # in one npz, of which --fields may choose some
 RECORD_FILES = 99_999  # in one RLDS split, whose names count them in five digits
 FOLDER_DEPTH = 64
-SIDE_FILES, SIDE_BYTES = 10_000, 128 * MIB  # CALVIN has five, of a few kB
-UNPACKED_BYTES, UNPACKED_RATIO = 128 * MIB, 500  # beyond the first, only constant data shrinks that much
+SIDE_FILES = 10_000
+SIDE_BYTES = 128 * MIB  # CALVIN has five, of a few kB
+UNPACKED_BYTES = 128 * MIB
+UNPACKED_RATIO = 500  # beyond the first, only constant data shrinks that much
 
 
 def check_size(size: int, limit: int, what: str) -> None:
@@ -42,4 +45,6 @@ def check_count(count: int, limit: int, things: str, where: str) -> None:
 
 def available_cores() -> int:
     """The cores this process may use, which under Slurm are fewer than the machine's."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

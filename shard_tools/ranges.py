@@ -76,7 +76,8 @@ def intersect(ranges: np.ndarray, disjoint: np.ndarray) -> np.ndarray:
     """The parts of each range, in the given order, that lie in the sorted, disjoint ranges."""
     begin = np.searchsorted(disjoint[:, 1], ranges[:, 0])
     counts = np.searchsorted(disjoint[:, 0], ranges[:, 1], side="right") - begin
-    own, other = np.repeat(ranges, counts, axis=0), disjoint[np.repeat(begin, counts) + counting(counts)]
+    own = np.repeat(ranges, counts, axis=0)
+    other = disjoint[np.repeat(begin, counts) + counting(counts)]
     return np.stack([np.maximum(own[:, 0], other[:, 0]), np.minimum(own[:, 1], other[:, 1])], axis=1)
 
 

@@ -19,7 +19,8 @@ from playshards.shard_tools.codecs.interface import Codec, Decoder, Encoder, Mem
 from playshards.shard_tools.errors import ShardError, UndecodableError
 from playshards.shard_tools.fields import Field, StoredFrame, Value
 
-_JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
+_JPEG = b"\xff\xd8\xff"
+_PNG = b"\x89PNG\r\n\x1a\n"
 _PNG_DEPTH_AND_COLOUR = slice(24, 26)
 _PNG_GREY_16 = b"\x10\x00"
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
@@ -68,7 +69,8 @@ class StoredImage(StoredFrame):
                     picture = ImageOps.exif_transpose(image)
                     picture = picture.convert("RGB") if picture.mode == "CMYK" else picture
                     picture.save(file := io.BytesIO(), "PNG", exif=b"")
-                self.data, (width, height) = file.getvalue(), picture.size
+                self.data = file.getvalue()
+                width, height = picture.size
         except UndecodableError as error:
             raise ShardError(f"{where} is not a whole JPEG or PNG picture: {error}") from None
         deep = is_png and data[_PNG_DEPTH_AND_COLOUR][0] == 16
@@ -122,7 +124,9 @@ def after_jpeg(field: Field, array: np.ndarray) -> np.ndarray:
 
 
 def _channels(shape: tuple[int, ...]) -> int:
-    return 1 if len(shape) == 2 else shape[0 if height_axis(shape) else 2]
+    if len(shape) == 2:
+        return 1
+    return shape[0 if height_axis(shape) else 2]
 
 
 def swapped(array: np.ndarray, axis: int = 2) -> np.ndarray:
@@ -141,13 +145,16 @@ def _opened(data: bytes | memoryview) -> Iterator[Image.Image]:
 
 
 def _decoded(data: bytes | memoryview, shape: tuple[int, ...], bgr: bool) -> np.ndarray:
-    axis, mode = height_axis(shape), _MODES[_channels(shape)]
+    axis = height_axis(shape)
+    mode = _MODES[_channels(shape)]
     with _opened(data) as image:
         if image.size[::-1] != shape[axis : axis + 2]:
             raise ValueError(f"a picture of {image.height}x{image.width} is in a field of shape {shape}")
         array = np.asarray(image if image.mode in (mode, "I", "I;16") else image.convert(mode))
     array = swapped(array) if bgr else array
-    return np.moveaxis(np.atleast_3d(array), 2, 0) if axis else array.reshape(shape)
+    if axis:
+        return np.moveaxis(np.atleast_3d(array), 2, 0)
+    return array.reshape(shape)
 
 
 def encode_image(array: np.ndarray, quality: int | None, bgr: bool) -> bytes:
@@ -164,7 +171,8 @@ def encode_image(array: np.ndarray, quality: int | None, bgr: bool) -> bytes:
 
 class ImageEncoder(Encoder):
     def __init__(self, field: Field, profile: str, bgr: bool) -> None:
-        self._field, self._bgr = field, bgr
+        self._field = field
+        self._bgr = bgr
         self._pictures: list[bytes] = []
 
     @property
@@ -179,8 +187,10 @@ class ImageEncoder(Encoder):
             self._pictures.append(encode_image(np.asarray(value), quality, self._bgr))
 
     def finish(self) -> Member:
-        pictures, self._pictures = self._pictures, []
-        file, data = io.BytesIO(), np.frombuffer(b"".join(pictures), np.uint8)
+        pictures = self._pictures
+        self._pictures = []
+        file = io.BytesIO()
+        data = np.frombuffer(b"".join(pictures), np.uint8)
         ends = np.cumsum([len(picture) for picture in pictures], dtype="<u4")
         np.savez(file, data=data, ends=ends, shape=np.array(self._field.shape, "<u4"))
         content = file.getvalue()
@@ -190,7 +200,8 @@ class ImageEncoder(Encoder):
 class ImageDecoder(Decoder):
     def __init__(self, field: Field, bgr: bool) -> None:
         super().__init__(field)
-        self._bgr, grey = bgr, _channels(field.shape) == 1
+        self._bgr = bgr
+        grey = _channels(field.shape) == 1
         self._order = "GRAY" if grey else "BGR" if bgr else "RGB"
         plain = fits_jpeg(field) and not height_axis(field.shape)
         self._ordinary = (*field.shape[:2], "Gray" if grey else "YCbCr") if plain else None
@@ -224,11 +235,15 @@ class ImageDecoder(Decoder):
 
 def _decode_member(content: bytes, bgr: bool) -> np.ndarray:
     with np.load(io.BytesIO(content)) as member:
-        pictures, shape = np.split(member["data"], member["ends"][:-1]), tuple(member["shape"].tolist())
+        pictures = np.split(member["data"], member["ends"][:-1])
+        shape = tuple(member["shape"].tolist())
     frames = np.stack([_decoded(picture.data, shape, bgr) for picture in pictures])
-    return frames if frames.dtype == np.uint8 else frames.astype(np.uint16)  # older Pillows widen to int32
+    if frames.dtype == np.uint8:  # older Pillows widen to int32
+        return frames
+    return frames.astype(np.uint16)
 
 
 def codec(suffix: str, bgr: bool = False) -> Codec:
-    encoder, decoder = partial(ImageEncoder, bgr=bgr), partial(ImageDecoder, bgr=bgr)
+    encoder = partial(ImageEncoder, bgr=bgr)
+    decoder = partial(ImageDecoder, bgr=bgr)
     return Codec(suffix, encoder, decoder, partial(_decode_member, bgr=bgr))

@@ -139,7 +139,8 @@ class Codec(NamedTuple):
 
 def chunk_rows(chunks: Iterable[tuple[int, bytes]], offset: int) -> np.ndarray:
     """The index of (frames, bytes) chunks that lie end to end from an offset."""
-    rows, running = [], 0
+    rows = []
+    running = 0
     for frames, data in chunks:
         # Each checksum continues the previous one, so one pass checks any run of chunks.
         running = crc32(data, running)

@@ -31,7 +31,8 @@ _CHEAP_SURPLUS = 3
 _SCRATCH_BYTES = 2 << 20
 _BLOCK_BYTES = 128 << 10  # zstd's largest
 _FRAME_HEADER = struct.Struct("<LBL")
-_MAGIC, _ONE_SEGMENT_WITH_SIZE = 0xFD2FB528, 0xA0
+_MAGIC = 0xFD2FB528
+_ONE_SEGMENT_WITH_SIZE = 0xA0
 _MOST_BLOCKS = 512  # with their headers, as many buffers as one read can fill
 _DISCARDED = [memoryview(bytearray(size)) for size in range(16)]  # never read, so threads may share them
 
@@ -55,7 +56,8 @@ class RawLayout(NamedTuple):
 
 @lru_cache(256)
 def raw_layout(chunk_bytes: int, chunks: int = 1) -> RawLayout:
-    headers, spans = [], []
+    headers = []
+    spans = []
     for origin in range(0, chunks * chunk_bytes, chunk_bytes):
         for begin in range(0, chunk_bytes, _BLOCK_BYTES):
             end = min(chunk_bytes, begin + _BLOCK_BYTES)
@@ -112,7 +114,8 @@ class LosslessEncoder(Encoder):
     """Compresses one field of one clip as its frames arrive, holding at most a chunk of them raw."""
 
     def __init__(self, field: Field, profile: str) -> None:
-        self._field, self._profile = field, profile
+        self._field = field
+        self._profile = profile
         self._compress = _compressor(field, profile, long_matches=True)
         self._compress_short = _compressor(field, profile, long_matches=False)
         group = LOW_DIMENSIONAL_CHUNK_FRAMES if field.low_dimensional else IMAGE_CHUNK_FRAMES
@@ -131,7 +134,8 @@ class LosslessEncoder(Encoder):
             self._flush()
 
     def _flush(self) -> None:
-        frames, self._count = self._waiting[: self._count], 0
+        frames = self._waiting[: self._count]
+        self._count = 0
         step = short_chunk_frames(self._field)
         always_together = self._field.low_dimensional or step >= len(frames)
         if always_together or not self._groups_until_trial:
@@ -153,7 +157,8 @@ class LosslessEncoder(Encoder):
     def finish(self) -> Member:
         if self._count:
             self._flush()
-        chunks, self._chunks = self._chunks, []
+        chunks = self._chunks
+        self._chunks = []
         header = io.BytesIO()
         shape = (sum(frames for frames, _ in chunks), *self._field.shape)
         np.lib.format.write_array_header_1_0(
@@ -187,7 +192,9 @@ class LosslessDecoder(Decoder):
             return None
         chunks, rest = divmod(frames, step := short_chunk_frames(self.field))
         target = slots.memory[begin * slots.stride :]
-        return None if rest else raw_targets(step * slots.stride, chunks, size, target)
+        if rest:
+            return None
+        return raw_targets(step * slots.stride, chunks, size, target)
 
     def decode(self, data: memoryview | None, pieces: list[Piece], slots: Slots) -> None:
         # Decoding empties the CPU's caches, so each Python call here costs several times the usual.

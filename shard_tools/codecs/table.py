@@ -31,7 +31,9 @@ def member_name(clip_key: str, field: Field) -> str:
 def as_stored(field: Field, value: Value) -> np.ndarray:
     """The array that reading gives for a source's value, once it is stored in this field."""
     array = np.asarray(images.resized(field, value))
-    return array if field.quality is None else images.after_jpeg(field, array)
+    if field.quality is None:
+        return array
+    return images.after_jpeg(field, array)
 
 
 def decode_member(key: str, data: bytes) -> np.ndarray | None:
@@ -71,7 +73,8 @@ def stored_fields(
             raise ShardError(
                 f"{option} names no field of the source: {listed(unknown)}. It has: {listed(names)}"
             )
-    codec, resize = codec or {}, resize or {}
+    codec = codec or {}
+    resize = resize or {}
     sized = [_with_size(field, resize[field.name]) if field.name in resize else field for field in fields]
     return [_with_codec(field, codec[field.name]) if field.name in codec else field for field in sized]
 

@@ -96,7 +96,8 @@ class VideoFile:
         with self._reading():
             if isinstance(file, str | os.PathLike):
                 path = Path(file).absolute()  # FFmpeg would take the "a:" of a relative name for a protocol
-                status, file = path.stat(), str(path)
+                status = path.stat()
+                file = str(path)
                 self._identity = path, status.st_size, status.st_mtime_ns, status.st_ctime_ns
             with Path(file).open("rb") if isinstance(file, str) else nullcontext(file) as content:
                 _check_boxes(content, 0, content.seek(0, os.SEEK_END), where)
@@ -161,12 +162,14 @@ class VideoFile:
 
     def pixels(self, packet: int) -> np.ndarray:
         """The frame of a packet. Quickest in the order of showing."""
-        entry, ranks = int(self.packets.entries[packet]), self.packets.ranks
+        entry = int(self.packets.entries[packet])
+        ranks = self.packets.ranks
         with self._reading():
             # Restarting is needed for a frame that has gone by, and quicker for one in a later GOP.
             if ranks[packet] < self._last_rank or not self._fed.start <= entry <= self._fed.stop:
                 self._decoder.restart()
-                self._fed, self._decoded = range(entry, entry), {}
+                self._fed = range(entry, entry)
+                self._decoded = {}
             self._last_rank = ranks[packet]
             while packet not in self._decoded:
                 number = self._fed.stop
@@ -201,7 +204,9 @@ class VideoFile:
 
     def _scan(self) -> Packets:
         rows: list[tuple[int, ...]] = []
-        bitstream, header, doubtful = Bitstream(self.settings), b"", set()
+        bitstream = Bitstream(self.settings)
+        header = b""
+        doubtful = set()
         is_framed = framing_check(self.settings)
         with self._reading():
             self._seek(_START)
@@ -231,12 +236,16 @@ class VideoFile:
     def _try_keys(self, packets: Packets, keys: set[int]) -> None:
         """Note how long decoding from these takes to agree with a plain decode. They may claim less."""
         settings = {**self.settings, "reorder_depth": packets.reorder_depth}
-        plain, trial = PacketDecoder(settings), PacketDecoder(settings)
-        start, agreed, expected = None, 0, dict[int, int]()
+        plain = PacketDecoder(settings)
+        trial = PacketDecoder(settings)
+        start = None
+        agreed = 0
+        expected = dict[int, int]()
         self._seek(_START)
         for number, data in enumerate(bytes(packet) for packet in self._demuxed if packet.size):
             if start is None and number in keys:
-                start, agreed = number, 0
+                start = number
+                agreed = 0
                 trial.restart()
             with suppress(UndecodableError):
                 frames = plain.decode(data, number)
@@ -248,7 +257,8 @@ class VideoFile:
                     agreed = agreed + 1 if agrees else 0
                     if agreed == _MOST_REFERENCES:
                         packets.table["wait"][start] = packets.ranks[frame.pts] - packets.ranks[start]
-                        start, expected = None, {}
+                        start = None
+                        expected = {}
                         break
 
     def _seek(self, pts: int) -> None:
@@ -289,8 +299,10 @@ class VideoFrame(StoredFrame):
     codec = "video"
 
     def __init__(self, video: VideoFile, packet: int) -> None:
-        self.video, self.packet = video, packet
-        self.dtype, self.shape = video.dtype, video.shape
+        self.video = video
+        self.packet = packet
+        self.dtype = video.dtype
+        self.shape = video.shape
 
     def pixels(self) -> np.ndarray:
         return self.video.pixels(self.packet)
@@ -314,7 +326,8 @@ class Mp4Writer:
     """Writes packets of a video's kind, whose times count `tick` seconds. That video may close meanwhile."""
 
     def __init__(self, like: VideoFile, file: BinaryIO, tick: Fraction) -> None:
-        self._where, self._tick = like.where, tick
+        self._where = like.where
+        self._tick = tick
         # Unless it is told to, the muxer drops colours that are described only in part.
         described = like.settings["color_range"] == FULL_RANGE or like.settings["colorspace"] != NO_MATRIX
         options = {"fflags": "+bitexact", "movflags": "+write_colr" if described else "0"}
@@ -323,14 +336,18 @@ class Mp4Writer:
         self._stream.time_base = tick
 
     def write(self, packets: Sequence[TimedPacket], comment: str = "") -> None:
-        av, delay = pyav(), max(number - packet.time for number, packet in enumerate(packets))
+        av = pyav()
+        delay = max(number - packet.time for number, packet in enumerate(packets))
         self._mp4.metadata.update({"comment": comment} if comment else {})
         try:
             with self._mp4:
                 for number, (data, time, is_key) in enumerate(packets):
                     packet = video_decoding.new_packet(av, data, time)
-                    packet.stream, packet.time_base, packet.is_keyframe = self._stream, self._tick, is_key
-                    packet.dts, packet.duration = number - delay, 1
+                    packet.stream = self._stream
+                    packet.time_base = self._tick
+                    packet.is_keyframe = is_key
+                    packet.dts = number - delay
+                    packet.duration = 1
                     self._mp4.mux_one(packet)
         except av.FFmpegError as error:
             raise ShardError(f"{self._where} is damaged: its frames cannot be copied: {error}") from None
@@ -338,26 +355,38 @@ class Mp4Writer:
 
 def encode_video(frames: Iterable[np.ndarray], fps: float, lossless: bool) -> VideoFile:
     """One or more RGB frames as H.264 in memory, with a key frame every two. uint16 always loses nothing."""
-    av, file, frames = pyav(), io.BytesIO(), iter(frames)
-    first, given = next(frames), "rgb24"
+    av = pyav()
+    file = io.BytesIO()
+    frames = iter(frames)
+    first = next(frames)
+    given = "rgb24"
     frames = chain([first], frames)
     if first.dtype == np.uint16:
         frames = list(frames)
         if max(frame.max() for frame in frames) < 1 << 12:  # as LeRobot stores depth
-            encoder, given, options = "libx265", "gray12le", {"x265-params": "lossless=1:log-level=none"}
+            encoder = "libx265"
+            given = "gray12le"
+            options = {"x265-params": "lossless=1:log-level=none"}
         else:
-            encoder, given, options = "ffv1", "gray16le", {"level": "3"}
+            encoder = "ffv1"
+            given = "gray16le"
+            options = {"level": "3"}
     elif lossless:
-        encoder, options = "libx264rgb", {"qp": "0"}
+        encoder = "libx264rgb"
+        options = {"qp": "0"}
     else:
-        encoder, options = "libx264", {"crf": "15", "preset": "veryfast"}
+        encoder = "libx264"
+        options = {"crf": "15", "preset": "veryfast"}
     height, width = first.shape[:2]
     stored = given if encoder != "libx264" else "yuv444p" if height % 2 or width % 2 else "yuv420p"
     try:
         with av.open(file, "w", "mp4", container_options={"fflags": "+bitexact"}) as mp4:
             stream = mp4.add_stream(encoder, Fraction(fps).limit_denominator(1001), options)
-            stream.height, stream.width, stream.pix_fmt = height, width, stored
-            stream.gop_size, stream.codec_context.thread_count = 2, 1
+            stream.height = height
+            stream.width = width
+            stream.pix_fmt = stored
+            stream.gop_size = 2
+            stream.codec_context.thread_count = 1
             for number, array in enumerate(frames):
                 frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(array), given)
                 frame.pts = number

@@ -21,21 +21,25 @@ class JoinedVideo:
 
     def add(self, frames: Sequence[VideoFrame]) -> int | None:
         """Copy an episode, and give its first frame's time. None, and no change, if it cannot follow."""
-        count, shown, size = len(self._packets), self._shown, self.size
+        count = len(self._packets)
+        shown = self._shown
+        size = self.size
         runs = [(video, [f.packet for f in run]) for video, run in groupby(frames, lambda f: f.video)]
         if all(self._add_run(*run, opens=not number) for number, run in enumerate(runs)):
             return self._shown - len(frames)
         for packet in self._packets[count:]:
             del self._places[packet.time]
         del self._packets[count:]
-        self._shown, self.size = shown, size
+        self._shown = shown
+        self.size = size
         return None
 
     def write(self, file: BinaryIO, fps: float) -> None:
         Mp4Writer(self.template, file, 1 / Fraction(fps).limit_denominator(1001)).write(self._packets)
 
     def _add_run(self, video: VideoFile, numbers: list[int], opens: bool) -> bool:
-        pts, entries = video.packets.table["pts"], video.packets.entries
+        pts = video.packets.table["pts"]
+        entries = video.packets.entries
         times = (pts - pts[numbers[0]]) // max(1, np.gcd.reduce(np.diff(pts)))
         if (np.diff(times[numbers]) != 1).any():
             return False
@@ -43,14 +47,17 @@ class JoinedVideo:
             TimedPacket(video.read_packet(n), int(times[n]) + self._shown, bool(entries[n] == n))
             for n in range(entries[numbers].min(), max(numbers) + 1)
         ]
-        bitstream, key = Bitstream(video.settings), run[0]
+        bitstream = Bitstream(video.settings)
+        key = run[0]
         kind = {**video.settings, "reorder_depth": 0, "header": bitstream.own_header(key.data)}
         if not self._packets:
-            self.template, self._kind = video, kind
+            self.template = video
+            self._kind = kind
         # Neighbouring clips and episodes each hold the GOP in which they meet.
         known = self._packets[self._places.get(key.time, len(self._packets)) :]
         if known and all(ours[:2] == theirs[:2] for ours, theirs in zip(known, run)):
-            run, shift = run[len(known) :], 0
+            run = run[len(known) :]
+            shift = 0
         else:
             shift = len(self._packets) - key.time
             has_holes = any(packet.time >= len(self._packets) for packet in self._packets[-32:])

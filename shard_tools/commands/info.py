@@ -79,7 +79,8 @@ def _as_text(info: dict[str, Any]) -> str:
     width = max(map(len, info["fields"]))
     for name, field in info["fields"].items():
         shape = "x".join(map(str, field["shape"])) or "scalar"
-        total, each = describe_size(field["bytes"]), describe_size(field["bytes"] / info["frames"])
+        total = describe_size(field["bytes"])
+        each = describe_size(field["bytes"] / info["frames"])
         sizes = f"{total:>9}  {each:>9} per frame"
         lines.append(f"  {name:<{width}}  {field['dtype']:<8} {shape:<12} {sizes}  {field['codec']}")
     if lossy := [name for name, field in info["fields"].items() if field["lossy"]]:

@@ -12,7 +12,9 @@ jobs_option = click.option(
 def parse_names(_: click.Context, __: click.Parameter, text: str | None) -> list[str] | None:
     if text == "none":
         return []
-    return None if text is None else [name.strip() for name in text.split(",") if name.strip()]
+    if text is None:
+        return None
+    return [name.strip() for name in text.split(",") if name.strip()]
 
 
 def is_given(flag: str) -> bool:

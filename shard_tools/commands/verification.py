@@ -84,7 +84,8 @@ def verify(
             splits.append(Split(location, storage_options=storage_options))
         except ShardError as error:
             faults.append(str(error))
-    origins, alone = [], locations == [dest]
+    origins = []
+    alone = locations == [dest]
     if source is not None and splits:
         origins = _splits_as_converted(source, splits[0], npz_layout)
     if len(splits) == len(locations):
@@ -127,7 +128,8 @@ def _splits_as_converted(source: Location, split: Split, npz_layout: str) -> lis
 
 
 def _damaged_files(split: Split, folder: Destination, pool: Workers) -> list[str]:
-    files, growing = [*current_files(split.manifest), *split.manifest.shards], growing_files(split.manifest)
+    files = [*current_files(split.manifest), *split.manifest.shards]
+    growing = growing_files(split.manifest)
     checks = (partial(published_fault, folder, file, growing.get(file)) for file in files)
     return list(filter(None, pool.map(f"verifying {split.manifest.split}", checks, [1] * len(files), "file")))
 
@@ -138,7 +140,8 @@ class SourceCheck:
     def __init__(self, split: Split, source: SourceSplit, workers: Workers) -> None:
         manifest = self._manifest = split.manifest
         self._source = source = source.needing(annotated_frames(source)) if manifest.language_only else source
-        self._split, self._where = split, split.store.where("")
+        self._split = split
+        self._where = split.store.where("")
         self._plan = Plan(source, manifest.fields, manifest.profile, manifest.language_only, [])
         self._comparison = Comparison(split, source.frames, workers)
         self._uncompared: list[str] = []
@@ -161,7 +164,8 @@ class SourceCheck:
         return faults
 
     def gaps(self) -> list[str]:
-        manifest, source = self._manifest, self._source
+        manifest = self._manifest
+        source = self._source
         gaps = [*only_in_source(source), *left_out_lines(manifest.left_out), *self._uncompared]
         if manifest.language_only and len(rest := ranges.subtract(source.episodes, self._split.clips.ranges)):
             count = ranges.lengths(ranges.union(rest)).sum()
@@ -189,7 +193,9 @@ class SourceCheck:
 
     def _held_in_place(self) -> Iterator[str]:
         """For a split that is the conversion of this source, under the source's frame ids."""
-        split, source, manifest = self._split, self._source, self._manifest
+        split = self._split
+        source = self._source
+        manifest = self._manifest
         episodes, annotations, _ = self._plan.outcome(manifest.bad_frames)
         same = {
             "the episodes": np.array_equal(episodes, split.episodes),
@@ -211,7 +217,8 @@ class SourceCheck:
 
     def _held_somewhere(self) -> Iterator[str]:
         """For a split that has been appended to, where the source's episodes may have other frame ids."""
-        split, comparison = self._split, self._comparison
+        split = self._split
+        comparison = self._comparison
         episodes, annotations, left_out = self._plan.outcome([])
         rows = comparison.find(episodes)
         if len(bad := comparison.unreadable(episodes[rows < 0])):
@@ -226,7 +233,8 @@ class SourceCheck:
                 f"{counted(others, 'episode')} of other origin, with only checksums checked"
             )
         order = np.argsort(episodes[:, 0])
-        firsts, shifts = episodes[order, 0], (split.episodes[rows, 0] - episodes[:, 0])[order]
+        firsts = episodes[order, 0]
+        shifts = (split.episodes[rows, 0] - episodes[:, 0])[order]
         for name, found in annotations.items():
             if not self._has(name, found, firsts, shifts):
                 yield self._differ(name)
@@ -235,7 +243,8 @@ class SourceCheck:
 
     def _has(self, name: str, found: AnnotationSet, firsts: np.ndarray, shifts: np.ndarray) -> bool:
         """Whether the split's set has each of these sentences, wherever its episode now lies."""
-        entry, theirs = self._manifest.annotations.get(name), found.sentences
+        entry = self._manifest.annotations.get(name)
+        theirs = found.sentences
         if not entry or entry.attached or not theirs or not entry.sentences:
             return bool(entry and (entry.attached or not theirs))
         ours = self._split.annotations(name)

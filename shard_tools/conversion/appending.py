@@ -47,8 +47,10 @@ _ROBOT = "robot"  # in a manifest's extras: what the appended sources said of th
 class SplitAppend:
     def __init__(self, job: ShardBuilder, roles: list[str], may_add: bool) -> None:
         """Repairs, and finds the new episodes, but adds nothing yet. `job` would convert the whole source."""
-        self._job, self._ownership = job, Ownership(job.destination)
-        split, source = Split.of(job.destination), job.plan.source
+        self._job = job
+        self._ownership = Ownership(job.destination)
+        split = Split.of(job.destination)
+        source = job.plan.source
         self._report = SplitReport(job.where, 0, 0, notes=notes_on(source))
         self._choices = split.manifest.choices | {role: source.choices[role] for role in roles}
         if not job.whole:
@@ -57,14 +59,16 @@ class SplitAppend:
         self._robot = _same_robot(split, source)
 
         episodes, annotations, self._report.left_out = job.readable()
-        comparison, rows = Comparison(split, source.frames, job.workers), None
+        comparison = Comparison(split, source.frames, job.workers)
+        rows = None
         with suppress(ShardError):  # a source with something to add does not wait for every shard to be read
             rows = comparison.find(episodes) if may_add else None
         if rows is None or (rows >= 0).all():
             repair_in_place(job, self._ownership, split, self._report)
         if rows is None:
             rows = comparison.find(episodes)
-        new, notes = episodes[rows < 0], self._report.notes
+        new = episodes[rows < 0]
+        notes = self._report.notes
         if len(new) and not may_add:
             raise ShardError(
                 f"{job.where} lacks {counted(len(new), 'episode')} of {source.where}, and has others that "
@@ -79,7 +83,9 @@ class SplitAppend:
         self._frames = self._plan_addition(split, new, annotations) if len(new) else None
 
     def run(self) -> SplitReport:
-        job, ownership, files = self._job, self._ownership, Files()
+        job = self._job
+        ownership = self._ownership
+        files = Files()
         with job.destination.locked():
             check_unchanged(ownership)
             settle(ownership)
@@ -89,10 +95,13 @@ class SplitAppend:
             return finish(self._report, Split.of(job.destination))
 
     def _plan_addition(self, split: Split, new: np.ndarray, sets: dict[str, AnnotationSet]) -> FittedFrames:
-        plan, source, notes = self._job.plan, self._job.plan.source, self._report.notes
+        plan = self._job.plan
+        source = self._job.plan.source
+        notes = self._report.notes
         shift = max(0, next_frame_id(split, source.scenes) - int(new.min()))
         notes += [f"their frame ids are {shift:,} higher than in the source"] * (shift > 0)
-        values, own = plan.episode_values(new), {f.name for f in plan.fields}
+        values = plan.episode_values(new)
+        own = {f.name for f in plan.fields}
         offsets, tasks = _new_numbers(split, source.frames, new, sets, values)
         notes += [f"their {name} is {offset:,} higher than in the source" for name, offset in offsets.items()]
         notes += [f"their {TASK} follows the dataset's numbers for the same sentences"] * bool(tasks)
@@ -121,7 +130,9 @@ class SplitAppend:
         return frames
 
     def _added(self, split: Split, frames: FittedFrames, files: Files) -> Manifest:
-        addition, contents, earlier = self._job.plan.source, Contents.of(split), split.manifest
+        addition = self._job.plan.source
+        contents = Contents.of(split)
+        earlier = split.manifest
         self._report.shards_written += self._job.build(self._ownership)
         self._job.gather(contents)
         lost = [entry for entry in map(_without_ids, self._report.left_out) if entry not in earlier.left_out]
@@ -143,7 +154,8 @@ class SplitAppend:
         scenes = dict(split.scenes)
         for name, span in sorted(source.scenes.items(), key=lambda item: item[1]):
             if len(inside := ranges.intersect(new, ranges.as_ranges(span)) + shift):
-                first, last = int(inside.min()), int(inside.max())
+                first = int(inside.min())
+                last = int(inside.max())
                 own = scenes.get(name, [first, last])
                 wider = [min(own[0], first), max(own[1], last)]
                 gained = ranges.subtract(ranges.as_ranges(wider), ranges.as_ranges([own, [first, last]]))
@@ -162,11 +174,14 @@ def _new_numbers(
     values: dict[str, list],
 ) -> tuple[dict[str, int], dict[str, int]]:
     """The offsets and the numbers of tasks that keep the counters of new episodes apart from the split's."""
-    numbering, found = Numbering(split.fields.values(), split), _within(sets, new, 0).get(DEFAULT_SET)
+    numbering = Numbering(split.fields.values(), split)
+    found = _within(sets, new, 0).get(DEFAULT_SET)
     said = found.sentences if found else None
     sentences = dict(zip(said.ranges[:, 0].tolist(), said.texts)) if said else {}
-    seen, tasks = {EPISODE: [n for n in values.get(EPISODE, ()) if type(n) is int]}, dict[int, str]()
-    names, firsts = counters(source.fields), ranges.runs(np.unique([*new[:, 0], *sentences]))
+    seen = {EPISODE: [n for n in values.get(EPISODE, ()) if type(n) is int]}
+    tasks = dict[int, str]()
+    names = counters(source.fields)
+    firsts = ranges.runs(np.unique([*new[:, 0], *sentences]))
     for frame_id, frame in source.part(firsts).frames() if names else ():
         if isinstance(frame, ShardError):
             raise ShardError(f"{frame}\n{SKIP_HINT}")
@@ -187,7 +202,8 @@ def _same_robot(split: Split, source: SourceSplit) -> dict[str, Any]:
         found |= {f"the columns of {name}": (metadata.get("names") or {}).get(name) for name in split.fields}
         return {what: value for what, value in found.items() if value and value != "unknown"}
 
-    ours, theirs = split.manifest.extras.get(_ROBOT, {}) | facts(split.metadata), facts(source.metadata)
+    ours = split.manifest.extras.get(_ROBOT, {}) | facts(split.metadata)
+    theirs = facts(source.metadata)
     if unlike := [what for what in theirs if what in ours and ours[what] != theirs[what]]:
         lines = (
             f"  {what}: {theirs[what]} in the source, but {ours[what]} in the dataset" for what in unlike

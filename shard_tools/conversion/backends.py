@@ -33,7 +33,9 @@ class Workers:
         self, label: str, calls: Iterable[Callable[[], T]], sizes: Sequence[int], unit: str
     ) -> Iterator[T]:
         """The calls' results in order, under a bar that counts their sizes. Calls are drawn only when due."""
-        running, done, waiting = dict[Future, int](), dict[int, T](), enumerate(calls)
+        running = dict[Future, int]()
+        done = dict[int, T]()
+        waiting = enumerate(calls)
         with tqdm(desc=label, total=sum(sizes), unit=unit, disable=not (self.progress and sizes)) as bar:
             for position in range(len(sizes)):
                 while position not in done:
@@ -48,7 +50,9 @@ class Workers:
 def workers(backend: str, jobs: int, progress: bool) -> AbstractContextManager[Workers]:
     if backend == "ray":
         return _ray_workers(progress)
-    return _process_workers(jobs, progress) if jobs > 1 else nullcontext(Workers(_run_here, 1, progress))
+    if jobs > 1:
+        return _process_workers(jobs, progress)
+    return nullcontext(Workers(_run_here, 1, progress))
 
 
 def _run_here(call: Callable[[], Any]) -> Future:

@@ -101,13 +101,16 @@ class Comparison:
     """A dataset and a source, in the fields that they share. Workers read the frames."""
 
     def __init__(self, split: Split, source: SourceFrames, workers: Workers) -> None:
-        self._split, self._source, self._workers = split, source, workers
+        self._split = split
+        self._source = source
+        self._workers = workers
         offered = {(field.name, field.dtype, field.shape) for field in source.fields}
         self.fields = [f for f in split.fields.values() if (f.name, f.dtype, f.as_given.shape) in offered]
 
     def differences(self, within: np.ndarray) -> list[str]:
         """A message for each stored frame in these ranges that differs, or that the source cannot give."""
-        split, clips = self._split, self._split.clips
+        split = self._split
+        clips = self._split.clips
         parts = {
             split.store.where(shard.name): part
             for number, shard in enumerate(split.manifest.frame_shards)

@@ -154,7 +154,8 @@ def convert(
             stored = stored_fields(split.frames.fields, codec, resize)
         plan = make_plan(split, stored, earlier.profile if earlier else profile or "fast", language_only)
         plans.append((plan, destination, earlier))
-    shards, roles = sum(len(plan.shards) for plan, _, _ in plans), [r for r in ROLES if r in choices]
+    shards = sum(len(plan.shards) for plan, _, _ in plans)
+    roles = [r for r in ROLES if r in choices]
     with workers(backend, min(jobs, -(-shards // parts)), progress) as pool:
         inspected: list[SplitAppend | SplitConversion] = []  # all, before any is written to
         for plan, destination, earlier in plans:

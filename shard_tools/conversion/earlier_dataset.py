@@ -28,7 +28,8 @@ from playshards.shard_tools.format.tables import TABLES, Files, stored_tables
 from playshards.shard_tools.writing.ownership import Ownership, unfinished_plan
 from playshards.shard_tools.writing.publishing import add_side_files, unstaged
 
-_FINISHED, _UNFINISHED = "a finished conversion", "an unfinished conversion"
+_FINISHED = "a finished conversion"
+_UNFINISHED = "an unfinished conversion"
 _UNLISTED = f"a conversion whose {MANIFEST} is missing or damaged,"
 
 KeptFields = dict[str, tuple[RowsOf, Any]]  # by name, what gives the values, and the default
@@ -86,7 +87,8 @@ def _field_differences(found: list[Field], planned: list[Field]) -> tuple[str, s
 
 
 def check_metadata(job: ShardBuilder, published: Manifest) -> None:
-    plan, refusal = job.plan, partial(_refusal, job, _FINISHED)
+    plan = job.plan
+    refusal = partial(_refusal, job, _FINISHED)
     options = {key: getattr(published, key) for key in ("split", "profile", "language_only")}
     fields = [field.to_json() for field in published.fields if field.name not in published.added_fields]
     _check_identity(job, {**options, "fields": fields}, _FINISHED)
@@ -107,7 +109,8 @@ def check_metadata(job: ShardBuilder, published: Manifest) -> None:
 
 
 def _damaged_shards(job: ShardBuilder, published: Manifest) -> list[int]:
-    damaged, shards = [], published.frame_shards
+    damaged = []
+    shards = published.frame_shards
     results = job.each("checking", job.own, lambda number: partial(job.task(number).compare, shards[number]))
     for number, (same, intact) in zip(job.own, results):
         if not same:
@@ -123,12 +126,14 @@ def _check_unlisted(job: ShardBuilder, names: list[str]) -> None:
 
     Every part checks every shard, since the first to pass leaves a plan that the others would trust.
     """
-    destination, refusal = job.destination, partial(_refusal, job, _UNLISTED)
+    destination = job.destination
+    refusal = partial(_refusal, job, _UNLISTED)
     planned = {job.plan.shard_name(number): number for number in range(len(job.plan.shards))}
     present = list(filter(SHARD_NAME.fullmatch, names))
     if further := [name for name in present if name not in planned]:
         raise refusal(f"more shards than this source gives ({listed(further, 3)})")
-    bad, numbers = [], [planned[name] for name in present]
+    bad = []
+    numbers = [planned[name] for name in present]
     for name, (same, skipped) in zip(present, job.each("checking", numbers, lambda n: job.task(n).rehearse)):
         if not same:
             raise refusal(f"other data, other options or damage in {name}")
@@ -167,13 +172,16 @@ class Additions:
     """The annotation sets and fields that people added to a dataset, where its successor has their frames."""
 
     def __init__(self, job: ShardBuilder, old: Split, notes: list[str]) -> None:
-        self._job, self._old, self._notes = job, old, notes
+        self._job = job
+        self._old = old
+        self._notes = notes
         self._comparison = Comparison(old, job.plan.source.frames, job.workers)
         self._planned = ranges.union(np.concatenate(job.plan.shards))
         self.dropped: list[str] = []  # the files of what people may have labelled by hand, to be saved
 
     def annotation_sets(self, files: Files) -> dict[str, AnnotationEntry]:
-        old, kept = self._old, {}
+        old = self._old
+        kept = {}
         for name, entry in old.manifest.annotations.items():
             if not entry.attached:
                 continue
@@ -190,7 +198,8 @@ class Additions:
         return kept
 
     def fields(self, *, same_frames: bool = False) -> KeptFields:
-        old, kept = self._old, KeptFields()
+        old = self._old
+        kept = KeptFields()
         for name in old.manifest.added_fields:
             what = f"the field {name}, which `add_field` had added"
             tars = [old.manifest.shards[position] for position in old.manifest.shards_of(name)]
@@ -220,7 +229,8 @@ class Additions:
             raise ShardError("its frames are not the same")
 
     def _rows(self, name: str, default: Any, ids: np.ndarray) -> np.ndarray:
-        field, known = self._old.fields[name], ranges.covered(np.stack([ids, ids], 1), self._old.clips.ranges)
+        field = self._old.fields[name]
+        known = ranges.covered(np.stack([ids, ids], 1), self._old.clips.ranges)
         rows = np.full((len(ids), *field.shape), default, field.dtype)
         if known.any():
             rows[known] = self._old.read(name, ids[known])
@@ -229,7 +239,8 @@ class Additions:
 
 def recovered_sets(ownership: Ownership, files: Files, notes: list[str]) -> dict[str, AnnotationEntry]:
     """The annotation tables that only a lost manifest knew of. Their names were lost with it."""
-    entries, destination = {}, ownership.destination
+    entries = {}
+    destination = ownership.destination
     for kind in ("sentences", "goals"):
         for file in stored_tables(destination, kind):
             if file.name in {known.name for known in files}:

@@ -95,7 +95,8 @@ def faults_of(source: SourceSplit) -> list[str]:
     """All that is wrong with a split and can be known without reading its frames."""
     faults = list(source.bad_files)
     if len(source.missing):
-        count, names = ranges.lengths(source.missing).sum(), listed(source.missing_names, 1000)
+        count = ranges.lengths(source.missing).sum()
+        names = listed(source.missing_names, 1000)
         faults.append(f"{source.where}: its episodes are missing {counted(count, 'frame')}: {names}")
     for name, found in source.annotations.items():
         if found.sentences and (outside := stray_annotations(found.sentences.ranges, source.episodes)):

@@ -41,7 +41,8 @@ def with_sources_files(job: ShardBuilder, published: Manifest, files: Files, not
 
 def repair_in_place(job: ShardBuilder, ownership: Ownership, split: Split, report: SplitReport) -> None:
     """For a split that no one source gives. What came from this one is mended, and other damage is named."""
-    manifest, files = split.manifest, Files()
+    manifest = split.manifest
+    files = Files()
     add_side_files(files, job.plan.source.side_files)
     for annotations in job.plan.outcome(manifest.bad_frames)[1].values():
         annotations.entry(files, attached=False)
@@ -70,8 +71,11 @@ def repair_in_place(job: ShardBuilder, ownership: Ownership, split: Split, repor
 
 def _rebuilt(job: ShardBuilder, split: Split, number: int) -> bool:
     """Try each way in which the source may have been appended. The shard's checksum tells the right one."""
-    manifest, source, own = split.manifest, job.plan.source, {field.name for field in job.plan.fields}
-    shard, clips = manifest.frame_shards[number], split.clips.ranges[split.clips.shards == number]
+    manifest = split.manifest
+    source = job.plan.source
+    own = {field.name for field in job.plan.fields}
+    shard = manifest.frame_shards[number]
+    clips = split.clips.ranges[split.clips.shards == number]
     # Earlier releases did not record the shift. A source that they appended whole began a shard.
     starts = split.clips.ranges[np.unique(split.clips.shards, return_index=True)[1][: number + 1], 0]
     shifts = np.intersect1d(starts, split.episodes[:, 0])[::-1] - source.episodes.min()

@@ -46,9 +46,12 @@ class SplitReport:
 
 def finish(report: SplitReport, split: Split) -> SplitReport:
     """Fill in what the published split says."""
-    manifest, report.finished = split.manifest, True
-    report.frames, report.shards = int(ranges.lengths(split.clips.ranges).sum()), len(manifest.frame_shards)
-    report.stored_bytes, report.chosen = manifest.stored_bytes, choice_lines(manifest)
+    manifest = split.manifest
+    report.finished = True
+    report.frames = int(ranges.lengths(split.clips.ranges).sum())
+    report.shards = len(manifest.frame_shards)
+    report.stored_bytes = manifest.stored_bytes
+    report.chosen = choice_lines(manifest)
     return report
 
 

@@ -62,7 +62,9 @@ class ShardTask:
         current = self.plan_checksum, self.source.stamp(), size
         if (notes["plan"], notes["stamp"], record.file.size) != current:
             return None
-        return None if notes["bad"] and not self.skip_bad_frames else (record, notes["bad"])
+        if notes["bad"] and not self.skip_bad_frames:
+            return None
+        return (record, notes["bad"])
 
     def convert(self) -> bool:
         """Build the shard unless an earlier run did. Returns whether it was written."""
@@ -96,7 +98,8 @@ class ShardTask:
             return self.destination.fault(self._encode(nowhere, bad).file) is None, bad
 
     def _encode(self, file: BinaryIO, bad: LeftOut) -> ShardRecord:
-        clip_starts, expected = set(self.clips[:, 0].tolist()), -1
+        clip_starts = set(self.clips[:, 0].tolist())
+        expected = -1
         shard = ShardFile(file, self.name, self.fields, self.profile)
         for frame_id, frame in self._good_frames(bad):
             if frame_id in clip_starts or frame_id != expected:
@@ -207,7 +210,9 @@ class ShardBuilder:
 
     def gather(self, contents: Contents) -> tuple[list[np.ndarray], LeftOut] | None:
         """Add every shard to `contents`. Returns their clips and bad frames, or None if unfinished."""
-        tasks, clips, bad = map(self.task, range(len(self.plan.shards))), [], LeftOut()
+        tasks = map(self.task, range(len(self.plan.shards)))
+        clips = []
+        bad = LeftOut()
         names = [receipt_name(self.plan.shard_name(number)) for number in range(len(self.plan.shards))]
         if len(self.destination.taken(names)) == len(names):
             for record, skipped in filter(None, (task.receipt() for task in tasks)):

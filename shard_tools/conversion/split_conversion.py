@@ -47,24 +47,29 @@ class SplitConversion:
     def __init__(self, job: ShardBuilder, overwrite: bool, roles: list[str]) -> None:
         """Inspects the destination, and writes nothing yet. `roles` are those that the user has named."""
         self._chooses_anew = overwrite or bool(roles)
-        self._job, self._ownership = job, Ownership(job.destination)
+        self._job = job
+        self._ownership = Ownership(job.destination)
         frames = sum(int(ranges.lengths(clips).sum()) for clips in job.plan.shards)
         self._report = SplitReport(job.where, frames, len(job.plan.shards), notes=notes_on(job.plan.source))
         try:
-            self._damaged, self._replacing = inspect(job, self._ownership), False
+            self._damaged = inspect(job, self._ownership)
+            self._replacing = False
         except OtherDataError:
             if not overwrite:
                 raise
             if self._ownership.manifest:
                 check_no_episode_is_lost(job, Split.of(job.destination))
-            self._job, self._damaged, self._replacing = replace(job, staging=True), [], True
+            self._job = replace(job, staging=True)
+            self._damaged = []
+            self._replacing = True
         self._published = self._ownership.manifest
         self._to_save: list[str] = []
         if self._replacing or not self._published:
             self._check_names()
 
     def run(self) -> SplitReport:
-        ownership, report = self._ownership, self._report
+        ownership = self._ownership
+        report = self._report
         with self._job.destination.locked(shared=not self._replacing):
             if self._published:
                 check_unchanged(ownership)
@@ -80,7 +85,8 @@ class SplitConversion:
 
     def _check_names(self) -> None:
         """Refuse now, and not after hours of work, if a file of somebody else's is in the way."""
-        ownership, side_files = self._ownership, add_side_files({}, self._job.plan.source.side_files)
+        ownership = self._ownership
+        side_files = add_side_files({}, self._job.plan.source.side_files)
         if ownership.record_is_lost:
             present = ownership.destination.taken(file.name for file in side_files) - ownership.names
             for file in (file for file in side_files if file.name in present):
@@ -92,7 +98,8 @@ class SplitConversion:
         ownership.check_free(names - set(self._to_save))
 
     def _convert(self) -> Manifest | None:
-        job, ownership = self._job, self._ownership
+        job = self._job
+        ownership = self._ownership
         try:
             files: Files = {}
             if (manifest := self._build(files, {}, {})) and not find_manifest(job.destination):
@@ -108,7 +115,9 @@ class SplitConversion:
         return manifest
 
     def _replace(self) -> Manifest:
-        job, notes, files = self._job, self._report.notes, Files()
+        job = self._job
+        notes = self._report.notes
+        files = Files()
         additions = Additions(job, Split.of(job.destination), notes) if self._published else None
         sets, fields = (additions.annotation_sets(files), additions.fields()) if additions else ({}, {})
         manifest = self._build(files, sets, fields, state="half replaced")
@@ -118,7 +127,10 @@ class SplitConversion:
         return self._publish(manifest, files)
 
     def _repair(self) -> Manifest:
-        job, report, published, files = self._job, self._report, self._ownership.manifest, Files()
+        job = self._job
+        report = self._report
+        published = self._ownership.manifest
+        files = Files()
         assert published
         shards = published.frame_shards
         repairs = job.each("repairing", self._damaged, lambda n: partial(job.task(n).repair, shards[n]))
@@ -145,7 +157,9 @@ class SplitConversion:
         self, files: Files, kept: dict[str, AnnotationEntry], fields: KeptFields, **remarks: str
     ) -> Manifest | None:
         """The manifest of the whole conversion, with its small files. None while other parts are at work."""
-        job, plan, source = self._job, self._job.plan, self._job.plan.source
+        job = self._job
+        plan = self._job.plan
+        source = self._job.plan.source
         self._report.shards_written += job.build(self._ownership, **remarks)
         contents = Contents(plan.fields)
         if not (gathered := job.gather(contents)):

@@ -65,7 +65,8 @@ def add_field(
         raise ValueError(f"name={name!r} must be a field's name")
     if default is not None and not (np.ndim(default) == 0 and np.asarray(default).dtype.kind in "biuf"):
         raise ValueError(f"default={default!r} must be one number")
-    wanting, having = [], []
+    wanting = []
+    having = []
     for location in split_locations(folder, storage_options):
         split = Split(location, storage_options=storage_options)
         has = f"{split.store.where('')} has the field {name!r}"
@@ -92,7 +93,8 @@ def add_field(
 def _add(
     ownership: Ownership, split: Split, name: str, compute: Compute, default: Any, progress: bool
 ) -> None:
-    contents, files = Contents.of(split), Files()
+    contents = Contents.of(split)
+    files = Files()
     if name in split.fields:
         contents.remove_field(name)
     manifest = extended_manifest(split, contents, files, ranges.as_ranges([]), {}, {})
@@ -110,12 +112,14 @@ def write_field(
     ownership: Ownership, manifest: Manifest, clips: list[np.ndarray], name: str, rows: RowsOf, progress: bool
 ) -> tuple[Field, list[ShardRecord]]:
     """Write a tar with the field for the clips of each shard."""
-    spans, records = np.concatenate(clips), []
+    spans = np.concatenate(clips)
+    records = []
     with tqdm(desc=f"computing {name}", total=int(ranges.lengths(spans).sum()), disable=not progress) as bar:
         frames = _computed(spans, name, rows, bar)
         (field,) = fields_of(first := next(frames), "the result of compute")
         check_fields([*manifest.fields, field], f"with {name!r}, {ownership.destination.where('')}")
-        names, frames = _free_names(ownership, manifest, len(clips)), chain([first], frames)
+        names = _free_names(ownership, manifest, len(clips))
+        frames = chain([first], frames)
         ownership.claim(names)
         for tar, own in zip(names, clips):
             with ownership.destination.draft(tar) as (file, commit):

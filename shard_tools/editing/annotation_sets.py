@@ -86,17 +86,20 @@ def _attach(
     spelling: str,  # of an option, for this caller
     options: Mapping[str, Any] | None,
 ) -> None:
-    appending, replacing = spelling.format("append"), spelling.format("replace")
+    appending = spelling.format("append")
+    replacing = spelling.format("replace")
     if append and replace:
         raise ValueError(f"pass either {appending} or {replacing}, not both")
     check_name(name, "the annotation set's name")
     sentences = found.sentences
     assert sentences is not None
     with editing(dest, options) as (ownership, split):
-        files, manifest = Files(), split.manifest
+        files = Files()
+        manifest = split.manifest
         if split.journal and split.journal.sentences:
             manifest = without_journal(split, files)
-        folder, earlier = split.store.where(""), manifest.annotations.get(name)
+        folder = split.store.where("")
+        earlier = manifest.annotations.get(name)
         if outside := stray_annotations(sentences.ranges, split.clips.ranges):
             raise ShardError(f"{where} has annotations outside the frames of {folder}: {outside}")
         if earlier and append:
@@ -129,4 +132,6 @@ def _appended(earlier: Annotations, more: Annotations, where: str) -> Annotation
 
 def stray_annotations(spans: np.ndarray, cover: np.ndarray) -> str:
     rows = np.flatnonzero(~covered(spans, cover))
-    return listed(f"number {n} (frames {spans[n, 0]}-{spans[n, 1]})" for n in rows) if len(rows) else ""
+    if len(rows):
+        return listed(f"number {n} (frames {spans[n, 0]}-{spans[n, 1]})" for n in rows)
+    return ""

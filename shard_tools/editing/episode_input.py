@@ -54,14 +54,18 @@ def frames_of(steps: Steps, short: Sequence[str]) -> Iterator[dict[str, Value]]:
 def _value(value: ArrayLike | bytes, where: str) -> Value:
     if isinstance(value, bytes):
         return StoredImage(value, where)
-    return value if isinstance(value, StoredFrame) else native(np.asarray(value))
+    if isinstance(value, StoredFrame):
+        return value
+    return native(np.asarray(value))
 
 
 class EpisodeInput:
     """Fits one episode after another to a split. Like a `Recording`, it is out of date after an error."""
 
     def __init__(self, fields: Sequence[Field], split: Split | None) -> None:
-        self._fields, self._split, self._numbering = fields, split, Numbering(fields, split)
+        self._fields = fields
+        self._split = split
+        self._numbering = Numbering(fields, split)
         self._fps = split.metadata.get("fps") if split else None
         self._value_names = set(split.episode_values if split else ())
         added = split.manifest.added_fields if split else []
@@ -71,7 +75,9 @@ class EpisodeInput:
     def frames(self, frames: Iterator[dict[str, Value]], sentence: str) -> Iterator[Frame]:
         completed = self._checked(self._filled(frames, sentence))
         videos = [field.name for field in self._fields if field.codec == "video"]
-        return self._with_video(completed, videos) if videos else completed
+        if videos:
+            return self._with_video(completed, videos)
+        return completed
 
     def annotation(self, sentence: str, embedding: ArrayLike | None) -> Annotations:
         """The sentence, over no frames yet. One that the set has already gets the same task and embedding."""
@@ -91,7 +97,8 @@ class EpisodeInput:
     def values(self, given: Mapping[str, Any], sentence: str) -> dict[str, Any]:
         """The episode's values, with those that LeRobot keeps for each. Call it after the last frame."""
         usual = {"tasks": [sentence]} if sentence and "tasks" in self._value_names else {}
-        own, numbering = {}, self._numbering
+        own = {}
+        numbering = self._numbering
         if EPISODE in self._value_names and (EPISODE not in given or numbering.fields):
             numbering.next[EPISODE] += not numbering.fields  # which the frames would have advanced
             own[EPISODE] = numbering.next[EPISODE] - 1
@@ -106,7 +113,9 @@ class EpisodeInput:
 
     def _filled(self, frames: Iterator[dict[str, Value]], sentence: str) -> Iterator[Frame]:
         """With the added fields and LeRobot's bookkeeping, which the dataset knows better than the caller."""
-        first, numbering, fields = next(frames), self._numbering, {f.name: f for f in self._fields}
+        first = next(frames)
+        numbering = self._numbering
+        fields = {f.name: f for f in self._fields}
         fill = {name: value for name, value in self._defaults.items() if name not in first}
         offsets = numbering.offsets({n: int(np.ravel(first[n])[0]) for n in numbering.rising if n in first})
         for name, value in fill.items():
@@ -124,7 +133,9 @@ class EpisodeInput:
             yield own | renumbered(frame, {name: n for name, n in offsets.items() if name in frame}, {})
 
     def _checked(self, frames: Iterator[Frame]) -> Iterator[Frame]:
-        given, used, lacking = [field.as_given for field in self._fields], self._numbering.next, ""
+        given = [field.as_given for field in self._fields]
+        used = self._numbering.next
+        lacking = ""
         for number, frame in enumerate(frames):
             if lacking:
                 raise ShardError(f"frame {number - 1} of the episode lacks {lacking!r}, as only the last may")
@@ -156,5 +167,6 @@ def _as_kept(field: Field, value: Value, where: str) -> Value:
         return value
     if field.codec.startswith("png"):
         return np.asarray(value)
-    bgr, channels = field.codec.endswith("_bgr"), field.shape[2] if len(field.shape) == 3 else None
+    bgr = field.codec.endswith("_bgr")
+    channels = field.shape[2] if len(field.shape) == 3 else None
     return StoredImage(encode_image(np.asarray(value), JPEG_QUALITY, bgr), where, channels, bgr)

@@ -27,7 +27,8 @@ from playshards.shard_tools.writing.publishing import OPEN_SHARD
 APPENDED = "appended"  # in a manifest's extras: the split is no longer the conversion of one source
 APPENDS = "appends"  # likewise: each source's `FittedFrames.fitting`, so that its shards can be rebuilt
 DEFAULTS = "defaults"  # likewise: see `default_of`
-EPISODE, TASK = "episode_index", "task_index"
+EPISODE = "episode_index"
+TASK = "task_index"
 
 _KEPT = ("split", "profile", "language_only", "scenes", "side_files", "left_out", "metadata")
 
@@ -53,7 +54,9 @@ def fields_to_append(
     resize: Mapping[str, Size] | None,
 ) -> list[Field]:
     """New frames' fields, stored as the dataset's own are unless asked otherwise."""
-    offered, codecs, sizes = {field.as_given for field in given}, {}, {}
+    offered = {field.as_given for field in given}
+    codecs = {}
+    sizes = {}
     for field in (field for field in earlier.fields if field.as_given in offered):
         if field.quality or field.codec == LOSSLESS:
             codecs[field.name] = f"jpeg:{field.quality}" if field.quality else LOSSLESS
@@ -65,7 +68,8 @@ def fields_to_append(
 def check_takes_episodes(store: Store, earlier: Manifest, fields: Sequence[Field], where: str) -> None:
     if earlier.language_only:
         raise ShardError(f"{store.where('')} is language-only, so it takes no episodes")
-    given, filled = set(fields), set(earlier.added_fields) - {field.name for field in fields}
+    given = set(fields)
+    filled = set(earlier.added_fields) - {field.name for field in fields}
     if given != (stored := {field for field in earlier.fields if field.name not in filled}):
         raise ShardError(
             f"{where} does not have the fields of {store.where('')}: it would give "
@@ -100,7 +104,9 @@ def extended_manifest(
     **changes: Any,
 ) -> Manifest:
     """The split's manifest with further episodes, which `contents` has gained, their values and sentences."""
-    earlier, before, after = split.episode_values, [None] * len(split.episodes), [None] * len(episodes)
+    earlier = split.episode_values
+    before = [None] * len(split.episodes)
+    after = [None] * len(episodes)
     columns = {k: [*earlier.get(k, before), *values.get(k, after)] for k in sorted({*earlier, *values})}
     kept = {key: getattr(split.manifest, key) for key in _KEPT}
     kept["exclusions"] = split.manifest.exclusions
@@ -136,7 +142,9 @@ def joined_sets(
 
 def joined(first: Annotations, second: Annotations, where: str) -> Annotations:
     if not first.texts or not second.texts:
-        return first if first.texts else second
+        if first.texts:
+            return first
+        return second
     if first.embeddings.shape[1:] != second.embeddings.shape[1:]:
         raise ShardError(
             f"{where} has embeddings of {first.embeddings.shape[-1]} values, but the new sentences have "
@@ -158,7 +166,9 @@ def main_set(split: Split) -> str:
 
 
 def sentences_of(split: Split) -> Annotations | None:
-    return split.annotations() if main_set(split) in split.manifest.sentence_sets else None
+    if main_set(split) in split.manifest.sentence_sets:
+        return split.annotations()
+    return None
 
 
 def counters(fields: Iterable[Field]) -> list[str]:

@@ -50,8 +50,11 @@ class Recording:
     def __init__(
         self, ownership: Ownership, split: Split | None, fields: Sequence[Field], profile: str, name: str
     ) -> None:
-        self._ownership, self._destination = ownership, ownership.destination
-        self._fields, self._profile, self._name = fields, profile, name
+        self._ownership = ownership
+        self._destination = ownership.destination
+        self._fields = fields
+        self._profile = profile
+        self._name = name
         self._open_shard: dict[str, Any] = split.manifest.extras.get(OPEN_SHARD, {}) if split else {}
         self._next_id = next_frame_id(split, split.scenes) if split else 0
         self._moments = dict(split.moments) if split else {}
@@ -119,9 +122,13 @@ class Recording:
         self._journaled = 0
 
     def _write_journal(self, episode: np.ndarray, sets: Sets, values: dict[str, Any]) -> None:
-        earlier, records, files = self.manifest, self._records, Files()
+        earlier = self.manifest
+        records = self._records
+        files = Files()
         assert earlier
-        shards, field_shards, clips = list(earlier.shards), dict(earlier.field_shards), []
+        shards = list(earlier.shards)
+        field_shards = dict(earlier.field_shards)
+        clips = []
         for record in records:
             if record.file.name == shards[-1].name:
                 shards[-1] = record.file
@@ -156,7 +163,8 @@ class Recording:
 
     def _store(self, frames: Iterator[Frame], earlier: Sequence[ShardRecord]) -> ShardRecord:
         """Put as many frames as it has room for into the open shard, or into a new one."""
-        clip_frames, destination = clip_length(self._fields), self._destination
+        clip_frames = clip_length(self._fields)
+        destination = self._destination
         room = CLIPS_PER_SHARD * clip_frames - self._open_shard.get("frames", 0)
         last = self.manifest.shards[-1] if self.manifest and self._open_shard and not earlier else None
         if last and room > 0 and (destination.folder or last.size < REMOTE_SHARD_BYTES):
@@ -182,7 +190,8 @@ class Recording:
             self._next_id += 1
         record = shard.finish()
         file.seek(0)
-        running, size = self._open_shard["crc32"], record.file.size - len(TAR_END)
+        running = self._open_shard["crc32"]
+        size = record.file.size - len(TAR_END)
         for offset in range(0, size, limits.MIB):
             running = crc32(file.read(min(limits.MIB, size - offset)), running)
         count = self._open_shard["frames"] + int(ranges.lengths(record.clips).sum())

@@ -66,7 +66,9 @@ class ShardWriter:
     ) -> None:
         check_profile(profile or "fast")
         self._destination = destination = Destination(dest, storage_options)
-        self._profile, self._codec, self._resize = profile or "fast", codec, resize
+        self._profile = profile or "fast"
+        self._codec = codec
+        self._resize = resize
         self._split = split or PurePosixPath(destination.where("")).name
         self._open: tuple[Recording, EpisodeInput] | None = None
         self._last_manifest = b""
@@ -121,7 +123,8 @@ class ShardWriter:
             add_episode_values({}, {name: [value] for name, value in values.items()}, 1)  # checks them
             sets = {name: replace(found, ranges=ranges.as_ranges(span)) for name, found in sets.items()}
             recording.commit(span, sets, fitter.values(values, sentence or ""))
-            self._open, self._last_manifest = (recording, fitter), self._destination.read_unlisted(MANIFEST)
+            self._open = (recording, fitter)
+            self._last_manifest = self._destination.read_unlisted(MANIFEST)
         return span
 
     def close(self) -> None:
@@ -130,7 +133,9 @@ class ShardWriter:
         The dataset is complete without this. Leaving a `with` block calls it, and writing may go on after.
         """
         with self._destination.locked():
-            ownership, self._open, files = Ownership(self._destination), None, Files()
+            ownership = Ownership(self._destination)
+            self._open = None
+            files = Files()
             if ownership.manifest and ownership.manifest.journal:
                 settle(ownership)
                 publish_edit(ownership, without_journal(Split.of(self._destination), files), files)
@@ -156,12 +161,17 @@ class ShardWriter:
     def _up_to_date(self) -> tuple[Recording, EpisodeInput] | None:
         destination = self._destination
         is_same = destination.exists(MANIFEST) and destination.read_unlisted(MANIFEST) == self._last_manifest
-        return self._open if is_same else None
+        if not is_same:
+            return None
+        return self._open
 
     def _begin(self, frame: Frame) -> tuple[Recording, EpisodeInput]:
-        ownership, split, profile = self._ownership(), None, self._profile
+        ownership = self._ownership()
+        split = None
+        profile = self._profile
         if earlier := ownership.manifest:
-            fields, profile = earlier.fields, earlier.profile
+            fields = earlier.fields
+            profile = earlier.profile
             given = [field.as_given if field.lossy else field for field in fields]
             asked = fields_to_append(earlier, given, self._codec, self._resize)
             check_takes_episodes(self._destination, earlier, asked, "the episode")

@@ -51,7 +51,8 @@ class Annotations:
     @classmethod
     def from_calvin(cls, content: Any, where: str) -> "Annotations":
         try:
-            language, ranges = content["language"], content["info"]["indx"]
+            language = content["language"]
+            ranges = content["info"]["indx"]
             return cls.checked(ranges, language["ann"], language.get("task"), language.get("emb"), where)
         except MALFORMED:
             raise ShardError(f"{where}: expected a dict with language/ann and info/indx") from None
@@ -64,7 +65,8 @@ class Annotations:
 
     def select(self, keep: np.ndarray) -> "Annotations":
         rows = np.flatnonzero(keep)
-        texts, tasks = [self.texts[row] for row in rows], [self.tasks[row] for row in rows]
+        texts = [self.texts[row] for row in rows]
+        tasks = [self.tasks[row] for row in rows]
         return Annotations(self.ranges[rows], texts, tasks, self.embeddings[rows])
 
 
@@ -121,7 +123,8 @@ def read_sentences(store: Store, file: StoredFile) -> Annotations:
 
 
 def read_goals(store: Store, file: StoredFile) -> Goals:
-    rows, where = read_table(store, file).to_pylist(), store.where(file.name)
+    rows = read_table(store, file).to_pylist()
+    where = store.where(file.name)
     return {row["task"]: {"ann": row["texts"], "emb": _from_npy(row["embedding"], where)} for row in rows}
 
 

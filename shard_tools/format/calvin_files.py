@@ -55,7 +55,8 @@ def export(
 
 def _npy(value: Any) -> bytes:
     """As `np.save` writes it, but so that CALVIN's NumPy 1 loads it too."""
-    packed, array = io.BytesIO(), np.asarray(value)
+    packed = io.BytesIO()
+    array = np.asarray(value)
     if array.dtype != object:
         return npy_bytes(array)
     np.lib.format.write_array_header_1_0(packed, np.lib.format.header_data_from_array_1_0(array))

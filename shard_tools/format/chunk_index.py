@@ -19,7 +19,8 @@ class Clips:
     """The runs of consecutive frames that are stored together: (first, last) frame ids, and shard numbers."""
 
     def __init__(self, ranges: np.ndarray, shards: np.ndarray) -> None:
-        self.ranges, self.shards = ranges, shards
+        self.ranges = ranges
+        self.shards = shards
         self._firsts = np.ascontiguousarray(ranges[:, 0])
         self.first_rows = np.r_[0, np.cumsum(lengths(ranges))]  # ends with the number of rows
 
@@ -57,7 +58,8 @@ class ChunkIndex:
         clip_starts = self.holding(clips.first_rows)
         self.addresses = columns["offset"]
         self.addresses += np.repeat(clips.shards.astype(np.int64) << OFFSET_BITS, np.diff(clip_starts))
-        self.sizes, self.checksums = columns["size"], columns["crc32"]
+        self.sizes = columns["size"]
+        self.checksums = columns["crc32"]
         self.seeds = np.roll(self.checksums, 1)
         self.seeds[clip_starts[:-1]] = 0
 
@@ -139,7 +141,8 @@ class ChunkIndex:
             slot[first],
             repeats[last],
         ]
-        head, tail = first[read_first], last[read_last]
+        head = first[read_first]
+        tail = last[read_last]
         reads = [
             origin,
             end[tail] - origin,
@@ -158,5 +161,6 @@ def _groups(opens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The first and last element of each group, given which elements open one."""
     first = np.flatnonzero(opens)
     last = np.empty_like(first)
-    last[:-1], last[-1] = first[1:] - 1, len(opens) - 1
+    last[:-1] = first[1:] - 1
+    last[-1] = len(opens) - 1
     return first, last

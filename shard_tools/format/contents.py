@@ -34,7 +34,8 @@ class ShardRecord:
     def to_bytes(self, notes: dict[str, object]) -> bytes:
         moments = {name: asdict(value) for name, value in self.moments.items()}
         body = {"file": asdict(self.file), "moments": moments, "streams": self.streams, "notes": notes}
-        packed, text = io.BytesIO(), np.frombuffer(json.dumps(body).encode(), np.uint8)
+        packed = io.BytesIO()
+        text = np.frombuffer(json.dumps(body).encode(), np.uint8)
         np.savez(packed, *self.chunks, clips=self.clips, text=text)
         return packed.getvalue()
 
@@ -71,7 +72,8 @@ class Contents:
             columns = split.index_columns(name)
             dtype = [(name, column.dtype) for name, column in columns.items()]
             chunks.append(np.rec.fromarrays(list(columns.values()), dtype))
-        contents._moments, contents._streams = dict(split.moments), dict(manifest.streams)
+        contents._moments = dict(split.moments)
+        contents._streams = dict(manifest.streams)
         contents._choices = manifest.choices
         return contents
 

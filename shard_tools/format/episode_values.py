@@ -25,7 +25,9 @@ def add_episode_values(files: Files, values: EpisodeValues, episodes: int) -> St
             columns[name] = pa.array([json.dumps(cell, default=lambda x: x.tolist()) for cell in cells])
         except (AttributeError, TypeError, ValueError):
             raise ShardError(f"the values of {name!r} must be numbers, text, lists or dicts") from None
-    return add_table(files, "values", columns) if columns else None
+    if not columns:
+        return None
+    return add_table(files, "values", columns)
 
 
 def values_of(table: pa.Table, episodes: int) -> dict[str, np.ndarray]:

@@ -7,6 +7,8 @@ from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.format.tables import Files, add_table, read_table
 from playshards.shard_tools.storage.store import Store, StoredFile
 
+BLANK_CAMERA = "black: for the whole episode"  # the cause by which mixtures know a camera that they can mask
+
 
 class Exclusion(NamedTuple):
     """Frames that no window may hold.

@@ -11,7 +11,8 @@ from playshards.shard_tools.format.split import Split
 from playshards.shard_tools.format.statistics import EXACT_BYTES
 
 QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
-_PICTURES, _GRID_SIDE = 64, 64
+_PICTURES = 64
+_GRID_SIDE = 64
 
 
 def sampled_frames(split: Split, fields: Sequence[str], episodes: np.ndarray) -> np.ndarray:
@@ -46,11 +47,13 @@ def feature_statistics(samples: Sequence[np.ndarray], weights: Sequence[float]) 
     for n in range(max(rows.shape[1] for rows in samples)):
         parts = [rows[:, n] if n < rows.shape[1] else np.zeros(len(rows)) for rows in samples]
         values = np.concatenate(parts, dtype=np.float64)
-        order, mean = np.argsort(values), shares @ values
+        order = np.argsort(values)
+        mean = shares @ values
         # Each value stands at the middle of its share, and quantiles are interpolated between those.
         middles = np.cumsum(shares[order]) - shares[order] / 2
         quantiles = np.interp(list(QUANTILES.values()), middles, values[order])
-        low, high = values.min(), values.max()
+        low = values.min()
+        high = values.max()
         std = 0 if low == high else math.sqrt(shares @ (values - mean) ** 2)
         columns.append([low, high, low if low == high else mean, std, *quantiles])
     return dict(zip(("min", "max", "mean", "std", *QUANTILES), np.array(columns).T.copy()))

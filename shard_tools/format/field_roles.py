@@ -20,7 +20,8 @@ _ACTION = re.compile(r"(rel_)?actions?[/._]")
 
 def obs_space_of(manifest: Manifest, *, warn: bool = True) -> ObsSpace:
     """What a dataset's windows hold unless the user gives an `obs_space`."""
-    fields, choices = {field.name: field for field in manifest.fields}, manifest.choices
+    fields = {field.name: field for field in manifest.fields}
+    choices = manifest.choices
     declared = manifest.metadata.get("depth")  # by LeRobot, for its videos of depth
     depths = [name for name, f in fields.items() if f.codec == "video" and name in (declared or ())]
     space, today = (default_obs_space(fields, e, depths) for e in (choices.get("edition", 1), EDITION))
@@ -30,7 +31,8 @@ def obs_space_of(manifest: Manifest, *, warn: bool = True) -> ObsSpace:
             if flag == "cameras":
                 depth = [name for name in choices[flag] if "depth" in name.lower() or name in depths]
                 named = {group: [name for name in choices[flag] if name not in depth], "depth_obs": depth}
-            space, today = space | named, today | named
+            space = space | named
+            today = today | named
     fit = {name for names in today.values() for name in names}
     if warn and (unfit := [name for names in space.values() for name in names if name not in fit]):
         warnings.warn(
@@ -92,8 +94,10 @@ def _first_row(rows: Iterable[tuple[str, ...]], names: Iterable[str]) -> list[st
 
 def choice_lines(manifest: Manifest) -> list[str]:
     """What was chosen, as `convert` and `info` print it."""
-    space, choices = obs_space_of(manifest, warn=False), manifest.choices
-    fields, found = {field.name: field for field in manifest.fields}, choices.get("found", {})
+    space = obs_space_of(manifest, warn=False)
+    choices = manifest.choices
+    fields = {field.name: field for field in manifest.fields}
+    found = choices.get("found", {})
     cameras = [f"{name} ({_channel_order(fields[name], choices)})" for name in space["rgb_obs"]]
     cameras += [f"{name} (depth)" for name in space["depth_obs"]]
     pictures = [name for name, field in fields.items() if len(field.shape) in (2, 3) and _is_camera(field)]
@@ -111,9 +115,13 @@ def choice_lines(manifest: Manifest) -> list[str]:
 
 def _channel_order(field: Field, choices: Mapping[str, dict[str, str]]) -> str:
     if not is_colour(field):
-        return "not colour" if len(field.shape) == 3 and min(field.shape) > 1 else "grey"
+        if len(field.shape) == 3 and min(field.shape) > 1:
+            return "not colour"
+        return "grey"
     swapped = field.codec.endswith("_bgr") or field.name in choices.get("found", {}).get("bgr", ())
-    return "BGR in the source, read as RGB" if swapped else "RGB"
+    if not swapped:
+        return "RGB"
+    return "BGR in the source, read as RGB"
 
 
 def is_colour(field: Field) -> bool:
@@ -132,4 +140,6 @@ def channels_last(frames: np.ndarray) -> np.ndarray:
     """Frames of any image field as (T, H, W, C)."""
     if frames.ndim == 3:
         return frames[..., None]
-    return np.moveaxis(frames, 1, 3) if has_channels_first(frames.shape[1:]) else frames
+    if has_channels_first(frames.shape[1:]):
+        return np.moveaxis(frames, 1, 3)
+    return frames

@@ -46,7 +46,8 @@ class Journal:
     @classmethod
     def read(cls, store: Store, file: StoredFile) -> "Journal":
         try:
-            lines, sentences = list(map(json.loads, store.read_file(file).splitlines())), defaultdict(list)
+            lines = list(map(json.loads, store.read_file(file).splitlines()))
+            sentences = defaultdict(list)
             tables = zip(*(line["rows"] for line in lines), strict=True)
             rows = [np.array([row for part in parts for row in part], np.int64) for parts in tables]
             moments = {name: Moments(**value) for name, value in lines[-1]["statistics"].items()}

@@ -106,7 +106,9 @@ class Manifest:
         if any(stream.keys() & {"pixels", "turns"} for stream in self.streams.values()):
             return 3
         plain = all(each.codec == LOSSLESS and not each.lossy for each in self.fields)
-        return 1 if plain and not (self.field_shards or self.journal) else 2
+        if plain and not (self.field_shards or self.journal):
+            return 1
+        return 2
 
     def shards_of(self, name: str) -> list[int]:
         """For each shard number of the clips table, the position in `shards` of the tar with this field."""
@@ -185,7 +187,9 @@ class Manifest:
     @classmethod
     def _from_json(cls, body: dict[str, Any]) -> "Manifest":
         def optional(file: dict[str, Any] | None) -> StoredFile | None:
-            return StoredFile(**file) if file else None
+            if not file:
+                return None
+            return StoredFile(**file)
 
         def annotations(entry: dict[str, Any]) -> AnnotationEntry:
             files = optional(entry["sentences"]), optional(entry["goals"])
@@ -199,7 +203,8 @@ class Manifest:
         keys["fields"] = [Field.from_json(entry) for entry in body["fields"]]
         keys["shards"] = [Shard(**shard) for shard in body["shards"]]
         keys["annotations"] = {name: annotations(entry) for name, entry in body["annotations"].items()}
-        keys["choices"], everywhere = dict(body.get("choices", {})), list(range(len(body["shards"])))
+        keys["choices"] = dict(body.get("choices", {}))
+        everywhere = list(range(len(body["shards"])))
         own = {f["name"]: f["shards"] for f in body["fields"] if f.get("shards", everywhere) != everywhere}
         keys["field_shards"] = own
         return cls(**keys)
@@ -214,7 +219,8 @@ def _check_sound(manifest: Manifest, where: str) -> None:
         raise ValueError("it needs one index for each field")
     if not all(type(f.size) is int and f.size >= 0 for f in (*manifest.shards, *manifest.small_files())):
         raise ValueError("a file's size is not a whole number")
-    listed, count = set(range(len(manifest.shards))), len(manifest.shards_of(manifest.fields[0].name))
+    listed = set(range(len(manifest.shards)))
+    count = len(manifest.shards_of(manifest.fields[0].name))
     for each in manifest.fields if manifest.field_shards else ():
         if len(positions := manifest.shards_of(each.name)) != count or not listed.issuperset(positions):
             raise ValueError(f"{each.name!r} names shards that are not listed")

@@ -69,7 +69,9 @@ class Meaning:
         # A part of one column is usually the gripper, which holds its value under either kind.
         wide = [name for name in names if np.prod(self._split.field(name).shape) > 1]
         verdicts = {self._is_delta(name) for name in wide or names} - {None}
-        return verdicts.pop() if len(verdicts) == 1 else None
+        if len(verdicts) == 1:
+            return verdicts.pop()
+        return None
 
     def pixel_range(self, field: str) -> PixelRange:
         """The values of a camera that are black and white. Whole numbers run from 0 to 255.

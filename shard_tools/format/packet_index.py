@@ -32,7 +32,8 @@ class _Blocks:
 
     def __init__(self, blocks: Iterable[bytes] = ()) -> None:
         self._held: list[bytes] = []
-        self._size, self._ends = 0, [0]  # of those in the file
+        self._size = 0
+        self._ends = [0]  # of those in the file
         for block in blocks:
             self.append(block)
 
@@ -53,7 +54,8 @@ class _Blocks:
     def __getitem__(self, number: int) -> bytes:
         if number < len(self._held):
             return self._held[number]
-        begin, end = self._ends[number - len(self._held)], self._ends[number - len(self._held) + 1]
+        begin = self._ends[number - len(self._held)]
+        end = self._ends[number - len(self._held) + 1]
         return os.pread(self._file, end - begin, begin)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -66,7 +68,8 @@ class _ShardPackets:
     def __init__(self, block: bytes, count: int) -> None:
         self.checksums = np.frombuffer(block, np.uint32, count)
         rest = np.frombuffer(zstandard.decompress(memoryview(block)[4 * count :]), np.int32)
-        self.sizes, self.leads = rest[:count], rest[count : 2 * count]
+        self.sizes = rest[:count]
+        self.leads = rest[count : 2 * count]
         self.of_row = rest[2 * count :].cumsum(dtype=np.int32)
         self.ends = self.sizes.cumsum(dtype=np.int64)
 
@@ -100,9 +103,12 @@ class PacketIndex:
     def __init__(self, parts: Iterable[Columns], clips: Clips, streams: Streams) -> None:
         self._clip_rows = clips.first_rows
         opens = np.r_[True, np.diff(clips.shards) != 0]
-        self._shard_of_clip, first_clips = opens.cumsum() - 1, np.r_[np.flatnonzero(opens), len(opens)]
+        self._shard_of_clip = opens.cumsum() - 1
+        first_clips = np.r_[np.flatnonzero(opens), len(opens)]
         self._shard_rows = clips.first_rows[first_clips]
-        self._blocks, self._counts, self._unpacked = _Blocks(), list[int](), dict[int, _ShardPackets]()
+        self._blocks = _Blocks()
+        self._counts = list[int]()
+        self._unpacked = dict[int, _ShardPackets]()
         # For each clip: its first packet in its shard, the address of a shard's byte 0, and its settings.
         self._clips = np.empty((len(opens), 3), np.int64)
         self._is_start = np.zeros(clips.first_rows[-1], bool)
@@ -111,7 +117,8 @@ class PacketIndex:
         for (begin, end), columns in zip(pairwise(first_clips.tolist()), shards, strict=True):
             frames = columns["frames"]
             first_rows = clips.first_rows[begin : end + 1] - clips.first_rows[begin]
-            before, ends = np.r_[0, frames.cumsum(dtype=np.int64)], columns["size"].cumsum(dtype=np.int64)
+            before = np.r_[0, frames.cumsum(dtype=np.int64)]
+            ends = columns["size"].cumsum(dtype=np.int64)
             # A clip's last packet is always one of its own frames.
             starts = before.searchsorted(first_rows)
             places = np.repeat(first_rows[:-1], np.diff(starts)) + columns["first"]
@@ -119,7 +126,8 @@ class PacketIndex:
             of_row = np.repeat(np.arange(len(frames)), frames)[order]
             self._blocks.append(_ShardPackets.packed(columns, of_row))
             self._counts.append(len(frames))
-            firsts, shard = starts[:-1], int(clips.shards[begin]) << OFFSET_BITS
+            firsts = starts[:-1]
+            shard = int(clips.shards[begin]) << OFFSET_BITS
             origins = shard + columns["offset"][firsts] - (ends[firsts] - columns["size"][firsts])
             self._clips[begin:end] = np.column_stack([firsts, origins, columns["stream"][firsts]])
             self._is_start[clips.first_rows[begin] + before[_chunk_starts(columns["lead"], before)]] = True
@@ -141,7 +149,8 @@ class PacketIndex:
         for span in pairwise(self._shard_rows.tolist()):
             lengths = np.diff(self.starts_within(np.array([span]) - [0, 1]), append=span[1])
             counts.update(dict(zip(*(each.tolist() for each in np.unique(lengths, return_counts=True)))))
-        lengths, reached = np.array(sorted(counts)), np.cumsum([counts[n] for n in sorted(counts)])
+        lengths = np.array(sorted(counts))
+        reached = np.cumsum([counts[n] for n in sorted(counts)])
         return int(lengths[reached.searchsorted([(reached[-1] - 1) // 2, reached[-1] // 2], "right")].mean())
 
     def starts_within(self, spans: np.ndarray) -> np.ndarray:
@@ -171,7 +180,8 @@ class PacketIndex:
         # Most windows are a frame or two, for which plain Python is quicker than arrays.
         reads: list[list[int]] = []
         pieces: list[Piece] = []
-        window_reads, clips = [0], self._clip_rows.searchsorted(rows, "right") - 1
+        window_reads = [0]
+        clips = self._clip_rows.searchsorted(rows, "right") - 1
         inner = rows - self._shard_rows[self._shard_of_clip[clips]]
         for window, own in enumerate(zip(clips.tolist(), inner.tolist())):
             by_clip = defaultdict(list)
@@ -181,8 +191,10 @@ class PacketIndex:
                 shard = self._shard(self._shard_of_clip[clip])
                 start, origin, stream = self._clips[clip].tolist()
                 for first, last, wanted in _runs(shard, places):
-                    sizes, checksums = shard.sizes[first : last + 1].tolist(), shard.checksums
-                    address, seed = origin + shard.ends.item(first) - sizes[0], checksums.item(first - 1)
+                    sizes = shard.sizes[first : last + 1].tolist()
+                    checksums = shard.checksums
+                    address = origin + shard.ends.item(first) - sizes[0]
+                    seed = checksums.item(first - 1)
                     read = [address, sum(sizes), 0 if first == start else seed, checksums.item(last)]
                     reads.append([*read, len(pieces), len(pieces) + 1])
                     pieces.append([self._settings[stream], sizes, wanted])
@@ -192,10 +204,13 @@ class PacketIndex:
 
     def clip_packets(self, clip: int) -> tuple[list[int], dict[str, Any], np.ndarray]:
         """A read of all packets of a clip, its decoder's settings, and each of its rows' packet in it."""
-        number, (start, origin, stream) = self._shard_of_clip[clip], self._clips[clip].tolist()
-        shard, (begin, end) = self._shard(number), self._clip_rows[clip : clip + 2] - self._shard_rows[number]
+        number = self._shard_of_clip[clip]
+        start, origin, stream = self._clips[clip].tolist()
+        shard = self._shard(number)
+        begin, end = self._clip_rows[clip : clip + 2] - self._shard_rows[number]
         packets = shard.of_row[begin:end]
-        first, last = shard.ends.item(start) - shard.sizes.item(start), packets.max()
+        first = shard.ends.item(start) - shard.sizes.item(start)
+        last = packets.max()
         read = [origin + first, shard.ends.item(last) - first, 0, shard.checksums.item(last)]
         return read, self._settings[stream], packets - start
 
@@ -236,12 +251,15 @@ def _by_shard(parts: Iterable[Columns], shard_rows: list[int]) -> Iterator[Colum
     done = 0
     for part in parts:
         held = {name: np.concatenate([held[name], part[name]]) for name in part} if held else part
-        ends, begin, rows = held["frames"].cumsum(dtype=np.int64), 0, 0
+        ends = held["frames"].cumsum(dtype=np.int64)
+        begin = 0
+        rows = 0
         while done < len(shard_rows) and (end := int(ends.searchsorted(rows + shard_rows[done]))) < len(ends):
             if ends[end] != (rows := rows + shard_rows[done]):
                 raise ValueError("a packet is in two shards")
             yield {name: column[begin : end + 1] for name, column in held.items()}
-            begin, done = end + 1, done + 1
+            begin = end + 1
+            done = done + 1
         held = {name: column[begin:] for name, column in held.items()}
     if held and len(held["frames"]):
         raise ValueError("packets are left over")

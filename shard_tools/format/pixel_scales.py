@@ -29,15 +29,23 @@ def scale_of(frame: np.ndarray) -> str:
     highest = float(frame.max(initial=-np.inf))
     if not (np.isfinite(lowest) and np.isfinite(highest)):
         finite = frame[np.isfinite(frame)]
-        return scale_of(finite) if finite.size else _ANY
+        if not finite.size:
+            return _ANY
+        return scale_of(finite)
     if highest >= _DIMMEST_BYTE:
         fits = lowest >= -255 * _OVERSHOOT and highest <= 255 * (1 + _OVERSHOOT)
-        return _BYTES if fits else _OTHER
+        if fits:
+            return _BYTES
+        return _OTHER
     if lowest >= 0 and highest.is_integer() and np.array_equal(frame, np.rint(frame)):
-        return _BYTES if highest > 1 else _ANY
+        if highest > 1:
+            return _BYTES
+        return _ANY
     if max(highest, -lowest) > 1 + _OVERSHOOT:
         return _OTHER
-    return _UNIT if lowest >= -_OVERSHOOT else _SIGNED
+    if lowest >= -_OVERSHOOT:
+        return _UNIT
+    return _SIGNED
 
 
 def added(first: Mapping[str, ScaleCounts], second: Mapping[str, ScaleCounts]) -> dict[str, dict[str, int]]:
@@ -63,7 +71,9 @@ def decide(counts: ScaleCounts) -> tuple[PixelRange, int] | None:
             return None
         pixel_range = (-1.0, 1.0) if counts[_SIGNED] else (0.0, 1.0)
         odd = counts[_BYTES] + counts[_OTHER]
-    return (pixel_range, odd) if odd <= few else None
+    if odd <= few:
+        return (pixel_range, odd)
+    return None
 
 
 def described(counts: ScaleCounts) -> str:

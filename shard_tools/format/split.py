@@ -123,7 +123,9 @@ class Split:
     @cached_property
     def journal(self) -> Journal | None:
         """The rows that a `ShardWriter` has added since the tables were written."""
-        return Journal.read(self.store, self.manifest.journal) if self.manifest.journal else None
+        if not self.manifest.journal:
+            return None
+        return Journal.read(self.store, self.manifest.journal)
 
     @cached_property
     def episodes(self) -> np.ndarray:
@@ -137,8 +139,10 @@ class Split:
     @cached_property
     def clips(self) -> Clips:
         """The runs of frames that are stored together. `clips.ranges` covers every stored frame id."""
-        columns, where = self._columns(1), self.store.where(self.manifest.clips.name)
-        spans, shards = frame_ranges(columns, where), columns.get("shard", np.array([-1]))
+        columns = self._columns(1)
+        where = self.store.where(self.manifest.clips.name)
+        spans = frame_ranges(columns, where)
+        shards = columns.get("shard", np.array([-1]))
         if not np.isin(shards, np.arange(len(self.manifest.frame_shards))).all():
             raise ShardError(f"{where} is damaged: it names shards that are not listed")
         return Clips(spans, shards)
@@ -204,7 +208,9 @@ class Split:
     def exclusions(self) -> list[Exclusion]:
         """What must not be trained on, in order of frame id."""
         file = self.manifest.exclusions
-        return read_exclusions(self.store, file) if file else []
+        if not file:
+            return []
+        return read_exclusions(self.store, file)
 
     def excluded(self, field: str | None) -> np.ndarray:
         """The frames that are excluded in a field, as sorted, disjoint rows of (first, last) frame id.
@@ -225,7 +231,9 @@ class Split:
         """The set that answers to a name. As in CALVIN, a file in the split's own folder answers to any."""
         present = [other for other, entry in self.manifest.annotations.items() if entry.sentences]
         if name in present or ROOT_SET in present:
-            return name if name in present else ROOT_SET
+            if name in present:
+                return name
+            return ROOT_SET
         raise ShardError(f"{self.store.where('')} has no annotation set {name!r}. It has: {listed(present)}")
 
     def annotations(self, name: str = DEFAULT_SET) -> Annotations:
@@ -237,18 +245,24 @@ class Split:
         file = self.manifest.annotations[name := self.annotation_set(name)].sentences
         assert file is not None
         found = annotations.read_sentences(self.store, file)
-        return self.journal.with_sentences(name, found) if self.journal else found
+        if not self.journal:
+            return found
+        return self.journal.with_sentences(name, found)
 
     def goals(self, name: str = DEFAULT_SET) -> Goals:
         """The set's embeddings.npy: task to {"ann": [sentence], "emb": array}. Empty if it had none."""
         entry = self.manifest.annotations.get(name) or self.manifest.annotations[self.annotation_set(name)]
-        return annotations.read_goals(self.store, entry.goals) if entry.goals else {}
+        if not entry.goals:
+            return {}
+        return annotations.read_goals(self.store, entry.goals)
 
     def side_file(self, name: str) -> bytes | None:
         """A file carried over from the source, such as statistics.yaml, if there was one."""
         names = (name, f"{WORK_FOLDER}/{name}")  # where it lies while it replaces an older one
         files = [file for file in self.manifest.side_files if file.name in names]
-        return self.store.read_file(files[0]) if files else None
+        if not files:
+            return None
+        return self.store.read_file(files[0])
 
     def field(self, name: str) -> Field:
         """A field by name, or a `ShardError` that lists the fields."""
@@ -261,7 +275,8 @@ class Split:
         return self._columns(2 + list(self.fields).index(name))
 
     def _index_parts(self, name: str) -> Iterator[dict[str, np.ndarray]]:
-        place, part = list(self.fields).index(name), {}
+        place = list(self.fields).index(name)
+        part = {}
         for part in read_in_parts(self.store, self.manifest.indexes[place]):
             yield part
         if self.journal:
@@ -271,7 +286,9 @@ class Split:
         """A table by its place in the journal's rows."""
         manifest = self.manifest
         columns = read_columns(self.store, [manifest.episodes, manifest.clips, *manifest.indexes][table])
-        return self.journal.extended(table, columns) if self.journal else columns
+        if self.journal:
+            return self.journal.extended(table, columns)
+        return columns
 
     def reader(self, name: str) -> FieldReader:
         """What loaders read a field through: by row instead of frame id, and into their own arrays."""
@@ -307,7 +324,8 @@ class Split:
             ShardError: The field or a frame is not stored, or its bytes are damaged.
             ValueError: An id is not a whole number.
         """
-        reader, rows = self.reader(field), self._rows(frame_ids)
+        reader = self.reader(field)
+        rows = self._rows(frame_ids)
         frames = np.empty((rows.size, *reader.field.shape), reader.field.dtype)
         reader.read_into(rows.ravel(), frames)
         return frames.reshape((*rows.shape, *reader.field.shape))

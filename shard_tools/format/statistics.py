@@ -50,7 +50,8 @@ class Moments:
             mean = shift * (other.count / count) + self.mean
             between = shift**2 * (self.count * other.count / count)
             squared = between + self.squared_deviations + other.squared_deviations
-        lowest, highest = np.minimum(self.min, other.min), np.maximum(self.max, other.max)
+        lowest = np.minimum(self.min, other.min)
+        highest = np.maximum(self.max, other.max)
         return Moments(count, mean.tolist(), squared.tolist(), lowest.tolist(), highest.tolist())
 
     def summary(self) -> dict[str, list[float]]:

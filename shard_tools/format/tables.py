@@ -24,7 +24,8 @@ Files = dict[StoredFile, bytes]
 
 def add_table(files: Files, kind: str, columns: Mapping[str, Any]) -> StoredFile:
     """Serialise a table into `files`, and return its manifest entry."""
-    table, sink = pa.table(dict(columns)), pa.BufferOutputStream()
+    table = pa.table(dict(columns))
+    sink = pa.BufferOutputStream()
     pq.write_table(table, sink, compression="zstd", use_dictionary=False, write_statistics=False)
     content = sink.getvalue().to_pybytes()
     file = StoredFile.of(f"{TABLES}/{kind}-{crc32(content):08x}.parquet", content)

@@ -47,7 +47,8 @@ class Ownership:
 
     def _read(self) -> None:
         # In this order, since a file is claimed before it is written, and listed before its claim goes.
-        destination, self._entries = self.destination, self.destination.names()
+        destination = self.destination
+        self._entries = self.destination.names()
         claims = {name: _claimed_by(destination, name) for name in filter(_CLAIM.fullmatch, self._entries)}
         self._claims = {name: names for name, names in claims.items() if names}
         self._claimed.update(*self._claims.values())
@@ -99,7 +100,8 @@ class Ownership:
             self._read()  # other parts have claims and drafts too
         if not self.manifest or not (self._claimed or self._recognised or self._entries):
             return
-        destination, surplus = self.destination, self.names - listed_names(self.manifest)
+        destination = self.destination
+        surplus = self.names - listed_names(self.manifest)
         bases = {PurePosixPath(name).name for name in self.names} if self._entries else set()
         drafts = [e for e in self._entries if (of := drafted(e)) and (of in bases or _CLAIM.fullmatch(of))]
         for name in (*drafts, *sorted(surplus)):
@@ -109,7 +111,10 @@ class Ownership:
             destination.remove_if_empty(folder)
         for name in self._claims:
             destination.remove(name)
-        self._entries, self._claims, self._claimed, self._recognised = [], {}, set(), set()
+        self._entries = []
+        self._claims = {}
+        self._claimed = set()
+        self._recognised = set()
         self._adopted = set()
 
     def _foreign(self, names: set[str]) -> set[str]:
@@ -134,7 +139,9 @@ def in_work_folder(name: str) -> bool:
 
 
 def listed_names(manifest: Manifest | None) -> set[str]:
-    return {MANIFEST, *(f.name for f in (*manifest.shards, *manifest.small_files()))} if manifest else set()
+    if not manifest:
+        return set()
+    return {MANIFEST, *(f.name for f in (*manifest.shards, *manifest.small_files()))}
 
 
 def find_manifest(destination: Destination) -> Manifest | None:

@@ -105,7 +105,8 @@ def settle(ownership: Ownership) -> None:
     for file in moving:
         ownership.destination.remove(unstaged(file).name)
         ownership.destination.copy(file.name, unstaged(file).name)
-    shards, side_files = list(map(unstaged, manifest.shards)), list(map(unstaged, manifest.side_files))
+    shards = list(map(unstaged, manifest.shards))
+    side_files = list(map(unstaged, manifest.side_files))
     publish(ownership, replace(manifest, shards=shards, side_files=side_files), {})
 
 
@@ -138,4 +139,6 @@ def published_fault(destination: Destination, file: StoredFile, end: bytes | Non
     running = 0
     for piece in destination.leading(file.name, file.size - len(end)):
         running = crc32(piece, running)
-    return None if crc32(end, running) == file.crc32 else fault
+    if crc32(end, running) == file.crc32:
+        return None
+    return fault

@@ -34,7 +34,9 @@ def clip_length(fields: Sequence[Field]) -> int:
 
 def fewest_clips(fields: Sequence[Field]) -> int:
     """The clips that a shard should have at least. A shard that starts between key frames repeats a GOP."""
-    return CLIPS_PER_SHARD if any(field.codec == "video" for field in fields) else 1
+    if any(field.codec == "video" for field in fields):
+        return CLIPS_PER_SHARD
+    return 1
 
 
 def continued_content(content: int, frame_id: int, frame: Frame, fields: Sequence[Field]) -> int:
@@ -58,10 +60,14 @@ class ShardFile:
     def __init__(
         self, file: BinaryIO, name: str, fields: Sequence[Field], profile: str, content: int = 0
     ) -> None:
-        self._file, self._name, self._fields = file, name, fields
+        self._file = file
+        self._name = name
+        self._fields = fields
         self._encoders = [CODECS[field.codec].encoder(field, profile) for field in fields]
         self._has_video = any(field.codec == "video" for field in fields)
-        self._size, self._crc32, self._content = 0, 0, content
+        self._size = 0
+        self._crc32 = 0
+        self._content = content
         self._clips: list[list[int]] = []
         self._clip_open = self._cut_wanted = False
         self._chunks: list[list[np.ndarray]] = [[] for _ in fields]
