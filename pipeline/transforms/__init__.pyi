@@ -10,6 +10,7 @@ from .configuration import save_norm_stats as save_norm_stats
 from .configuration import save_transforms as save_transforms
 from .geometry import Letterbox as Letterbox
 from .geometry import RandomCrop as RandomCrop
+from .geometry import RandomResizedCrop as RandomResizedCrop
 from .geometry import RandomShiftsAug as RandomShiftsAug
 from .geometry import Resize as Resize
 from .normalizers import NormalizeMinMax as NormalizeMinMax

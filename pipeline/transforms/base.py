@@ -1,10 +1,11 @@
 """What a transform is, which one a field gets, and how it is run on a window or on a batch."""
 
+import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from typing import Any, ClassVar
+from functools import lru_cache, partial
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import torch
@@ -25,22 +26,23 @@ def constant(values: Numbers | np.ndarray, like: torch.Tensor) -> torch.Tensor:
     Even one number goes there: CUDA divides by a number on the host by multiplying with its reciprocal,
     which can differ from the CPU's result in the last bit.
     """
-    plain = values if isinstance(values, list) else np.ravel(values).tolist()
-    return _cached_constant(tuple(plain), like.device)
+    if not isinstance(values, list):
+        values = np.ravel(values).tolist()
+    return _cached_constant(tuple(values), like.device)
 
 
 @lru_cache(256)
 def _cached_constant(values: tuple[float, ...], device: torch.device) -> torch.Tensor:
     """One number stays a scalar, which torch applies much faster than a broadcast axis."""
     with torch.inference_mode(False):  # the tensor outlives the caller's mode
-        return torch.tensor(values[0] if len(values) == 1 else values, dtype=torch.float32).to(device)
+        return torch.tensor(values, dtype=torch.float32).squeeze(0).to(device)
 
 
 def as_frames(window: Any) -> torch.Tensor:
     """A window as a tensor. Of CALVIN's pair `(actions, robot_obs)` that is the actions, as float32."""
-    return (
-        torch.asarray(window[0], copy=True).float() if isinstance(window, tuple) else torch.as_tensor(window)
-    )
+    if isinstance(window, tuple):
+        return torch.asarray(window[0], copy=True).float()
+    return torch.as_tensor(window)
 
 
 @dataclass(frozen=True)
@@ -56,9 +58,12 @@ class WindowContext:
 
     @classmethod
     def fresh(cls, frames: int, state: Any = None) -> "WindowContext":
-        return cls(torch.randint(1 << 62, (1,)).numpy().astype(np.uint64), np.arange(frames)[None], state)
+        """The context of one window outside a loader, whose key comes from torch's global generator."""
+        key = torch.randint(1 << 62, (1,)).numpy().astype(np.uint64)
+        return cls(key, np.arange(frames)[None], state)
 
     def branch(self, number: int) -> "WindowContext":
+        """The same windows with keys of their own, for one field or step."""
         return WindowContext(draws.mix(self.keys, number), self.frames, self.state)
 
     def part(self, windows: slice, positions: slice | np.ndarray) -> "WindowContext":
@@ -90,10 +95,11 @@ class Transform:
         raise NotImplementedError
 
     def __call__(self, window: Any) -> torch.Tensor:
-        frames, state = as_frames(window), None
+        frames = as_frames(window)
         if needs_state(self) and isinstance(window, tuple) and window[1] is not None:
             state = torch.atleast_2d(torch.asarray(window[1], copy=True))[:1]
-        return on_window(self, frames if state is None else window, WindowContext.fresh(len(frames), state))
+            return on_window(self, window, WindowContext.fresh(len(frames), state))
+        return on_window(self, frames, WindowContext.fresh(len(frames)))
 
 
 class ImageTransform(Transform):
@@ -122,7 +128,7 @@ class Compose(Transform):
     """Several transforms, one after the other.
 
     In a loader it runs on whole batches, on the loader's device, if every step is one of ours. Otherwise it
-    runs on the CPU, window by window.
+    runs on the CPU, window by window. A step with a `generator` argument gets a seeded `torch.Generator`.
 
     Args:
         transforms: The steps: our transforms, or any callables.
@@ -151,7 +157,7 @@ class Compose(Transform):
         if needs_state(self):
             return super().__call__(window)
         for step in self.transforms:
-            window = step(window)
+            window = called(step, window)
         return window
 
     def inverse(self, values: Any, state: Any = None) -> Any:
@@ -165,8 +171,10 @@ class Compose(Transform):
             TypeError: Some other step has no `inverse`.
         """
         for step in reversed(self.transforms):
-            if hasattr(step, "inverse"):
-                values = step.inverse(values, state) if needs_state(step) else step.inverse(values)
+            if hasattr(step, "inverse") and needs_state(step):
+                values = step.inverse(values, state)
+            elif hasattr(step, "inverse"):
+                values = step.inverse(values)
             elif isinstance(step, FixedTransform) or not isinstance(step, Transform):
                 raise TypeError(f"{step!r} has no inverse")
         return values
@@ -176,6 +184,7 @@ class Compose(Transform):
 
 
 def runs_on_batches(transform: object) -> bool:
+    """Whether all its steps are ours, which take whole batches on any device."""
     if isinstance(transform, Compose):
         return all(map(runs_on_batches, transform.transforms))
     return isinstance(transform, Transform)
@@ -194,14 +203,13 @@ def on_images(
     gives. The frames are never changed, but may be the result if no step changes anything.
     """
     steps = list(_with_contexts(transform, context))
-    # A user's subclass may do anything to a window.
-    ours = all(type(step).__module__.startswith(f"{__package__}.") for step, _ in steps)
-    return _piecewise(
-        transform.on_batch, steps if ours else [(Transform(), context)], frames, context, allocate
-    )
+    if not all(type(step).__module__.startswith(f"{__package__}.") for step, _ in steps):
+        steps = [(Transform(), context)]  # a user's subclass may do anything to a window, so assume nothing
+    return _piecewise(transform.on_batch, steps, frames, context, allocate)
 
 
 def _with_contexts(transform: Any, context: WindowContext) -> Iterator[tuple[Transform, WindowContext]]:
+    """Each single step, with the context that `Compose.on_batch` would give it."""
     if type(transform) is Compose:
         for number, step in enumerate(transform.transforms):
             yield from _with_contexts(step, context.branch(number))
@@ -229,13 +237,12 @@ def _piecewise(
         height, width = step.output_size(height, width)
         pixels = max(pixels, height * width)
     whole_windows = not all(step.FRAMEWISE for step, _ in steps)
-    return in_pieces(
-        lambda *place: on_piece(batch[place], context.part(*place)),
-        batch,
-        math.prod(batch.shape[2:-2]) * pixels,
-        whole_windows,
-        allocate,
-    )
+    frame_values = math.prod(batch.shape[2:-2]) * pixels
+
+    def make(windows: slice, positions: slice) -> torch.Tensor:
+        return on_piece(batch[windows, positions], context.part(windows, positions))
+
+    return in_pieces(make, batch, frame_values, whole_windows, allocate)
 
 
 def on_window(transform: Callable[[Any], Any], window: Any, context: WindowContext) -> Any:
@@ -249,12 +256,44 @@ def on_window(transform: Callable[[Any], Any], window: Any, context: WindowConte
         if len(window) != context.frames.shape[1]:  # an earlier step changed the window's length
             context = replace(context, frames=np.arange(len(window))[None])
         return transform.on_batch(window[None], context)[0]
+    if _takes_generator(transform):
+        generator = torch.Generator().manual_seed(int(context.keys[0]))
+        return cast(Any, transform)(window, generator=generator)
     return transform(window)
 
 
+def called(transform: Callable[..., Any], window: Any) -> Any:
+    """Run any callable on one window outside a loader, where draws follow torch's global generator."""
+    if _takes_generator(transform):
+        return on_window(transform, window, WindowContext.fresh(0))
+    return transform(window)
+
+
+def _takes_generator(transform: Any) -> bool:
+    function = getattr(transform, "forward", transform)
+    if not (inspect.isroutine(function) or isinstance(function, partial)):
+        function = type(function).__call__
+    return _has_free_generator(getattr(function, "__func__", function))
+
+
+@lru_cache(256)  # reading a signature takes longer than many a transform
+def _has_free_generator(function: Callable[..., Any]) -> bool:
+    """Whether it has a `generator` argument, to which the user has not bound a generator of their own."""
+    try:
+        parameter = inspect.signature(function).parameters.get("generator")
+    except ValueError:  # built-in functions have no signature
+        return False
+    return parameter is not None and parameter.default in (None, parameter.empty)
+
+
+def holds_steps(transform: Any) -> bool:
+    """Whether it is our `Compose`, or torchvision's, which CALVIN's data module builds."""
+    return isinstance(getattr(transform, "transforms", None), list)
+
+
 def steps_of(transform: Any) -> Iterator[Any]:
-    """The steps of our `Compose` or of torchvision's, which CALVIN's data module builds."""
-    if isinstance(getattr(transform, "transforms", None), list):
+    """The single steps of a transform, however they are nested."""
+    if holds_steps(transform):
         for step in transform.transforms:
             yield from steps_of(step)
     else:
@@ -263,12 +302,16 @@ def steps_of(transform: Any) -> Iterator[Any]:
 
 def transform_for(transforms: Transforms | None, name: str, group: str) -> Callable[[Any], Any] | None:
     """A field's own transform, or else its group's."""
-    return transforms.get(name if name in transforms else group) if transforms else None
+    if not transforms:
+        return None
+    return transforms.get(name, transforms.get(group))
 
 
 def extra_key(transforms: Transforms, name: str, loaded: Loaded) -> str:
     """The key of an extra field's transform."""
-    return name if name in transforms and not spoken_for(name, loaded) else "extra"
+    if name in transforms and not spoken_for(name, loaded):
+        return name
+    return "extra"
 
 
 def spoken_for(name: str, loaded: Loaded) -> bool:

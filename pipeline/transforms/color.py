@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,9 @@ from playshards.pipeline.transforms.pieces import FusedSteps
 Strength = float | Sequence[float]
 
 _GREY = (0.2989, 0.587, 0.114)
+# The least amount of a step, the one that changes nothing, and the greatest.
+_FACTORS = (0, 1, np.inf)
+_AMOUNTS = {"hue": (-0.5, 0, 0.5)}
 
 
 def _grey(images: torch.Tensor) -> torch.Tensor:
@@ -57,48 +59,23 @@ _ADJUSTMENTS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = 
 }
 
 
-@cache
-def _opencv() -> Any:
-    """Any of its wheels makes two conversions quicker, with the same bits and without its threads.
-
-    We require none, since it would overwrite the one that the user has.
-    """
-    try:
-        import cv2
-    except ImportError:
-        return None
-    return cv2
-
-
-def _float_planes(frames: np.ndarray) -> np.ndarray:
-    pixels, (count, channels, height, width) = frames.transpose(0, 2, 3, 1), frames.shape
-    if channels == 3 and pixels.flags.c_contiguous and (cv2 := _opencv()):
-        apart = np.empty((3, count * height, width), np.uint8)
-        cv2.split(pixels.reshape(-1, width, 3), list(apart))
-        frames = apart.reshape(3, count, height, width).swapaxes(0, 1)
-    return frames.astype(np.float32, order="C")
-
-
-def _rounded(planes: np.ndarray, scale: float) -> np.ndarray:
-    if cv2 := _opencv():
-        return cv2.convertScaleAbs(planes.reshape(-1, planes.shape[3]), alpha=scale).reshape(planes.shape)
-    planes *= scale
-    return np.rint(planes, out=planes).astype(np.uint8)
-
-
 def _jittered_bytes(frames: np.ndarray, steps: Sequence[tuple[str, float]]) -> np.ndarray:
     """The same steps in place, on planes of floats, since rounding after each would add up to 3 levels.
 
     The picture is `planes * scale`, so all the steps share one multiplication, at the end.
     """
-    planes, scale = _float_planes(frames), 1.0
-    weights = np.array(_GREY if planes.shape[1] == 3 else [1], np.float32)
+    planes = frames.astype(np.float32, order="C")
+    scale = 1.0
+    weights = np.ones(1, np.float32)
+    if planes.shape[1] == 3:
+        weights = np.array(_GREY, np.float32)
     for name, amount in steps:
         if name == "hue":
             planes = _hue(torch.from_numpy(planes), torch.tensor(amount)).numpy()
             continue
         amount = max(amount, 1e-6)
-        scale, grey_share = scale * amount, (1 - amount) / amount
+        scale *= amount
+        grey_share = (1 - amount) / amount
         if name == "contrast":
             rows = np.einsum("nchw->nch", planes)  # short sums, which float32 can hold
             means = np.einsum("nch,c->n", rows, weights * (grey_share / planes[0, 0].size))
@@ -107,7 +84,8 @@ def _jittered_bytes(frames: np.ndarray, steps: Sequence[tuple[str, float]]) -> n
             planes += np.einsum("nchw,c->nhw", planes, weights * grey_share)[:, None]
         if amount > 1:  # a blend stays between its ends
             planes.clip(0, 255 / scale, out=planes)
-    return _rounded(planes, scale)
+    planes *= scale
+    return np.rint(planes, out=planes).astype(np.uint8)
 
 
 @dataclass
@@ -139,22 +117,31 @@ class ColorJitter(ImageTransform):
         self._spans()
 
     def fuse(self, fused: FusedSteps, context: WindowContext) -> bool:
-        names, (orders, amounts) = list(self._spans()), self._drawn(context)
-        steps = [[(names[n], own[n]) for n in order] for order, own in zip(orders.tolist(), amounts.tolist())]
-        return fused.shape[0] in (1, 3) and fused.add_kernel(
-            lambda frames, window, _: _jittered_bytes(frames, steps[window])
-        )
+        if fused.shape[0] not in (1, 3):
+            return False
+        names = list(self._spans())
+        orders, amounts = self._drawn(context)
+        steps = []  # for each window, its adjustments and their amounts, in its order
+        for order, own_amounts in zip(orders.tolist(), amounts.tolist()):
+            steps.append([(names[number], own_amounts[number]) for number in order])
+        return fused.add_kernel(lambda frames, window, _: _jittered_bytes(frames, steps[window]))
 
     def on_piece(self, piece: torch.Tensor, context: WindowContext) -> torch.Tensor:
-        images, (orders, drawn) = _unit_floats(piece), self._drawn(context)
+        images = _unit_floats(piece)
+        orders, drawn = self._drawn(context)
         amounts = torch.from_numpy(drawn.T).float()[..., None, None, None, None].to(piece.device)
         names = list(self._spans())
-        for turn in orders.T:
+        for turn in orders.T:  # the step that each window takes next
             for number, name in enumerate(names):
-                if len(windows := np.flatnonzero(turn == number)):
-                    rows = slice(None) if len(windows) == len(turn) else windows.tolist()
-                    images[rows] = _ADJUSTMENTS[name](images[rows], amounts[number][rows]).clamp_(0, 1)
-        return (images if piece.is_floating_point() else images.mul_(255).round_()).to(piece.dtype)
+                windows: Any = np.flatnonzero(turn == number).tolist()
+                if not windows:
+                    continue
+                if len(windows) == len(turn):
+                    windows = slice(None)  # which copies nothing
+                images[windows] = _ADJUSTMENTS[name](images[windows], amounts[number][windows]).clamp_(0, 1)
+        if not piece.is_floating_point():
+            images.mul_(255).round_()
+        return images.to(piece.dtype)
 
     def _drawn(self, context: WindowContext) -> tuple[np.ndarray, np.ndarray]:
         """For each window, the order of the steps in `_spans`, and the amount of each."""
@@ -167,9 +154,10 @@ class ColorJitter(ImageTransform):
         """The lowest and highest amount of each step that changes anything."""
         spans = {}
         for name in _ADJUSTMENTS:
-            given = np.asarray(getattr(self, name), float)
-            least, neutral, most = (-0.5, 0, 0.5) if name == "hue" else (0, 1, np.inf)
-            span = given if given.ndim else np.array([max(least, neutral - given), neutral + given])
+            least, neutral, most = _AMOUNTS.get(name, _FACTORS)
+            span = np.asarray(getattr(self, name), float)
+            if not span.ndim:
+                span = np.array([max(least, neutral - span), neutral + span])
             if span.shape != (2,) or not least <= span[0] <= span[1] <= most:
                 raise ValueError(
                     f"{name}={getattr(self, name)!r} must be a number from 0, or a pair (low, high), "

@@ -8,32 +8,36 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
+from ruamel.yaml import YAML, MappingNode, SequenceNode, YAMLError
 
 from playshards.pipeline.transforms import actions, color, geometry, normalizers, values
 from playshards.pipeline.transforms.base import (
-    GROUPS,
     Compose,
     Transforms,
     action_keys,
+    holds_steps,
     steps_of,
     transform_for,
 )
-from playshards.pipeline.transforms.fitting import warn_if_changed_before
-from playshards.pipeline.transforms.normalizers import Normalizer
+from playshards.pipeline.transforms.fitting import with_statistics_of
+from playshards.pipeline.transforms.normalizers import (
+    NormalizeQuantiles,
+    Normalizer,
+    NormalizeVector,
+    is_unfitted,
+)
 from playshards.shard_tools import limits
 from playshards.shard_tools.errors import ShardError, listed
 from playshards.shard_tools.format.conventions import STATISTICS_FILE
 from playshards.shard_tools.format.split import Split
-from playshards.shard_tools.storage.locations import Location
 
 _KNOWN: dict[str, Callable[..., Any]] = {
     transform.__name__: transform
     for transform in (
         values.ScaleImageTensor,
-        normalizers.NormalizeVector,
+        NormalizeVector,
         normalizers.NormalizeMinMax,
-        normalizers.NormalizeQuantiles,
+        NormalizeQuantiles,
         color.ColorJitter,
         values.Normalize,
         values.AddGaussianNoise,
@@ -42,25 +46,28 @@ _KNOWN: dict[str, Callable[..., Any]] = {
         actions.RelativeToState,
         geometry.RandomShiftsAug,
         geometry.RandomCrop,
+        geometry.RandomResizedCrop,
         geometry.Resize,
         geometry.Letterbox,
     )
 }
 _NUMBERS = ("mean", "std", "min", "max", "q01", "q99", "shape", "rate", "max_pos", "max_orn", "epsilon")
 _OPENPI_EPSILON = 1e-6
+_CALVIN_STATES = ("robot_obs", "scene_obs")
+_MOST_YAML_VALUES = 1 << 20
 
 
-def build_transforms(
-    config: Mapping[str, Any] | None, datasets_dir: Location | Split | None = None
-) -> dict[str, Compose]:
+def build_transforms(config: Mapping[str, Any] | None, datasets_dir: Any = None) -> dict[str, Compose]:
     """The `transforms` of a dataset, from the `train` or `val` section of a CALVIN-style configuration.
 
     Args:
         config: A list of steps for each field or group. A step is a ready callable, or a mapping with
             `_target_` and arguments. Only the last part of `_target_` counts, and it must name one of ours.
-        datasets_dir: The training split. Each entry of its statistics.yaml replaces the field's entry of
-            the same kind, or is appended, unless the field has a normaliser of another kind. Normalisers
-            that still have no arguments then get the statistics computed at conversion.
+        datasets_dir: The training split's folder or, for validation, the training `WindowDataset`.
+            Each entry of the split's statistics.yaml replaces the field's step of the same kind, or is
+            appended, unless the field has a normaliser of another kind. Normalisers that still have no
+            arguments are left for the dataset to fit, or get the statistics of the training dataset.
+            Without it, CALVIN's own `NormalizeVector` changes no state, as in CALVIN.
 
     Returns:
         A `Compose` for each key of `config`.
@@ -75,28 +82,64 @@ def build_transforms(
     """
     if config and set(config) <= {"train", "val"}:
         raise ValueError("give one section of the configuration: config['train'] or config['val']")
-    split = datasets_dir if datasets_dir is None or isinstance(datasets_dir, Split) else Split(datasets_dir)
-    recorded, origin = (_recorded_entries(split), split.store.where(STATISTICS_FILE)) if split else ({}, "")
+    config = config or {}
+    if datasets_dir is None:
+        return {key: Compose(_configured(key, config[key], like_calvin=True)) for key in config}
+
+    is_dataset = hasattr(datasets_dir, "batch_spec")
+    if is_dataset:
+        split = datasets_dir.split
+    elif isinstance(datasets_dir, Split):
+        split = datasets_dir
+    else:
+        split = Split(datasets_dir)
+    recorded = _recorded_entries(split)
+
     built = {}
-    for field, entries in (config or {}).items():
-        if callable(entries) or isinstance(entries, Mapping | str):
-            raise ValueError(f"transforms of {field} must be a list of steps, not {entries!r}")
-        steps = [
-            entry if callable(entry) else _instance(entry, f"transforms of {field}")
-            for entry in entries or ()
-        ]
-        for entry in recorded.get(field, ()):
-            step = _instance(entry, origin, ShardError)
-            place = next((n for n, other in enumerate(steps) if type(other) is type(step)), len(steps))
-            normalised = isinstance(step, Normalizer) and any(isinstance(s, Normalizer) for s in steps)
-            measures = place < len(steps) and getattr(steps[place], "fit", "") == "windows"
-            if not measures and (place < len(steps) or not normalised):
-                steps[place : place + 1] = [step]
-        built[field] = Compose(
-            _with_statistics(step, steps[:number], field, split) if split else step
-            for number, step in enumerate(steps)
-        )
+    for key in config:
+        steps = _configured(key, config[key], like_calvin=False)
+        for entry in recorded.get(key, ()):
+            _add_recorded(steps, _instance(entry, split.store.where(STATISTICS_FILE), ShardError))
+        built[key] = Compose(map(_always_fitted, steps))
+    if is_dataset:
+        return with_statistics_of(datasets_dir, built)
     return built
+
+
+def _configured(key: str, entries: Any, like_calvin: bool) -> list[Any]:
+    """The steps that a configuration lists under one key."""
+    if callable(entries) or isinstance(entries, Mapping | str):
+        raise ValueError(f"transforms of {key} must be a list of steps, not {entries!r}")
+    steps = []
+    for entry in entries or ():
+        if callable(entry):
+            steps.append(entry)
+            continue
+        step = _instance(entry, f"transforms of {key}")
+        is_calvins = "." in entry["_target_"] and not entry["_target_"].startswith("playshards.")
+        if like_calvin and is_calvins and key in _CALVIN_STATES:
+            step = normalizers.as_in_calvin(step)
+        steps.append(step)
+    return steps
+
+
+def _add_recorded(steps: list[Any], recorded: Any) -> None:
+    """Put a step from statistics.yaml in place of the first of its kind, or else at the end."""
+    for place, step in enumerate(steps):
+        if type(step) is type(recorded):
+            if not getattr(step, "fit", None):
+                steps[place] = recorded
+            return
+    normalised = any(isinstance(step, Normalizer) for step in steps)
+    if not (normalised and isinstance(recorded, Normalizer)):
+        steps.append(recorded)
+
+
+def _always_fitted(step: Any) -> Any:
+    """Even CALVIN's drop-in is to fit a normaliser that was given a split to get statistics from."""
+    if is_unfitted(step):
+        return replace(step, fit="windows")
+    return step
 
 
 def save_transforms(transforms: Transforms, path: str | os.PathLike[str]) -> None:
@@ -113,23 +156,24 @@ def save_transforms(transforms: Transforms, path: str | os.PathLike[str]) -> Non
     Example:
         >>> save_transforms(dataset.transforms, "transforms.json")
     """
-
-    def entry(step: Any, key: str) -> Any:
-        if isinstance(getattr(step, "transforms", None), list):
-            return [entry(inner, key) for inner in step.transforms]
-        if _KNOWN.get(type(step).__name__) is not type(step):
-            raise TypeError(f"{step!r} under {key!r} is not one of our transforms, so it cannot be saved")
-        # A group's normaliser is fitted under the name of each of its fields.
-        if isinstance(step, Normalizer) and key not in ("state_obs", "extra"):
-            step.centre_and_scale()
-        given = {field.name: getattr(step, field.name) for field in fields(step) if field.init}
-        return {
-            "_target_": type(step).__name__,
-            **{name: np.asarray(v).tolist() for name, v in given.items()},
-        }
-
-    entries = {key: entry(transform, key) for key, transform in transforms.items() if transform is not None}
+    entries = {key: _entry(transform, key) for key, transform in transforms.items() if transform is not None}
     Path(path).write_text(json.dumps(entries, indent=1), "utf-8")
+
+
+def _entry(step: Any, key: str) -> Any:
+    """A step as plain data, and a `Compose` as a list of those."""
+    if holds_steps(step):
+        return [_entry(inner, key) for inner in step.transforms]
+    kind = type(step).__name__
+    if _KNOWN.get(kind) is not type(step):
+        raise TypeError(f"{step!r} under {key!r} is not one of our transforms, so it cannot be saved")
+    if is_unfitted(step):
+        raise ValueError(f"{kind} under {key!r} has no statistics yet: save the fitted `dataset.transforms`")
+    entry = {"_target_": kind}
+    for field in fields(step):
+        if field.init and field.name != "fit":
+            entry[field.name] = np.asarray(getattr(step, field.name)).tolist()
+    return entry
 
 
 def load_transforms(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -144,14 +188,21 @@ def load_transforms(path: str | os.PathLike[str]) -> dict[str, Any]:
     Example:
         >>> targets = load_transforms("transforms.json")["actions"].inverse(predicted, state)
     """
-
-    def built(entry: Any) -> Any:
-        return Compose(map(built, entry)) if isinstance(entry, list) else _instance(entry, str(path))
-
     try:
-        return {key: built(entry) for key, entry in json.loads(Path(path).read_bytes()).items()}
-    except (json.JSONDecodeError, AttributeError) as error:
-        raise ValueError(f"{path} is not a mapping in JSON: {error}") from None
+        entries = json.loads(Path(path).read_bytes())
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path} is not JSON: {error}") from None
+    if not isinstance(entries, dict):
+        raise ValueError(f"{path} is not a mapping of transforms")
+    return {key: _saved(entry, str(path)) for key, entry in entries.items()}
+
+
+def _saved(entry: Any, where: str) -> Any:
+    if isinstance(entry, list):
+        return Compose(_saved(inner, where) for inner in entry)
+    if isinstance(entry, dict):
+        entry.pop("fit", None)  # some files say how their statistics were found
+    return _instance(entry, where)
 
 
 def save_norm_stats(dataset: Any, path: str | os.PathLike[str]) -> None:
@@ -171,91 +222,94 @@ def save_norm_stats(dataset: Any, path: str | os.PathLike[str]) -> None:
     Example:
         >>> save_norm_stats(dataset, "assets/pi0_aloha/my_data/norm_stats.json")
     """
-    transforms, space = dataset.transforms, dataset.observation_space
     if dataset.proprio_state:
         raise ValueError("openpi's statistics describe the whole state: leave out proprio_state")
-    states = [_for_openpi(transform_for(transforms, name, "state_obs"), name) for name in space["state_obs"]]
-    joined = Compose(transforms[key] for key in action_keys(transforms, space["actions"]))
-    found = {
-        "state": {
-            key: np.hstack([s[key] for s in states]) for key in states[0] if all(key in s for s in states)
-        },
-        "actions": _for_openpi(joined, "actions"),
-    }
+    transforms = dataset.transforms
+    space = dataset.observation_space
+    by_field = [
+        _for_openpi(transform_for(transforms, name, "state_obs"), name) for name in space["state_obs"]
+    ]
+    kinds = [kind for kind in by_field[0] if all(kind in own for own in by_field)]
+    state = {kind: np.hstack([own[kind] for own in by_field]) for kind in kinds}
+    of_actions = Compose(transforms[key] for key in action_keys(transforms, space["actions"]))
+
+    content = {"norm_stats": {"state": state, "actions": _for_openpi(of_actions, "actions")}}
     Path(path).parent.mkdir(parents=True, exist_ok=True)
-    Path(path).write_text(json.dumps({"norm_stats": found}, indent=2, default=np.ndarray.tolist), "utf-8")
+    Path(path).write_text(json.dumps(content, indent=2, default=np.ndarray.tolist), "utf-8")
 
 
 def _for_openpi(transform: Any, name: str) -> dict[str, np.ndarray]:
+    """The statistics with which openpi's formulas give what this transform's normaliser does."""
+    refusal = f"openpi needs {name} to have one NormalizeVector or NormalizeQuantiles, fitted to the dataset"
     found = [step for step in steps_of(transform) if isinstance(step, Normalizer)]
-    step = found[0] if len(found) == 1 else None
-    if isinstance(step, normalizers.NormalizeVector | normalizers.NormalizeQuantiles):
-        centre, scale = step.centre_and_scale()
-        scale, measured = np.where(scale, scale, 1), step.measured or {}
+    if len(found) != 1 or not isinstance(found[0], NormalizeVector | NormalizeQuantiles):
+        raise ValueError(refusal)
+    step = found[0]
+    centre, scale = step.centre_and_scale()
+    scale = np.where(scale, scale, 1)
+    if step.epsilon == _OPENPI_EPSILON:
+        own = {kind: getattr(step, kind) for kind in step.STATISTICS}
+    elif isinstance(step, NormalizeQuantiles):
+        own = {"q01": centre - scale, "q99": centre + scale - _OPENPI_EPSILON}
+    else:
         own = {"mean": centre, "std": scale - _OPENPI_EPSILON}
-        if isinstance(step, normalizers.NormalizeQuantiles):
-            own = {"q01": centre - scale, "q99": centre + scale - _OPENPI_EPSILON}
-        own = {key: getattr(step, key) for key in own} if step.epsilon == _OPENPI_EPSILON else own
-        if np.ndim((measured | own).get("mean", 0)):
-            return {key: np.asarray(values) for key, values in (measured | own).items()}
-    raise ValueError(
-        f"openpi needs {name} to have one NormalizeVector or NormalizeQuantiles, fitted to the dataset"
-    )
-
-
-def _with_statistics(step: Any, earlier: Sequence[Any], key: str, split: Split) -> Any:
-    if not (isinstance(step, Normalizer) and step.lacks_statistics and step.fit == "split"):
-        return step
-    if key not in GROUPS and key in split.statistics:  # the dataset warns of the others
-        warn_if_changed_before(step, earlier)
-    step = step.fitted(split.statistics, key) if key in split.statistics else replace(step)
-    if key in GROUPS:
-        step.candidates = split.statistics
-    return step
-
-
-class _NoAliases(yaml.SafeLoader):
-    """Aliases of aliases can describe gigabytes in a few lines, so only lists of numbers may be shared."""
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        shared = self.check_event(yaml.AliasEvent)
-        node = super().compose_node(parent, index)
-        if (
-            shared
-            and isinstance(node, yaml.SequenceNode)
-            and any(item.id == "sequence" for item in node.value)
-        ):
-            raise yaml.YAMLError("an alias stands for nested lists")
-        return node
+    statistics = (step.measured or {}) | own
+    if not np.ndim(statistics.get("mean", 0)):  # openpi wants a mean for each column, even beside quantiles
+        raise ValueError(refusal)
+    return {kind: np.asarray(numbers) for kind, numbers in statistics.items()}
 
 
 def _recorded_entries(split: Split) -> dict[str, list[Any]]:
-    where, content = split.store.where(STATISTICS_FILE), split.side_file(STATISTICS_FILE) or b""
+    """The steps that the split's statistics.yaml lists for each field."""
+    where = split.store.where(STATISTICS_FILE)
+    content = split.side_file(STATISTICS_FILE) or b""
     limits.check_size(len(content), limits.YAML_BYTES, where)
     try:
-        found = (yaml.load(content, _NoAliases) or {}).items()
-        return {
-            field: entries if isinstance(entries, list) else [entries] for field, entries in found if entries
-        }
-    except (yaml.YAMLError, AttributeError, RecursionError) as error:
-        raise ShardError(f"{where} is not a mapping in plain YAML: {error}") from None
+        _check_aliases(YAML(typ="safe", pure=True).compose(content), where)
+        found = YAML(typ="safe", pure=True).load(content) or {}
+    except (YAMLError, RecursionError) as error:
+        raise ShardError(f"{where} is not plain YAML: {error}") from None
+    if not isinstance(found, dict):
+        raise ShardError(f"{where} is not a mapping of fields")
+    recorded = {}
+    for field, entries in found.items():
+        if isinstance(entries, list):
+            recorded[field] = entries
+        elif entries:
+            recorded[field] = [entries]
+    return recorded
+
+
+def _check_aliases(root: Any, where: str) -> None:
+    """Aliases of aliases can describe gigabytes in a few lines."""
+    nodes = [root]
+    for node in nodes:
+        if isinstance(node, SequenceNode):
+            nodes += node.value
+        elif isinstance(node, MappingNode):
+            nodes += [inner for pair in node.value for inner in pair]
+        if len(nodes) > _MOST_YAML_VALUES:
+            raise ShardError(f"{where} describes more than {_MOST_YAML_VALUES:,} values")
 
 
 def _instance(entry: Any, where: str, fault: type[Exception] = ValueError) -> Any:
-    # Forks keep these classes under their own package names, so only the class's name counts.
+    """The step that `{_target_: ..., arguments}` describes."""
     target = entry.get("_target_") if isinstance(entry, Mapping) else None
+    # Forks keep these classes under their own package names, so only the class's name counts.
     transform = _KNOWN.get(str(target).rpartition(".")[2])
     if transform is None:
         raise fault(f"{where}: {target!r} is not a known transform. These are: {listed(_KNOWN)}")
     try:
-        return transform(
-            **{name: _argument(name, value) for name, value in entry.items() if name != "_target_"}
-        )
+        arguments = {name: _argument(name, value) for name, value in entry.items() if name != "_target_"}
+        return transform(**arguments)
     except (TypeError, ValueError) as error:
         raise fault(f"{where}: {target}: {error}") from None
 
 
 def _argument(name: str, value: Any) -> Any:
+    """A configuration's value, in plain lists and numbers."""
     if name in _NUMBERS and value is not None:
-        return np.array(value, dtype=float).tolist()  # PyYAML leaves numbers such as 1e-3 as text
-    return list(value) if isinstance(value, Sequence) and not isinstance(value, str) else value
+        return np.array(value, dtype=float).tolist()  # a user's YAML 1.1 loader leaves 1e-3 as text
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return list(value)
+    return value

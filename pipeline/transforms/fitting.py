@@ -1,8 +1,8 @@
 """Fitting `transforms` to a dataset: checking their keys, and giving the normalisers their statistics."""
 
 import copy
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,220 +11,302 @@ from playshards.pipeline.transforms.actions import RelativeToState
 from playshards.pipeline.transforms.base import (
     GROUPS,
     Compose,
-    FixedTransform,
     Loaded,
-    Transform,
     Transforms,
     action_keys,
+    as_frames,
     extra_key,
+    holds_steps,
     runs_on_batches,
     spoken_for,
     steps_of,
 )
-from playshards.pipeline.transforms.normalizers import NormalizeMinMax, Normalizer, NormalizeVector
-from playshards.pipeline.transforms.window_statistics import WindowSample
+from playshards.pipeline.transforms.columns import column_names
+from playshards.pipeline.transforms.normalizers import Normalizer, as_in_calvin, is_unfitted
+from playshards.pipeline.transforms.window_statistics import pooled, resolved
+from playshards.pipeline.transforms.window_values import DrawnWindows, Vector
 from playshards.pipeline.windows.spec import WindowSpec
 from playshards.shard_tools.errors import listed
-from playshards.shard_tools.format.field_roles import obs_space_of
 from playshards.shard_tools.format.split import Split
 
 # The configurations of CALVIN and its descendants list all of these, whatever is stored or loaded.
 _CALVIN_FIELDS = {
-    *(f"{kind}_{camera}" for kind in ("rgb", "depth", "gen") for camera in ("static", "gripper", "tactile")),
-    "robot_obs",
-    "scene_obs",
+    *("rgb_static", "rgb_gripper", "rgb_tactile"),
+    *("depth_static", "depth_gripper", "depth_tactile"),
+    *("gen_static", "gen_gripper", "gen_tactile"),
+    *("robot_obs", "scene_obs"),
 }
-_MOST_COLUMNS = 1024
 
 
-def bound_transforms(transforms: Transforms, loaded: Loaded, split: Split) -> Transforms:
-    """Check `transforms` against the fields loaded in each group, and fill in what the split knows.
+@dataclass
+class Chain:
+    """All the steps that one field goes through, or the joined fields of the action."""
 
-    That is the stored statistics for bare normalisers, and the numbers of named joints. The result is
-    `transforms` itself unless a step needed them.
+    group: str
+    fields: Sequence[str]
+    keys: list[str]  # those of `transforms` that the steps come from
+    steps: list[Any]
+
+    @property
+    def name(self) -> tuple[str, str]:
+        return self.group, self.fields[0]
+
+    def first_unfitted(self) -> int | None:
+        return next((place for place, step in enumerate(self.steps) if is_unfitted(step)), None)
+
+
+class Fitting:
+    """One dataset's transforms, taken apart into chains whose steps can be replaced.
+
+    Attributes:
+        share: The dataset's share of the draws, among those that are fitted together.
+        labels: By a chain's name, the labels of its columns. Columns with equal labels share statistics.
     """
-    _warn_of_unknown_keys(transforms, loaded, split)
-    bound = {}
-    for group, key, fields in _uses(transforms, loaded):
-        transform = transforms.get(key)
-        if transform is not None and not callable(transform):
-            raise TypeError(
-                f"transforms[{key!r}] must be callable, not {transform!r}. "
-                "Join steps with Compose, and give configurations to build_transforms"
-            )
-        like_calvin = key in fields and group not in ("actions", "extra")
-        steps, changed = _earlier_steps(transforms, group, key), False
-        first = len(steps)
-        for given in steps_of(transform):
-            step = given
-            if isinstance(step, RelativeToState):
-                step = _resolved(step, steps, group, loaded, split)
-            elif _wants_statistics(step, like_calvin):
-                _check_key(group, fields[0], loaded)
-                warn_if_changed_before(step, steps)
-                step = _fitted(step, fields, split)
-            changed |= step is not given
-            steps.append(step)
-        if changed:
-            bound[key if group == "actions" else fields[0]] = _with_steps(transform, iter(steps[first:]))
-    return {**transforms, **bound} if bound else transforms
 
+    def __init__(self, transforms: Transforms, windows: DrawnWindows) -> None:
+        self._transforms = transforms
+        self.windows = windows
+        self.chains = list(_chains(transforms, windows.loaded))
+        self.share = 1.0
+        self.labels: Mapping[tuple[str, str], Sequence[Hashable]] = {}
 
-def fitted_to_windows(
-    transforms: Transforms, spec: WindowSpec, split: Split, weights: np.ndarray | None
-) -> Transforms:
-    """Give statistics to the normalisers with `fit="windows"`. Without any, the result is `transforms`."""
-    if not any(map(_fits_windows, steps_of(Compose(filter(callable, transforms.values()))))):
+    @classmethod
+    def undone(cls, dataset: Any) -> "Fitting":
+        """A dataset's transforms, without the statistics that it has measured itself."""
+        fitting = cls(dataset.transforms, DrawnWindows.of(dataset))
+        given = {
+            chain.name: chain for chain in _chains(dataset.given_transforms or {}, fitting.windows.loaded)
+        }
+        for chain in fitting.chains:
+            for place, step in enumerate(given[chain.name].steps):
+                if is_unfitted(step) and chain.steps[place].measured:
+                    chain.steps[place] = step
+        return fitting
+
+    def vector(self, chain: Chain, step_count: int) -> Vector:
+        """The chain's values after its first so many steps."""
+        before = chain.steps[:step_count]
+        paired = chain.keys[:1] == ["actions"] and not runs_on_batches(self._transforms["actions"])
+        if paired and not runs_on_batches(Compose(before)):
+            paired_count = len(list(steps_of(self._transforms["actions"])))
+            before.insert(paired_count, as_frames)  # the steps under the field's own name get a tensor
+        width = len(column_names(self.windows.split, chain.fields))
+        labels = self.labels.get(chain.name) or [(chain.name, column) for column in range(width)]
+        outputs = self.windows.outputs(chain.group, chain.fields)
+        return Vector(self.windows, outputs, Compose(before), labels, self.share, paired)
+
+    def works_on_batches(self, chain: Chain) -> bool:
+        return all(runs_on_batches(self._transforms[key]) for key in chain.keys)
+
+    def transforms(self) -> Any:
+        """The chains, put together again. If no step was replaced, that is the mapping that was given."""
+        changed: dict[str, Any] = {}
+        for chain in self.chains:
+            steps = iter(chain.steps)
+            for key in chain.keys:
+                given = self._transforms[key]
+                transform = _with_steps(given, steps)
+                if any(new is not old for new, old in zip(steps_of(transform), steps_of(given))):
+                    changed |= dict.fromkeys(self._keys_for(chain, key), transform)
+        transforms = {**self._transforms, **changed}
+
+        # What no loaded field goes through was never fitted, and could be neither used nor saved.
+        used = {key for chain in _chains(transforms, self.windows.loaded) for key in chain.keys}
+        idle = [
+            key for key in transforms if key not in used and any(map(is_unfitted, steps_of(transforms[key])))
+        ]
+        for key in idle:
+            del transforms[key]
+        if not changed and not idle:
+            return self._transforms
         return transforms
-    fitted, outputs, sample = dict(transforms), spec.outputs, WindowSample(spec, split, weights)
-    loaded, state = outputs.names, _state_fields(outputs.names, split)
-    for group, key, fields in _uses(transforms, loaded):
-        if not any(map(_fits_windows, steps_of(transforms.get(key)))):
-            continue
-        _check_key(group, fields[0], loaded)
-        if spec.validation:
-            _warn_of_validation(f'fit="windows" for {listed(fields)}')
-        own = {"state_obs": outputs.state, "actions": outputs.actions, "extra": outputs.extra}.get(group)
-        if own is None:
-            raise ValueError(f'fit="windows" needs a vector, unlike the camera {fields[0]!r}')
-        layout = outputs.layouts[next(output.layout for output in own if output.field == fields[0])]
-        paired = group == "actions" and not runs_on_batches(transforms.get("actions") or Compose([]))
-        pose = (["robot_obs"] if "robot_obs" in split.fields else state) if paired else None
-        steps = _earlier_steps(fitted, group, key)
-        first = len(steps)
-        for step in steps_of(transforms[key]):
-            if _fits_windows(step):
-                # A callable gets each frame once, in time order, which must then be the chunk's order.
-                rising = not layout.goals and (np.diff(np.array([-1, *layout.entries])) > 0).all()
-                plain = rising or runs_on_batches(transforms[key])
-                if step.per_step and not (plain and len(layout.shape) == 1):
-                    raise ValueError(
-                        f"per_step needs one list of offsets for {listed(fields)}, not a grid. "
-                        "Beside a callable of your own, they must rise and not be negative"
-                    )
-                found = sample.measure(
-                    fields,
-                    layout,
-                    Compose(steps),
-                    state=state,
-                    paired_with=pose if steps else None,
-                    per_step=step.per_step,
-                    extremes=isinstance(step, NormalizeMinMax),
-                )
-                step = step.having({name: values.tolist() for name, values in found.items()})
-            steps.append(step)
-        own_key = key if group == "actions" else fields[0]
-        fitted[own_key] = _with_steps(transforms[key], iter(steps[first:]))
-        if len(loaded[group]) == 1:  # the group's key then means just this field
-            fitted[key] = fitted[own_key]
-    return fitted
 
-
-def fitted_like(transforms: Transforms, training: Transforms) -> Transforms:
-    """Validation's transforms, with the normalisers of training in place of those with `fit="windows"`."""
-
-    def like(given: Any, trained: Any) -> Any:
-        normalizers = (step for step in steps_of(trained) if isinstance(step, Normalizer))
-        pairs = ((s, next(normalizers, s) if isinstance(s, Normalizer) else s) for s in steps_of(given))
-        return _with_steps(given, (other if _fits_windows(own) else own for own, other in pairs))
-
-    return {key: like(given, training.get(key)) for key, given in transforms.items()}
-
-
-def warn_if_changed_before(normalizer: Normalizer, earlier: Sequence[Any]) -> None:
-    """For one that takes the stored statistics. Noise leaves those about right."""
-    for step in earlier:
-        if isinstance(step, FixedTransform | RelativeToState) or not isinstance(step, Transform):
-            warnings.warn(
-                f"{type(normalizer).__name__} takes the statistics of the stored values, but comes after "
-                f'{step!r}, which changes them: give it fit="windows", or arguments',
-                stacklevel=4,
+    def _keys_for(self, chain: Chain, key: str) -> list[str]:
+        """Each field of a group has its own statistics, so a fitted transform goes under the field's name."""
+        loaded = self.windows.loaded
+        if chain.group == "actions":
+            return [key]
+        field = chain.fields[0]
+        if field in loaded["actions"] or (chain.group == "extra" and spoken_for(field, loaded)):
+            raise ValueError(
+                f"{field!r} also names something else: give the normaliser under {key!r} arguments"
             )
-            return
+        if len(loaded[chain.group]) == 1:
+            return [field, key]
+        return [field]
 
 
-def _earlier_steps(transforms: Transforms, group: str, key: str) -> list[Any]:
-    """The transform under the action field's own name follows the one under "actions"."""
-    follows = group == "actions" and key != "actions" and transforms.get("actions") is not None
-    return list(steps_of(transforms["actions"])) if follows else []
+def fitted_transforms(
+    transforms: Transforms,
+    spec: WindowSpec,
+    split: Split,
+    weights: np.ndarray | None,
+    *,
+    held_out: bool = False,
+    like_calvin: bool = False,
+) -> Any:
+    """Check `transforms`, and give them the numbers of named joints and the statistics of these windows.
+
+    Args:
+        weights: The weight of each window, or None.
+        held_out: The windows are not trained on, so a normaliser must come with its statistics.
+        like_calvin: A bare `NormalizeVector` under a state field's own name changes nothing, as CALVIN's.
+
+    Returns:
+        `transforms` itself if no step needed anything, and otherwise a copy.
+    """
+    if not transforms:
+        return transforms
+    _check_entries(transforms, spec.outputs.names, split)
+    fitting = Fitting(transforms, DrawnWindows(spec, split, weights))
+    for chain in fitting.chains:
+        if like_calvin and chain.group == "state_obs" and chain.keys == chain.fields:
+            chain.steps = list(map(as_in_calvin, chain.steps))
+        _check_chain(chain, held_out)
+        chain.steps = resolved(chain.steps, fitting.windows)
+    fit_together([fitting])
+    return fitting.transforms()
 
 
-def _state_fields(loaded: Loaded, split: Split) -> Sequence[str]:
-    return loaded["state_obs"] or obs_space_of(split.manifest, warn=False)["state_obs"]
+def fit_together(fittings: Sequence[Fitting]) -> None:
+    """Give every normaliser that lacks them the statistics of all these datasets, from first to last."""
+    while waiting := _next_normalizers(fittings):
+        for (kinds, per_step), places in waiting.items():
+            vectors = [fitting.vector(chain, place) for fitting, chain, place in places]
+            for (fitting, chain, _), vector in zip(places, vectors):
+                if per_step and not fitting.works_on_batches(chain):
+                    _check_rising(vector)
+            for (_, chain, place), statistics in zip(places, pooled(vectors, kinds, per_step)):
+                chain.steps[place] = chain.steps[place].having(statistics)
 
 
-def _resolved(step: RelativeToState, earlier: Sequence[Any], group: str, loaded: Loaded, split: Split) -> Any:
-    if group != "actions" or any(isinstance(other, Normalizer) for other in earlier):
-        raise ValueError('RelativeToState belongs under "actions", before any normaliser')
-    if not (state := _state_fields(loaded, split)):
-        raise ValueError('RelativeToState needs a state: list its fields under obs_space["state_obs"]')
+def with_statistics_of(training: Any, transforms: Transforms) -> Any:
+    """`transforms`, with a training dataset's fitted normalisers in place of those that lack statistics."""
+    windows = DrawnWindows.of(training)
+    trained = {chain.name: chain.steps for chain in _chains(training.transforms, windows.loaded)}
+    fitting = Fitting(transforms, windows)
+    for chain in fitting.chains:
+        counterparts = (step for step in trained[chain.name] if isinstance(step, Normalizer))
+        for place, step in enumerate(chain.steps):
+            if not isinstance(step, Normalizer):
+                continue
+            counterpart = next(counterparts, None)
+            if not step.lacks_statistics:
+                continue
+            if type(counterpart) is not type(step):
+                raise ValueError(
+                    f"{listed(chain.fields)} has no {type(step).__name__} in training to take statistics "
+                    "from: give it the same normalisers in both"
+                )
+            chain.steps[place] = counterpart
+    return fitting.transforms()
 
-    def names(fields: Sequence[str]) -> Iterator[str | None]:
-        for name in fields:
-            known = split.metadata.get("names", {}).get(name, ())
-            width = int(np.prod(split.field(name).shape))
-            yield from known if len(known) == width else [None] * width
 
-    added = [] if runs_on_batches(Compose(earlier)) else [None] * _MOST_COLUMNS  # by a callable of the user's
-    resolved = step.resolved([*names(loaded["actions"]), *added], list(names(state)))
-    return step if resolved == step else resolved
+def _next_normalizers(
+    fittings: Sequence[Fitting],
+) -> dict[tuple[tuple[str, ...], bool], list[tuple[Fitting, Chain, int]]]:
+    """The first unfitted normaliser of each chain of one group, sorted by what must be measured for it."""
+    for group in GROUPS:  # one at a time, so that fewer values are held at once
+        waiting: dict[tuple[tuple[str, ...], bool], list[tuple[Fitting, Chain, int]]] = {}
+        for fitting in fittings:
+            for chain in fitting.chains:
+                place = chain.first_unfitted()
+                if chain.group == group and place is not None:
+                    step = chain.steps[place]
+                    waiting.setdefault((step.MEASURED, step.per_step), []).append((fitting, chain, place))
+        if waiting:
+            return waiting
+    return {}
 
 
-def _uses(transforms: Transforms, loaded: Loaded) -> Iterator[tuple[str, str, Sequence[str]]]:
-    """Each group, key and fields such that the key's transform is applied to these fields."""
+def _chains(transforms: Transforms, loaded: Loaded) -> Iterator[Chain]:
+    """A chain for all that is loaded. It is empty where no transform applies."""
+
+    def chain(group: str, fields: Sequence[str], keys: Sequence[str]) -> Chain:
+        keys = [key for key in keys if transforms.get(key) is not None]
+        return Chain(group, fields, keys, [step for key in keys for step in steps_of(transforms[key])])
+
     for group in ("rgb_obs", "depth_obs", "state_obs"):
-        yield from ((group, name if name in transforms else group, [name]) for name in loaded[group])
-    yield from (("extra", extra_key(transforms, name, loaded), [name]) for name in loaded["extra"])
+        for field in loaded[group]:
+            yield chain(group, [field], [field if field in transforms else group])
+    for field in loaded["extra"]:
+        yield chain("extra", [field], [extra_key(transforms, field, loaded)])
     if loaded["actions"]:
-        yield from (("actions", key, loaded["actions"]) for key in action_keys(transforms, loaded["actions"]))
-
-
-def _warn_of_unknown_keys(transforms: Transforms, loaded: Loaded, split: Split) -> None:
-    useful = [*(name for names in loaded.values() for name in names), *GROUPS, "language"]
-    known = {*useful, *split.fields}
-    if known & _CALVIN_FIELDS:
-        known |= _CALVIN_FIELDS
-    if unknown := [repr(key) for key in transforms if key not in known]:
-        warnings.warn(
-            f"transforms has {listed(unknown)}, which is no field or group, so nothing gets it. "
-            f"Use one of: {listed(dict.fromkeys(useful))}",
-            stacklevel=4,
-        )
+        yield chain("actions", loaded["actions"], action_keys(transforms, loaded["actions"]))
 
 
 def _with_steps(transform: Any, steps: Iterator[Any]) -> Any:
-    """A copy in which these stand in place of `steps_of(transform)`."""
-    if not isinstance(getattr(transform, "transforms", None), list):
+    """A copy in which the next of these steps stand in place of `steps_of(transform)`."""
+    if not holds_steps(transform):
         return next(steps)
     changed = copy.copy(transform)
     changed.transforms = [_with_steps(step, steps) for step in transform.transforms]
     return changed
 
 
-def _fits_windows(step: Any) -> bool:
-    return isinstance(step, Normalizer) and step.fit == "windows"
+def _check_entries(transforms: Transforms, loaded: Loaded, split: Split) -> None:
+    useful = [*(field for fields in loaded.values() for field in fields), *GROUPS, "language"]
+    known = {*useful, *split.fields}
+    if known & _CALVIN_FIELDS:
+        known |= _CALVIN_FIELDS
+    for key, transform in transforms.items():
+        if key not in known:
+            raise ValueError(
+                f"transforms has {key!r}, which is no field or group, so nothing would get it. "
+                f"Use one of: {listed(dict.fromkeys(useful))}"
+            )
+        if transform is not None and not callable(transform):
+            raise TypeError(
+                f"transforms[{key!r}] must be callable, not {transform!r}. "
+                "Join steps with Compose, and give configurations to build_transforms"
+            )
+    if any(map(is_unfitted, steps_of(transforms.get("language")))):
+        raise ValueError(
+            'the normaliser under "language" needs arguments: only stored vectors have statistics'
+        )
 
 
-def _wants_statistics(step: Any, like_calvin: bool) -> bool:
-    if not isinstance(step, Normalizer) or (like_calvin and isinstance(step, NormalizeVector)):
-        return False
-    return step.fit == "split" and (step.lacks_statistics or step.candidates is not None)
+def _check_chain(chain: Chain, held_out: bool) -> None:
+    for place, step in enumerate(chain.steps):
+        normalised = any(isinstance(earlier, Normalizer) for earlier in chain.steps[:place])
+        if isinstance(step, RelativeToState) and (normalised or chain.group != "actions"):
+            raise ValueError('RelativeToState belongs under "actions", before any normaliser')
+        if not is_unfitted(step):
+            continue
+        subject = f"{type(step).__name__} for {listed(chain.fields)}"
+        if chain.group in ("rgb_obs", "depth_obs"):
+            raise ValueError(f"{subject} needs arguments: only vectors have statistics")
+        if held_out:
+            raise ValueError(
+                f"{subject} has no statistics, and these windows are held out, so it must have those of "
+                "training. Pass transforms=training.transforms, or build_transforms(config, training), where "
+                "`training` is the training dataset. To train on a validation split, give validation=False"
+            )
 
 
-def _check_key(group: str, name: str, loaded: Loaded) -> None:
-    if group == "extra" and spoken_for(name, loaded):
-        raise ValueError(f'{name!r} also names something else: give the normaliser under "extra" arguments')
+def _check_rising(vector: Vector) -> None:
+    """A callable gets each frame once, in time order, which must then be the order of the chunk's steps."""
+    layout = vector.layout
+    if layout.goals or (np.diff(np.array([-1, *layout.entries])) <= 0).any():
+        raise ValueError(
+            f"beside a callable of your own, per_step needs offsets for {listed(vector.fields)} that rise "
+            "and are not negative"
+        )
 
 
-def _warn_of_validation(what: str) -> None:
-    warnings.warn(
-        f"{what} takes the statistics of the validation split. "
-        "To normalise as in training, pass the training dataset's `transforms`",
-        stacklevel=5,
-    )
+def bound_transforms(transforms: Transforms, loaded: Loaded, split: Split) -> Transforms:
+    _check_entries(transforms, loaded, split)
+    return transforms
 
 
-def _fitted(step: Normalizer, fields: Sequence[str], split: Split) -> Normalizer:
-    if step.candidates is None and split.manifest.split == "validation":
-        _warn_of_validation(f"{step} for {listed(fields)}")
-    return step.fitted(split.statistics if step.candidates is None else step.candidates, *fields)
+def fitted_to_windows(transforms: Transforms, spec: WindowSpec, split: Split, weights: Any) -> Any:
+    return fitted_transforms(transforms, spec, split, weights)
+
+
+def fitted_like(transforms: Transforms, training: Transforms) -> Transforms:
+    def like(given: Any, trained: Any) -> Any:
+        normalizers = (step for step in steps_of(trained) if isinstance(step, Normalizer))
+        pairs = ((s, next(normalizers, s) if isinstance(s, Normalizer) else s) for s in steps_of(given))
+        return _with_steps(given, (other if is_unfitted(own) else own for own, other in pairs))
+
+    return {key: like(given, training.get(key)) for key, given in transforms.items()}

@@ -20,6 +20,7 @@ from playshards.pipeline.transforms.pieces import FusedSteps, Kernel, frames_at_
 
 Size = int | Sequence[int]
 
+_CROP_ATTEMPTS = 10
 _TORCH_RESIZES_BYTES = torch.__version__ >= "2.1"  # torch's version compares by its numbers
 
 
@@ -29,10 +30,15 @@ def _check_size(size: Size) -> None:
         raise ValueError(f"size={size!r} must be a number of pixels, or (height, width)")
 
 
+def _check_interpolation(interpolation: str) -> None:
+    if interpolation not in ("bilinear", "bicubic", "nearest"):
+        raise ValueError(f"interpolation={interpolation!r} must be bilinear, bicubic or nearest")
+
+
 def _drawn_corners(
     keys: np.ndarray, spare: Sequence[int], context: WindowContext, least: int = 0
 ) -> list[np.ndarray]:
-    """Each position's top and left, from `least` to `spare` pixels more."""
+    """Each position's top and left, drawn from `least` to `least + spare`."""
     corners = (least + draws.below(draws.mix(keys, axis), spare[axis] + 1) for axis in range(2))
     return [np.broadcast_to(corner, context.frames.shape) for corner in corners]
 
@@ -43,7 +49,9 @@ def _cut(
     """Cut each frame at its own (top, left), which may lie up to `pad` outside it, repeating the edges."""
     if batch.ndim not in (4, 5):
         raise ValueError(f"expected a window of (T, C, H, W) or (T, H, W), not {tuple(batch.shape[1:])}")
-    pixels = (batch.movedim(2, -1) if batch.ndim == 5 else batch[..., None]).flatten(0, 1)
+    if batch.ndim == 4:
+        return _cut(batch[:, :, None], corners, height, width, pad)[:, :, 0]
+    pixels = batch.movedim(2, -1).flatten(0, 1)
     frames, rows, _, channels = pixels.shape
     left, right = (edge.expand(-1, -1, pad, -1) for edge in (pixels[:, :, :1], pixels[:, :, -1:]))
     widened = torch.cat([left, pixels, right], dim=2).contiguous()
@@ -52,26 +60,32 @@ def _cut(
     source_rows = np.arange(frames)[:, None] * rows + np.clip(tops + np.arange(height), 0, rows - 1)
     starts = torch.from_numpy((source_rows * widened.shape[2] + lefts + pad).ravel()).to(batch.device)
     runs = widened.view(-1).unfold(0, width * channels, channels).index_select(0, starts)
-    cut = runs.view(*batch.shape[:2], height, width, channels)
-    return cut.movedim(-1, 2) if batch.ndim == 5 else cut[..., 0]
+    return runs.view(*batch.shape[:2], height, width, channels).movedim(-1, 2)
 
 
 def _cutting(corners: Sequence[np.ndarray], before: tuple[int, int, int], height: int, width: int) -> Kernel:
     """`_cut` in NumPy. Rows are gathered past their ends, and the columns outside are then written over."""
     channels, rows, columns = before
     length = corners[0].shape[1]
-    tops, lefts = corners[0].reshape(-1, 1), np.clip(corners[1], 1 - width, columns - 1).reshape(-1, 1)
+    tops = corners[0].reshape(-1, 1)
+    lefts = np.clip(corners[1], 1 - width, columns - 1).reshape(-1, 1)
+
     # All places are worked out here, since each small call in the kernel would hand the GIL over.
     numbers = np.arange(len(tops) + 1)
-    starts = (np.clip(tops + np.arange(height), 0, rows - 1) + numbers[:-1, None] * rows) * columns + lefts
-    owners, outside = ((np.arange(width) < -lefts) | (np.arange(width) >= columns - lefts)).nonzero()
+    source_rows = numbers[:-1, None] * rows + np.clip(tops + np.arange(height), 0, rows - 1)
+    starts = source_rows * columns + lefts  # the first pixel of each row of each cut
+    source_columns = lefts + np.arange(width)
+    # For each column that lies outside: its frame, its place in the cut, and the edge that it repeats.
+    owners, outside = ((source_columns < 0) | (source_columns >= columns)).nonzero()
     edges = np.clip(outside, -lefts[owners, 0], columns - 1 - lefts[owners, 0])
     firsts = owners.searchsorted(numbers).tolist()
 
     def kernel(frames: np.ndarray, window: int, positions: slice) -> np.ndarray:
-        count, first = len(frames), window * length + positions.start
+        count = len(frames)
+        first = window * length + positions.start
         memory = np.empty((count * rows + 2, columns, channels), np.uint8)  # with a spare row at each end
         memory[1:-1].reshape(count, rows, columns, channels)[...] = frames.transpose(0, 2, 3, 1)
+        # Element n of `runs` is the row of `width` pixels that begins at pixel n.
         runs = np.ndarray(len(memory) * columns - width + 1, f"V{width * channels}", memory, 0, channels)
         cut = runs[starts[first : first + count] - (first * rows - 1) * columns]
         pixels = cut.view(f"V{channels}").reshape(count, height, width)
@@ -113,7 +127,10 @@ class RandomShiftsAug(ImageTransform):
         return _cut(piece, self._corners(context), piece.shape[-2], piece.shape[-1], self.pad).float()
 
     def _corners(self, context: WindowContext) -> list[np.ndarray]:
-        keys = context.keys[:, None] if self.per_window else context.frame_keys()
+        if self.per_window:
+            keys = context.keys[:, None]
+        else:
+            keys = context.frame_keys()
         return _drawn_corners(keys, [2 * self.pad] * 2, context, -self.pad)
 
 
@@ -144,11 +161,13 @@ class RandomCrop(ImageTransform):
         return rows, columns
 
     def fuse(self, fused: FusedSteps, context: WindowContext) -> bool:
-        size, corners = self.output_size(*fused.shape[1:]), self._corners(context, *fused.shape[1:])
+        size = self.output_size(*fused.shape[1:])
+        corners = self._corners(context, *fused.shape[1:])
         return fused.add_kernel(_cutting(corners, fused.shape, *size), size)
 
     def on_piece(self, piece: torch.Tensor, context: WindowContext) -> torch.Tensor:
-        return _cut(piece, self._corners(context, *piece.shape[-2:]), *self.output_size(*piece.shape[-2:]), 0)
+        height, width = self.output_size(*piece.shape[-2:])
+        return _cut(piece, self._corners(context, *piece.shape[-2:]), height, width, 0)
 
     def _corners(self, context: WindowContext, height: int, width: int) -> list[np.ndarray]:
         rows, columns = self.output_size(height, width)
@@ -165,13 +184,96 @@ def _resized(frames: torch.Tensor, size: tuple[int, int], mode: str, antialias: 
         images = frames.movedim(-3, -1).reshape(-1).view(-1, *frames.shape[-2:], 3).movedim(3, 1)
     else:
         images = frames.reshape(-1, 1, *frames.shape[-2:])
-    as_they_are = as_bytes or frames.is_floating_point()
-    resized = torch.nn.functional.interpolate(
-        images if as_they_are else images.float(), size, mode=mode, antialias=antialias and mode != "nearest"
-    )
-    if not as_they_are:
+    antialias = antialias and mode != "nearest"
+    if as_bytes or frames.is_floating_point():
+        resized = torch.nn.functional.interpolate(images, size, mode=mode, antialias=antialias)
+    else:
+        resized = torch.nn.functional.interpolate(images.float(), size, mode=mode, antialias=antialias)
         resized = resized.clamp_(0, torch.iinfo(frames.dtype).max).round_().to(frames.dtype)
     return resized.reshape(*frames.shape[:-2], *size)
+
+
+@dataclass
+class RandomResizedCrop(ImageTransform):
+    """Cuts the same random rectangle from every frame of (T, C, H, W) or (T, H, W), and resizes it.
+
+    The rectangle is drawn as torchvision draws it. The dtype is kept.
+
+    Args:
+        size: The side of a square, or (height, width).
+        scale: The least and the greatest share of the image's area that the rectangle has.
+        ratio: The least and the greatest ratio of its width to its height.
+        interpolation: As for `Resize`.
+        antialias: As for `Resize`.
+
+    Raises:
+        ValueError: The size or the interpolation is unknown, or a pair is not (low, high) above 0.
+
+    Example:
+        >>> RandomResizedCrop(64, scale=(0.8, 1.0))(torch.zeros(8, 3, 70, 90)).shape
+        torch.Size([8, 3, 64, 64])
+    """
+
+    size: Size
+    scale: Sequence[float] = (0.08, 1.0)
+    ratio: Sequence[float] = (3 / 4, 4 / 3)
+    interpolation: str = "bilinear"
+    antialias: bool | None = True
+
+    def __post_init__(self) -> None:
+        _check_size(self.size)
+        _check_interpolation(self.interpolation)
+        for name, pair in (("scale", self.scale), ("ratio", self.ratio)):
+            if np.shape(pair) != (2,) or not 0 < pair[0] <= pair[1] < np.inf:
+                raise ValueError(f"{name}={pair!r} must be a pair (low, high) of numbers above 0")
+
+    def output_size(self, height: int, width: int) -> tuple[int, int]:
+        rows, columns = np.broadcast_to(self.size, 2).tolist()
+        return int(rows), int(columns)
+
+    def fuse(self, fused: FusedSteps, context: WindowContext) -> bool:
+        rectangles = self._rectangles(context, *fused.shape[1:])
+
+        def kernel(frames: np.ndarray, window: int, _: slice) -> np.ndarray:
+            return self._cut_and_resized(torch.from_numpy(frames), rectangles[window]).numpy()
+
+        return fused.add_kernel(kernel, self.output_size(*fused.shape[1:]))
+
+    def on_piece(self, piece: torch.Tensor, context: WindowContext) -> torch.Tensor:
+        rectangles = self._rectangles(context, *piece.shape[-2:])
+        return torch.stack([self._cut_and_resized(*pair) for pair in zip(piece, rectangles)])
+
+    def _cut_and_resized(self, frames: torch.Tensor, rectangle: list[int]) -> torch.Tensor:
+        top, left, height, width = rectangle
+        cut = frames[..., top : top + height, left : left + width]
+        return _resized(cut, self.output_size(height, width), self.interpolation, bool(self.antialias))
+
+    def _rectangles(self, context: WindowContext, height: int, width: int) -> list[list[int]]:
+        """Each window's top, left, height and width. Of several attempts, the first that fits counts."""
+        attempts = draws.mix(context.keys[:, None], np.arange(_CROP_ATTEMPTS))
+        areas = height * width * _between(self.scale, draws.mix(attempts, 0))
+        ratios = np.exp(_between(np.log(self.ratio).tolist(), draws.mix(attempts, 1)))
+        heights = np.sqrt(areas / ratios).round().astype(np.int64)
+        widths = np.sqrt(areas * ratios).round().astype(np.int64)
+        fits = (heights > 0) & (heights <= height) & (widths > 0) & (widths <= width)
+
+        tops = draws.below(draws.mix(attempts, 2), (height - heights + 1).clip(1))
+        lefts = draws.below(draws.mix(attempts, 3), (width - widths + 1).clip(1))
+        rectangles = np.stack([tops, lefts, heights, widths], axis=2)
+        chosen = rectangles[np.arange(len(fits)), fits.argmax(axis=1)]
+        chosen[~fits.any(axis=1)] = self._central_rectangle(height, width)
+        return chosen.tolist()
+
+    def _central_rectangle(self, height: int, width: int) -> tuple[int, int, int, int]:
+        """The largest one of an allowed ratio."""
+        rows = min(height, max(1, round(width / self.ratio[0])))
+        columns = min(width, max(1, round(height * self.ratio[1])))
+        return (height - rows) // 2, (width - columns) // 2, rows, columns
+
+
+def _between(ends: Sequence[float], keys: np.ndarray) -> np.ndarray:
+    low, high = ends
+    return low + (high - low) * draws.uniform(keys)
 
 
 class Resizing(FixedTransform, ImageTransform):
@@ -183,13 +285,18 @@ class Resizing(FixedTransform, ImageTransform):
 
     def fuse(self, fused: FusedSteps, context: WindowContext) -> bool:
         size = self.output_size(*fused.shape[1:])
-        return size == fused.shape[1:] or fused.add_kernel(lambda frames, *_: self.on_bytes(frames), size)
+        if size == fused.shape[1:]:
+            return True
+        return fused.add_kernel(lambda frames, *_: self.on_bytes(frames), size)
 
     def __call__(self, frames: torch.Tensor) -> torch.Tensor:
         size = self.output_size(*frames.shape[-2:])
         if size == frames.shape[-2:]:
             return frames
-        batch = frames[(None,) * max(0, 5 - frames.ndim)] if frames.ndim != 3 else frames[None]
+        if frames.ndim == 3:  # a window of (T, H, W)
+            batch = frames[None]
+        else:
+            batch = frames[(None,) * max(0, 5 - frames.ndim)]
         held = np.broadcast_to(np.arange(batch.shape[1]), batch.shape[:2])
         resized = ImageTransform.on_batch(self, batch, WindowContext(np.zeros(len(batch), np.uint64), held))
         return resized.reshape(*frames.shape[:-2], *size)
@@ -218,15 +325,14 @@ class Resize(Resizing):
 
     def __post_init__(self) -> None:
         _check_size(self.size)
-        if self.interpolation not in ("bilinear", "bicubic", "nearest"):
-            raise ValueError(f"interpolation={self.interpolation!r} must be bilinear, bicubic or nearest")
+        _check_interpolation(self.interpolation)
 
     def output_size(self, height: int, width: int) -> tuple[int, int]:
         size = np.ravel(self.size).tolist()
-        rows, columns = (
-            size if len(size) == 2 else (size[0] * side / min(height, width) for side in (height, width))
-        )
-        return int(rows), int(columns)
+        if len(size) == 2:
+            return int(size[0]), int(size[1])
+        shorter = min(height, width)
+        return int(size[0] * height / shorter), int(size[0] * width / shorter)
 
     def on_bytes(self, frames: np.ndarray) -> np.ndarray:
         return self.on_piece(torch.from_numpy(frames)).numpy()
@@ -325,4 +431,6 @@ def split_fixed(transform: Any) -> tuple[FixedSteps | None, Callable[[Any], Any]
     rest = without_head(transform)
     if not head:
         return None, transform
-    return FixedSteps(tuple(head)), rest if list(steps_of(rest)) else None
+    if not list(steps_of(rest)):
+        rest = None
+    return FixedSteps(tuple(head)), rest

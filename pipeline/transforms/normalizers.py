@@ -1,6 +1,5 @@
 """Normalisers of states and actions. Each shifts and scales the last axis, and has an inverse."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, TypeVar
@@ -8,11 +7,9 @@ from typing import Any, ClassVar, Literal, TypeVar
 import numpy as np
 import torch
 
-from playshards.pipeline.arguments import check_choice
 from playshards.pipeline.transforms.base import FixedTransform, Numbers, as_frames, constant
 
 Table = Numbers | Sequence[Sequence[float]]  # one number, one per column, or a row for each step of a chunk
-Statistics = Mapping[str, Mapping[str, Sequence[float]]]  # field -> "mean", "q01" and so on -> columns
 Self = TypeVar("Self", bound="Normalizer")
 
 
@@ -21,24 +18,28 @@ class Normalizer(FixedTransform):
     """(x - centre) / scale, from the two statistics that `STATISTICS` names."""
 
     STATISTICS: ClassVar[tuple[str, str]]
+    # What fitting measures. openpi's file of statistics wants more than the normaliser uses.
+    MEASURED: ClassVar[tuple[str, ...]] = ("mean", "std", "q01", "q99")
 
-    fit: Literal["split", "windows"] = field(default="split", kw_only=True, repr=False)
+    fit: Literal["windows"] | None = field(default=None, kw_only=True, repr=False, compare=False)
     per_step: bool = field(default=False, kw_only=True, repr=False)
     epsilon: float = field(default=0.0, kw_only=True, repr=False)
-    # Set by `build_transforms` under a group's name, where only the dataset knows which field is meant.
-    candidates: Statistics | None = field(default=None, init=False, repr=False, compare=False)
-    # All that was found in fitting, of which openpi's file wants more than we use.
     measured: dict[str, Any] | None = field(default=None, init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        given, kind = [getattr(self, name) for name in self.STATISTICS], type(self).__name__
-        if (given[0] is None) != (given[1] is None):
+        kind = type(self).__name__
+        first, second = (getattr(self, name) for name in self.STATISTICS)
+        if (first is None) != (second is None):
             raise ValueError(f"{kind} needs both {' and '.join(self.STATISTICS)}, or neither")
-        check_choice("fit", self.fit, ("split", "windows"))
-        if self.fit == "windows" and not self.lacks_statistics:
+        if self.fit not in (None, "windows"):
+            raise ValueError(
+                f"fit={self.fit!r} is unknown: a normaliser without statistics is fitted to the windows. "
+                "For those of a whole split, give it the numbers in `split.statistics`"
+            )
+        if self.fit and first is not None:
             raise ValueError(f'give {kind} either statistics or fit="windows", not both')
-        if self.per_step and self.fit != "windows" and np.ndim(given[0]) != 2:
-            raise ValueError('per_step=True needs fit="windows", or statistics with a row for each step')
+        if self.per_step and first is not None and np.ndim(first) != 2:
+            raise ValueError("per_step=True needs statistics with a row for each step, or none")
         if not self.epsilon >= 0:
             raise ValueError(f"epsilon={self.epsilon!r} must be a number from 0")
 
@@ -46,37 +47,26 @@ class Normalizer(FixedTransform):
     def lacks_statistics(self) -> bool:
         return getattr(self, self.STATISTICS[0]) is None
 
-    def fitted(self: Self, statistics: Statistics, *fields: str) -> Self:
-        """A copy with the statistics of these fields, side by side."""
-        kind, names = type(self).__name__, " and ".join(map(repr, fields))
-        if not all(name in statistics for name in fields):
-            raise ValueError(f"{kind} needs arguments for {names}: only vectors have statistics")
-        values: dict[str, Any] = {
-            key: [column for name in fields for column in statistics[name][key]]
-            for key in ("mean", "std", *self.STATISTICS)
-        }
-        if not np.isfinite(list(values.values())).all():
-            warnings.warn(
-                f"{kind} will give NaN, as {names} is not all finite: give it arguments", stacklevel=2
-            )
-        return self.having(values)
-
-    def having(self: Self, measured: dict[str, Any]) -> Self:
+    def having(self: Self, statistics: Mapping[str, np.ndarray]) -> Self:
         """A copy with these statistics, which no dataset fits again."""
-        fitted = replace(self, fit="split", **{key: measured[key] for key in self.STATISTICS})
+        measured = {kind: values.tolist() for kind, values in statistics.items()}
+        fitted = replace(self, fit=None, **{kind: measured[kind] for kind in self.STATISTICS})
         fitted.measured = measured
         return fitted
 
     def centre_and_scale(self) -> tuple[np.ndarray, np.ndarray]:
         """The scale is 0 for a column that never changes."""
         low, high = self._statistics()
-        return (high + self.epsilon + low) / 2, (high + self.epsilon - low) / 2
+        high = high + self.epsilon
+        return (high + low) / 2, (high - low) / 2
 
     def scaled(self, frames: torch.Tensor) -> torch.Tensor:
         """The normalised values, never clipped."""
-        centre, scale, *remainder = self._constants(frames)
-        # A scale as small as epsilon would magnify what float32 drops of the centre.
-        return ((frames - centre).sub_(remainder[0]) if remainder else frames - centre).div_(scale)
+        centre, scale = self.centre_and_scale()
+        shifted = frames - self._constant(centre, frames)
+        if self.epsilon:  # a scale as small as epsilon would magnify what float32 drops of the centre
+            shifted -= self._constant(centre - centre.astype(np.float32), frames)
+        return shifted.div_(self._constant(np.where(scale, scale, 1), frames))
 
     def __call__(self, frames: Any) -> torch.Tensor:
         return self.scaled(as_frames(frames))
@@ -85,54 +75,58 @@ class Normalizer(FixedTransform):
         """Normalised values (..., columns) in the stored units again. An array gives an array."""
         if not isinstance(values, torch.Tensor):
             return self.inverse(torch.tensor(np.asarray(values))).numpy()
-        centre, scale, *_ = self._constants(values)
-        return values * scale + centre
+        centre, scale = self.centre_and_scale()
+        return values * self._constant(np.where(scale, scale, 1), values) + self._constant(centre, values)
 
     def _statistics(self) -> list[np.ndarray]:
-        given = [getattr(self, name) for name in self.STATISTICS]
-        if given[0] is None or self.fit == "windows":
+        if self.lacks_statistics:
             raise ValueError(
-                f"{self} has no statistics: give it arguments, or use the copy in `dataset.transforms`"
+                f"{type(self).__name__} has no statistics: give it arguments, or use the fitted copy in "
+                "`dataset.transforms`"
             )
-        return [np.asarray(values, float) for values in given]
+        return [np.asarray(getattr(self, name), float) for name in self.STATISTICS]
 
-    def _constants(self, like: torch.Tensor) -> list[torch.Tensor]:
-        centre, scale = self.centre_and_scale()
-        constants, remainder = [], [centre - centre.astype(np.float32)] if self.epsilon else []
-        for values in (centre, np.where(scale, scale, 1), *remainder):
-            tensor, kind, shape = constant(values, like), type(self).__name__, tuple(like.shape)
-            if self.per_step:
-                if len(shape) < 2 or shape[-2] > len(values) or shape[-1] != values.shape[1]:
-                    raise ValueError(
-                        f"{kind} has statistics of {values.shape} steps and columns, but was given {shape}"
-                    )
-                tensor = tensor.view(values.shape)[: shape[-2]]
-            elif tensor.ndim and tensor.shape != shape[-1:]:
+    def _constant(self, numbers: np.ndarray, like: torch.Tensor) -> torch.Tensor:
+        """A statistic as a tensor that broadcasts against `like`."""
+        tensor = constant(numbers, like)
+        kind = type(self).__name__
+        shape = tuple(like.shape)
+        if self.per_step:
+            steps, columns = numbers.shape
+            if len(shape) < 2 or shape[-2] > steps or shape[-1] != columns:
                 raise ValueError(
-                    f"{kind} has statistics of {len(tensor)} columns, but was given values of shape {shape}"
+                    f"{kind} has statistics of {numbers.shape} steps and columns, but was given {shape}"
                 )
-            constants.append(tensor)
-        return constants
+            return tensor.view(steps, columns)[: shape[-2]]
+        if tensor.ndim and tensor.shape != shape[-1:]:
+            raise ValueError(
+                f"{kind} has statistics of {len(tensor)} columns, but was given values of shape {shape}"
+            )
+        return tensor
+
+
+def is_unfitted(step: Any) -> bool:
+    return isinstance(step, Normalizer) and step.lacks_statistics
 
 
 @dataclass
 class NormalizeVector(Normalizer):
     """(x - mean) / std along the last axis. `inverse` undoes it.
 
+    Without `mean` and `std`, a dataset fits a copy of it to what it receives in training: the dataset's
+    windows, by their weights, after the earlier steps and without padding. The copy is in
+    `dataset.transforms`.
+
     Args:
-        mean: One number, or one per column.
-        std: The same. A zero counts as 1.
-        fit: Where a normaliser without statistics gets them. "split" takes those of the stored field.
-            With "windows" the dataset measures what this step receives: its subset and weights, after the
-            earlier steps, without padding.
+        mean: One number, or one per column. It is 0 if only `std` is given.
+        std: The same, or 1 if only `mean` is given. A zero counts as 1.
         per_step: Whether each step of a chunk has its own statistics, which are then (steps, columns).
         epsilon: Added to the divisor. openpi's is 1e-6.
-
-    Without arguments, `build_transforms` gives it a split's statistics, and so does a dataset that gets it
-    for its actions or under a group's name. Otherwise it changes nothing, like CALVIN's.
+        fit: "windows" fits it even where CALVIN would not: under a state field's name in `ShardDataset`,
+            and in `build_transforms` when statistics.yaml has an entry for it.
 
     Raises:
-        ValueError: The values have another number of columns than the statistics.
+        ValueError: It has no statistics yet, or the values have another number of columns than those.
 
     Example:
         >>> NormalizeVector([1, 2], [2, 4])(torch.tensor([[5.0, 6.0]]))
@@ -141,12 +135,15 @@ class NormalizeVector(Normalizer):
 
     STATISTICS = ("mean", "std")
 
-    mean: Table = 0.0
-    std: Table = 1.0
+    mean: Table | None = None
+    std: Table | None = None
 
-    @property
-    def lacks_statistics(self) -> bool:
-        return np.ndim(self.mean) == np.ndim(self.std) == 0 and (self.mean, self.std) == (0, 1)
+    def __post_init__(self) -> None:
+        if self.mean is None and self.std is not None:
+            self.mean = 0.0
+        if self.std is None and self.mean is not None:
+            self.std = 1.0
+        super().__post_init__()
 
     def centre_and_scale(self) -> tuple[np.ndarray, np.ndarray]:
         mean, std = self._statistics()
@@ -172,6 +169,7 @@ class NormalizeMinMax(Normalizer):
     """
 
     STATISTICS = ("min", "max")
+    MEASURED = STATISTICS
 
     min: Table | None = None
     max: Table | None = None
@@ -204,4 +202,13 @@ class NormalizeQuantiles(Normalizer):
 
     def __call__(self, frames: Any) -> torch.Tensor:
         scaled = super().__call__(frames)
-        return scaled.clamp_(-1, 1) if self.clip else scaled
+        if self.clip:
+            scaled.clamp_(-1, 1)
+        return scaled
+
+
+def as_in_calvin(step: Any) -> Any:
+    """CALVIN's `NormalizeVector` changes nothing unless it is given statistics."""
+    if isinstance(step, NormalizeVector) and step.lacks_statistics and step.fit is None:
+        return NormalizeVector(0.0, 1.0)
+    return step

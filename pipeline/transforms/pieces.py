@@ -4,6 +4,7 @@ uint8 frames on the CPU go through NumPy, which releases the GIL and has no thre
 with the loader's.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -21,7 +22,9 @@ _DEVICE_VALUES = 1 << 22
 
 
 def frames_at_once(frame_values: int, on_cpu: bool = True) -> int:
-    return max(1, (_CPU_VALUES if on_cpu else _DEVICE_VALUES) // max(1, frame_values))
+    """How many frames of so many values make a piece."""
+    room = _CPU_VALUES if on_cpu else _DEVICE_VALUES
+    return max(1, room // max(1, frame_values))
 
 
 def in_pieces(
@@ -31,26 +34,41 @@ def in_pieces(
     whole_windows: bool,
     allocate: Allocate,
 ) -> torch.Tensor:
-    """Join what `make` gives for the windows and positions of each piece of a batch."""
-    (windows, positions), on_cpu = batch.shape[:2], batch.device.type == "cpu"
+    """Join what `make` gives for the windows and positions of each piece of a batch, which is not empty."""
+    windows, positions = batch.shape[:2]
+    on_cpu = batch.device.type == "cpu"
     frames = frames_at_once(frame_values, on_cpu)
-    across = max(1, positions) if whole_windows else frames
-    # On the CPU a window is rounded alike in any batch, since it shares no piece.
-    down = 1 if on_cpu else max(1, frames // max(1, positions))
-    first = make(slice(down), slice(across))
-    if down >= windows and across >= positions:
-        return first
-    out = _empty((windows, first.shape[1] if across >= positions else positions), first, allocate)
-    for window in range(0, windows, down):
-        for position in range(0, positions, across):
-            place = slice(window, window + down), slice(position, position + across)
-            out[place if across < positions else place[0]] = make(*place) if window or position else first
+    piece_positions = min(frames, positions)
+    if whole_windows:
+        piece_positions = positions
+    piece_windows = max(1, frames // positions)
+    if on_cpu:  # a window is then rounded alike in any batch, since it shares no piece
+        piece_windows = 1
+
+    first = make(slice(piece_windows), slice(piece_positions))
+    if piece_positions == positions:
+        if piece_windows >= windows:
+            return first
+        out = _empty((windows, first.shape[1]), first, allocate)  # a user's step may change the length
+        out[:piece_windows] = first
+        for begin in range(piece_windows, windows, piece_windows):
+            own = slice(begin, begin + piece_windows)
+            out[own] = make(own, slice(positions))
+        return out
+
+    out = _empty((windows, positions), first, allocate)
+    out[:1, :piece_positions] = first
+    corners = itertools.product(range(windows), range(0, positions, piece_positions))
+    for window, position in itertools.islice(corners, 1, None):
+        place = (slice(window, window + 1), slice(position, position + piece_positions))
+        out[place] = make(*place)
     return out
 
 
 def _empty(leading: tuple[int, int], piece: torch.Tensor, allocate: Allocate) -> torch.Tensor:
     """Room for frames like the piece's and in their memory order, so that a piece is one plain copy."""
-    shape, values = (*leading, *piece.shape[2:]), math.prod(piece.shape[2:])
+    shape = (*leading, *piece.shape[2:])
+    values = math.prod(piece.shape[2:])
     strides = (leading[1] * values, values, *torch.empty_like(piece[0, 0], device="meta").stride())
     if piece.device.type != "cpu":
         return piece.new_empty_strided(shape, strides)
@@ -70,17 +88,19 @@ class FusedSteps:
     def add_kernel(self, kernel: Kernel, size: tuple[int, int] | None = None) -> bool:
         """False if the frames are no longer uint8."""
         self.kernels.append(kernel)
-        self.shape = self.shape if size is None else (self.shape[0], *size)
+        if size is not None:
+            self.shape = (self.shape[0], *size)
         return self.arithmetic is None
 
     def run(self, batch: torch.Tensor, held: np.ndarray, allocate: Allocate) -> torch.Tensor:
         """`held` says which frame each position holds. The repeats that end a window are only copied."""
         if not self.kernels and self.arithmetic is None:
             return batch
-        frames, out, operands = batch.numpy(), None, []
+        frames = batch.numpy()
+        out = None  # made after the first piece, whose memory order it takes
+        operands = []
         step = frames_at_once(max(math.prod(self.shape), frames[0, 0].size))
-        changes = (held != held[:, -1:]) * np.arange(1, held.shape[1] + 1)
-        for window, count in enumerate((changes.max(axis=1) + 1).tolist()):
+        for window, count in enumerate(_lengths_without_repeats(held)):
             for begin in range(0, count, step):
                 positions = slice(begin, min(count, begin + step))
                 piece = frames[window, positions]
@@ -98,10 +118,18 @@ class FusedSteps:
         return torch.from_numpy(out)
 
     def _room(self, leading: tuple[int, ...], piece: np.ndarray, allocate: Allocate) -> np.ndarray:
+        """Memory for the whole result, with its channels first or last like the piece's."""
         dtype = np.uint8 if self.arithmetic is None else np.float32
         if piece.strides[1] > piece.strides[3]:
             return allocate((*leading, *self.shape), dtype)
         return allocate((*leading, *self.shape[1:], self.shape[0]), dtype).transpose(0, 1, 4, 2, 3)
+
+
+def _lengths_without_repeats(held: np.ndarray) -> list[int]:
+    """For each window, the number of positions after which it only repeats its last frame."""
+    differs = held != held[:, -1:]
+    last_differing = (differs * np.arange(1, held.shape[1] + 1)).max(axis=1)
+    return (last_differing + 1).tolist()
 
 
 def _row(values: np.ndarray, frame: np.ndarray) -> np.ndarray:

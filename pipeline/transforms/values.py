@@ -5,9 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from playshards.pipeline.transforms.actions import RelativeActions as RelativeActions  # for old pickles
 from playshards.pipeline.transforms.base import FixedTransform, Numbers, Transform, WindowContext, constant
-from playshards.pipeline.transforms.normalizers import NormalizeVector as NormalizeVector  # for old pickles
 from playshards.pipeline.transforms.pieces import FusedSteps
 
 
@@ -24,10 +22,13 @@ class ScaleImageTensor(FixedTransform):
 
     def __call__(self, frames: torch.Tensor) -> torch.Tensor:
         white = constant(255.0, frames)
-        return frames / white if frames.dtype == torch.float32 else frames.float().div_(white)
+        if frames.dtype == torch.float32:
+            return frames / white
+        return frames.float().div_(white)
 
     def fuse(self, fused: FusedSteps, context: WindowContext) -> bool:
-        fused.arithmetic = [*(fused.arithmetic or ()), (np.divide, np.array([255], np.float32))]
+        fused.arithmetic = fused.arithmetic or []
+        fused.arithmetic.append((np.divide, np.array([255], np.float32)))
         return True
 
 
@@ -62,20 +63,28 @@ class Normalize(FixedTransform):
     def __call__(self, frames: torch.Tensor) -> torch.Tensor:
         if not frames.is_floating_point():
             raise TypeError(f"Normalize needs floats, not {frames.dtype}: put ScaleImageTensor before it")
-        constants = (constant(values, frames) for values in (self.mean, self.std))
-        mean, std = (values[:, None, None] if values.ndim else values for values in constants)
-        return (frames - mean).div_(std)
+        return (frames - _per_channel(self.mean, frames)).div_(_per_channel(self.std, frames))
 
     def fuse(self, fused: FusedSteps, context: WindowContext) -> bool:
-        mean, std = (np.ravel(values).astype(np.float32) for values in (self.mean, self.std))
+        mean = np.ravel(self.mean).astype(np.float32)
+        std = np.ravel(self.std).astype(np.float32)
         if fused.arithmetic is None or not {len(mean), len(std)} <= {1, fused.shape[0]}:
             return False
-        if fused.arithmetic and fused.arithmetic[-1][0] is np.divide and (np.frexp(std)[0] == 0.5).all():
-            # Powers of two round nothing, so the division before can take this one's work.
-            fused.arithmetic[-1:] = [(np.divide, fused.arithmetic[-1][1] * std), (np.subtract, mean / std)]
+        follows_division = bool(fused.arithmetic) and fused.arithmetic[-1][0] is np.divide
+        powers_of_two = (np.frexp(std)[0] == 0.5).all()
+        if follows_division and powers_of_two:  # those round nothing, so one division can do for both
+            _, divisor = fused.arithmetic.pop()
+            fused.arithmetic += [(np.divide, divisor * std), (np.subtract, mean / std)]
         else:
             fused.arithmetic += [(np.subtract, mean), (np.divide, std)]
         return True
+
+
+def _per_channel(numbers: Numbers, images: torch.Tensor) -> torch.Tensor:
+    tensor = constant(numbers, images)
+    if tensor.ndim:
+        return tensor[:, None, None]
+    return tensor
 
 
 @dataclass
@@ -129,7 +138,8 @@ class AddDepthNoise(Transform):
             raise ValueError(f"{self} needs one number above 0 for each argument")
 
     def on_batch(self, batch: torch.Tensor, context: WindowContext) -> torch.Tensor:
-        shape, rate = np.asarray(self.shape).item(), np.asarray(self.rate).item()
+        shape = np.asarray(self.shape).item()
+        rate = np.asarray(self.rate).item()
         factors = [np.random.default_rng(key).gamma(shape, 1 / rate) for key in context.keys.tolist()]
         per_window = torch.tensor(factors, dtype=torch.float32).to(batch.device)
         return batch * per_window.view(-1, *[1] * (batch.ndim - 1))

@@ -7,7 +7,6 @@ from torch.utils.data import DataLoader
 
 from playshards import WindowDataset, WindowLoader, WindowStream
 from playshards import transforms as t
-from playshards.pipeline.transforms import color
 from playshards.pipeline.transforms.base import WindowContext
 from tests.datasets import OBS_SPACE, assert_same
 
@@ -72,14 +71,3 @@ def test_jittered_bytes_are_jittered_floats_rounded_once(jitter, channels):
     assert (
         jitter.on_batch(frames, context) - 255 * jitter.on_batch(frames / 255, context)
     ).abs().max() < 0.51
-
-
-@pytest.mark.parametrize("shape", [(3, 33, 47, 3), (1, 1, 1, 3), (2, 5, 1, 1)])
-def test_opencv_changes_no_bit(shape, monkeypatch):
-    pytest.importorskip("cv2")
-    frames = torch.randint(256, (30, *shape), dtype=torch.uint8).movedim(4, 2)
-    context = WindowContext(np.arange(30, dtype=np.uint64), np.tile(np.arange(shape[0]), (30, 1)))
-    jitters = [t.ColorJitter(0.3, 0.4, 0.5, 0.1), t.ColorJitter((0.5, 0.5)), t.ColorJitter(1, (0, 0), (0, 0))]
-    found = [jitter.on_batch(frames, context) for jitter in jitters]
-    monkeypatch.setattr(color, "_opencv", lambda: None)
-    assert_same([jitter.on_batch(frames, context) for jitter in jitters], found)

@@ -124,3 +124,30 @@ def test_only_our_leading_steps_are_fixed():
         assert split_fixed(transform) == (None, transform)
     frames = torch.from_numpy(pictures(1, 2, 3, 8, 8))
     assert torch.equal(on_images(Mirrored(4), frames, WindowContext.fresh(2)), t.Resize(4)(frames).flip(-1))
+
+
+def rectangles_of(crop, height, width, count):
+    """Top, left, height and width of each window's cut, read from pictures of their own coordinates."""
+    coordinates = torch.stack(torch.meshgrid(torch.arange(height), torch.arange(width), indexing="ij"))
+    frames = coordinates.byte().expand(count, 2, -1, -1, -1)
+    context = WindowContext(np.arange(count, dtype=np.uint64), np.tile(np.arange(2), (count, 1)))
+    found = crop.on_batch(frames, context)
+    assert torch.equal(found[:, 0], found[:, 1])
+    corner = found[:, 0, :, 0, 0]
+    return torch.cat([corner, found[:, 0, :, -1, -1] - corner + 1], dim=1).double().numpy().T
+
+
+def test_random_resized_crops_have_the_areas_and_ratios_that_were_asked_for():
+    crop = t.RandomResizedCrop(64, scale=(0.2, 0.5), ratio=(0.5, 2), interpolation="nearest")
+    tops, lefts, heights, widths = rectangles_of(crop, 60, 60, 400)
+    levels = [0, 0.25, 0.5, 0.75, 1]
+    assert np.quantile(heights * widths / 3600, levels) == pytest.approx(np.linspace(0.2, 0.5, 5), abs=0.025)
+    assert np.quantile(np.log2(widths / heights), levels) == pytest.approx(np.linspace(-1, 1, 5), abs=0.15)
+    assert [tops.min(), lefts.min(), (tops + heights).max(), (lefts + widths).max()] == [0, 0, 60, 60]
+
+
+def test_a_resized_crop_that_never_fits_takes_the_centre():
+    crop = t.RandomResizedCrop(64, scale=(1, 1), ratio=(1, 1), interpolation="nearest")
+    assert rectangles_of(crop, 20, 50, 1).ravel().tolist() == [0, 15, 20, 20]
+    with pytest.raises(ValueError, match=r"scale=\(1, 0.5\)"):
+        t.RandomResizedCrop(8, scale=(1, 0.5))

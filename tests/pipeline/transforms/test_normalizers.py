@@ -23,19 +23,20 @@ KINDS = [t.NormalizeVector, t.NormalizeMinMax, t.NormalizeQuantiles]
 )
 def test_each_field_gets_its_own_statistics(shards, kind, summary, expected):
     obs_space = {**STATE_ONLY, "state_obs": ["robot_obs", "scene_obs"]}
-    dataset = WindowDataset(
-        shards / "training", obs_space, transforms={"state_obs": kind(), "actions": kind()}
-    )
-    ids = [i for first, last in dataset.split.episodes for i in range(first, last + 1)]
-    for key, field in (("robot_obs",) * 2, ("scene_obs",) * 2, ("actions", "rel_actions")):
-        values = dataset.transforms[key](torch.from_numpy(dataset.split.read(field, ids))).numpy()
-        assert np.abs(np.transpose(summary(values)) - expected).max() < 0.02
+    transforms = {"robot_obs": kind(), "state_obs": kind(), "actions": kind()}
+    sizes = {"min_window_size": 3, "max_window_size": 3}
+    dataset = WindowDataset(shards / "training", obs_space, transforms=transforms, **sizes)
+    batches = list(WindowLoader(WindowStream(dataset), 512))
+    for key in ("robot_obs", "actions"):
+        values = torch.cat([batch[key] for batch in batches]).flatten(0, 1).double().numpy()
+        assert np.abs(np.transpose(summary(values)) - expected).max() < 1e-5
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_inverse_gives_the_stored_units_and_padding_holds_still(shards, kind):
     config = {"actions": [kind()], "robot_obs": [{"_target_": kind.__name__}]}
     built = t.build_transforms(config, shards / "training")
+    built = t.build_transforms(config, WindowDataset(shards / "training", STATE_ONLY, transforms=built))
     dataset = pickle.loads(pickle.dumps(WindowDataset(shards / "validation", STATE_ONLY, transforms=built)))
     found, plain = (
         next(iter(WindowLoader(WindowStream(d))))
@@ -62,14 +63,12 @@ def test_clipping_leaves_the_padding_at_rest(shards):
 
 def test_validation_takes_the_statistics_of_training(shards, short_shards):
     training = WindowDataset(short_shards, transforms={"actions": t.NormalizeMinMax()})
-    built = t.build_transforms({"actions": [t.NormalizeMinMax()]}, short_shards)
+    built = t.build_transforms({"actions": [t.NormalizeMinMax()]}, training)
     assert (
         WindowDataset(shards / "validation", transforms=training.transforms).transforms is training.transforms
     )
     refitted = WindowDataset(shards / "validation", transforms=built).transforms["actions"]
     assert refitted.transforms == [training.transforms["actions"]]
-    with pytest.warns(UserWarning, match="statistics of the validation split"):
-        WindowDataset(shards / "validation", transforms={"actions": t.NormalizeMinMax()})
 
 
 def test_constant_columns_and_refusals(shards):
@@ -82,6 +81,7 @@ def test_constant_columns_and_refusals(shards):
         t.Compose([t.ScaleImageTensor()]).inverse(torch.ones(2))
     with pytest.raises(ValueError, match="only vectors have statistics"):
         WindowDataset(shards / "training", transforms={"rgb_obs": t.NormalizeMinMax()})
-    relative = t.Compose([t.RelativeActions(1, 1), t.NormalizeVector()])
-    with pytest.warns(UserWarning, match="RelativeActions"):
-        WindowDataset(shards / "training", transforms={"actions": relative})
+    with pytest.raises(ValueError, match="NormalizeVector has no statistics"):
+        t.NormalizeVector()(torch.ones(1, 2))
+    with pytest.raises(ValueError, match=r"'action', which is no field or group.*rel_actions"):
+        WindowDataset(shards / "training", transforms={"action": t.NormalizeVector()})

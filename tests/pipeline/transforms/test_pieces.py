@@ -68,6 +68,7 @@ def test_so_does_the_cpu_when_a_step_is_called_directly(steps):
         [t.ColorJitter(0.3, 0.4, 0.5), t.Letterbox(8), SCALE, t.Normalize([0.5, 0.4, 0.3], 0.25)],
         [t.RandomShiftsAug(2), t.Resize(8), t.AddDepthNoise()],
         [SCALE, t.AddGaussianNoise(), t.RandomCrop(5)],
+        [t.RandomResizedCrop((7, 6)), SCALE],
     ],
 )
 @pytest.mark.parametrize("channels_last", [False, True])

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from torch.utils.data import DataLoader, default_collate
@@ -16,7 +18,7 @@ DETERMINISTIC = {
 }
 RANDOM = {
     "rgb_static": [t.RandomShiftsAug(3), t.ScaleImageTensor(), t.AddGaussianNoise([0.0], [0.1])],
-    "rgb_gripper": [t.RandomCrop(3), lambda x: x + 1, t.RandomShiftsAug(1)],
+    "rgb_gripper": [t.RandomCrop(3), lambda x: x + 1, t.RandomShiftsAug(1), t.RandomResizedCrop(4)],
     "depth_static": [t.AddDepthNoise([100.0], [100.0]), t.RandomShiftsAug(1, per_window=True)],
     "robot_obs": [t.AddGaussianNoise()],
     "language": [t.AddGaussianNoise()],
@@ -98,3 +100,37 @@ def test_the_process_functions_take_tensors_on_a_device():
         playshards.process_actions(episode, OBS_SPACE, transforms)["actions"],
     ]
     assert [tuple(x.shape) for x in found if x.is_meta] == [(4, 3, 4, 4), (4, 8, 9), (4, 7), (4, 7)]
+
+
+class Dimmer(torch.nn.Module):
+    def forward(self, frames, generator=None):
+        return frames * torch.rand(1, generator=generator)
+
+
+def shaken(frames, generator):
+    return frames + torch.rand(frames.shape[1:], generator=generator)
+
+
+def test_a_callable_that_takes_a_generator_resumes_exactly(shards):
+    transforms = {"rgb_static": t.Compose([t.Resize(4), Dimmer()]), "robot_obs": shaken}
+    dataset = WindowDataset(shards / "training", OBS_SPACE, transforms=transforms)
+    loader = WindowLoader(WindowStream(dataset), 4)
+    batches = iter(loader)
+    next(batches)
+    state = loader.state_dict()
+    expected = next(batches)
+    resumed = WindowLoader(WindowStream(dataset), 4)
+    resumed.load_state_dict(state)
+    assert_same(next(iter(resumed)), expected)
+    noise = expected["robot_obs"] - expected["state_info"]["robot_obs"]
+    assert len(noise[:, 0, 0].unique()) == 4
+
+
+def test_outside_a_loader_the_generator_follows_torchs_own():
+    drawn = []
+    for seed in (0, 0, 1):
+        torch.manual_seed(seed)
+        drawn.append(t.Compose([shaken])(torch.zeros(1, 1)).item())
+    assert drawn[0] == drawn[1] != drawn[2]
+    own = partial(shaken, generator=torch.Generator().manual_seed(5))
+    assert t.Compose([own])(torch.zeros(1, 1)) == torch.rand(1, generator=torch.Generator().manual_seed(5))
