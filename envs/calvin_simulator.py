@@ -15,6 +15,7 @@ from playshards.envs import egl
 from playshards.shard_tools.errors import listed
 
 CONFIG = Path(".hydra", "merged_config.yaml")
+# Marks a recording of the play table. It is compared, and never imported.
 PLAY_TABLE_TARGET = "envs.PlayTableEnv"
 
 
@@ -106,11 +107,13 @@ def make_calvin_simulator(
     if config["env"]["use_egl"]:
         for _ in range(egl.SHADOWLESS_RENDERS):
             simulator.cameras[0].render()
-    if getattr(simulator, "cid", 0) != 0:
-        warnings.warn(
+    if any(fields.values()) and getattr(simulator, "cid", 0) != 0:
+        simulator.close()
+        forget_connection(simulator)
+        raise RuntimeError(
             "Another PyBullet simulator is open in this process. CALVIN's sends some calls to the first "
-            "one, so its images can be wrong. Give each its own process.",
-            stacklevel=3,
+            "one, so its images would be wrong. Close the other, or give each its own process: in a "
+            "RolloutRunner, keep batch_size at most processes."
         )
     return simulator
 

@@ -13,7 +13,7 @@ from gym import spaces
 from playshards.envs import egl
 from playshards.envs.actions import check_actions, float_array, simulator_action
 from playshards.envs.calvin_simulator import forget_connection, make_calvin_simulator, seed_in_place
-from playshards.envs.observations import as_window, has_relative_actions, observed_fields
+from playshards.envs.observations import as_window, has_relative_actions, observed_fields, scenes_holding
 from playshards.envs.wrappers import FourValueWrapper, Step
 from playshards.shard_tools.errors import listed
 
@@ -28,12 +28,14 @@ class CalvinEnvWrapper(FourValueWrapper):
         show_gui: Open PyBullet's window.
         env: A simulator to wrap, such as a PlayTableEnv. Without it, CALVIN's is built from the
             dataset's `.hydra` folder.
-        **kwargs: For CALVIN's simulator only. `scene` names a scene such as "calvin_scene_B".
-            `use_egl` is True to insist on EGL and False to render on the CPU.
+        **kwargs: For CALVIN's simulator only. `scene` names a scene such as "calvin_scene_B", by
+            default that of the dataset's windows. `use_egl` is True to render through EGL and False
+            to render on the CPU, by default as the dataset was recorded.
 
     Raises:
         TypeError: A keyword is unknown, or cannot apply because `env` is given.
-        ValueError: The scene is unknown, or the dataset was not recorded in CALVIN's simulator.
+        ValueError: The scene is unknown or must be named, or the dataset is not from CALVIN's simulator.
+        RuntimeError: EGL is needed and cannot render here, or another simulator is open in this process.
         ModuleNotFoundError: calvin_env is needed and not installed.
 
     Example:
@@ -54,11 +56,13 @@ class CalvinEnvWrapper(FourValueWrapper):
         if unknown := sorted(kwargs.keys() - {"scene", "use_egl"}):
             raise TypeError(f"CalvinEnvWrapper has no keyword {listed(unknown)}. It takes scene and use_egl.")
         if env is None:
+            if kwargs.get("scene") is None:
+                kwargs["scene"] = _scene_of(dataset_loader)
             if kwargs.get("use_egl") is not False:
                 self.set_egl_device(device)
             env = make_calvin_simulator(dataset_loader.abs_datasets_dir, keys, show_gui, **kwargs)
         elif kwargs or show_gui:
-            unused = listed([*kwargs, *(["show_gui"] if show_gui else [])])
+            unused = listed(list(kwargs) or ["show_gui"])
             raise TypeError(f"{unused} cannot apply to an env that is already built: use its constructor")
         super().__init__(env)
         self.observation_space_keys = keys
@@ -80,9 +84,11 @@ class CalvinEnvWrapper(FourValueWrapper):
         EGL and CUDA number the GPUs differently. A CPU counts as CUDA device 0.
         """
         device = torch.device(device)
-        index = device.index if device.type == "cuda" else 0
-        if index is None:
-            index = torch.cuda.current_device() if torch.cuda.is_available() else 0
+        index = 0
+        if device.type == "cuda" and device.index is not None:
+            index = device.index
+        elif device.type == "cuda" and torch.cuda.is_available():
+            index = torch.cuda.current_device()
         egl.select_egl_device(index)
 
     @property
@@ -161,6 +167,20 @@ class CalvinEnvWrapper(FourValueWrapper):
         forget_connection(getattr(self.env, "unwrapped", self.env))
 
 
+def _scene_of(dataset: Any) -> str | None:
+    """The scene of the dataset's windows, or None if the split has only the scene that it was recorded in."""
+    split = getattr(dataset, "split", None)  # CALVIN's own datasets have none
+    if split is None or len(split.scenes) < 2:
+        return None
+    scenes = scenes_holding(split.scenes, dataset.episode_lookup)
+    if len(scenes) > 1:
+        raise ValueError(
+            f"The dataset's windows come from several scenes ({listed(scenes)}), but a simulator shows one. "
+            "Choose it with WindowDataset(scenes=[name]) or CalvinEnvWrapper(scene=name)."
+        )
+    return next(iter(scenes), None)
+
+
 def _reset_takes_seed(env: Any) -> bool:
     parameters = inspect.signature(getattr(env, "unwrapped", env).reset).parameters.values()
     return any(each.name == "seed" or each.kind is each.VAR_KEYWORD for each in parameters)
@@ -170,5 +190,6 @@ def _space_of(value: Any) -> gym.Space:
     if isinstance(value, dict):
         return spaces.Dict({key: _space_of(part) for key, part in value.items()})
     dtype = value.new_empty(0, device="cpu").numpy().dtype
-    low, high = (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return spaces.Box(low, high, tuple(value.shape), dtype)
+    if dtype.kind == "f":
+        return spaces.Box(-np.inf, np.inf, tuple(value.shape), dtype)
+    return spaces.Box(np.iinfo(dtype).min, np.iinfo(dtype).max, tuple(value.shape), dtype)

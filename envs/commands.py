@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import secrets
 import signal
 import sys
 import time
@@ -31,9 +32,12 @@ def _errors_as_messages() -> Iterator[None]:
 
 
 def _part(_: click.Context, __: click.Parameter, text: str | None) -> tuple[int, int] | None:
-    if text is not None and not re.fullmatch(r"\d+/\d+", text):
+    if text is None:
+        return None
+    if not re.fullmatch(r"\d+/\d+", text):
         raise click.BadParameter(f"{text!r} is not of the form I/N, such as 0/8")
-    return None if text is None else (int(text.partition("/")[0]), int(text.partition("/")[2]))
+    index, count = text.split("/")
+    return int(index), int(count)
 
 
 def _names(_: click.Context, __: click.Parameter, text: str | None) -> list[str] | None:
@@ -69,8 +73,9 @@ def _options(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> d
 @click.option(
     "--out",
     type=click.Path(file_okay=False, path_type=Path),
-    help="The folder for results. Name it again to resume.  [default: a new one]",
+    help="The folder for results.  [default: a new one]",
 )
+@click.option("--resume", is_flag=True, help="Go on with the unfinished run in --out, with the same weights.")
 @click.option("--part", callback=_part, metavar="I/N", help="Do one of N shares, from 0.  [default: by rank]")
 @click.option("--sequential", is_flag=True, help="Let chains affect each other, as CALVIN's script does.")
 @click.option("--max-steps", type=_COUNT, default=360, help="Steps allowed for each task.")
@@ -90,9 +95,11 @@ def evaluate_command(dataset: str, out: Path | None, **options: Any) -> None:
         from playshards.envs.evaluation.report import summary
         from playshards.pipeline.ordering.ranks import resolve_rank
 
-        if out is None and resolve_rank(*options["part"] or ())[1] == 1:
-            out = Path(time.strftime("evaluation-%Y%m%d-%H%M%S"))
-            click.echo(f"Results go to {out}. To resume this run, add --out {out}", err=True)
+        _, world_size = resolve_rank(*options["part"] or ())
+        if out is None and world_size == 1 and not options["resume"]:
+            # Runs that start in the same second must not share a folder.
+            out = Path(f"evaluation-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")
+            click.echo(f"Results go to {out}. To resume this run, add --out {out} --resume", err=True)
         report = evaluate(dataset, out=out, progress=True, **options)
     click.echo(summary(report))
 

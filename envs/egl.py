@@ -52,11 +52,14 @@ def ask_driver() -> list[int | None]:
         return []
     devices = (pointer * count.value)()
     list_devices(count.value, devices, ctypes.byref(count))
-    index = ctypes.c_ssize_t()
-    return [
-        index.value if query(device, EGL_CUDA_DEVICE_NV, ctypes.byref(index)) else None
-        for device in devices[: count.value]
-    ]
+
+    def cuda_index(device: int) -> int | None:
+        index = ctypes.c_ssize_t()
+        if query(device, EGL_CUDA_DEVICE_NV, ctypes.byref(index)):
+            return index.value
+        return None
+
+    return [cuda_index(device) for device in devices[: count.value]]
 
 
 def select_egl_device(cuda_index: int) -> None:
@@ -124,21 +127,19 @@ def require_egl() -> None:
         )
 
 
-def will_use_egl(asked: bool | None, configured: bool) -> bool:
-    """What the user asked for, or else what the dataset was recorded with, if that works here."""
-    if asked:
-        require_egl()
+def will_use_egl(asked: bool | None, recorded: bool) -> bool:
+    """What the user asked for, or else what the dataset was recorded with. EGL must work if it is chosen."""
     if asked is not None:
+        if asked:
+            require_egl()
         return asked
-    if configured and (problem := egl_problem()):
-        warnings.warn(
-            f"EGL cannot render here ({problem}), so the simulator renders on the CPU. Its images differ "
-            "from the dataset's, which can lower a score. Install an EGL driver, or choose the CPU without "
-            "this warning: pass use_egl=False, or --no-egl.",
-            stacklevel=4,
+    if recorded and (problem := egl_problem()):
+        raise RuntimeError(
+            f"The dataset's images were made through EGL, which cannot render here ({problem}). The CPU "
+            "shades differently, which lowers scores. Install an EGL driver, or accept the CPU's images: "
+            "pass use_egl=False, or --no-egl."
         )
-        return False
-    return configured
+    return recorded
 
 
 if __name__ == "__main__":

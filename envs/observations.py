@@ -8,19 +8,29 @@ import torch
 
 from playshards.pipeline.batching.processing import process_depth, process_rgb, process_state
 
+_GROUPS = ("rgb_obs", "depth_obs", "state_obs")
 
-def observed_fields(dataset: Any) -> dict[str, list[str]]:
-    groups = ("rgb_obs", "depth_obs", "state_obs")
-    return {group: list(dataset.observation_space.get(group) or ()) for group in groups}
+
+def observed_fields(dataset: Any) -> dict[str, Any]:
+    """The part of a dataset's observation space that a simulator's observations are processed with."""
+    space = dataset.observation_space
+    fields = {group: list(space.get(group) or ()) for group in _GROUPS}
+    return {**fields, "pixel_ranges": space.get("pixel_ranges", {})}
 
 
 def has_relative_actions(dataset: Any) -> bool:
     fields = dataset.observation_space["actions"]
-    return "rel_actions" in fields or getattr(dataset, "relative_actions", False)
+    return "rel_actions" in fields or bool(getattr(dataset, "relative_actions", False))
+
+
+def scenes_holding(scenes: Mapping[str, Any], frames: Any) -> list[str]:
+    """The names of the scenes that hold any of these frame ids."""
+    ids = np.asarray(frames)
+    return sorted(name for name, (first, last) in scenes.items() if np.any((first <= ids) & (ids <= last)))
 
 
 def as_window(
-    obs: Mapping[str, Any], fields: dict[str, list[str]], transforms: Any, proprio_state: Any, device: Any
+    obs: Mapping[str, Any], fields: dict[str, Any], transforms: Any, proprio_state: Any, device: Any
 ) -> dict[str, Any]:
     """Run a dataset's processing on one frame, and add a batch axis."""
     _require_fields(obs, fields)
@@ -47,13 +57,13 @@ def joined(values: list[Any], batched: bool = True) -> Any:
 
 def _one_frame_long(images: Mapping[str, Any]) -> dict[str, Any]:
     """With a time axis, so that an image of three axes is not taken for a window of grey ones."""
-    return {name: image[None] if image.ndim == 3 else image for name, image in images.items()}
+    return {**images, **{name: image[None] for name, image in images.items() if image.ndim == 3}}
 
 
-def _require_fields(obs: Mapping[str, Any], fields: dict[str, list[str]]) -> None:
-    for group, names in fields.items():
+def _require_fields(obs: Mapping[str, Any], fields: dict[str, Any]) -> None:
+    for group in _GROUPS:
         present = obs if group == "state_obs" else obs.get(group, {})
-        for name in names:
+        for name in fields[group]:
             if name not in present:
                 raise ValueError(
                     f"The dataset reads {name}, but the simulator gives only {list(present)}. "

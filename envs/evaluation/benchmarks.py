@@ -22,7 +22,8 @@ from playshards.envs.rollouts.report import digest
 
 class CalvinBenchmark:
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
-        self.tasks, self.own_goals = calvin_simulator.benchmark_tasks(), dict[str, Any]()
+        self.tasks = calvin_simulator.benchmark_tasks()
+        self.own_goals: dict[str, Any] = {}
         self.folder, self.config, self.cameras = folder, config, list(config["cameras"])
         # Few policies use the tactile camera, which needs more packages and is slow.
         self.default_cameras = [name for name in self.cameras if name != "tactile"]
@@ -30,10 +31,9 @@ class CalvinBenchmark:
 
     def chains(self, count: int | None, file: str | os.PathLike[str] | None) -> list[Chain]:
         if "calvin_table_D" not in str(self.config.get("scene")):
-            warnings.warn(
-                f"CALVIN's chains are made for scene D, but {self.folder} shows another. "
-                "For the official score, evaluate on a validation split.",
-                stacklevel=4,
+            raise ValueError(
+                f"CALVIN's chains are made for scene D, but {self.folder} shows another. Evaluate on a "
+                "validation split. To play them in this scene anyway, pass chains=calvin_chains() in Python."
             )
         return calvin_chains(count, file=file)
 
@@ -91,11 +91,14 @@ class ChainSimulation(Simulation):
             # PyBullet and Hydra would repeat their chatter in every process. Errors still reach stderr.
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
             warnings.filterwarnings("ignore", module=r"calvin_env\.")
-        cameras = dict.fromkeys([*rules.cameras, *(["static"] if videos else [])])
-        super().__init__(*benchmark.build(list(cameras), rules.use_egl))
+        cameras = list(rules.cameras)
+        if videos and "static" not in cameras:
+            cameras.append("static")
+        super().__init__(*benchmark.build(cameras, rules.use_egl))
         self._rules = rules
         # Both simulators render their `cameras` in every step, so they hold them only during a look.
-        self._cameras, self._env.cameras = self._env.cameras, []
+        self._cameras = self._env.cameras
+        self._env.cameras = []
 
     def close(self) -> None:
         self._env.close()
@@ -111,7 +114,8 @@ class ChainSimulation(Simulation):
         obs = self._env.get_obs()
         self._env.cameras = []
         if trial.videos:
-            self._frames = self._frames if steps else []
+            if steps == 0:
+                self._frames = []
             self._seen = obs["rgb_obs"]["rgb_static"].copy()  # the policy may write into its own
             if "static" not in self._rules.cameras:
                 del obs["rgb_obs"]["rgb_static"], obs["depth_obs"]["depth_static"]
@@ -121,7 +125,8 @@ class ChainSimulation(Simulation):
         return (simulator_action(action, self._rules.relative_actions) for action in output)
 
     def _step(self, trial: Trial, steps: int, action: Any) -> tuple[bool, Any]:
-        self._frames += [self._seen] if trial.videos else []
+        if trial.videos:
+            self._frames.append(self._seen)
         return False, self._env.step(action)[3]
 
     def _end(self, trial: Trial, episode: dict[str, Any]) -> Ending:

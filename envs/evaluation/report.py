@@ -13,21 +13,28 @@ from typing import Any
 
 from playshards.envs.rollouts.report import Report, write_report
 
-SETTINGS, CHAINS, VIDEOS, REPORT = "evaluation.json", "chains", "videos", "report.json"
+SETTINGS = "evaluation.json"
+CHAINS = "chains"
+VIDEOS = "videos"
+REPORT = "report.json"
+
+Episode = dict[str, Any]  # how one chain went
 
 
 class Results:
-    """Opens a folder for a run with `settings`. It must be new to us, or hold that same run."""
+    """Opens a folder for a run with `settings`. It must be new to us, or hold a run with the same ones."""
 
     def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
-        self._folder, self._count = folder.absolute(), settings["chains"]
+        self._folder = folder.absolute()
+        self._sequential = settings["sequential"]
         folder.mkdir(parents=True, exist_ok=True)
         # Looked for before the settings, which another part writes first.
         taken = [name for name in (CHAINS, VIDEOS, REPORT) if (folder / name).exists()]
         if (folder / SETTINGS).exists():
             earlier = _read(folder / SETTINGS)
-            changed = (key for key in settings if earlier.get(key) != settings[key])
-            if changes := "; ".join(f"{k} was {earlier.get(k)!r}, not {settings[k]!r}" for k in changed):
+            changed = [key for key in settings if earlier.get(key) != settings[key]]
+            if changed:
+                changes = "; ".join(f"{k} was {earlier.get(k)!r}, not {settings[k]!r}" for k in changed)
                 raise ValueError(f"{folder} holds another run ({changes}). Choose another folder.")
         elif taken:
             raise FileExistsError(f"{folder / taken[0]} is not from an evaluation. Choose another folder.")
@@ -38,14 +45,37 @@ class Results:
         (self._folder / VIDEOS).mkdir(exist_ok=True)
         return self._folder / VIDEOS
 
-    def episodes(self) -> dict[int, dict[str, Any]]:
-        paths = {number: self._path(number) for number in range(self._count)}
-        return {number: _read(path) for number, path in paths.items() if path.exists()}
+    def episodes(self, numbers: range) -> list[Episode]:
+        """The saved results among these chains."""
+        return [_read(path) for path in map(self._path, numbers) if path.exists()]
 
-    def save(self, episode: dict[str, Any]) -> None:
+    def kept_episodes(self, share: range, resume: bool) -> list[Episode]:
+        """The saved results of a part's chains, if the run may keep them.
+
+        The settings do not show new weights behind the same policy name, so only the user can say that.
+        """
+        if share and (self._folder / REPORT).exists():
+            raise ValueError(
+                f"{self._folder} holds a finished run, whose score is in {REPORT}. "
+                "To evaluate again, choose another folder."
+            )
+        kept = self.episodes(share)
+        if kept and self._sequential and len(kept) < len(share):
+            raise ValueError(
+                f"{self._folder} holds an unfinished sequential run. It cannot resume, since each chain "
+                "depends on the simulator as those before it left it. Choose another folder."
+            )
+        if kept and not resume:
+            raise ValueError(
+                f"{self._folder} holds an unfinished run. If the policy has the same weights as then, add "
+                "--resume (resume=True in Python) to go on. Otherwise choose another folder."
+            )
+        return kept
+
+    def save(self, episode: Episode) -> None:
         write_report(episode, self._path(episode["index"]))
 
-    def publish(self, report: dict[str, Any]) -> None:
+    def publish(self, report: Report) -> None:
         write_report(report, self._folder / REPORT)
 
     def _path(self, number: int) -> Path:
@@ -59,7 +89,7 @@ def _read(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} is damaged or not ours ({error}). Move it away and run again.") from None
 
 
-def build_report(finished: Iterable[dict[str, Any]], settings: dict[str, Any]) -> Report:
+def build_report(finished: Iterable[Episode], settings: dict[str, Any]) -> Report:
     episodes = sorted(finished, key=lambda episode: episode["index"])
     lengths = [episode["solved"] for episode in episodes]
     longest = max((len(episode["tasks"]) for episode in episodes), default=0)
@@ -100,11 +130,14 @@ def summary(report: Report) -> str:
         for task, each in report["tasks"].items()
     ]
     order = "sequential" if report["settings"]["sequential"] else "isolated"
+    reached = "  ".join(f"{count}: {share:.1%}" for count, share in report["reached"].items())
+    score = f"Average length: {report['average_length']:.3f}"
+    if interval:
+        score += f" (95% confidence interval {interval[0]:.3f} to {interval[1]:.3f})"
     lines += [
         "",
         f"Chains: {total}, {order}. Simulator: {report['simulator']}. Renderer: {report['renderer']}.",
-        "Tasks in a row: " + "  ".join(f"{count}: {share:.1%}" for count, share in report["reached"].items()),
-        f"Average length: {report['average_length']:.3f}"
-        + (f" (95% confidence interval {interval[0]:.3f} to {interval[1]:.3f})" if interval else ""),
+        f"Tasks in a row: {reached}",
+        score,
     ]
     return "\n".join(lines)

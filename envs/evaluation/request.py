@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import yaml
+from ruamel.yaml import YAML, YAMLError
 
 from playshards.envs.arguments import checked_count, checked_names
 from playshards.envs.calvin_simulator import CONFIG, is_play_table, read_config
@@ -23,6 +23,12 @@ from playshards.shard_tools.format.split import Split
 from playshards.shard_tools.sources.npz.npy_format import load_npy
 from playshards.shard_tools.storage.locations import Location, is_url, join, shown
 from playshards.shard_tools.storage.store import MissingFileError
+
+
+def refuse_without_a_folder(videos: bool, resume: bool, in_parts: bool) -> None:
+    for what, asked in {"Videos": videos, "Resumed runs": resume, "The parts of a run": in_parts}.items():
+        if asked:
+            raise ValueError(f"{what} need a folder: give --out (out= in Python)")
 
 
 def find_split(dataset: Location) -> Split | Path:
@@ -41,7 +47,10 @@ def find_split(dataset: Location) -> Split | Path:
 
 def benchmark_of(split: Split | Path) -> Benchmark:
     """That of the simulator which recorded the split."""
-    folder = split if isinstance(split, Path) else split.store.folder or local_files(split, DEFAULT_SET)
+    if isinstance(split, Path):
+        folder = split
+    else:
+        folder = split.store.folder or local_files(split, DEFAULT_SET)
     config = read_config(folder)
     return PlayTableBenchmark(config) if is_play_table(config) else CalvinBenchmark(folder.absolute(), config)
 
@@ -51,8 +60,9 @@ def chosen_chains(benchmark: Benchmark, chains: Any, file: Location | None) -> S
         if file is not None:
             raise ValueError("Give either a list of chains or chains_file, not both")
     else:
-        count = None if chains is None else checked_count("chains", chains, maximum=MAX_CHAINS)
-        chains = benchmark.chains(count, file)
+        if chains is not None:
+            chains = checked_count("chains", chains, maximum=MAX_CHAINS)
+        chains = benchmark.chains(chains, file)
     if not chains or not all(chain.tasks for chain in chains):
         raise ValueError("There must be at least one chain, and each needs at least one task")
     known = benchmark.tasks
@@ -97,16 +107,21 @@ class Instruction(NamedTuple):
     embedding: np.ndarray
 
 
-def stored_goals(split: Split | Path, lang_folder: str | None, window_dataset: Any) -> Goals:
+def stored_goals(
+    benchmark: Benchmark, split: Split | Path, lang_folder: str | None, window_dataset: Any
+) -> Goals:
     """The embeddings.npy of the set asked for, or else of the set that the policy was trained on."""
     name = lang_folder or getattr(window_dataset, "lang_folder", DEFAULT_SET)
     goals: Goals = {}
     if isinstance(split, Split):
-        goals = split.goals(name) if name in split.annotation_sets else {}
+        if name in split.annotation_sets:
+            goals = split.goals(name)
     elif (path := split / name / GOALS_FILE).exists():
         goals = goals_from_calvin(load_npy(path.read_bytes(), str(path)), str(path))
     if lang_folder and not goals:
         raise ValueError(f"The dataset has no {lang_folder}/{GOALS_FILE}")
+    if not goals and name == DEFAULT_SET:  # a policy trained on another set would not know these embeddings
+        return benchmark.own_goals
     return goals
 
 
@@ -122,7 +137,10 @@ def goals_of_chains(chains: Sequence[Chain], stored: Goals, file: Location | Non
             "sentences with --sentences (sentences= in Python); CALVIN's are in its checkout, at "
             "calvin_models/conf/annotations/new_playtable_validation.yaml"
         )
-    rows = _read_sentences(Path(file), chains) if file else [[by_task[t][0] for t in c.tasks] for c in chains]
+    if file is None:
+        rows = [[by_task[task][0] for task in chain.tasks] for chain in chains]
+    else:
+        rows = _read_sentences(Path(file), chains)
     known = {goal["ann"][0]: np.reshape(goal["emb"], (len(goal["ann"]), -1))[0] for goal in stored.values()}
     if not all(sentence in known for row in rows for sentence in row):
         known = {}
@@ -135,14 +153,17 @@ def goals_of_chains(chains: Sequence[Chain], stored: Goals, file: Location | Non
 def _read_sentences(path: Path, chains: Sequence[Chain]) -> list[list[str]]:
     expected = f"{path} must map each task to a list of sentences, or list the sentences of each chain"
     try:
-        content = (json.loads if path.suffix == ".json" else yaml.safe_load)(path.read_bytes())
-    except (ValueError, yaml.YAMLError) as error:
+        if path.suffix == ".json":
+            content = json.loads(path.read_bytes())
+        else:
+            content = YAML(typ="safe", pure=True).load(path.read_bytes())
+    except (ValueError, YAMLError) as error:
         raise ValueError(f"{expected}: {error}") from None
     rows = []
     for number, chain in enumerate(chains):
         try:
             if isinstance(content, dict):
-                row = [each if isinstance(each := content[task], str) else each[0] for task in chain.tasks]
+                row = [_first_sentence(content[task]) for task in chain.tasks]
             else:
                 row = content[number]
         except (LookupError, TypeError):
@@ -151,3 +172,9 @@ def _read_sentences(path: Path, chains: Sequence[Chain]) -> list[list[str]]:
             raise ValueError(f"{expected}, but does not cover chain {number}: {', '.join(chain.tasks)}")
         rows.append(row)
     return rows
+
+
+def _first_sentence(sentences: Any) -> Any:
+    if isinstance(sentences, str):
+        return sentences
+    return sentences[0]

@@ -16,7 +16,7 @@ import torch
 
 from playshards.envs.observations import joined
 from playshards.envs.rollouts.playing import Look
-from playshards.envs.rollouts.processes import STARTUP_SECONDS
+from playshards.envs.rollouts.processes import startup_timeout
 from playshards.envs.rollouts.seeding import seed_globals_with
 from playshards.envs.rollouts.watchdog import Watchdog
 from playshards.envs.rollouts.websocket_policy import WebsocketPolicy
@@ -26,7 +26,8 @@ from playshards.shard_tools.storage.locations import shown
 class Policies:
     """One batched policy, or a plain one for each row. Closes the connections of those that it built.
 
-    RolloutRunner's policies are `batched` when its caller says so, and need not take `rows` for that.
+    Their torch modules are in evaluation mode until `close()`. RolloutRunner's policies are `batched` when
+    its caller says so, and need not take `rows` for that.
     """
 
     def __init__(
@@ -37,15 +38,22 @@ class Policies:
         timeout: float | None,
         batched: bool | None = None,
     ) -> None:
-        self.name, self.options = _name_of(policy), dict(options or {})
-        self._seed, self._built = seed, list[Any]()
-        self._timeout, self._startup = timeout, timeout and max(timeout, STARTUP_SECONDS)
+        self.name = name_of(policy)
+        self.options = dict(options or {})
+        self._seed = seed
+        self._built: list[Any] = []
+        self._were_training: list[torch.nn.Module] = []
+        self._timeout = timeout
+        self._startup = startup_timeout(timeout)
         if isinstance(policy, str) and _is_url(policy):
             if options:
                 raise ValueError("Policy options are for a factory, but a server's policy is built already")
             policy = functools.partial(WebsocketPolicy, policy, timeout=self._startup)
-        self._given = policy = _imported(policy) if isinstance(policy, str) else policy
-        self._make, self._watchdog = self._factory(policy, self.options), Watchdog()
+        elif isinstance(policy, str):
+            policy = _imported(policy)
+        self._given = policy
+        self._make = self._factory(policy, self.options)
+        self._watchdog = Watchdog()
         try:
             first = self._add()
         except BaseException:
@@ -71,7 +79,11 @@ class Policies:
 
     def reset(self, rows: list[int]) -> None:
         """These rows are about to start a task."""
-        self._built[0 if self.batched else rows[0]].reset(**({"rows": rows} if self._takes_rows else {}))
+        policy = self._built[0 if self.batched else rows[0]]
+        if self._takes_rows:
+            policy.reset(rows=rows)
+        else:
+            policy.reset()
 
     def step(self, inputs: Mapping[int, tuple[Any, dict[str, Any]]]) -> Any:
         """An output for each row's observation and goal. A plain policy is given one row at a time."""
@@ -83,6 +95,8 @@ class Policies:
 
     def close(self) -> None:
         self._watchdog.close()
+        for module in self._were_training:
+            module.training = True
         for policy in self._built:
             if isinstance(policy, WebsocketPolicy) and policy is not self._given:
                 policy.close()
@@ -96,7 +110,12 @@ class Policies:
             return functools.partial(policy, **options)
         if options:
             raise ValueError(f"Policy options are for a factory, but {self.name} is built already")
-        return lambda: copy.deepcopy(policy) if self._built else policy
+        return self._given_or_a_copy
+
+    def _given_or_a_copy(self) -> Any:
+        if self._built:
+            return copy.deepcopy(self._given)
+        return self._given
 
     def _add(self) -> Any:
         # Each copy gets the same weights, even random ones. CALVIN's script seeds at this point too.
@@ -108,7 +127,16 @@ class Policies:
         if any(policy is other for other in self._built):
             raise ValueError(f"{self.name} must build a new policy on each call, so that none share a memory")
         self._built.append(policy)
+        self._switch_to_evaluation(policy)
         return policy
+
+    def _switch_to_evaluation(self, policy: Any) -> None:
+        """Dropout would lower the score, and batch norm would learn from the rollouts."""
+        for held in (policy, *getattr(policy, "__dict__", {}).values()):
+            if isinstance(held, torch.nn.Module):
+                # A frozen TorchScript module has no mode.
+                self._were_training += [each for each in held.modules() if getattr(each, "training", False)]
+                held.eval()
 
 
 def policy_goal(task: str, text: str, lang: torch.Tensor, row: int, seed: int) -> dict[str, Any]:
@@ -123,12 +151,14 @@ def _is_url(policy: str) -> bool:
     return policy.startswith(("ws://", "wss://"))
 
 
-def _name_of(policy: Any) -> str:
+def name_of(policy: Any) -> str:
     if isinstance(policy, str):
         return shown(policy) if _is_url(policy) else policy
-    named = policy.func if isinstance(policy, functools.partial) else policy
-    named = named if hasattr(named, "__qualname__") else type(named)
-    return f"{named.__module__}:{named.__qualname__}"
+    if isinstance(policy, functools.partial):
+        policy = policy.func
+    if not hasattr(policy, "__qualname__"):
+        policy = type(policy)
+    return f"{policy.__module__}:{policy.__qualname__}"
 
 
 def _imported(name: str) -> Any:

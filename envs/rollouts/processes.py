@@ -57,6 +57,13 @@ def checked_timeout(timeout: float | None, processes: int) -> float | None:
     return timeout
 
 
+def startup_timeout(timeout: float | None) -> float | None:
+    """The time allowed for starting a process or building a policy."""
+    if timeout is None:
+        return None
+    return max(timeout, STARTUP_SECONDS)
+
+
 def serve(descriptor: int) -> None:
     """A child's life: build the object that the first message describes, then answer calls on it."""
     os.set_inheritable(descriptor, False)
@@ -69,7 +76,8 @@ def serve(descriptor: int) -> None:
             try:
                 method, arguments = cloudpickle.loads(message)
                 if served is None:
-                    served, result = method(), None
+                    served = method()
+                    result = None
                 else:
                     result = getattr(served, method)(*arguments)
                 reply = cloudpickle.dumps((True, result))
@@ -175,7 +183,8 @@ class ChildProcesses:
 
     def set_up(self, method: Any, *arguments: Any) -> None:
         """Make the same call in every process, and wait for all as patiently as for their start."""
-        timeout, self._timeout = self._timeout, self._timeout and max(self._timeout, STARTUP_SECONDS)
+        timeout = self._timeout
+        self._timeout = startup_timeout(timeout)
         for process in range(len(self)):
             self.ask(process, method, *arguments)
         for _ in range(len(self)):
@@ -207,12 +216,16 @@ class ChildProcesses:
         return self
 
     def __exit__(self, error_type: type | None, *_: object) -> None:
-        self.close(patience=0 if error_type else GRACE_SECONDS)
+        if error_type:
+            self.close(patience=0)
+        else:
+            self.close()
 
     def _first_to_answer(self) -> _Child:
         while True:
             ready = wait([child.connection for child in self._asked], POLL_SECONDS)
-            for child in (child for child in self._asked if child.connection not in ready):
+            silent = [child for child in self._asked if child.connection not in ready]
+            for child in silent:
                 # A process that the child forked can keep the pipe open after the child's death.
                 if child.process.poll() is not None and not child.connection.poll():
                     raise child.obituary()

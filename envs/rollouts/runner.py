@@ -12,10 +12,17 @@ from tqdm import tqdm
 from playshards.envs.arguments import checked_count
 from playshards.envs.calvin_simulator import as_success_check
 from playshards.envs.rollouts.playing import play_trials
-from playshards.envs.rollouts.policies import Policies, is_policy
+from playshards.envs.rollouts.policies import Policies, is_policy, name_of
 from playshards.envs.rollouts.processes import GRACE_SECONDS, TIMEOUT_SECONDS, ChildProcesses, checked_timeout
 from playshards.envs.rollouts.ranks import can_gather, gather
-from playshards.envs.rollouts.report import Report, build_report, digest, merge_reports, write_report
+from playshards.envs.rollouts.report import (
+    Report,
+    build_report,
+    digest,
+    merge_reports,
+    read_report,
+    write_report,
+)
 from playshards.envs.rollouts.seeding import derived_seed, keeping_global_generators
 from playshards.envs.rollouts.simulators import Rollout, RolloutActor, RolloutPlayer
 from playshards.envs.rollouts.starts import Start
@@ -103,36 +110,51 @@ class RolloutRunner:
         if len(starts) == 0:
             raise ValueError("starts is empty. Check that the dataset has annotations of the tasks you want.")
         described = [(repr((each.task, each.lang_text)), each.robot_obs, each.scene_obs) for each in starts]
+        if batch_size is not None:
+            batch_size = checked_count("batch_size", batch_size)
         settings: dict[str, Any] = {
+            "policy": name_of(policy),
             "starts": len(starts),
             "starts_digest": digest(part for each in described for part in each),
             "max_steps": checked_count("max_steps", max_steps),
-            "batch_size": None if batch_size is None else checked_count("batch_size", batch_size),
+            "batch_size": batch_size,
             "seed": checked_count("seed", seed, 0),
         }
         rank, world_size = resolve_rank(rank, world_size)
+        gathered = can_gather(world_size)
         # A path that cannot work should fail now, not after an hour of rollouts.
-        path = None if output is None else Path(output)
-        if path and path.is_dir():
-            raise IsADirectoryError(f"output must be a file, such as rollouts.json, but {path} is a folder")
-        folder = None if videos is None else Path(videos).absolute()
-        for needed in filter(None, (path and path.parent, folder)):
-            needed.mkdir(parents=True, exist_ok=True)
+        path = None
+        if output is not None:
+            path = _prepared_output(Path(output), rank, world_size, gathered)
+        folder = None
+        if videos is not None:
+            folder = Path(videos).absolute()
+            folder.mkdir(parents=True, exist_ok=True)
 
         lockstep = batch_size is not None
         load = functools.partial(Policies, policy, None, derived_seed(seed), self._timeout, lockstep)
         rollouts = [
             Rollout(
-                n, f"Rollout {n}", [s.task], s.robot_obs, s.scene_obs, max_steps, folder, s, seed, lockstep
+                number=number,
+                name=f"Rollout {number}",
+                tasks=[start.task],
+                robot_obs=start.robot_obs,
+                scene_obs=start.scene_obs,
+                max_steps=max_steps,
+                videos=folder,
+                start=start,
+                seed=seed,
+                lockstep=lockstep,
             )
-            for n, s in enumerate(starts)
+            for number, start in enumerate(starts)
         ]
         # Ranks share out whole batches, so a batch holds the same rollouts however many ranks there are.
         size = batch_size or 1
         groups = [rollouts[first : first + size] for first in range(0, len(starts), size)][rank::world_size]
 
         def run_share() -> Report:
-            total, hidden = sum(map(len, groups)), None if progress else True
+            total = sum(map(len, groups))
+            hidden = None if progress else True  # with None, tqdm shows the bar only on a terminal
             try:
                 with keeping_global_generators():
                     outcomes = tqdm(self._outcomes(load, groups), total=total, unit="rollout", disable=hidden)
@@ -141,11 +163,11 @@ class RolloutRunner:
                 self._stop(patience=0)
                 raise
 
-        gathered = can_gather(world_size)
-        report = merge_reports(gather(run_share, world_size)) if gathered else run_share()
-        if path and world_size > 1 and not gathered:
-            write_report(report, path.with_name(f"{path.stem}.rank-{rank}-of-{world_size}{path.suffix}"))
-        elif path and rank == 0:
+        if gathered:
+            report = merge_reports(gather(run_share, world_size))
+        else:
+            report = run_share()
+        if path:
             write_report(report, path)
         return report
 
@@ -160,7 +182,8 @@ class RolloutRunner:
         self.close()
 
     def _stop(self, patience: float) -> None:
-        players, self._players = self._players, None
+        players = self._players
+        self._players = None
         if players is not None:
             players.close(patience)
 
@@ -171,7 +194,8 @@ class RolloutRunner:
         self._players = players
         if not groups[0][0].lockstep:
             players.set_up("use_policy", load)
-            yield from (outcome for _, outcome in players.map_unordered("roll_out", [r for (r,) in groups]))
+            for _, outcome in players.map_unordered("roll_out", [rollout for (rollout,) in groups]):
+                yield outcome
             players.set_up("use_policy", None)
             return
         with contextlib.closing(load()) as policies:
@@ -180,3 +204,20 @@ class RolloutRunner:
                 for row, ending in play_trials(players, actor.act, group, len(group), len(group)):
                     actor.latest[row] = ending.obs
                     yield ending.episode
+
+
+def _prepared_output(output: Path, rank: int, world_size: int, gathered: bool) -> Path | None:
+    """The file that this rank writes, if any, in a folder that exists."""
+    if output.is_dir():
+        raise IsADirectoryError(f"output must be a file, such as rollouts.json, but {output} is a folder")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    if gathered and rank > 0:
+        return None
+    if gathered or world_size == 1:
+        return output
+    share = output.with_name(f"{output.stem}.rank-{rank}-of-{world_size}{output.suffix}")
+    if share.exists():
+        # If this run failed, `merge` would take the earlier share for its result.
+        read_report(share)  # refuses a file that is not ours
+        share.unlink()
+    return share

@@ -1,6 +1,5 @@
 """Where rollouts begin and what they are asked to do."""
 
-import warnings
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 import torch
 
 from playshards.envs.arguments import checked_count
+from playshards.envs.observations import scenes_holding
 from playshards.pipeline.batching.processing import process_language
 
 
@@ -48,7 +48,8 @@ def annotated_starts(
             CALVIN evaluates with.
 
     Raises:
-        ValueError: The dataset has no annotations, no robot_obs or scene_obs, or no goal for a task.
+        ValueError: The dataset has no annotations, no robot_obs or scene_obs, or no goal for a task,
+            or the starts come from several scenes.
 
     Example:
         starts = annotated_starts(WindowDataset("shards/validation", key="lang"), per_task=10)
@@ -78,16 +79,11 @@ def annotated_starts(
         lang = process_language({"language": np.array(embedding)}, dataset.transforms, True)["lang"]
         robot_obs, scene_obs = (split.read(field, [frame])[0] for field in ("robot_obs", "scene_obs"))
         starts.append(Start(task, robot_obs, scene_obs, str(text), lang, frame))
-    _warn_of_mixed_scenes(split.scenes, starts)
-    return starts
 
-
-def _warn_of_mixed_scenes(scenes: dict[str, list[int]], starts: list[Start]) -> None:
-    frames = np.array([start.frame for start in starts])
-    used = [name for name, (first, last) in scenes.items() if np.any((first <= frames) & (frames <= last))]
-    if len(used) > 1:
-        warnings.warn(
-            f"These starts come from several scenes ({', '.join(sorted(used))}), but a simulator shows one. "
-            "Evaluate each with WindowDataset(scenes=[name]) and CalvinEnvWrapper(scene=name).",
-            stacklevel=3,
+    scenes = scenes_holding(split.scenes, [start.frame for start in starts])
+    if len(scenes) > 1:
+        raise ValueError(
+            f"These starts come from several scenes ({', '.join(scenes)}), but a simulator shows one. "
+            "Evaluate each scene on its own, with WindowDataset(scenes=[name])."
         )
+    return starts

@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -57,7 +56,7 @@ def test_absolute_actions_follow_the_recording(shards, form):
     batch = default_collate([dataset[0, 32]])
     recorded = batch["state_info"]["robot_obs"][0]
     assert (recorded[-1, :3] - recorded[0, :3]).norm() > 0.05
-    with CalvinEnvWrapper(dataset, "cpu", use_egl=False) as env:
+    with CalvinEnvWrapper(dataset, "cpu", use_egl=False, scene="calvin_scene_D") as env:
         # The joints are what is restored: CALVIN records the tool's pose one physics step late.
         joints = env.reset(batch["state_info"])["robot_obs_raw"][7:14]
         torch.testing.assert_close(joints, recorded[0, 7:14], atol=1e-3, rtol=0)
@@ -78,13 +77,13 @@ def test_relative_actions_move_the_tool_by_two_centimetres_a_unit(shards):
     assert after[14] == -1 and after[6] < 0.01
 
 
-def test_without_an_egl_driver_it_warns_and_renders_on_the_cpu(shards, no_egl_driver):
+def test_without_an_egl_driver_the_cpu_renders_only_when_asked_to(shards, no_egl_driver):
     dataset = dataset_of(shards, rgb=["rgb_static"])
     with pytest.raises(RuntimeError, match="use_egl=False"):
         CalvinEnvWrapper(dataset, "cpu", use_egl=True)
-    with pytest.warns(UserWarning, match="renders on the CPU"):
-        env = CalvinEnvWrapper(dataset, "cpu")
-    with env:
+    with pytest.raises(RuntimeError, match="made through EGL"):
+        CalvinEnvWrapper(dataset, "cpu")
+    with CalvinEnvWrapper(dataset, "cpu", use_egl=False) as env:
         assert not env.use_egl and image_error(env, dataset) < 25
 
 
@@ -111,14 +110,18 @@ def test_data_from_our_table_is_not_run_in_calvins(played):
         CalvinEnvWrapper(dataset_of(played / "shards" / "training"), "cpu", use_egl=False)
 
 
-def test_starts_from_several_scenes_get_a_warning(shards):
-    training = shards.with_name("training")
-    with pytest.warns(UserWarning, match="calvin_scene_B, calvin_scene_D"):
-        everything = annotated_starts(dataset_of(training, key="lang"))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        one_scene = annotated_starts(dataset_of(training, key="lang", scenes=["calvin_scene_B"]))
-    assert 0 < len(one_scene) < len(everything)
+def test_the_simulator_shows_the_scene_of_the_datasets_windows(shards):
+    dataset = dataset_of(shards.with_name("training"), scenes=["calvin_scene_B"])
+    with CalvinEnvWrapper(dataset, "cpu", use_egl=False) as env:
+        assert "table_B" in str(env.scene.fixed_objects[0].file)
+
+
+def test_a_second_simulator_with_cameras_is_refused(shards):
+    dataset = dataset_of(shards, rgb=["rgb_static"])
+    with CalvinEnvWrapper(dataset, "cpu", use_egl=False) as first:
+        with pytest.raises(RuntimeError, match="Another PyBullet simulator"):
+            CalvinEnvWrapper(dataset, "cpu", use_egl=False)
+        assert image_error(first, dataset) < 25
 
 
 class PressButton:

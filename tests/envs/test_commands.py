@@ -48,7 +48,8 @@ def test_a_killed_run_resumes_to_the_same_report(table, tmp_path, expected):
             time.sleep(0.05)
         run.kill()
     (tmp_path / "stall").unlink()
-    result = CliRunner().invoke(main, [*command, "--processes", "2"])
+    assert "add --resume" in CliRunner().invoke(main, command).stderr
+    result = CliRunner().invoke(main, [*command, "--processes", "2", "--resume"])
     assert "1 of 3 chains are kept" in result.stderr
     assert f"Average length: {expected['average_length']:.3f} (95% confidence interval" in result.stdout
     assert json.loads((tmp_path / "out/report.json").read_text()) == expected

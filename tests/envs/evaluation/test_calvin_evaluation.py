@@ -57,7 +57,7 @@ def test_isolated_chains_depend_on_neither_processes_nor_a_kill(calvin, tmp_path
             time.sleep(0.05)
         run.kill()
     assert not (tmp_path / "report.json").exists()
-    subprocess.run(command, cwd=Path(__file__).parents[3], check=True)
+    subprocess.run([*command, "--resume"], cwd=Path(__file__).parents[3], check=True)
     assert json.loads((tmp_path / "report.json").read_text()) == one
 
 

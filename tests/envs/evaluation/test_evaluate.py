@@ -16,7 +16,16 @@ import pytest
 import torch
 
 from playshards import WindowDataset
-from playshards.envs import CalvinEnvWrapper, Chain, PlayTableEnv, RolloutError, ScriptedPolicy, evaluate
+from playshards.envs import (
+    CalvinEnvWrapper,
+    Chain,
+    PlayTableEnv,
+    RolloutError,
+    ScriptedPolicy,
+    calvin_simulator,
+    evaluate,
+)
+from playshards.envs.evaluation.benchmarks import CalvinBenchmark
 from playshards.envs.evaluation.report import build_report
 from playshards.envs.play_table import env as table_module
 from playshards.envs.rollouts.report import write_report
@@ -198,7 +207,9 @@ def test_a_failing_policy_is_an_error_that_names_the_chain_and_keeps_the_others(
     failing = Fixed(lambda self: STAY if len(self.seen) < 4 else mishap())
     with pytest.raises(RolloutError, match=rf"^Chain 1, step 1 of \w+: .*{message}"):
         evaluate(shards, failing, out=tmp_path, **BRIEFLY)
-    assert evaluate(shards, mended := Fixed(), out=tmp_path, **BRIEFLY)["complete"] and len(mended.seen) == 2
+    mended = Fixed()
+    assert evaluate(shards, mended, out=tmp_path, resume=True, **BRIEFLY)["complete"]
+    assert len(mended.seen) == 2
 
 
 def test_a_batch_of_the_wrong_length_is_an_error(shards):
@@ -231,8 +242,9 @@ def test_a_folder_with_another_run_or_with_foreign_files_is_left_alone(shards, t
     evaluate(shards, Fixed, out=tmp_path / "run", **BRIEFLY)
     (tmp_path / "report.json").write_text("mine")
     before = contents()
-    with pytest.warns(UserWarning, match="the policy is not run"):
-        evaluate(shards, Fixed, out=tmp_path / "run", **BRIEFLY)
+    for resume in (False, True):
+        with pytest.raises(ValueError, match="holds a finished run"):
+            evaluate(shards, Fixed, out=tmp_path / "run", resume=resume, **BRIEFLY)
     for options, message in (
         ({"seed": 1}, "seed was 0, not 1"),
         ({"policy_options": {"action": 1}}, "options"),
@@ -244,7 +256,7 @@ def test_a_folder_with_another_run_or_with_foreign_files_is_left_alone(shards, t
     assert contents() == before
 
 
-def test_a_sequential_run_seeds_once_and_warns_when_it_resumes(shards, tmp_path):
+def test_a_sequential_run_seeds_once_and_cannot_resume(shards, tmp_path):
     draws = []
     policy = Fixed(lambda _: draws.append(np.random.rand()) or STAY)
     with warnings.catch_warnings():
@@ -252,8 +264,68 @@ def test_a_sequential_run_seeds_once_and_warns_when_it_resumes(shards, tmp_path)
         evaluate(shards, policy, sequential=True, out=tmp_path, **BRIEFLY)
     assert draws == np.random.RandomState(0).rand(4).tolist()
     (tmp_path / "chains" / "00001.json").unlink()
-    with pytest.warns(UserWarning, match="resumes at chain 1 in a new simulator"):
-        evaluate(shards, policy, sequential=True, out=tmp_path, **BRIEFLY)
+    (tmp_path / "report.json").unlink()
+    with pytest.raises(ValueError, match=r"sequential run\. It cannot resume"):
+        evaluate(shards, policy, sequential=True, out=tmp_path, resume=True, **BRIEFLY)
+
+
+def test_an_unfinished_run_goes_on_only_when_asked_to(shards, tmp_path):
+    evaluate(shards, Fixed(), out=tmp_path, part=(0, 2), resume=True, **BRIEFLY)
+    new_weights = Fixed(-STAY)
+    for part in (None, (0, 2), (0, 3)):
+        with pytest.raises(ValueError, match=r"unfinished run.*--resume"):
+            evaluate(shards, new_weights, out=tmp_path, part=part, **BRIEFLY)
+    assert not new_weights.seen
+    assert evaluate(shards, Fixed(), out=tmp_path, resume=True, **BRIEFLY) == evaluate(
+        shards, Fixed(), **BRIEFLY
+    )
+    with pytest.raises(ValueError, match="holds a finished run"):
+        evaluate(shards, new_weights, out=tmp_path, part=(1, 2), **BRIEFLY)
+    assert evaluate(shards, new_weights, out=tmp_path, part=(2, 3), **BRIEFLY)["chains"] == 0
+
+
+def test_the_chains_of_parts_without_a_shared_disk_are_joined_by_resuming(shards, tmp_path):
+    for part in (0, 1):
+        evaluate(shards, Fixed(), out=tmp_path / str(part), part=(part, 2), **BRIEFLY)
+    shutil.copytree(tmp_path / "1/chains", tmp_path / "0/chains", dirs_exist_ok=True)
+    idle = Fixed()
+    report = evaluate(shards, idle, out=tmp_path / "0", resume=True, **BRIEFLY)
+    assert report["complete"] and not idle.seen
+    assert json.loads((tmp_path / "0/report.json").read_text()) == report
+
+
+def test_a_model_is_evaluated_without_dropout_and_handed_back_as_it_was(shards):
+    modes = []
+    policy = Fixed(lambda self: modes.append(self.model[0].training) or STAY)
+    policy.model = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.BatchNorm1d(1).eval())
+    evaluate(shards, policy, **BRIEFLY)
+    assert modes == [False] * 4
+    assert [module.training for module in policy.model.modules()] == [True, True, False]
+
+
+def test_a_policy_trained_on_another_set_does_not_get_the_tables_own_embeddings(shards):
+    policy = Fixed()
+    policy.window_dataset = WindowDataset(shards / "validation", lang_folder="lang_clip")
+    with pytest.raises(ValueError, match="has no sentence for"):
+        evaluate(shards, policy, **BRIEFLY)
+
+
+def test_the_cpu_stands_in_for_egl_only_when_asked_to(table, tmp_path, no_egl_driver):
+    shutil.copytree(table / "npz/validation", tmp_path / "validation")
+    config = tmp_path / "validation/.hydra/merged_config.yaml"
+    config.write_text(config.read_text().replace("use_egl: false", "use_egl: true"))
+    with pytest.raises(RuntimeError, match=r"made through EGL.*--no-egl"):
+        evaluate(tmp_path, Fixed, cameras=["gripper"], **BRIEFLY)
+    assert evaluate(tmp_path, Fixed, cameras=["gripper"], use_egl=False, **BRIEFLY)["renderer"] == "CPU"
+    assert evaluate(tmp_path, Fixed, videos=True, out=tmp_path / "out", **BRIEFLY)["renderer"] == "CPU"
+
+
+def test_calvins_chains_are_refused_in_another_scene(monkeypatch, tmp_path):
+    monkeypatch.setattr(calvin_simulator, "benchmark_tasks", dict)
+    monkeypatch.setattr(calvin_simulator, "calvin_version", str)
+    config = {"cameras": {}, "scene": {"file": "calvin_table_B/urdf/calvin_table_B.urdf"}}
+    with pytest.raises(ValueError, match="made for scene D"):
+        CalvinBenchmark(tmp_path, config).chains(1, None)
 
 
 def test_remote_shards_serve_too(shards):
@@ -275,6 +347,7 @@ def test_remote_shards_serve_too(shards):
         ({"part": (0, 2)}, "need a folder"),
         ({"part": (2, 2)}, "rank=2"),
         ({"videos": True}, "need a folder"),
+        ({"resume": True}, "need a folder"),
         ({"cameras": ["statc"]}, "names out of"),
         ({"actions": "rel"}, "'relative' or 'absolute'"),
         ({"lang_folder": "lang_clip"}, "no lang_clip/embeddings.npy"),

@@ -2,6 +2,7 @@ import dataclasses
 import json
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 
+from playshards import WindowDataset, convert
 from playshards.envs import (
     CalvinEnvWrapper,
     PlayTableEnv,
@@ -21,10 +23,10 @@ from playshards.envs import (
     ScriptedPolicy,
     Start,
     annotated_starts,
+    calvin_wrapper,
     task_solved,
 )
 from playshards.envs.play_table.tasks import TASKS
-from playshards.pipeline import WindowDataset
 
 pytestmark = pytest.mark.slow
 STATE = {"rgb_obs": [], "depth_obs": [], "state_obs": ["robot_obs", "scene_obs"], "actions": ["rel_actions"]}
@@ -180,6 +182,52 @@ def test_the_reports_of_ranks_merge_into_that_of_one(runners, starts, tmp_path, 
     assert merge(parts).returncode == 0
     assert json.loads((tmp_path / "all.json").read_text()) == run()
     assert "already exists" in merge(parts).stderr
+
+
+def test_a_share_of_another_policy_or_of_an_earlier_run_is_never_merged(runners, starts, tmp_path, command):
+    def run(policy, rank, chosen=starts[:2]):
+        runners[0].run(policy, chosen, max_steps=1, rank=rank, world_size=2, output=tmp_path / "run.json")
+
+    run(Shaky(), 0)
+    run(ScriptedPolicy(), 1)
+    parts = sorted(tmp_path.iterdir())
+    assert "different runs" in command("merge", *parts, "--output", tmp_path / "all.json", fails=True)
+    with pytest.raises(ValueError, match="no task 'juggle'"):
+        run(Shaky(), 0, [dataclasses.replace(starts[0], task="juggle")])
+    assert not parts[0].exists()
+    parts[0].write_text("mine")
+    with pytest.raises(ValueError, match="not a rollout report"):
+        run(Shaky(), 0)
+    assert parts[0].read_text() == "mine"
+
+
+def test_a_split_of_several_scenes_is_rolled_out_one_scene_at_a_time(played, tmp_path, monkeypatch):
+    source = shutil.copytree(played / "npz/training", tmp_path / "training")
+    np.save(source / "ep_start_end_ids.npy", [[0, 449], [450, 899]])
+    np.save(source / "ep_lens.npy", [450, 450])
+    np.save(source / "scene_info.npy", {"calvin_scene_A": [0, 449], "calvin_scene_B": [450, 899]})
+    annotations = np.load(source / "lang_annotations/auto_lang_ann.npy", allow_pickle=True).item()
+    count = len(annotations["info"]["indx"])
+    annotations["info"]["indx"] = [(450 * (n % 2) + n, 450 * (n % 2) + n + 40) for n in range(count)]
+    np.save(source / "lang_annotations/auto_lang_ann.npy", annotations)
+    convert(source, tmp_path / "shards")
+
+    both = WindowDataset(tmp_path / "shards", STATE, key="lang")
+    with pytest.raises(ValueError, match="calvin_scene_A, calvin_scene_B"):
+        annotated_starts(both)
+    with pytest.raises(ValueError, match="several scenes"):
+        CalvinEnvWrapper(both, "cpu", use_egl=False)
+
+    second = WindowDataset(tmp_path / "shards", STATE, key="lang", scenes=["calvin_scene_B"])
+    assert [start.frame for start in annotated_starts(second)] == list(range(451, 450 + count, 2))
+    shown = []
+    monkeypatch.setattr(
+        calvin_wrapper,
+        "make_calvin_simulator",
+        lambda *_, scene, use_egl: shown.append(scene) or PlayTableEnv([]),
+    )
+    CalvinEnvWrapper(second, "cpu", use_egl=False).close()
+    assert shown == ["calvin_scene_B"]
 
 
 RANK_SCRIPT = """
