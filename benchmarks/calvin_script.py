@@ -5,8 +5,12 @@ from typing import Any
 import numpy as np
 import torch
 
-CHUNK, MOVING_STEPS, UNIT = 10, 8, 0.02
-OPEN, SHUT = 1, -1
+CHUNK = 10
+MOVING_STEPS = 8
+UNIT = 0.02
+OPEN = 1
+SHUT = -1
+_WAYS = {"left": -1, "right": 1}
 _BLOCK_COLUMNS = {"red": 6, "blue": 12, "pink": 18}
 
 
@@ -19,14 +23,17 @@ def _waypoints(task: str, scene_obs: np.ndarray) -> list[tuple[float, float, flo
             path = [(0.3, -0.06, 0.56), (0.3, -0.03, 0.49), (0.3, 0.02, 0.5), (0.3, 0.07, 0.6)]
         case ["turn", "off", "lightbulb"]:
             path = [(0.3, -0.06, 0.64), (0.3, 0.05, 0.64), (0.3, 0.0, 0.52)]
-        case [verb, "drawer"]:
+        case ["open" | "close" as verb, "drawer"]:
             y = -0.21 - scene_obs[1]
-            path = [(0.18, y, 0.52), (0.18, y, 0.36), (0.18, -0.42 if verb == "open" else -0.21, 0.36)]
+            end = {"open": -0.42, "close": -0.21}[verb]
+            path = [(0.18, y, 0.52), (0.18, y, 0.36), (0.18, end, 0.36)]
         case ["move", "slider", side]:
-            x, way = 0.04 - scene_obs[0], -1 if side == "left" else 1
+            x = 0.04 - scene_obs[0]
+            way = _WAYS[side]
             path = [(x - 0.06 * way, -0.1, 0.55), (x - 0.06 * way, 0, 0.53), (x + 0.2 * way, 0, 0.53)]
         case ["push", colour, "block", side]:
-            (x, y), way = scene_obs[_BLOCK_COLUMNS[colour] :][:2], -1 if side == "left" else 1
+            x, y = scene_obs[_BLOCK_COLUMNS[colour] :][:2]
+            way = _WAYS[side]
             path = [(x - 0.07 * way, y, 0.55), (x - 0.07 * way, y, 0.46), (x + 0.12 * way, y, 0.46)]
         case ["lift", colour, "block", "table"]:
             x, y = scene_obs[_BLOCK_COLUMNS[colour] :][:2]

@@ -32,7 +32,9 @@ def decoding(split: Split, camera: str, out: np.ndarray) -> Callable[[], float]:
 def fidelity(frames: np.ndarray, original: np.ndarray) -> str:
     """Peak signal-to-noise ratio."""
     error = np.mean([np.mean(np.square(a.astype(np.float32) - b)) for a, b in zip(frames, original)])
-    return f"{10 * np.log10(255**2 / error):.0f} dB" if error else "exact"
+    if error:
+        return f"{10 * np.log10(255**2 / error):.0f} dB"
+    return "exact"
 
 
 @click.command(help=__doc__)
@@ -60,7 +62,8 @@ def main(source: str, camera: str, frames: int, repeats: int) -> None:
         if not splits:
             raise click.ClickException("nothing could be converted")
         first = next(iter(splits.values()))
-        field, stored = first.fields[camera], int(first.clips.first_rows[-1])
+        field = first.fields[camera]
+        stored = int(first.clips.first_rows[-1])
         original, out = np.ones((2, min(frames, stored), *field.shape), field.dtype)
         decoding(first, camera, original)()
         runs = {name: decoding(split, camera, out) for name, split in splits.items()}

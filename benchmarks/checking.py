@@ -12,7 +12,8 @@ from benchmarks import measuring
 from benchmarks.measuring import medians, report, run_command
 from playshards import Split, convert
 
-STEPS, JOINTS = 250, 14
+STEPS = 250
+JOINTS = 14
 
 # The same readers on two processes, with nothing done to the frames.
 _DECODE = """
@@ -33,7 +34,8 @@ def check(split: Path, sample_memory: bool = False) -> measuring.Usage:
 
 
 def vectors(folder: Path, frames: int) -> Path:
-    random, steps = np.random.default_rng(0), np.arange(frames)
+    random = np.random.default_rng(0)
+    steps = np.arange(frames)
     state = random.standard_normal((frames // STEPS, STEPS, JOINTS), np.float32).cumsum(axis=1)
     state = state.reshape(frames, JOINTS)
     np.savez(

@@ -36,7 +36,8 @@ def measure(frames: np.ndarray, setting: str, chunk: int) -> str:
             decompressor.stream_reader(data).readinto(out.data)
         return time.perf_counter() - began
 
-    decompressor, out = zstandard.ZstdDecompressor(), np.empty_like(groups[0])
+    decompressor = zstandard.ZstdDecompressor()
+    out = np.empty_like(groups[0])
     decoding = measuring.medians({"": decode}, 5)[""]
     figures = np.array([sum(map(len, chunks)) / 1e3, encoding * 1e6, decoding * 1e6]) / len(frames)
     return f"| {setting} | {chunk} | " + " | ".join(f"{x:.1f}" for x in figures) + " |"

@@ -60,7 +60,8 @@ def speed_and_size(npz: Path, scratch: Path, repeats: int) -> None:
 
 
 def long_episode(npz: Path, scratch: Path) -> None:
-    (folder := scratch / "long").mkdir()
+    folder = scratch / "long"
+    folder.mkdir()
     paths = sorted(npz.absolute().glob("*.npz"))
     for number in range(LONG_EPISODE):
         (folder / f"episode_{number:07d}.npz").symlink_to(paths[number % len(paths)])
@@ -71,7 +72,8 @@ def long_episode(npz: Path, scratch: Path) -> None:
 
 def tiny_zip(path: Path, members: int) -> Path:
     """Shuffled frames of a few bytes, so that only the cost per member shows."""
-    frame, episodes = io.BytesIO(), io.BytesIO()
+    frame = io.BytesIO()
+    episodes = io.BytesIO()
     np.savez_compressed(
         frame, actions=np.zeros(7), robot_obs=np.zeros(15), rgb_static=np.zeros((4, 4, 3), "u1")
     )
@@ -107,10 +109,12 @@ def episode_growth(scratch: Path, repeats: int) -> None:
     random = np.random.default_rng(0)
     for count in (1_000, 10_000):
         arrays = {"observations": random.random((count, 20, 64)), "actions": random.random((count, 20, 7))}
-        (folder := scratch / f"a file each-{count}").mkdir()
+        folder = scratch / f"a file each-{count}"
+        folder.mkdir()
         for number in range(count):
             np.savez(folder / f"episode_{number}.npz", **{name: a[number] for name, a in arrays.items()})
-        (folder := scratch / f"end to end-{count}").mkdir()
+        folder = scratch / f"end to end-{count}"
+        folder.mkdir()
         joined: dict[str, Any] = {name: array.reshape(count * 20, -1) for name, array in arrays.items()}
         np.savez_compressed(folder / "all.npz", **joined, terminals=np.arange(count * 20) % 20 == 19)
     for layout in ("a file each", "end to end"):

@@ -88,7 +88,8 @@ def _span(episode: _Episode) -> np.ndarray:
 
 def _episodes(split: SourceSplit, frames: int) -> list[_Episode]:
     incomplete = any(field.short for field in split.frames.fields)  # the last frame lacks such a field
-    episodes, done = [], 0
+    episodes = []
+    done = 0
     for first, last in cycle(split.episodes.tolist()):
         episodes.append(_Episode(done, first, min(max(1, last + 1 - first - incomplete), frames - done)))
         done += episodes[-1].length
@@ -102,14 +103,16 @@ def _annotations(split: SourceSplit, episodes: list[_Episode]) -> dict[str, Anno
     sets = {}
     for name, found in split.annotations.items():
         if sentences := found.sentences:
-            rows, spans = [], []
+            rows = []
+            spans = []
             for episode in episodes:
                 inside = sentences.ranges - episode.source_first
                 kept = np.flatnonzero((inside[:, 0] >= 0) & (inside[:, 1] < episode.length))
                 rows += kept.tolist()
                 spans.append(inside[kept] + episode.first)
             if rows:
-                texts, tasks = [sentences.texts[row] for row in rows], [sentences.tasks[row] for row in rows]
+                texts = [sentences.texts[row] for row in rows]
+                tasks = [sentences.tasks[row] for row in rows]
                 sets[name] = Annotations(np.concatenate(spans), texts, tasks, sentences.embeddings[rows])
     return sets
 

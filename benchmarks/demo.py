@@ -25,7 +25,9 @@ class NpzWindows(Dataset[dict[str, torch.Tensor]]):
     """CALVIN's way with the first windows of a dataset: np.load per frame, stack, pad."""
 
     def __init__(self, windows: WindowDataset, fields: list[str], folder: Path) -> None:
-        self._folder, self._fields, self._length = folder, fields, windows.max_window_size
+        self._folder = folder
+        self._fields = fields
+        self._length = windows.max_window_size
         self._actions = windows.observation_space["actions"][0]
         starts = windows.episode_lookup[:_BASELINE_WINDOWS].tolist()
         self._spans = [(start, windows[idx]["window_size"]) for idx, start in enumerate(starts)]

@@ -36,7 +36,9 @@ def writing_times(work: Path, episodes: int, steps: int) -> tuple[float, float]:
     The large one is written beside ten small ones, episode by episode, so that a slow spell of the disk
     falls on both alike.
     """
-    large, small_seconds, large_seconds = ShardWriter(work / "large"), 0.0, 0.0
+    large = ShardWriter(work / "large")
+    small_seconds = 0.0
+    large_seconds = 0.0
     for number in range(SCALE * episodes):
         if number % episodes == 0:
             small = ShardWriter(work / f"small-{number // episodes}")
@@ -57,7 +59,8 @@ def speed(split: Split, frame_ids: np.ndarray) -> np.ndarray:
 def main(episodes: int, steps: int, work: Path) -> None:
     work.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=work) as temporary:
-        folder, many = Path(temporary), SCALE * episodes
+        folder = Path(temporary)
+        many = SCALE * episodes
         small, large = writing_times(folder, episodes, steps)
         report(f"ShardWriter, {episodes:,} episodes of {steps} steps: seconds", small)
         report(f"ShardWriter, {many:,} episodes: seconds", large)

@@ -36,7 +36,8 @@ class OneActionAtATime:
     """How a policy with chunks is run in CALVIN's loop: it hands them out from a queue."""
 
     def __init__(self, sentences: dict[str, list[str]]) -> None:
-        self._script, self._tasks = CalvinScript(), {texts[0]: task for task, texts in sentences.items()}
+        self._script = CalvinScript()
+        self._tasks = {texts[0]: task for task, texts in sentences.items()}
         self.steps: list[int] = []
 
     def reset(self) -> None:
@@ -95,7 +96,9 @@ class Comparison:
             fields = {"rgb_obs": [f"rgb_{name}" for name in self.cameras], "depth_obs": []}
             env = script.get_env(folder, fields, show_gui=False)
         script.seed_everything(0, workers=True)
-        policy, episodes, began = OneActionAtATime(sentences), [], time.perf_counter()
+        policy = OneActionAtATime(sentences)
+        episodes = []
+        began = time.perf_counter()
         for chain in chains:
             policy.steps = []
             solved = script.evaluate_sequence(

@@ -28,19 +28,22 @@ def write_lerobot(
 ) -> Path:
     """Before v3.0, each episode has its own files. `observation.state` is (episode, step)."""
     shared = version == "v3.0"
-    step = episodes_per_file if shared else 1
-    place = "chunk-{chunk_index:03d}/" if shared else "chunk-{episode_chunk:03d}/"
-    name = "file-{file_index:03d}" if shared else "episode_{episode_index:06d}"
+    if shared:
+        step = episodes_per_file
+        data_path = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
+        video_path = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
+    else:
+        step = 1
+        data_path = "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet"
+        video_path = "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4"
     info: dict[str, Any] = {
         "codebase_version": version,
         "fps": FPS,
         "total_episodes": len(lengths),
         "chunks_size": 1000,
         "splits": {"train": f"0:{len(lengths)}"},
-        "data_path": f"data/{place}{name}.parquet",
-        "video_path": f"videos/{{video_key}}/{place}{name}.mp4"
-        if shared
-        else f"videos/{place}{{video_key}}/{name}.mp4",
+        "data_path": data_path,
+        "video_path": video_path,
         "features": {
             CAMERA: {"dtype": "video", "shape": [*size, 3]},
             "observation.state": {"dtype": "float32", "shape": [2]},
@@ -49,7 +52,8 @@ def write_lerobot(
     }
     listed = []
     for number, first in enumerate(range(0, len(lengths), step)):
-        own, seconds = lengths[first : first + step], 0.0
+        own = lengths[first : first + step]
+        seconds = 0.0
         keys = {
             "episode_index": first,
             "episode_chunk": first // 1000,
@@ -65,7 +69,8 @@ def write_lerobot(
                 for prefix in ("data", f"videos/{CAMERA}"):
                     row |= {f"{prefix}/chunk_index": 0, f"{prefix}/file_index": number}
                 row[f"videos/{CAMERA}/from_timestamp"] = seconds
-                row[f"videos/{CAMERA}/to_timestamp"] = seconds = seconds + length / FPS
+                seconds += length / FPS
+                row[f"videos/{CAMERA}/to_timestamp"] = seconds
             listed.append(row)
     _made(folder / "meta/info.json").write_text(json.dumps(info))
     if shared:
@@ -82,7 +87,8 @@ def write_lerobot(
 @cache
 def video_bytes(count: int, size: tuple[int, int], key_interval: int) -> bytes:
     """An mp4 of a drifting pattern. Above 250 frames, the count must be a multiple of 250."""
-    encoded, file = min(count, _ENCODED_FRAMES), io.BytesIO()
+    encoded = min(count, _ENCODED_FRAMES)
+    file = io.BytesIO()
     pattern = np.random.default_rng(0).integers(0, 256, (size[0] // 8, size[1] // 8, 3), np.uint8)
     pattern = pattern.repeat(8, axis=0).repeat(8, axis=1)
     with av.open(file, "w", "mp4") as container:
@@ -93,8 +99,12 @@ def video_bytes(count: int, size: tuple[int, int], key_interval: int) -> bytes:
         for first in range(0, count, encoded):
             for packet in packets:
                 copy = av.Packet(bytes(packet))
-                copy.stream, copy.time_base, copy.is_keyframe = stream, packet.time_base, packet.is_keyframe
-                copy.pts, copy.dts, copy.duration = first + (packet.pts or 0), first + (packet.dts or 0), 1
+                copy.stream = stream
+                copy.time_base = packet.time_base
+                copy.is_keyframe = packet.is_keyframe
+                copy.pts = first + (packet.pts or 0)
+                copy.dts = first + (packet.dts or 0)
+                copy.duration = 1
                 container.mux(copy)
     return file.getvalue()
 

@@ -18,7 +18,8 @@ from playshards import WindowLoader, WindowStream
 
 def validation_loss(training: WindowStream, validation: WindowStream, epochs: int) -> float:
     torch.manual_seed(training.seed)
-    policy, loader = SmallPolicy(), WindowLoader(training)
+    policy = SmallPolicy()
+    loader = WindowLoader(training)
     optimizer = torch.optim.Adam(policy.parameters(), 1e-3)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs * len(loader))
     for _ in range(epochs):

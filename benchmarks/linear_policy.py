@@ -26,7 +26,8 @@ class LinearConfig(ACTConfig):
 class LinearPolicy(PreTrainedPolicy):
     """One linear layer, from the state and a coarse grid of pixels to the chunk of actions."""
 
-    config_class, name = LinearConfig, "linear"
+    config_class = LinearConfig
+    name = "linear"
 
     def __init__(self, config: LinearConfig, **_: Any) -> None:
         super().__init__(config)
@@ -48,7 +49,9 @@ class LinearPolicy(PreTrainedPolicy):
     def forward(self, batch: dict[str, torch.Tensor], reduction: str = "mean") -> tuple[torch.Tensor, None]:
         errors = (self.predict_action_chunk(batch) - batch["action"]).abs().mean(2)
         losses = (errors * ~batch["action_is_pad"]).mean(1)
-        return losses if reduction == "none" else losses.mean(), None
+        if reduction == "none":
+            return losses, None
+        return losses.mean(), None
 
     def get_optim_params(self) -> Any:
         return self.parameters()

@@ -69,7 +69,9 @@ def design_windows(location: Path | str, **keywords: Any) -> WindowDataset:
 
 def decoded_budget(windows: WindowDataset) -> int:
     """A value for `decoded_bytes` that the frames of these windows outgrow several times."""
-    split, observed = windows.split, {name for names in windows.observation_space.values() for name in names}
+    split = windows.split
+    groups = ("rgb_obs", "depth_obs", "state_obs", "actions")
+    observed = {name for group in groups for name in windows.observation_space.get(group, ())}
     frames = int((np.diff(split.episodes) + 1).sum())
     return frames * sum(split.fields[name].frame_bytes for name in observed) // DATA_PER_BUDGET
 
@@ -104,7 +106,8 @@ class Usage(NamedTuple):
 
 
 def run_command(arguments: Sequence[object], sample_memory: bool = False) -> Usage:
-    began, peaks = time.perf_counter(), {}
+    began = time.perf_counter()
+    peaks = {}
     process = psutil.Popen(list(map(str, arguments)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     while sample_memory and process.poll() is None:
         with suppress(psutil.Error, OSError, IndexError):  # it has just ended
@@ -117,4 +120,5 @@ def run_command(arguments: Sequence[object], sample_memory: bool = False) -> Usa
 
 
 def report(what: str, value: float) -> None:
-    click.echo(f"{what:<76} {value:>10,.{2 if value < 100 else 0}f}")
+    decimals = 2 if value < 100 else 0
+    click.echo(f"{what:<76} {value:>10,.{decimals}f}")

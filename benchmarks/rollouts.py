@@ -58,7 +58,9 @@ def wrapper_overhead(shards: Path, steps: int, transforms: dict[str, Any]) -> di
         wrapped.reset(**start)
         for number, action in enumerate(split.read("rel_actions", list(range(steps)))):
             turns = [("bare", bare, action), ("wrapped", wrapped, torch.tensor(action)[None, None])]
-            for name, env, given in turns[:: 1 if number % 2 else -1]:
+            if number % 2 == 0:
+                turns.reverse()
+            for name, env, given in turns:
                 began = time.perf_counter()
                 env.step(given)
                 seconds[name].append(time.perf_counter() - began)

@@ -18,6 +18,7 @@ from playshards.shard_tools.format.contents import Contents, ShardRecord
 from playshards.shard_tools.format.manifest import Shard, shard_name
 from playshards.shard_tools.format.statistics import Moments
 from playshards.shard_tools.format.tables import Files
+from playshards.shard_tools.sizes import ceil_div
 from playshards.shard_tools.storage.destination import Destination
 from playshards.shard_tools.writing.ownership import Ownership
 from playshards.shard_tools.writing.publishing import publish
@@ -29,21 +30,26 @@ VECTORS = [Field(name, np.dtype("f4"), (8,)) for name in ("action", "state")]
 
 def write_index(folder: Path, count: int) -> None:
     """As LeRobot encodes, every second packet is a key frame. The cameras have equal tables."""
-    random, contents = np.random.default_rng(0), Contents(CAMERAS + VECTORS)
+    random = np.random.default_rng(0)
+    contents = Contents(CAMERAS + VECTORS)
     episodes = ranges.end_to_end(random.integers(50, 538, count))
     moments = {field.name: Moments.of(np.zeros((1, 8))) for field in VECTORS}
     for number, clips in enumerate(deal_clips(episodes, CLIP_FRAMES)):
         lengths = ranges.lengths(clips)
-        packets, counts = np.zeros(lengths.sum(), PACKET), -(-lengths // 32)
-        packets["frames"], packets["first"] = 1, ranges.counting(lengths)
+        packets = np.zeros(lengths.sum(), PACKET)
+        counts = ceil_div(lengths, 32)
+        packets["frames"] = 1
+        packets["first"] = ranges.counting(lengths)
         packets["lead"] = packets["first"] % 2
         packets["size"] = random.uniform(2000, 9000, len(packets)) / (1 + 9 * packets["lead"])
         chunks = np.zeros(counts.sum(), CHUNK)
         chunks["frames"] = np.minimum(32, np.repeat(lengths, counts) - ranges.counting(counts) * 32)
         chunks["size"] = 30 * chunks["frames"]
         for rows in (packets, chunks):
-            rows["offset"], rows["crc32"] = rows["size"].cumsum(), random.integers(1 << 32, size=len(rows))
-        tables, streams = [packets] * len(CAMERAS) + [chunks] * len(VECTORS), {stream_key(0): {"width": 320}}
+            rows["offset"] = rows["size"].cumsum()
+            rows["crc32"] = random.integers(1 << 32, size=len(rows))
+        tables = [packets] * len(CAMERAS) + [chunks] * len(VECTORS)
+        streams = {stream_key(0): {"width": 320}}
         contents.add(ShardRecord(Shard(shard_name(number), 0, 0, number), clips, tables, moments, streams))
     files: Files = {}
     manifest = contents.manifest(
@@ -61,9 +67,12 @@ def write_index(folder: Path, count: int) -> None:
 
 
 def use_the_index(folder: Path) -> dict[str, float]:
-    split, before, began = Split(folder), peak_megabytes(), time.perf_counter()
+    split = Split(folder)
+    before = peak_megabytes()
+    began = time.perf_counter()
     readers = [split.reader(camera.name) for camera in CAMERAS]
-    opened, frames = time.perf_counter(), int(split.episodes.max()) + 1
+    opened = time.perf_counter()
+    frames = int(split.episodes.max()) + 1
     rows = np.random.default_rng(0).integers(frames, size=(100, 32, 1))
     for batch in rows:
         for reader in readers:
@@ -93,7 +102,8 @@ def open_and_plan(folder: Path, shuffle: Any) -> dict[str, float]:
 @work_option
 @click.option("--episodes", type=click.IntRange(8), default=92_000, show_default=True)
 def main(work: Path, episodes: int) -> None:
-    if not ((folder := work / f"video-index-{episodes}") / "manifest.json").exists():
+    folder = work / f"video-index-{episodes}"
+    if not (folder / "manifest.json").exists():
         in_fresh_process(write_index, folder, episodes)
     figures = in_fresh_process(use_the_index, folder)
     for shuffle in ("global", "auto", "streaming"):

@@ -14,7 +14,8 @@ from playshards import WindowLoader, WindowStream
 def load(shards: Path, budget: int | None, step_ms: float) -> tuple[float, np.ndarray]:
     """The MB that loading adds to the peak, and the seconds from each batch to the next."""
     windows = measuring.design_windows(shards)
-    before, moments = peak_megabytes(), []
+    before = peak_megabytes()
+    moments = []
     stream = WindowStream(windows, "auto", decoded_bytes=budget) if budget else WindowStream(windows)
     for _ in WindowLoader(stream, batches_per_epoch=None if budget else 50):
         moments.append(time.perf_counter())

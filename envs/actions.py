@@ -13,19 +13,24 @@ def float_array(values: Any) -> np.ndarray:
     """
     if hasattr(values, "detach"):
         values = values.detach().cpu()
-        values = (values.float() if str(values.dtype) == "torch.bfloat16" else values).numpy()
+        if str(values.dtype) == "torch.bfloat16":  # which NumPy lacks
+            values = values.float()
+        values = values.numpy()
     array = np.array(values)
-    return array if array.dtype.kind == "f" else array.astype(np.float64)
+    if array.dtype.kind == "f":
+        return array
+    return array.astype(np.float64)
 
 
 def check_actions(values: np.ndarray, relative: bool, given_shape: tuple[int, ...], axes: int = 1) -> None:
     """Refuse all but finite actions along the last of `axes` axes."""
-    if values.ndim != axes or not values.size or values.shape[-1] not in ((7,) if relative else (7, 8)):
-        needed = (
-            "A relative action needs 7 values"
-            if relative
-            else "An absolute action needs 7 values (Euler angles) or 8 (a quaternion)"
-        )
+    if relative:
+        widths = [7]
+        needed = "A relative action needs 7 values"
+    else:
+        widths = [7, 8]
+        needed = "An absolute action needs 7 values (Euler angles) or 8 (a quaternion)"
+    if values.ndim != axes or not values.size or values.shape[-1] not in widths:
         raise ValueError(f"{needed}, got {values.size} in shape {given_shape}")
     if not (finite := np.isfinite(values).all(axis=-1)).all():
         raise ValueError(f"The action must be finite, got {values[~finite][0].tolist()}")
@@ -34,5 +39,8 @@ def check_actions(values: np.ndarray, relative: bool, given_shape: tuple[int, ..
 def simulator_action(values: np.ndarray, relative: bool) -> Any:
     """Seven relative values, or (position, orientation, gripper), with the gripper at +1 or -1."""
     values = values.copy()
-    values[-1] = gripper = 1 if values[-1] > 0 else -1
-    return values if relative else (values[:3], values[3:-1], gripper)
+    gripper = 1 if values[-1] > 0 else -1
+    values[-1] = gripper
+    if relative:
+        return values
+    return values[:3], values[3:-1], gripper

@@ -43,7 +43,9 @@ def _part(_: click.Context, __: click.Parameter, text: str | None) -> tuple[int,
 def _names(_: click.Context, __: click.Parameter, text: str | None) -> list[str] | None:
     if text is None:
         return None
-    return [] if text == "none" else [name.strip() for name in text.split(",") if name.strip()]
+    if text == "none":
+        return []
+    return [name.strip() for name in text.split(",") if name.strip()]
 
 
 def _options(_: click.Context, __: click.Parameter, pairs: tuple[str, ...]) -> dict[str, str]:

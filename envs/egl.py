@@ -30,7 +30,9 @@ def cuda_index_by_egl_device() -> list[int | None]:
     """The CUDA index of each EGL device, in EGL's order; None for devices that CUDA does not see."""
     # In a child process, since loading a driver cannot be undone and a broken one can crash.
     child = subprocess.run([sys.executable, "-I", __file__], capture_output=True, text=True, timeout=120)
-    return json.loads(child.stdout.splitlines()[-1]) if child.returncode == 0 else []
+    if child.returncode == 0:
+        return json.loads(child.stdout.splitlines()[-1])
+    return []
 
 
 def ask_driver() -> list[int | None]:
@@ -39,11 +41,14 @@ def ask_driver() -> list[int | None]:
     except OSError:
         return []
     address_of = library.eglGetProcAddress
-    address_of.restype, address_of.argtypes = ctypes.c_void_p, [ctypes.c_char_p]
-    list_address, query_address = address_of(b"eglQueryDevicesEXT"), address_of(b"eglQueryDeviceAttribEXT")
+    address_of.restype = ctypes.c_void_p
+    address_of.argtypes = [ctypes.c_char_p]
+    list_address = address_of(b"eglQueryDevicesEXT")
+    query_address = address_of(b"eglQueryDeviceAttribEXT")
     if not list_address or not query_address:
         return []
-    pointer, boolean = ctypes.c_void_p, ctypes.c_uint
+    pointer = ctypes.c_void_p
+    boolean = ctypes.c_uint
     list_devices = ctypes.CFUNCTYPE(boolean, ctypes.c_int, pointer, pointer)(list_address)
     query = ctypes.CFUNCTYPE(boolean, pointer, ctypes.c_int, pointer)(query_address)
 
@@ -87,7 +92,9 @@ def select_egl_device(cuda_index: int) -> None:
 def plugin_path() -> str | None:
     """The file of PyBullet's EGL plugin, which only its Linux builds have."""
     spec = importlib.util.find_spec("eglRenderer")
-    return spec.origin if spec else None
+    if spec:
+        return spec.origin
+    return None
 
 
 def egl_problem() -> str | None:
@@ -98,7 +105,9 @@ def egl_problem() -> str | None:
     if child.returncode == 0:
         return None
     lines = [line for line in child.stderr.splitlines() if line.strip() and "build time" not in line]
-    return lines[-1].strip().rstrip(".") if lines else f"a trial render ended with code {child.returncode}"
+    if lines:
+        return lines[-1].strip().rstrip(".")
+    return f"a trial render ended with code {child.returncode}"
 
 
 def driver_name() -> str:

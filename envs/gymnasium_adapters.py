@@ -110,7 +110,9 @@ class ToGymnasium(gymnasium.Env):
 
     def reset(self, *, seed: int | None = None, options: Entries | None = None) -> tuple[Any, Entries]:
         super().reset(seed=seed)
-        keywords = {**(options or {}), **({} if seed is None else {"seed": seed})}
+        keywords = dict(options or {})
+        if seed is not None:
+            keywords["seed"] = seed
         obs = self.env.reset(**keywords)
         return _conform(obs, self.observation_space), dict(getattr(self.env, "reset_info", {}))
 
@@ -135,5 +137,7 @@ def _conform(value: Any, space: Any) -> Any:
     if _is(space, "Discrete"):
         return np.int64(value)
     if _is(space, "Box"):
-        return np.asarray(value.detach().cpu().numpy() if hasattr(value, "detach") else value, space.dtype)
+        if hasattr(value, "detach"):
+            value = value.detach().cpu().numpy()
+        return np.asarray(value, space.dtype)
     return value

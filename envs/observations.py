@@ -51,7 +51,9 @@ def joined(values: list[Any], batched: bool = True) -> Any:
     if isinstance(first, dict):
         return {key: joined([value[key] for value in values], key != "robot_obs_raw") for key in first}
     if isinstance(first, torch.Tensor):
-        return torch.cat(values) if batched else torch.stack(values)
+        if batched:
+            return torch.cat(values)
+        return torch.stack(values)
     return np.stack(values)
 
 

@@ -64,10 +64,10 @@ class PreprocessAgent:
 
     def update(self, step: int, replay_sample: Mapping[str, Any]) -> Any:
         """Drop axis 1 where it has length 1 and is not the last, normalise, and call the inner agent."""
-        sample = {
-            key: value[:, 0] if value.ndim > 2 and value.shape[1] == 1 else value
-            for key, value in self._normalised(replay_sample).items()
-        }
+        sample = self._normalised(replay_sample)
+        for key, value in sample.items():
+            if value.ndim > 2 and value.shape[1] == 1:
+                sample[key] = value[:, 0]
         self._replay_sample = dict(sample)
         return self._pose_agent.update(step, sample)
 
@@ -91,11 +91,14 @@ class PreprocessAgent:
                     summaries.append(HistogramSummary(f"inputs/{key}", sample[key]))
                 for kind in ("mean", "min", "max"):
                     summaries.append(ScalarSummary(f"inputs/{state}_{kind}", getattr(sample[state], kind)()))
-        for key, value in sample.items():
-            if "rgb" in key or "point_cloud" in key:
-                image = self._unit_range(value) if "rgb" in key else value
-                tiled = torch.cat(image.unbind(1), dim=-1) if image.ndim == 5 else image
-                summaries.append(ImageSummary(f"inputs/{key}", tiled))
+        for key, image in sample.items():
+            if "rgb" in key:
+                image = self._unit_range(image)
+            elif "point_cloud" not in key:
+                continue
+            if image.ndim == 5:  # the steps go side by side
+                image = torch.cat(image.unbind(1), dim=-1)
+            summaries.append(ImageSummary(f"inputs/{key}", image))
         if "sampling_probabilities" in sample:
             summaries.append(HistogramSummary("replay/priority", sample["sampling_probabilities"]))
         return [*summaries, *self._pose_agent.update_summaries()]
@@ -122,11 +125,15 @@ class PreprocessAgent:
                     f"{key!r} holds a {type(value).__name__} that is not numeric; leave it out or encode it"
                 ) from error
             if self._norm_rgb and "rgb" in key:
-                tensor = tensor / 255 * 2 - 1 if self._norm_type == "zero_mean" else tensor / 255
+                tensor = tensor / 255
+                if self._norm_type == "zero_mean":
+                    tensor = tensor * 2 - 1
             tensors[key] = tensor
         return tensors
 
     def _unit_range(self, rgb: torch.Tensor) -> torch.Tensor:
         if not self._norm_rgb:
             return rgb / 255
-        return (rgb + 1) / 2 if self._norm_type == "zero_mean" else rgb
+        if self._norm_type == "zero_mean":
+            return (rgb + 1) / 2
+        return rgb

@@ -130,7 +130,8 @@ def train(windows: WindowDataset, steps: int) -> SmallPolicy:
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, max_lr=3e-3, total_steps=steps)
     loader = WindowLoader(WindowStream(windows, shuffle="global", seed=0), batch_size=64)
     for step, batch in zip(range(1, steps + 1), endless(loader)):
-        predicted, actions = policy(batch["robot_obs"], batch["lang"]), batch["actions"]
+        predicted = policy(batch["robot_obs"], batch["lang"])
+        actions = batch["actions"]
         motion_loss = nn.functional.smooth_l1_loss(predicted[..., :6], actions[..., :6], beta=0.2)
         grip_loss = nn.functional.binary_cross_entropy_with_logits(
             predicted[..., 6], (actions[..., 6] > 0).float()

@@ -49,7 +49,8 @@ def main(
     model = torch.nn.parallel.DistributedDataParallel(policy)
     optimizer = torch.optim.Adam(policy.parameters(), 1e-3)
 
-    checkpoint, step = run / "checkpoint.pt", 0
+    checkpoint = run / "checkpoint.pt"
+    step = 0
     run.mkdir(parents=True, exist_ok=True)
     if checkpoint.exists():
         saved = torch.load(checkpoint, device, weights_only=True)

@@ -42,7 +42,10 @@ class ChainActor:
                     f"{names}: the policy raised {type(error).__name__} "
                     f"at {place.filename}:{place.lineno}: {error}"
                 ) from error
-        shape = tuple(getattr(outputs, "shape", [len(outputs)] if isinstance(outputs, list | tuple) else []))
+        if isinstance(outputs, list | tuple):
+            shape: tuple[int, ...] = (len(outputs),)
+        else:
+            shape = tuple(getattr(outputs, "shape", ()))
         if shape[:1] != (len(looks),):
             raise RolloutError(
                 f"{names}: a batched policy must return ({len(looks)}, A) or "
@@ -54,9 +57,12 @@ class ChainActor:
         seed = derived_seed(self.seed, POLICY, look.number, look.position, look.step)
         if not self.rules.sequential:
             seed_globals_with(seed)
-        obs, dataset, goal = look.obs, self.policies.window_dataset, self.goals[look.number][look.position]
-        transforms = None if dataset is None else dataset.transforms
+        obs = look.obs
+        dataset = self.policies.window_dataset
+        goal = self.goals[look.number][look.position]
+        transforms = None
         if dataset is not None:
+            transforms = dataset.transforms
             obs = as_window(obs, observed_fields(dataset), transforms, dataset.proprio_state, self.device)
         lang = process_language({"language": goal.embedding}, transforms, goal.embedding.size > 0)["lang"]
         return obs, policy_goal(goal.task, goal.sentence, lang.to(self.device), row, seed)

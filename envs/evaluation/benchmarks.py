@@ -24,7 +24,9 @@ class CalvinBenchmark:
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
         self.tasks = calvin_simulator.benchmark_tasks()
         self.own_goals: dict[str, Any] = {}
-        self.folder, self.config, self.cameras = folder, config, list(config["cameras"])
+        self.folder = folder
+        self.config = config
+        self.cameras = list(config["cameras"])
         # Few policies use the tactile camera, which needs more packages and is slow.
         self.default_cameras = [name for name in self.cameras if name != "tactile"]
         self.version = f"calvin_env {calvin_simulator.calvin_version()}"
@@ -45,8 +47,11 @@ class CalvinBenchmark:
 
 class PlayTableBenchmark:
     def __init__(self, config: dict[str, Any]) -> None:
-        self.config, self.cameras, self.default_cameras = config, list(CAMERAS), config["env"]["cameras"]
-        self.tasks, self.own_goals = TASKS, standard_goals()
+        self.config = config
+        self.cameras = list(CAMERAS)
+        self.default_cameras = config["env"]["cameras"]
+        self.tasks = TASKS
+        self.own_goals = standard_goals()
         self.version = f"play table of playshards {__version__}"
 
     def chains(self, count: int | None, file: str | os.PathLike[str] | None) -> list[Chain]:
@@ -61,7 +66,8 @@ class PlayTableBenchmark:
 
 def _random_chain(table: PlayTableEnv, seed: int) -> Chain:
     """Each of the four mechanisms in random order, and then a lift."""
-    obs, rng = table.reset(seed=seed), np.random.default_rng([seed, 1])
+    obs = table.reset(seed=seed)
+    rng = np.random.default_rng([seed, 1])
     info = table.get_info()
     feasible = [name for name, task in TASKS.items() if task.feasible(info)]
     mechanisms = rng.permutation([name for name in feasible if name in OPPOSITES]).tolist()

@@ -14,7 +14,8 @@ import numpy as np
 from playshards.envs.arguments import checked_count
 from playshards.envs.evaluation.calvin_rules import CATEGORIES, SHELVES, Situation, after
 
-OFFICIAL_COUNT, LENGTH = 1000, 5
+OFFICIAL_COUNT = 1000
+LENGTH = 5
 # A hundred times CALVIN's benchmark; drawing them takes minutes.
 MAX_CHAINS = 100_000
 
@@ -73,7 +74,10 @@ def calvin_chains(n: int | None = None, *, file: str | os.PathLike[str] | None =
         simulator.reset(robot_obs=chain.robot_obs, scene_obs=chain.scene_obs)
     """
     count = None if n is None else checked_count("n", n, maximum=MAX_CHAINS)
-    listed = _drawn(count or OFFICIAL_COUNT) if file is None else _read(Path(file))
+    if file is None:
+        listed = _drawn(count or OFFICIAL_COUNT)
+    else:
+        listed = _read(Path(file))
     if count and len(listed) < count:
         raise ValueError(f"{file} has {len(listed)} chains, not the {count} asked for")
     return [Chain(tasks, np.array(_ROBOT_OBS), _scene_obs(start)) for start, tasks in listed[:count]]
@@ -109,9 +113,11 @@ def _choices(seed: int, options: int) -> Iterator[np.ndarray]:
 
     That call takes the head of a shuffle. `permuted` does the same shuffles, many in one call.
     """
-    legacy, bits = np.random.RandomState(seed), np.random.MT19937()
+    legacy = np.random.RandomState(seed)
+    bits = np.random.MT19937()
     bits.state = legacy.get_state(legacy=False)  # type: ignore[assignment]
-    shuffle, rows = np.random.Generator(bits).permuted, np.tile(np.arange(options), (2048, 1))
+    shuffle = np.random.Generator(bits).permuted
+    rows = np.tile(np.arange(options), (2048, 1))
     block = shuffle(rows, axis=1)
     # NumPy promises only the legacy stream, so a change must not go unnoticed.
     if not all(np.array_equal(row, legacy.permutation(options)) for row in block[:2]):
@@ -142,10 +148,11 @@ def _scene_obs(start: Situation) -> np.ndarray:
     random = np.random.RandomState(_pyhash_fnv1_32(f"dict_values({list(start)})"))
     first, second = (_ON_TABLE[spot] for spot in random.permutation(2))
     table_spots = (first, second if start.red_block == "table" else first, second)
-    state = [
-        *(0.28 * (start.slider == "left"), 0.22 * (start.drawer == "open"), 0.0, 0.088 * start.lightbulb),
-        *(start.lightbulb, start.led),
-    ]
+    slider = {"left": 0.28, "right": 0.0}[start.slider]
+    drawer = {"open": 0.22, "closed": 0.0}[start.drawer]
+    button = 0.0
+    switch = 0.088 * start.lightbulb
+    state = [slider, drawer, button, switch, start.lightbulb, start.led]
     for place, spot in zip(start.places.values(), table_spots):
         turn = random.uniform(math.pi / 2 - math.pi / 8, math.pi / 2 + math.pi / 8)
         state += [*_ON_SHELF.get(place, spot), 0.0, 0.0, turn]

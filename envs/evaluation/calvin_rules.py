@@ -57,11 +57,16 @@ CATEGORIES = {
 @functools.cache
 def after(now: Situation | None, task: str) -> Situation | None:
     """The situation that `task` leads to, or None if it cannot be done or could end in two ways."""
-    return now and (_with_a_block if now.grasped else _with_empty_hand)(now, task)
+    if now is None:
+        return None
+    if now.grasped:
+        return _with_a_block(now, task)
+    return _with_empty_hand(now, task)
 
 
 def _with_a_block(now: Situation, task: str) -> Situation | None:
-    (held,), on_table = now.blocks_at("grasped"), now.blocks_at("table")
+    (held,) = now.blocks_at("grasped")
+    on_table = now.blocks_at("table")
     if task == "place_in_slider":
         return now.moved({held: f"slider_{now.slider}"})
     if task == "place_in_drawer" and now.drawer == "open":
@@ -96,6 +101,8 @@ def _with_empty_hand(now: Situation, task: str) -> Situation | None:
 
 def _within_reach(now: Situation, place: str) -> str | None:
     """What a block at `place` would be lifted from, unless the sliding door or the drawer hides it."""
+    if place == f"slider_{now.slider}" or (place == "drawer" and now.drawer == "closed"):
+        return None
     if place in SHELVES:
-        return None if place == f"slider_{now.slider}" else "slider"
-    return None if place == "drawer" and now.drawer == "closed" else place
+        return "slider"
+    return place

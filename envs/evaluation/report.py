@@ -116,7 +116,8 @@ def _interval(lengths: list[int], longest: int) -> list[float] | None:
     """95% for the mean, by the normal approximation."""
     if len(lengths) < 2:
         return None
-    mean, margin = statistics.fmean(lengths), 1.96 * statistics.stdev(lengths) / math.sqrt(len(lengths))
+    mean = statistics.fmean(lengths)
+    margin = 1.96 * statistics.stdev(lengths) / math.sqrt(len(lengths))
     return [max(0.0, mean - margin), min(float(longest), mean + margin)]
 
 

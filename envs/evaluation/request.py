@@ -52,7 +52,9 @@ def benchmark_of(split: Split | Path) -> Benchmark:
     else:
         folder = split.store.folder or local_files(split, DEFAULT_SET)
     config = read_config(folder)
-    return PlayTableBenchmark(config) if is_play_table(config) else CalvinBenchmark(folder.absolute(), config)
+    if is_play_table(config):
+        return PlayTableBenchmark(config)
+    return CalvinBenchmark(folder.absolute(), config)
 
 
 def chosen_chains(benchmark: Benchmark, chains: Any, file: Location | None) -> Sequence[Chain]:
@@ -78,7 +80,8 @@ def chosen_cameras(benchmark: Benchmark, cameras: Sequence[str] | None, window_d
         if cameras is not None and set(cameras) != read:
             raise ValueError(f"cameras is {cameras!r}, but the policy's window_dataset reads {sorted(read)}")
         cameras = sorted(read)
-    cameras = benchmark.default_cameras if cameras is None else cameras
+    if cameras is None:
+        cameras = benchmark.default_cameras
     return checked_names("cameras", cameras, benchmark.cameras)
 
 
@@ -93,7 +96,9 @@ def takes_relative_actions(actions: str | None, window_dataset: Any) -> bool:
 
 def checked_batch_size(policies: Policies, batch_size: int | None, rows: int) -> int | None:
     if batch_size is None:
-        return None if policies.batched else 1
+        if policies.batched:
+            return None
+        return 1
     if checked_count("batch_size", batch_size) > 1 and not policies.batched:
         raise ValueError(f"{policies.name} cannot be called in batches, since its reset() takes no `rows`")
     if batch_size > rows:

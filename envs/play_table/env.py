@@ -86,15 +86,18 @@ class PlayTableEnv(gym.Env):
             raise ValueError("use_egl renders without a window: pass either use_egl or show_gui")
         if use_egl:
             self._bullet = self._connect_with_egl()
+        elif show_gui:
+            self._bullet = _Connection(pybullet.GUI)
         else:
-            self._bullet = _Connection(pybullet.GUI if show_gui else pybullet.DIRECT)
+            self._bullet = _Connection(pybullet.DIRECT)
         self._hardware = use_egl or show_gui
         self.action_space = spaces.Box(-1, 1, (7,), np.float32)
         self.observation_space = self._observation_space()
         self.np_random = np.random.default_rng(seed)
         self._build(None, random_scene_obs(self.np_random))
-        for _ in range(egl.SHADOWLESS_RENDERS if use_egl else 0):
-            self.render()
+        if use_egl:
+            for _ in range(egl.SHADOWLESS_RENDERS):
+                self.render()
 
     def reset(  # type: ignore[override]
         self, robot_obs: Any = None, scene_obs: Any = None, *, seed: int | None = None
@@ -120,7 +123,9 @@ class PlayTableEnv(gym.Env):
         else:
             relative = _vector("A relative action", np.squeeze(action), 7)
             target = self._robot.tool_pose() + relative[:6] * layout.ACTION_SCALE
-            position, orientation, gripper = target[:3], target[3:], relative[6]
+            position = target[:3]
+            orientation = target[3:]
+            gripper = relative[6]
         self._robot.drive_to(position, orientation, gripper)
         for _ in range(layout.PHYSICS_HZ // layout.CONTROL_HZ):
             self._bullet.stepSimulation()
@@ -188,7 +193,8 @@ class PlayTableEnv(gym.Env):
         rgb: dict[str, gym.Space] = {}
         depth: dict[str, gym.Space] = {}
         for name in self.cameras:
-            size, far = CAMERAS[name].size, CAMERAS[name].far
+            size = CAMERAS[name].size
+            far = CAMERAS[name].far
             rgb[f"rgb_{name}"] = spaces.Box(0, 255, (size, size, 3), np.uint8)
             depth[f"depth_{name}"] = spaces.Box(0, far, (size, size), np.float32)
         return spaces.Dict(

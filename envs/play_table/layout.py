@@ -11,13 +11,19 @@ from numpy.typing import ArrayLike
 
 Vector = tuple[float, float, float]
 
-CONTROL_HZ, PHYSICS_HZ = 30, 240
+CONTROL_HZ = 30
+PHYSICS_HZ = 240
 # What 1.0 means in a relative action: three positions, then three Euler angles.
 ACTION_SCALE = np.array([0.02, 0.02, 0.02, 0.05, 0.05, 0.05])
 
-ROBOT_OBS_SIZE, SCENE_OBS_SIZE = 15, 24
-TOOL_POSE, GRIPPER_WIDTH, ARM_JOINTS, GRIPPER_ACTION = slice(0, 6), 6, slice(7, 14), 14
-BULB, LED = 4, 5
+ROBOT_OBS_SIZE = 15
+SCENE_OBS_SIZE = 24
+TOOL_POSE = slice(0, 6)
+GRIPPER_WIDTH = 6
+ARM_JOINTS = slice(7, 14)
+GRIPPER_ACTION = 14
+BULB = 4
+LED = 5
 BLOCK_POSES = {"block_red": slice(6, 12), "block_blue": slice(12, 18), "block_pink": slice(18, 24)}
 
 ROBOT_BASE: Vector = (0.0, 0.52, 0.0)

@@ -95,7 +95,8 @@ def _link_urdf(link: Link) -> str:
     for centre, size in link.boxes:
         shape = f'<origin xyz="{_numbers(centre)}"/><geometry><box size="{_numbers(size)}"/></geometry>'
         shapes += f"<visual>{shape}{material}</visual><collision>{shape}</collision>"
-    kind, motion = "fixed", ""
+    kind = "fixed"
+    motion = ""
     if link.mechanism:
         kind = "prismatic"
         motion = (

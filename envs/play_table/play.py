@@ -13,9 +13,11 @@ from playshards.envs.play_table.tasks import OPPOSITES, TASKS
 
 # CALVIN's annotations span at least 33 frames, so every usual window size fits in one.
 MIN_ANNOTATION_STEPS = 33
-MAX_TASK_STEPS, MAX_TIDYING_STEPS = 90, 45
+MAX_TASK_STEPS = 90
+MAX_TIDYING_STEPS = 45
 CLEAR_HEIGHT = 0.095
-REST_LOW, REST_HIGH = (-0.22, -0.02, 0.14), (0.22, 0.16, 0.24)
+REST_LOW = (-0.22, -0.02, 0.14)
+REST_HIGH = (0.22, 0.16, 0.24)
 SUMMARISED_FIELDS = ("robot_obs", "scene_obs", "actions")
 
 
@@ -37,24 +39,31 @@ class EpisodeRecorder:
     """Lives in a worker process, and writes the frames of one episode per call."""
 
     def __init__(self, cameras: Sequence[str], use_egl: bool, tasks: Sequence[str], noise: float) -> None:
-        self._env, self._tasks, self._noise = PlayTableEnv(cameras, use_egl=use_egl), tasks, noise
+        self._env = PlayTableEnv(cameras, use_egl=use_egl)
+        self._tasks = tasks
+        self._noise = noise
 
     def record(self, episode: PlannedEpisode) -> tuple[list[Annotation], dict[str, np.ndarray]]:
         """An annotation for each task that the success check confirmed, and the summarised fields."""
-        self._folder, self._index, self._end = episode.folder, episode.first, episode.first + episode.frames
-        self._rng, tasks = np.random.default_rng(episode.seed), self._tasks
+        self._folder = episode.folder
+        self._index = episode.first
+        self._end = episode.first + episode.frames
+        self._rng = np.random.default_rng(episode.seed)
+        tasks = self._tasks
         self._obs: dict[str, Any] = self._env.reset(seed=int(self._rng.integers(2**63)))
         self._kept: dict[str, list[np.ndarray]] = {field: [] for field in SUMMARISED_FIELDS}
-        annotations, tried = [], dict.fromkeys(tasks, 0)
+        annotations = []
+        tried = dict.fromkeys(tasks, 0)
         while self._index < self._end:
             info = self._env.get_info()
             feasible = [name for name in self._rng.permutation(tasks).tolist() if TASKS[name].feasible(info)]
-            # With nothing left to do (only open_drawer, and it is open), the opposite task makes room.
-            name = min(feasible, key=tried.__getitem__) if feasible else OPPOSITES.get(tasks[0], tasks[0])
-            annotation = self._attempt(name)
             if feasible:
+                name = min(feasible, key=tried.__getitem__)
                 tried[name] += 1
-                annotations += [annotation] if annotation else []
+                if annotation := self._attempt(name):
+                    annotations.append(annotation)
+            else:  # say, only open_drawer is played, and it is open: the opposite task makes room
+                self._attempt(OPPOSITES.get(tasks[0], tasks[0]))
             self._tidy()
         return annotations, {field: np.array(rows) for field, rows in self._kept.items()}
 
@@ -62,7 +71,9 @@ class EpisodeRecorder:
         self._env.close()
 
     def _attempt(self, name: str) -> Annotation | None:
-        task, first, start_info = TASKS[name], self._index, self._env.get_info()
+        task = TASKS[name]
+        first = self._index
+        start_info = self._env.get_info()
         while self._index < min(self._end, first + MAX_TASK_STEPS):
             robot_obs = self._obs["robot_obs"]
             # Stopping at the moment of success would leave a door halfway, where no task can start.

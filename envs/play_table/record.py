@@ -67,7 +67,9 @@ def record(
         record("play", episodes=4, cameras=["gripper"], jobs=2)
     """
     dest = Path(dest).absolute()
-    counts = checked_count("episodes", episodes), checked_count("validation_episodes", validation_episodes, 0)
+    checked_count("episodes", episodes)
+    checked_count("validation_episodes", validation_episodes, 0)
+    counts = (episodes, validation_episodes)
     checked_count("frames", frames)
     checked_count("seed", seed, 0)
     checked_count("jobs", jobs)

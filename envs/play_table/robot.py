@@ -9,7 +9,9 @@ import pybullet
 from playshards.envs.play_table.layout import ARM_JOINTS, GRIPPER_ACTION, GRIPPER_WIDTH, ROBOT_BASE
 from playshards.envs.play_table.models import BLACK, load_fixed, panda_urdf
 
-ARM, FINGERS, TOOL_LINK = tuple(range(7)), (9, 10), 11
+ARM = tuple(range(7))
+FINGERS = (9, 10)
+TOOL_LINK = 11
 FINGER_TRAVEL = 0.04
 # The tool points down, about 0.2 m above the middle of the table.
 HOME = (0.0, -0.12, 0.0, -2.5, 0.0, 2.38, math.pi / 4)
@@ -29,9 +31,13 @@ class Panda:
         )
         bullet.changeConstraint(gear, gearRatio=-1, erp=0.5, maxForce=100)
 
-        joints = HOME if robot_obs is None else robot_obs[ARM_JOINTS]
-        opening = FINGER_TRAVEL if robot_obs is None else robot_obs[GRIPPER_WIDTH] / 2
-        self.gripper_action = 1 if robot_obs is None or robot_obs[GRIPPER_ACTION] > 0 else -1
+        joints: Any = HOME
+        opening = FINGER_TRAVEL
+        self.gripper_action = 1
+        if robot_obs is not None:
+            joints = robot_obs[ARM_JOINTS]
+            opening = robot_obs[GRIPPER_WIDTH] / 2
+            self.gripper_action = 1 if robot_obs[GRIPPER_ACTION] > 0 else -1
         for joint, position in zip(ARM + FINGERS, (*joints, opening, opening)):
             bullet.resetJointState(self.body, joint, position)
 
@@ -57,8 +63,9 @@ class Panda:
         for joint in ARM:
             self._drive_joint(joint, targets[joint], force=200, speed=2.2)
         self.gripper_action = 1 if gripper > 0 else -1
+        opening = FINGER_TRAVEL if gripper > 0 else 0.0
         for finger in FINGERS:
-            self._drive_joint(finger, FINGER_TRAVEL if gripper > 0 else 0.0, force=60, speed=0.25)
+            self._drive_joint(finger, opening, force=60, speed=0.25)
 
     def _joints_for(self, position: np.ndarray, quaternion: Any) -> tuple[float, ...]:
         joints = np.array([state[0] for state in self._bullet.getJointStates(self.body, ARM)])

@@ -45,16 +45,19 @@ class Scene:
         self.lights: dict[str, bool] = {}
         self._set_light("lightbulb", scene_obs[layout.BULB] > 0.5)
         self._set_light("led", scene_obs[layout.LED] > 0.5)
-        self._button_down, self._switch_on = self._past_halfway(BUTTON), self._past_halfway(SWITCH)
+        self._button_down = self._past_halfway(BUTTON)
+        self._switch_on = self._past_halfway(SWITCH)
 
     def update_lights(self) -> None:
         """Each press of the button toggles the LED; the bulb follows the switch."""
-        button_down, switch_on = self._past_halfway(BUTTON), self._past_halfway(SWITCH)
+        button_down = self._past_halfway(BUTTON)
+        switch_on = self._past_halfway(SWITCH)
         if button_down and not self._button_down:
             self._set_light("led", not self.lights["led"])
         if switch_on != self._switch_on:
             self._set_light("lightbulb", switch_on)
-        self._button_down, self._switch_on = button_down, switch_on
+        self._button_down = button_down
+        self._switch_on = switch_on
 
     def state(self) -> np.ndarray:
         values = [*map(self._position, MECHANISMS), self.lights["lightbulb"], self.lights["led"]]
@@ -78,7 +81,8 @@ class Scene:
         }
 
     def _add_block(self, name: str, pose: np.ndarray) -> int:
-        bullet, half = self._bullet, [layout.BLOCK_SIZE / 2] * 3
+        bullet = self._bullet
+        half = [layout.BLOCK_SIZE / 2] * 3
         block = bullet.createMultiBody(
             0.1,
             bullet.createCollisionShape(pybullet.GEOM_BOX, halfExtents=half),

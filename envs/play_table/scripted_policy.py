@@ -14,11 +14,13 @@ from playshards.envs.play_table import layout
 from playshards.envs.play_table.layout import BUTTON, SWITCH, Mechanism, wrap_angle
 from playshards.envs.play_table.tasks import LiftBlock, MoveDoor, find_task
 
-OPEN, CLOSE = 1.0, -1.0
+OPEN = 1.0
+CLOSE = -1.0
 # Above every handle.
 TRAVEL_HEIGHT = 0.14
 # The share of the remaining distance covered per step, and the top speed in action units.
-GAIN, TOP_SPEED = 0.6, 0.8
+GAIN = 0.6
+TOP_SPEED = 0.8
 
 
 def steer(robot_obs: np.ndarray, position: Any, gripper: float, turn: float = 0.0) -> np.ndarray:
@@ -48,19 +50,26 @@ def _carry(
     distance = np.linalg.norm(grip - robot_obs[:3])
     closing = robot_obs[layout.GRIPPER_ACTION] < 0
     opening = robot_obs[layout.GRIPPER_WIDTH]
-    if distance > (0.025 if closing else 0.012) or (closing and opening < width / 2):
+    reach = 0.025 if closing else 0.012
+    missed = closing and opening < width / 2
+    if distance > reach or missed:
         return _approach(robot_obs, grip, OPEN, turn)
     holding = closing and opening < width + 0.008
-    return steer(robot_obs, destination if holding else grip, CLOSE, turn)
+    if holding:
+        return steer(robot_obs, destination, CLOSE, turn)
+    return steer(robot_obs, grip, CLOSE, turn)
 
 
 def _withdraw(robot_obs: np.ndarray, gripper: float = OPEN) -> np.ndarray:
     released = gripper == CLOSE or robot_obs[layout.GRIPPER_WIDTH] > 0.055
-    return steer(robot_obs, (*robot_obs[:2], TRAVEL_HEIGHT if released else robot_obs[2]), gripper)
+    if not released:
+        return steer(robot_obs, robot_obs[:3], gripper)
+    return steer(robot_obs, (*robot_obs[:2], TRAVEL_HEIGHT), gripper)
 
 
 def _slide(robot_obs: np.ndarray, scene_obs: np.ndarray, part: Mechanism, outward: bool) -> np.ndarray:
-    position, end = scene_obs[part.column], part.travel if outward else 0.0
+    position = scene_obs[part.column]
+    end = part.travel if outward else 0.0
     if abs(position - end) < 0.08 * part.travel:
         return _withdraw(robot_obs)
     return _carry(robot_obs, part.grip_at(position), part.grip_at(end), layout.HANDLE_WIDTH)

@@ -27,11 +27,14 @@ class MoveDoor:
 
     def feasible(self, info: Info) -> bool:
         position = self._position(info)
-        return (1 - position if self.outward else position) > DOOR_FRACTION + 0.15
+        way_left = 1 - position if self.outward else position
+        return way_left > DOOR_FRACTION + 0.15
 
     def solved(self, start_info: Info, info: Info) -> bool:
         moved = self._position(info) - self._position(start_info)
-        return (moved if self.outward else -moved) > DOOR_FRACTION
+        if self.outward:
+            return moved > DOOR_FRACTION
+        return -moved > DOOR_FRACTION
 
     def _position(self, info: Info) -> float:
         return info["scene_info"]["doors"][self.door.name]["current_state"] / self.door.travel

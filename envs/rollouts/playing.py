@@ -55,14 +55,20 @@ class Simulation(ABC):
     """One simulator. Subclasses say how it is reset, shown and driven."""
 
     def __init__(self, env: Any, success: SuccessCheck) -> None:
-        self._env, self._success, self._frames = env, success, list[np.ndarray]()
+        self._env = env
+        self._success = success
+        self._frames: list[np.ndarray] = []
 
     def play(self, trial: Trial) -> Generator[Look | Ending, Any, None]:
         """Is sent the policy's output for each look. The first task that fails ends the trial."""
         self._reset(trial)
-        lengths, count = [], 0
+        lengths = []
+        count = 0
         for position, task in enumerate(trial.tasks):
-            start_info, steps, solved, over = self._env.get_info(), 0, False, False
+            start_info = self._env.get_info()
+            steps = 0
+            solved = False
+            over = False
             while not over:
                 name = f"{trial.name}, step {steps} of {task}"
                 output = yield Look(trial.number, position, steps, name, self._look(trial, steps))
@@ -70,12 +76,13 @@ class Simulation(ABC):
                     steps += 1
                     done, info = self._step(trial, steps, action)
                     solved = bool(self._success(start_info, info, task))
-                    if over := solved or done or steps >= trial.max_steps:
+                    over = solved or done or steps >= trial.max_steps
+                    if over:
                         break
             lengths.append(steps)
-            count += solved
             if not solved:
                 break
+            count += 1
         episode = {"index": trial.number, "tasks": list(trial.tasks), "solved": count, "steps": lengths}
         yield self._end(trial, episode)
 
@@ -101,8 +108,10 @@ class Simulation(ABC):
         """Write the RGB frames as an MP4 file, and return its name."""
         # A task name is the dataset's text: it may hold slashes, or anything else.
         label = re.sub(r"[^A-Za-z0-9_-]+", "_", task)[:80]
-        path = folder / f"{number:05d}_{label}_{'success' if solved else 'failure'}.mp4"
-        codec, size = cv2.VideoWriter.fourcc(*"mp4v"), self._frames[0].shape[1::-1]
+        outcome = "success" if solved else "failure"
+        path = folder / f"{number:05d}_{label}_{outcome}.mp4"
+        codec = cv2.VideoWriter.fourcc(*"mp4v")
+        size = self._frames[0].shape[1::-1]
         writer = cv2.VideoWriter(str(path), cv2.CAP_FFMPEG, codec, FRAMES_PER_SECOND, size)
         if not writer.isOpened():
             raise OSError(f"OpenCV cannot write {path}. Check that the folder is writable.")
@@ -116,7 +125,8 @@ class Player:
     """The simulations of one process, by slot."""
 
     def __init__(self, make_simulation: Callable[[], Simulation]) -> None:
-        self._make_simulation, self._simulations = make_simulation, {0: make_simulation()}
+        self._make_simulation = make_simulation
+        self._simulations = {0: make_simulation()}
         self._playing: dict[int, Generator[Look | Ending, Any, None]] = {}
 
     def advance(self, requests: Mapping[int, Any]) -> dict[int, Look | Ending]:
@@ -126,7 +136,8 @@ class Player:
             if slot not in self._simulations:
                 self._simulations[slot] = self._make_simulation()
             if isinstance(request, Trial):
-                self._playing[slot], request = self._simulations[slot].play(request), None
+                self._playing[slot] = self._simulations[slot].play(request)
+                request = None
             answers[slot] = self._playing[slot].send(request)
         return answers
 
@@ -148,10 +159,12 @@ def play_trials(
     more rows only as long as the policy's last call took, since after that a second call is cheaper.
     A process takes one request at a time, so rows may share one only if all trials make one full batch.
     """
-    unplayed, count = deque(trials), len(players)
+    unplayed = deque(trials)
+    count = len(players)
     playing = {row: unplayed.popleft() for row in range(min(rows, len(unplayed)))}
     looks: dict[int, Look] = {}
-    call_seconds, deadline = math.inf, math.inf
+    call_seconds = math.inf
+    deadline = math.inf
 
     def send(requests: Mapping[int, Any]) -> None:
         for process in sorted({row % count for row in requests}):
@@ -171,7 +184,8 @@ def play_trials(
             for slot, answer in answers.items():
                 row = slot * count + process
                 if isinstance(answer, Look):
-                    deadline = deadline if looks else time.monotonic() + call_seconds
+                    if not looks:
+                        deadline = time.monotonic() + call_seconds
                     looks[row] = answer
                     continue
                 yield row, answer
@@ -180,7 +194,9 @@ def play_trials(
                     playing[row] = unplayed.popleft()
                     send({row: playing[row]})
             if looks and batch_is_due():
-                batch, looks, began = dict(sorted(looks.items())), {}, time.monotonic()
+                batch = dict(sorted(looks.items()))
+                looks = {}
+                began = time.monotonic()
                 outputs = act(batch)
                 call_seconds = time.monotonic() - began
                 send(dict(zip(batch, outputs)))

@@ -153,7 +153,9 @@ def _is_url(policy: str) -> bool:
 
 def name_of(policy: Any) -> str:
     if isinstance(policy, str):
-        return shown(policy) if _is_url(policy) else policy
+        if _is_url(policy):
+            return shown(policy)
+        return policy
     if isinstance(policy, functools.partial):
         policy = policy.func
     if not hasattr(policy, "__qualname__"):

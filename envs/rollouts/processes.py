@@ -30,7 +30,8 @@ _START_CHILD = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); sys.modules['gym_notices'] = None; "
     "from playshards.envs.rollouts.processes import serve; serve(int(sys.argv[2]))"
 )
-POLL_SECONDS, GRACE_SECONDS = 0.5, 5.0
+POLL_SECONDS = 0.5
+GRACE_SECONDS = 5.0
 # Past its timeout, a child has this long to say that it was the policy that hung.
 LATE_SECONDS = 1.5
 # Importing torch from a network file system can take minutes, however quick a rollout is.
@@ -69,7 +70,8 @@ def serve(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
     # Ctrl-C reaches the whole process group; the parent decides what happens to us.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    connection, served = Connection(descriptor), None
+    connection = Connection(descriptor)
+    served = None
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             message = connection.recv_bytes()
@@ -91,7 +93,8 @@ def serve(descriptor: int) -> None:
 
 class _Child:
     def __init__(self, number: int) -> None:
-        self.number, self.name = number, f"Simulator process {number}"
+        self.number = number
+        self.name = f"Simulator process {number}"
         self.connection, theirs = Pipe()
         with theirs:
             search_path = json.dumps([str(entry) for entry in sys.path])
@@ -145,7 +148,9 @@ class ChildProcesses:
 
     def __init__(self, make_object: Callable[[], Any], count: int, timeout: float | None) -> None:
         self._timeout = timeout
-        self._local = None if count else make_object()
+        self._local: Any = None
+        if count == 0:
+            self._local = make_object()
         self._local_call: Callable[[], Any] = make_object
         self._children: list[_Child] = []
         self._asked: list[_Child] = []  # oldest first, so that no process is starved
@@ -210,7 +215,9 @@ class ChildProcesses:
             child.connection.close()
         for child in self._children:
             child.stop(patience)
-        self._local, self._children, self._asked = None, [], []
+        self._local = None
+        self._children = []
+        self._asked = []
 
     def __enter__(self) -> "ChildProcesses":
         return self

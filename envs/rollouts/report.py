@@ -16,7 +16,10 @@ def digest(parts: Iterable[Any]) -> str:
     """A short name for texts and arrays of numbers, which tells one run or state from another."""
     total = hashlib.sha256()
     for part in parts:
-        total.update(part.encode() if isinstance(part, str) else np.asarray(part, "<f8").tobytes())
+        if isinstance(part, str):
+            total.update(part.encode())
+        else:
+            total.update(np.asarray(part, "<f8").tobytes())
     return total.hexdigest()[:16]
 
 

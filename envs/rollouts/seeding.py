@@ -7,7 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-SIMULATOR, POLICY = 0, 1
+SIMULATOR = 0
+POLICY = 1
 
 
 def derived_seed(*key: int) -> int:
@@ -29,7 +30,8 @@ def seed_globals_with(seed: int) -> None:
 @contextlib.contextmanager
 def keeping_global_generators() -> Iterator[None]:
     """Leave the caller's generators as they were, so that evaluating does not change a training run."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     devices = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
     try:
         with torch.random.fork_rng(devices):

@@ -32,7 +32,8 @@ class EnvSimulation(Simulation):
         self._make_env = make_env
 
     def close(self) -> None:
-        env, self._env = self._env, None
+        env = self._env
+        self._env = None
         if env is not None:
             env.close()
 
@@ -41,7 +42,12 @@ class EnvSimulation(Simulation):
             self._env = self._make_env()
         seed_globals(trial.seed, SIMULATOR, trial.number, 0)
         self._obs = self._env.reset(robot_obs=np.array(trial.robot_obs), scene_obs=np.array(trial.scene_obs))
-        self._frames = [np.array(self._env.render("rgb_array"))] if trial.videos else []
+        self._frames = []
+        self._film(trial)
+
+    def _film(self, trial: Rollout) -> None:
+        if trial.videos:
+            self._frames.append(np.array(self._env.render("rgb_array")))
 
     def _look(self, trial: Rollout, steps: int) -> Any:
         return self._obs
@@ -53,17 +59,20 @@ class EnvSimulation(Simulation):
             return output
         shape = [size for size in getattr(output, "shape", ()) if size != 1]
         is_chunk = len(vector) == 1 and len(shape) == 2 and math.prod(shape) not in (0, vector[0])
-        return output.reshape(shape) if is_chunk else [output]
+        if is_chunk:
+            return output.reshape(shape)
+        return [output]
 
     def _step(self, trial: Rollout, steps: int, action: Any) -> tuple[bool, Any]:
         if trial.lockstep:  # random transforms must not notice which other rollouts share this process
             seed_globals(trial.seed, SIMULATOR, trial.number, steps)
         self._obs, _, done, info = self._env.step(action)
-        self._frames += [np.array(self._env.render("rgb_array"))] if trial.videos else []
+        self._film(trial)
         return done, info
 
     def _end(self, trial: Rollout, episode: dict[str, Any]) -> Ending:
-        start, success = trial.start, bool(episode["solved"])
+        start = trial.start
+        success = bool(episode["solved"])
         frame = None if start.frame is None else int(start.frame)
         outcome = {"index": trial.number, "task": start.task, "frame": frame, "success": success}
         outcome["steps"] = episode["steps"][0]
@@ -80,21 +89,31 @@ class RolloutActor:
     """Acts for one group of rollouts. A finished one keeps its row, so a policy may keep state by row."""
 
     def __init__(self, policies: Policies, group: Sequence[Rollout], since: float | None = None) -> None:
-        self._policies, self._group, self._since = policies, group, since
+        self._policies = policies
+        self._group = group
+        self._since = since
         self.latest: dict[int, Any] = {}  # each row's observation
 
     def act(self, looks: Mapping[int, Look]) -> list[Any]:
         self.latest |= {row: look.obs for row, look in looks.items()}
-        first, step, rows = self._group[0], next(iter(looks.values())).step, range(len(self._group))
+        first = self._group[0]
+        step = next(iter(looks.values())).step
+        rows = range(len(self._group))
         with self._policies.acting(looks, self._since):
+            key = (first.seed, POLICY, first.number)
             if step == 0:
-                seed_globals(first.seed, POLICY, first.number, *([0] if first.lockstep else []))
+                if first.lockstep:
+                    seed_globals(*key, 0)
+                else:
+                    seed_globals(*key)
                 self._policies.reset(list(rows))
             if first.lockstep:  # simulators in this process reseed the same generators between the calls
-                seed_globals(first.seed, POLICY, first.number, step + 1)
+                seed_globals(*key, step + 1)
             outputs = self._policies.step({row: (self.latest[row], self._goal(row, step)) for row in rows})
         if self._policies.batched:
-            outputs = float_array(outputs) if isinstance(outputs, torch.Tensor) else np.asarray(outputs)
+            if isinstance(outputs, torch.Tensor):
+                outputs = float_array(outputs)
+            outputs = np.asarray(outputs)
             if outputs.ndim < 2 or len(outputs) != len(rows):
                 raise ValueError(
                     f"A batched policy must return a chunk or one action per environment, as ({len(rows)}, "
@@ -103,10 +122,14 @@ class RolloutActor:
         return [outputs[row] for row in looks]
 
     def _goal(self, row: int, step: int) -> dict[str, Any]:
-        rollout, obs = self._group[row], self.latest[row]
-        start, state = rollout.start, obs.get("robot_obs") if isinstance(obs, dict) else None
-        lang = (torch.empty(0) if start.lang is None else torch.as_tensor(start.lang)).clone()
-        lang = lang.to(state.device) if isinstance(state, torch.Tensor) else lang
+        rollout = self._group[row]
+        obs = self.latest[row]
+        start = rollout.start
+        lang = torch.empty(0)
+        if start.lang is not None:
+            lang = torch.as_tensor(start.lang).clone()
+        if isinstance(obs, dict) and isinstance(obs.get("robot_obs"), torch.Tensor):
+            lang = lang.to(obs["robot_obs"].device)
         seed = derived_seed(rollout.seed, POLICY, rollout.number, 0, step)
         return policy_goal(start.task, start.lang_text, lang, row, seed)
 
@@ -116,22 +139,28 @@ class RolloutPlayer(Player):
 
     def __init__(self, make_env: Callable[[], Any], success: SuccessCheck, own_process: bool) -> None:
         super().__init__(functools.partial(EnvSimulation, make_env, success))
-        self._own_process, self._policies = own_process, list[Policies]()
+        self._own_process = own_process
+        self._policies: Policies | None = None
         if own_process:  # the processes are the parallelism; more threads would compete for the same cores
             torch.set_num_threads(1)
 
     def use_policy(self, load: Callable[[], Policies] | None) -> None:
         if self._policies:
-            self._policies.pop().close()
-        self._policies = [load()] if load else []
+            self._policies.close()
+            self._policies = None
+        if load:
+            self._policies = load()
 
     def roll_out(self, rollout: Rollout) -> dict[str, Any]:
+        assert self._policies
         # The parent allows one timeout for the whole rollout, and only this side can tell who has used it.
-        actor = RolloutActor(self._policies[0], [rollout], time.monotonic() if self._own_process else None)
+        since = time.monotonic() if self._own_process else None
+        actor = RolloutActor(self._policies, [rollout], since)
         answer = self.advance({0: rollout})[0]
         with torch.no_grad():
             while isinstance(answer, Look):
-                answer = self.advance({0: actor.act({0: answer})[0]})[0]
+                (output,) = actor.act({0: answer})
+                answer = self.advance({0: output})[0]
         return answer.episode
 
     def close(self) -> None:

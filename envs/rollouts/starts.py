@@ -56,7 +56,8 @@ def annotated_starts(
     """
     if not dataset.with_lang:
         raise ValueError("Start states come from annotations: build the WindowDataset with key='lang'")
-    limit = np.inf if per_task is None else checked_count("per_task", per_task)
+    if per_task is not None:
+        checked_count("per_task", per_task)
     split = dataset.split
     for field in ("robot_obs", "scene_obs"):
         if field not in split.fields:
@@ -67,15 +68,18 @@ def annotated_starts(
     seen: Counter[str] = Counter()
     starts = []
     for number in np.unique(dataset.lang_lookup):
-        task, frame = str(annotations.tasks[number]), int(annotations.ranges[number][0])
+        task = str(annotations.tasks[number])
+        frame = int(annotations.ranges[number][0])
         seen[task] += 1
-        if seen[task] > limit:
+        if per_task and seen[task] > per_task:
             continue
-        text, embedding = annotations.texts[number], annotations.embeddings[number][0]
+        text = annotations.texts[number]
+        embedding = annotations.embeddings[number][0]
         if standard_goals:
             if task not in goals:
                 raise ValueError(f"embeddings.npy has no goal for {task!r}. Use standard_goals=False.")
-            text, embedding = goals[task]["ann"][0], np.reshape(goals[task]["emb"], -1)
+            text = goals[task]["ann"][0]
+            embedding = np.reshape(goals[task]["emb"], -1)
         lang = process_language({"language": np.array(embedding)}, dataset.transforms, True)["lang"]
         robot_obs, scene_obs = (split.read(field, [frame])[0] for field in ("robot_obs", "scene_obs"))
         starts.append(Start(task, robot_obs, scene_obs, str(text), lang, frame))

@@ -22,18 +22,22 @@ class _Overdue(BaseException):
 class Watchdog:
     def __init__(self) -> None:
         self._call: tuple[float, int, str] | None = None  # its deadline, its thread, and the complaint
-        self._verdict, self._closed = "", threading.Event()
+        self._verdict = ""
+        self._closed = threading.Event()
         threading.Thread(target=self._patrol, name="playshards-watchdog", daemon=True).start()
 
     @contextlib.contextmanager
     def limit(self, seconds: float | None, what: str, since: float | None = None) -> Iterator[None]:
         """Raise a RolloutError if the block still runs `seconds` from now, or from the time `since`."""
         on_main = threading.current_thread() is threading.main_thread()  # only that one takes signals
-        previous = signal.signal(signal.SIGURG, self._interrupt) if on_main else None
+        previous = None
+        if on_main:
+            previous = signal.signal(signal.SIGURG, self._interrupt)
         try:
             if seconds is not None:
                 # A quick call is not to blame for time that was spent before it.
-                now, self._verdict = time.monotonic(), ""
+                now = time.monotonic()
+                self._verdict = ""
                 deadline = max((since or now) + seconds, now + min(seconds, 1))
                 self._call = deadline, threading.get_ident(), f"{what} gave no answer in {seconds:g} s"
             yield

@@ -48,11 +48,13 @@ class WebsocketPolicy:
         timeout: float | None = 600,
     ) -> None:
         self._arguments = url, request, headers, timeout
-        self._request, self._timeout = request or self._default_request, timeout
+        self._request = request or self._default_request
+        self._timeout = timeout
         self._msgpack = require("msgpack", "envs")
         self._closed = require("websockets.exceptions", "envs").WebSocketException
         self._name = f"policy server at {shown(url)}"
-        self._starting, self._open = True, contextlib.ExitStack()
+        self._starting = True
+        self._open = contextlib.ExitStack()
         connect = require("websockets.sync.client", "envs").connect
         # While openpi's server compiles or runs its model, it answers neither pings nor a handshake.
         waits = {"open_timeout": timeout, "ping_interval": None}
@@ -126,4 +128,6 @@ def _unpacked(entry: dict[Any, Any]) -> Any:
     if b"__ndarray__" in entry:
         # frombuffer refuses object dtypes, so bytes from the network never become pointers.
         return np.frombuffer(entry[b"data"], entry[b"dtype"]).reshape(entry[b"shape"])
-    return entry[b"data"] if b"__npgeneric__" in entry else entry
+    if b"__npgeneric__" in entry:
+        return entry[b"data"]
+    return entry
