@@ -10,8 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from playshards.shard_tools.sizes import ceil_div
+
 _MASK = (1 << 64) - 1
-_GOLDEN, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+_GOLDEN = 0x9E3779B97F4A7C15
+_FIRST = 0xBF58476D1CE4E5B9
+_SECOND = 0x94D049BB133111EB
 _U_GOLDEN, _U_FIRST, _U_SECOND, _U30, _U27, _U31 = map(np.uint64, (_GOLDEN, _FIRST, _SECOND, 30, 27, 31))
 _ROUNDS = 16  # a few would do for large counts, but small ones need these to be uniform
 _BLOCK = 1 << 14  # numbers permuted at once, which then stay in the CPU's cache
@@ -39,10 +43,15 @@ def label(text: str) -> int:
 
 def key_of(*parts: int | str) -> int:
     """One key from a seed, an epoch and so on. Neighbouring seeds and epochs share nothing."""
-    key = np.zeros(1, np.uint64)
+    key = 0
     for part in parts:
-        key = mix(key, label(part) if isinstance(part, str) else int(part))
-    return int(key[0])
+        counter = label(part) if isinstance(part, str) else int(part)
+        # `mix` in Python's integers, which are far quicker for one number.
+        key = (key + (counter + 1) * _GOLDEN) & _MASK
+        key = ((key ^ key >> 30) * _FIRST) & _MASK
+        key = ((key ^ key >> 27) * _SECOND) & _MASK
+        key ^= key >> 31
+    return key
 
 
 def uniform(keys: np.ndarray) -> np.ndarray:
@@ -55,6 +64,11 @@ def below(keys: np.ndarray, count: np.ndarray | int) -> np.ndarray:
     return (keys >> np.uint64(1)).astype(np.int64) % count
 
 
+def permutation(key: int, count: int) -> np.ndarray:
+    """The numbers 0 .. count-1 in a random order."""
+    return np.argsort(mix(key, np.arange(count)))  # `mix` gives no number twice, so any sort agrees
+
+
 def permuted(key: int, count: int, places: np.ndarray) -> np.ndarray:
     """What stands at these places of a random permutation of 0 .. count-1. The rest is never computed.
 
@@ -62,11 +76,11 @@ def permuted(key: int, count: int, places: np.ndarray) -> np.ndarray:
     of its own: a Feistel network. A number that lands in the grid's spare cells goes through it again.
     """
     width = math.isqrt(max(0, count - 1)) + 1
-    sides = -(-count // width), width
-    shifts = [
-        below(mix(turn_key, np.arange(sides[1 - turn % 2])), sides[turn % 2]).astype(np.uint32)
-        for turn, turn_key in enumerate(mix(key, np.arange(_ROUNDS if count else 0)))
-    ]
+    sides = (ceil_div(count, width), width)
+    shifts = []
+    for turn, turn_key in enumerate(mix(key, np.arange(_ROUNDS if count else 0))):
+        lines = np.arange(sides[1 - turn % 2])
+        shifts.append(below(mix(turn_key, lines), sides[turn % 2]).astype(np.uint32))
     numbers = places.astype(np.int64)
     for begin in range(0, len(numbers), _BLOCK):
         astray = np.arange(begin, min(len(numbers), begin + _BLOCK))

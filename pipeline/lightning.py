@@ -15,7 +15,7 @@ from playshards.pipeline.datasets.mixture import Mixture
 from playshards.pipeline.datasets.window_dataset import LANGUAGE_DEFAULTS, WindowDataset
 from playshards.pipeline.loading.joint_loader import JointLoader
 from playshards.pipeline.loading.loader import WindowLoader
-from playshards.pipeline.loading.stream import WindowStream
+from playshards.pipeline.ordering.part import Shuffle
 from playshards.pipeline.transforms import build_transforms
 from playshards.pipeline.transforms.base import steps_of
 from playshards.pipeline.transforms.fitting import fitted_like
@@ -63,12 +63,10 @@ class WindowDataModule(_DataModules):
         val_dataset: The validation data, if `root` is a dataset.
         key: "vis" or "lang". With both, a batch is `{"vis": ..., "lang": ...}`.
         batch_size: Windows per batch, for each rank and key.
-        shuffle: The order of training, as for `WindowStream`. Validation is in order unless it is
-            "streaming".
-        seed: As for `WindowStream`.
-        decoded_bytes: As for `WindowStream`, for each rank. Several keys share it equally. Validation takes
+        shuffle: The order of training, as for `WindowLoader`. Validation is in order.
+        seed: As for `WindowLoader`.
+        decoded_bytes: As for `WindowLoader`, for each rank. Several keys share it equally. Validation takes
             as much again, but on the host.
-        pool_bytes: As for `WindowStream`, for each loader.
         batches_per_epoch: As for `WindowLoader`, for training only.
         drop_last: As for `WindowLoader`, for training only.
         threads: As for `WindowLoader`.
@@ -101,10 +99,9 @@ class WindowDataModule(_DataModules):
         val_dataset: WindowDataset | Mixture | None = None,
         key: Key | Sequence[Key] = "vis",
         batch_size: int = 32,
-        shuffle: Literal["auto", "global", "streaming"] | None = "global",
+        shuffle: Shuffle = "auto",
         seed: int = 0,
         decoded_bytes: int | str | None = None,
-        pool_bytes: int | str = 4 << 30,
         batches_per_epoch: int | None = None,
         drop_last: bool = False,
         threads: int | None = None,
@@ -130,7 +127,7 @@ class WindowDataModule(_DataModules):
         self._root, self._val_dataset, self._joint = root, val_dataset, not isinstance(key, str)
         self._transforms, self._dataset_keywords = transforms or {}, dataset_keywords
         self._shuffle, self.batch_size = shuffle, batch_size
-        self._stream_keywords: dict[str, Any] = {"seed": seed, "pool_bytes": pool_bytes}
+        self._stream_keywords: dict[str, Any] = {"seed": seed}
         if decoded_bytes is not None:
             share = at_least(1, "decoded_bytes", parse_size(decoded_bytes, "decoded_bytes")) // len(
                 self.modalities
@@ -160,8 +157,7 @@ class WindowDataModule(_DataModules):
 
     def val_dataloader(self) -> "_LightningLoader":
         self.val_datasets = self._datasets("val")
-        shuffle = "streaming" if self._shuffle == "streaming" else None
-        return self._loader(self.val_datasets, shuffle, {"frames_on_host": True})
+        return self._loader(self.val_datasets, None, {"frames_on_host": True})
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -219,8 +215,10 @@ class WindowDataModule(_DataModules):
         device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
         loaders = {
             key: WindowLoader(
-                WindowStream(dataset, shuffle, **self._stream_keywords),
+                dataset,
                 self.batch_size,
+                shuffle=shuffle,
+                **self._stream_keywords,
                 device=device if device.type == "cuda" else None,
                 **self._loader_keywords,
                 **keywords,

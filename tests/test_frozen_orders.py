@@ -1,42 +1,83 @@
-"""States saved from waves, mixtures, weights and held-out episodes must resume alike in every later release.
+"""States that playshards 1 saved must resume with each remaining window once, in every later release.
 
-Never regenerate tests/data/orders.json or tests/data/auto.
+Never regenerate tests/data/orders.json, tests/data/auto or tests/data/orders_left.json. The last has the
+checksums of the windows that playshards 1.2 itself gave one rank after each of those states.
 """
 
 import json
 import zlib
+from itertools import islice
 from pathlib import Path
 
 import pytest
 
-from playshards import Mixture, WindowDataset, WindowLoader, WindowStream
+from playshards import Mixture, WindowDataset, WindowLoader
 
 DATA = Path(__file__).parent / "data"
+CASES = json.loads((DATA / "orders.json").read_text())
+AUTO_CASES = json.loads((DATA / "auto/orders.json").read_text())
+LEFT = json.loads((DATA / "orders_left.json").read_text())
 
 
-def loader(case, rank, world_size):
+def loaders(case, state, world_size, **keywords):
     folder = DATA / case.get("folder", "version1/training")
-    parts = {name: WindowDataset(folder, **own) for name, own in case["parts"].items()}
+    # The episodes that a writer has recorded now keep their last frame by default.
+    parts = {
+        name: WindowDataset(folder, **{"include_last_frame": False, **own})
+        for name, own in case["parts"].items()
+    }
     windows = Mixture(parts, weights=case["weights"]) if len(parts) > 1 else parts["only"]
-    return WindowLoader(WindowStream(windows, rank=rank, world_size=world_size, **case["stream"]), 4)
+    keywords = {name: value for name, value in case["stream"].items() if name != "pool_bytes"} | keywords
+    made = [
+        WindowLoader(windows, 4, rank=rank, world_size=world_size, **keywords) for rank in range(world_size)
+    ]
+    for loader in made:
+        loader.load_state_dict(json.loads(json.dumps(state)))
+    return made
 
 
-def remainder(case, rank):
-    resumed = loader(case, rank, world_size=3)
-    resumed.load_state_dict(case["state"])
-    return [[b.get("source"), b["idx"].tolist(), b["window_size"].tolist()] for b in resumed]
+def windows_of(batches):
+    return [
+        [source, idx, size]
+        for batch in batches
+        for source, idx, size in zip(
+            batch.get("source") or [""] * 4, batch["idx"].tolist(), batch["window_size"].tolist()
+        )
+    ]
 
 
-@pytest.mark.parametrize(
-    "case", json.loads((DATA / "orders.json").read_text()), ids=lambda case: case["name"]
-)
-def test_a_state_of_two_ranks_gives_three_the_same_windows_in_the_same_order(case):
-    assert [remainder(case, rank) for rank in range(3)] == case["batches"]
+def checksum(windows):
+    return zlib.crc32(json.dumps(sorted(windows)).encode())
 
 
-@pytest.mark.parametrize(
-    "case", json.loads((DATA / "auto/orders.json").read_text()), ids=lambda case: case["name"]
-)
-def test_so_does_a_state_of_the_auto_shuffle_or_of_weights(case):
-    """Stretches need thousands of windows, so only a checksum of each rank's is kept."""
-    assert [zlib.crc32(json.dumps(remainder(case, rank)).encode()) for rank in range(3)] == case["checksums"]
+@pytest.mark.parametrize("case", CASES + AUTO_CASES, ids=lambda case: case["name"])
+def test_a_state_gives_the_windows_that_it_had_left_at_their_sizes(case):
+    (loader,) = loaders(case, case["state"], 1)
+    assert checksum(windows_of(loader)) == LEFT[case["name"]]
+    assert loader.epoch == case["state"]["epoch"] + 1
+    assert loader.state_dict()["migrated_from"] is None
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+def test_those_are_the_windows_that_three_ranks_got_but_for_their_fillers(case):
+    frozen = windows_of(
+        {"source": source, "idx": Listed(idx), "window_size": Listed(sizes)}
+        for rank in case["batches"]
+        for source, idx, sizes in rank
+    )
+    for window in windows_of(loaders(case, case["state"], 1)[0]):
+        frozen.remove(window)
+    assert len(frozen) < 3
+
+
+class Listed(list):
+    def tolist(self):
+        return self
+
+
+@pytest.mark.parametrize("case", CASES + AUTO_CASES, ids=lambda case: case["name"])
+def test_the_rest_of_that_epoch_can_be_saved_and_resumed_under_another_shuffle(case):
+    first = loaders(case, case["state"], 2, shuffle="global")
+    windows = [window for loader in first for window in windows_of(islice(loader, 3))]
+    (second,) = loaders(case, first[0].state_dict(), 1, shuffle="auto")
+    assert checksum(windows + windows_of(second)) == LEFT[case["name"]]

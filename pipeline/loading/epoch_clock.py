@@ -7,10 +7,10 @@ worker to begin a pass takes the next epoch for it, and the others look it up.
 """
 
 import fcntl
+import itertools
 import json
 import multiprocessing
 import os
-import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,6 +24,10 @@ from playshards.shard_tools.storage.open_files import OpenFile
 
 _REMEMBERED_PASSES = 16
 
+# Counts this process's forks. A child inherits the count, and so knows its own number.
+_forks = itertools.count()
+os.register_at_fork(after_in_parent=_forks.__next__)
+
 
 class EpochClock:
     """Child processes share their parent's clock. A copy or a pickle counts for itself."""
@@ -31,37 +35,53 @@ class EpochClock:
     def __init__(self) -> None:
         self._next = 0  # what this copy last knew, for a process that has no entry yet
         self._own_passes = 0
+        self._spawned = 0
+        self._child_number: int | None = None
         self._file = _nameless_file()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_file": DupFd(self._file.fileno()) if get_spawning_popen() else None}
+        if not get_spawning_popen():
+            return {**vars(self), "_file": None}
+        self._spawned += 1
+        return {**vars(self), "_file": DupFd(self._file.fileno()), "_child_number": self._spawned}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._file = OpenFile(state["_file"].detach(), "r+") if state.get("_file") else _nameless_file()
+        self._file = OpenFile(state["_file"].detach(), "r+") if state["_file"] else _nameless_file()
 
     def set(self, epoch: int) -> None:
+        """Choose the epoch of the next pass."""
         with self._shared() as state:
             state["next"] = epoch
 
     def begin_pass(self) -> int:
+        """The epoch of the pass that this process or worker is beginning."""
         worker = get_worker_info()
         self._own_passes += 1
         with self._shared() as state:
-            if worker:
-                # A pass's workers share a base seed, but reseeding repeats it, and a worker that is slow to
-                # start may never join. They are also started in a row, which tells two such passes apart.
-                token = [worker.seed - worker.id, worker.num_workers, self._own_passes]
-                first = _process_number(default=worker.id) - worker.id
-                for earlier in state["passes"]:
-                    in_a_row = abs(earlier["first"] - first) < worker.num_workers
-                    if earlier["token"] == token and in_a_row and worker.id not in earlier["joined"]:
-                        earlier["joined"].append(worker.id)
-                        return earlier["epoch"]
-                begun = {"token": token, "first": first, "epoch": state["next"], "joined": [worker.id]}
-                state["passes"] = [*state["passes"], begun][-_REMEMBERED_PASSES:]
+            if worker and (epoch := self._join(state, worker)) is not None:
+                return epoch
             state["next"] += 1
             return state["next"] - 1
+
+    def _join(self, state: dict[str, Any], worker: Any) -> int | None:
+        """The epoch of this worker's pass, if another worker has begun it. Otherwise it records the pass.
+
+        A pass's workers share a base seed, but reseeding repeats it, and a worker that is slow to start may
+        never join. They are also started in a row, which tells two such passes apart.
+        """
+        if self._child_number is None:
+            self._child_number = next(_forks)
+        token = [worker.seed - worker.id, worker.num_workers, self._own_passes]
+        first_child = self._child_number - worker.id
+        for earlier in state["passes"]:
+            in_a_row = abs(earlier["first"] - first_child) < worker.num_workers
+            if earlier["token"] == token and in_a_row and worker.id not in earlier["joined"]:
+                earlier["joined"].append(worker.id)
+                return earlier["epoch"]
+        begun = {"token": token, "first": first_child, "epoch": state["next"], "joined": [worker.id]}
+        state["passes"] = [*state["passes"], begun][-_REMEMBERED_PASSES:]
+        return None
 
     @contextmanager
     def _shared(self) -> Iterator[dict[str, Any]]:
@@ -85,9 +105,3 @@ def _nameless_file() -> OpenFile:
         return OpenFile(os.memfd_create("playshards-epoch"), "r+")
     with tempfile.TemporaryFile() as file:
         return OpenFile(os.dup(file.fileno()), "r+")
-
-
-def _process_number(default: int) -> int:
-    """Which of its parent's children this process is, from the name that multiprocessing gave it."""
-    numbered = re.search(r"Process-(?:\d+:)*(\d+)$", multiprocessing.current_process().name)
-    return int(numbered[1]) if numbered else default

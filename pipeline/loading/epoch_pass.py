@@ -1,38 +1,38 @@
-"""One consumer's pass through its plan: where an epoch's plan, the sources of frames and the assembly meet.
+"""One reader's pass through a plan: where the plan, the sources of frames and the assembly meet.
 
 The pass owns its threads, which end with it. The memory for decoded frames is kept from pass to pass on its
 owner's shelf, since fresh memory costs more than decoding. It is off the shelf meanwhile, so two passes at
 once never share it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
-from torch.utils.data import get_worker_info
 
 from playshards.pipeline.batching.assembly import Batch, BatchRequest, BatchSpec
 from playshards.pipeline.batching.mixed_request import MixedRequest, shared_cameras
 from playshards.pipeline.devices import HOST, Device, Workspace
 from playshards.pipeline.loading.planner import Planner
-from playshards.pipeline.ordering.epoch_plan import ALONE, EpochOrder, Leg, Share, Worker
-from playshards.pipeline.reading.compressed_waves import CompressedWaves
+from playshards.pipeline.ordering.order import Order
+from playshards.pipeline.ordering.plan import Plan, Share
 from playshards.pipeline.reading.decoded_cache import CachedSource, DecodedCache
 from playshards.pipeline.reading.decoded_waves import DecodedWaves, WaveMemory
 from playshards.pipeline.reading.frames import FrameSource, fetching_threads
 from playshards.pipeline.threads import ThreadPool
+from playshards.shard_tools.sizes import ceil_div
 
 Shelf = list[dict[object, tuple[object, Any]]]
 
-# Planning costs the same few array operations for one batch or for many, all under the GIL.
-_PLANNED_WINDOWS, _PLANNED_BATCHES = 256, 4
+# Requesting costs the same few array operations for one batch or for many, all under the GIL.
+_REQUESTED_WINDOWS = 256
+_REQUESTED_BATCHES = 4
 
 
 class EpochPass:
-    """Positions `begin` to `end` of a consumer's plan, or to its end. It lasts until the stack closes.
+    """The steps of a plan, which are asked for in order. It lasts until the stack closes.
 
     `device` is where the decoded frames are to be held.
     """
@@ -41,135 +41,118 @@ class EpochPass:
         self,
         stack: ExitStack,
         planner: Planner,
-        epoch: int,
-        legs: Sequence[Leg],
-        begin: int,
-        end: int | None,
+        order: Order,
+        plan: Plan,
         shelf: Shelf,
         threads: int = 0,
         device: Device = HOST,
-        worker: Worker = ALONE,
     ) -> None:
-        self._planner, self._device, self._kept = planner, device, shelf.pop() if shelf else {}
+        self.plan = plan
+        self.batch_specs = planner.batch_specs()
+        self._layout = planner.layout
+        self._cameras = shared_cameras(planner.layout, self.batch_specs) if planner.layout else {}
+        self._device = device
+
+        self._kept = shelf.pop() if shelf else {}
         self.threads = ThreadPool("playshards-assemble", threads)
-        self._fetching = fetching_threads([part.stored.split for part in planner.parts])
+        self._fetching = fetching_threads([stored.split for stored in planner.stored])
         stack.callback(shelf.__setitem__, slice(None), [self._kept])
         for step in (self.threads.join, self.threads.close, self._fetching.close):
             stack.callback(step)
 
-        self.plan, self._orders = planner.plan(epoch, legs, end or 0, worker), planner.orders(epoch)
-        self.end = len(self.plan) if end is None else end
-        self.batch_specs = [part.batch_spec() for part in planner.parts]
-        self._cameras = shared_cameras(planner.layout, self.batch_specs) if planner.layout else {}
-        self._requested, self._done = self.plan.counts(0, begin), self.plan.counts(0, begin)
-        self._done_before = begin
-        ends, budgets = self.plan.counts(0, self.end), planner.divided(planner.decoded_bytes // worker.count)
-        own_legs = planner.own_legs(legs[-1], worker.count)
-        if planner.shuffle == "auto":
-            budgets = [budget // worker.count for budget in planner.divided(planner.decoded_bytes)]
         self._sources = [
-            self._source(n, *own) for n, own in enumerate(zip(self._done, ends, budgets, own_legs))
+            self._source(number, budget, order.wave_bytes(number))
+            for number, budget in enumerate(order.budgets)
         ]
-        self._planned: tuple[slice, BatchRequest | MixedRequest] | None = None
+        self._requested = [0] * len(plan.shares)  # of each part's windows
+        self._done = [0] * len(plan.shares)
+        self._done_steps = 0
+        self._latest: tuple[slice, BatchRequest | MixedRequest] | None = None
 
     def request(self, begin: int, end: int) -> Callable[[Workspace], Batch]:
-        """Start on the next positions. The result makes their batch, on any thread."""
-        if self._planned is None or end > self._planned[0].stop:
-            span = slice(begin, self._horizon(begin, end))
-            self._planned = span, self._request(span)
-        span, request = self._planned
-        return partial(request.batch, slice(begin - span.start, end - span.start))
+        """Start on the next steps. The result makes their batch, on any thread."""
+        if self._latest is None or end > self._latest[0].stop:
+            steps = slice(begin, self._horizon(begin, end))
+            self._latest = (steps, self._request(steps))
+        steps, request = self._latest
+        return partial(request.batch, slice(begin - steps.start, end - steps.start))
 
-    def done_before(self, position: int) -> None:
-        """All batches before this position have been made."""
-        for part, count in enumerate(self.plan.counts(self._done_before, position)):
+    def done_before(self, step: int) -> None:
+        """All batches before this step have been made."""
+        for part, count in enumerate(self.plan.counts(self._done_steps, step)):
             if count:
                 self._done[part] += count
                 self._sources[part].done_before(self._done[part])
-        self._done_before = position
+        self._done_steps = step
 
     def _horizon(self, begin: int, end: int) -> int:
-        """The end of as many batches like this one as every part can plan now."""
-        size, plan = end - begin, self.plan
-        batches = max(_PLANNED_BATCHES, -(-_PLANNED_WINDOWS * min(2, len(plan.parts)) // size))
-        stop = min(self.end, begin + size * (batches if self.batch_specs[0].spec.pad else 1))
-        for part, wanted in enumerate(plan.counts(begin, stop)):
+        """The end of as many batches like this one as every part can request now."""
+        size = end - begin
+        batches = 1
+        if self.batch_specs[0].spec.pad:
+            windows = _REQUESTED_WINDOWS * min(2, len(self._sources))
+            batches = max(_REQUESTED_BATCHES, ceil_div(windows, size))
+        stop = min(len(self.plan), begin + size * batches)
+        for part, wanted in enumerate(self.plan.counts(begin, stop)):
+            if not wanted:
+                continue
             first = self._requested[part]
-            if wanted and (possible := self._sources[part].horizon(first, first + wanted) - first) < wanted:
-                later = np.flatnonzero(plan.sources[begin:stop] == part)[possible:]
-                stop = begin + int(later[0]) // size * size if len(later) else stop
+            possible = self._sources[part].horizon(first, first + wanted) - first
+            if possible < wanted:
+                too_late = np.flatnonzero(self.plan.sources[begin:stop] == part)[possible:]
+                if len(too_late):
+                    stop = begin + int(too_late[0]) // size * size
         return max(end, stop)
 
-    def _request(self, span: slice) -> BatchRequest | MixedRequest:
-        layout, requests = self._planner.layout, {}
-        for part, count in enumerate(self.plan.counts(span.start, span.stop)):
-            if count:
-                first, self._requested[part] = self._requested[part], self._requested[part] + count
-                share, batch_spec = self.plan.parts[part], self.batch_specs[part]
-                idx, laps = share.idx[first : first + count], share.laps[first : first + count]
-                windows = batch_spec.spec.windows(idx, self._orders[part].keys(idx, laps))
-                frames = self._sources[part].frames_for(first, first + count)
-                requests[part] = BatchRequest(batch_spec, windows, frames, laps != 0)
-        return (
-            MixedRequest(layout, self._cameras, self.plan.sources[span], requests) if layout else requests[0]
-        )
+    def _request(self, steps: slice) -> BatchRequest | MixedRequest:
+        requests = {}
+        for part, count in enumerate(self.plan.counts(steps.start, steps.stop)):
+            if not count:
+                continue
+            own = slice(self._requested[part], self._requested[part] + count)
+            self._requested[part] = own.stop
+            share = self.plan.shares[part]
+            batch_spec = self.batch_specs[part]
+            windows = batch_spec.spec.windows(share.idx[own], share.keys[own])
+            frames = self._sources[part].frames_for(own.start, own.stop)
+            requests[part] = BatchRequest(batch_spec, windows, frames, share.is_repeat[own].copy())
+        if self._layout is None:
+            return requests[0]
+        return MixedRequest(self._layout, self._cameras, self.plan.sources[steps], requests)
 
-    def _source(self, number: int, begin: int, end: int, budget: int, leg: Leg) -> FrameSource:
-        """Where a part's frames come from. `budget` and `leg` are this worker's and this part's own."""
-        part, share, shuffle = self._planner.parts[number], self.plan.parts[number], self._planner.shuffle
-        batch_spec, device = self.batch_specs[number], self._device
-        spec, stored = batch_spec.spec, batch_spec.stored
-        if begin == end or not (budget or part.clips):
+    def _source(self, number: int, budget: int, wave_bytes: int) -> FrameSource:
+        """Where a part's frames come from. What its waves leave of the budget keeps frames for later."""
+        share = self.plan.shares[number]
+        batch_spec = self.batch_specs[number]
+        stored = batch_spec.stored
+        if not len(share) or not budget:
             return FrameSource(stored, self._fetching)
-        if not budget:
-            return CompressedWaves(stored, self._fetching, share.wave_edges(begin, end), spec, share.idx)
-
-        # The budget is for waves, for a cache, or for both. What fits whole is decoded once for all epochs.
-        for_waves = budget if shuffle in ("streaming", None) and part.all_bytes() > budget else 0
-        for_waves = leg.decoded_bytes if shuffle == "auto" else for_waves
-        on_device = frozenset(() if device.is_cpu else batch_spec.device_fields())
-        shared = part.shared_cache if shuffle == "global" or get_worker_info() else None
-        if shared and not on_device and not for_waves and shared.steps == stored.steps:
-            return CachedSource(stored, self._fetching, shared, self.threads)
+        on_device = frozenset(() if self._device.is_cpu else batch_spec.device_fields())
         cache, memory = self._keep(
             number,
-            (budget, for_waves, on_device, stored.steps),
+            (budget, wave_bytes, on_device, stored.steps),
             lambda: (
-                DecodedCache(spec, stored, budget - for_waves, device, on_device),
-                WaveMemory(for_waves, device, on_device),
+                DecodedCache(batch_spec.spec, stored, budget - wave_bytes, self._device, on_device),
+                WaveMemory(wave_bytes, self._device, on_device),
             ),
         )
-        if not for_waves:
+        edges = share.wave_edges()
+        if not edges or not wave_bytes:
             return CachedSource(stored, self._fetching, cache, self.threads)
-        if shuffle is None:
-            share = replace(share, waves=part.stretches().waves_in_order(share.idx, budget))
-        edges = share.wave_edges(begin, end)
-        rows_read = partial(_rows_read, batch_spec, self._orders[number], share)
-        return DecodedWaves(
-            stored, self._fetching, cache, self.threads, memory, edges, rows_read, shuffle == "auto"
-        )
+        rows_read = partial(_rows_read, batch_spec, share)
+        return DecodedWaves(stored, self._fetching, cache, self.threads, memory, edges, rows_read, True)
 
     def held_bytes(self) -> int:
         """The decoded frames in memory."""
-        shared = [
-            source.cache
-            for source in self._sources
-            if isinstance(source, CachedSource) and source.cache.shared
-        ]
-        return sum(
-            memory.held_bytes() for memory in (*shared, *(m for _, own in self._kept.values() for m in own))
-        )
+        return sum(memory.held_bytes() for _, own in self._kept.values() for memory in own)
 
     def _keep(self, owner: object, purpose: object, make: Callable[[], Any]) -> Any:
         """Memory that outlives the pass. It is made anew if its purpose has changed."""
         if owner not in self._kept or self._kept[owner][0] != purpose:
             self._kept.pop(owner, None)
-            self._kept[owner] = purpose, make()
+            self._kept[owner] = (purpose, make())
         return self._kept[owner][1]
 
 
-def _rows_read(
-    batch_spec: BatchSpec, order: EpochOrder, share: Share, begin: int, end: int
-) -> dict[str, np.ndarray]:
-    idx = share.idx[begin:end]
-    return batch_spec.spec.rows_read(idx, order.keys(idx, share.laps[begin:end]))
+def _rows_read(batch_spec: BatchSpec, share: Share, begin: int, end: int) -> dict[str, np.ndarray]:
+    return batch_spec.spec.rows_read(share.idx[begin:end], share.keys[begin:end])

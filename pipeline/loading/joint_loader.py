@@ -1,5 +1,6 @@
 """`JointLoader`: a batch from each of several loaders per step."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
 from typing import Any
@@ -28,7 +29,7 @@ class JointLoader:
 
     Example:
         >>> parts = {key: WindowDataset("shards/training", key=key) for key in ("vis", "lang")}
-        >>> joint = JointLoader({key: WindowLoader(WindowStream(part)) for key, part in parts.items()})
+        >>> joint = JointLoader({key: WindowLoader(part, 32) for key, part in parts.items()})
         >>> sentences = next(iter(joint))["lang"]["lang_text"]
     """
 
@@ -79,6 +80,8 @@ class JointLoader:
         """Restore all loaders, or raise `ValueError` and restore none."""
         if set(state) != set(self.loaders):
             raise ValueError(f"the state is for the loaders {sorted(state)}, not {sorted(self.loaders)}")
-        positions = {name: loader.cursor.saved_position(state[name]) for name, loader in self.loaders.items()}
+        cursors = {name: copy.copy(loader.cursor) for name, loader in self.loaders.items()}
+        for name, cursor in cursors.items():
+            cursor.load_state_dict(state[name], restart_changed=False)
         for name, loader in self.loaders.items():
-            loader.cursor.move_to(positions[name])
+            loader.cursor = cursors[name]

@@ -1,228 +1,235 @@
-"""`WindowStream`: the order of the windows and who gets which, and its windows one at a time."""
+"""`WindowStream`: a rank's windows one at a time, for torch's DataLoader."""
 
-import inspect
-import operator
-import warnings
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
-from dataclasses import astuple
-from typing import Any, Literal
+from typing import Any
 
+import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
-from playshards.pipeline.arguments import Settled, at_least, check_choice
+from playshards.pipeline.arguments import at_least
 from playshards.pipeline.batching.assembly import Batch
 from playshards.pipeline.batching.collation import separated
 from playshards.pipeline.buffers import SPARE_GROUPS, BufferPool
 from playshards.pipeline.datasets.mixture import Mixture
 from playshards.pipeline.datasets.window_dataset import WindowDataset
 from playshards.pipeline.devices import PLAIN, Workspace
+from playshards.pipeline.loading import migrations, states
 from playshards.pipeline.loading.epoch_clock import EpochClock
 from playshards.pipeline.loading.epoch_pass import EpochPass, Shelf
-from playshards.pipeline.loading.planner import POOL_BYTES, Planner, check_fits
-from playshards.pipeline.loading.position import STATE_VERSION, check_state
-from playshards.pipeline.ordering.epoch_plan import ALONE, Worker, share_length
+from playshards.pipeline.loading.planner import Planner, check_fits
+from playshards.pipeline.loading.states import STATE_VERSION, State
+from playshards.pipeline.ordering.order import Order
+from playshards.pipeline.ordering.part import Shuffle
+from playshards.pipeline.ordering.plan import Plan, Share
 from playshards.shard_tools.sizes import describe_size
 
-_REMOTE_LOOKAHEAD = 32
+_REMOTE_LOOKAHEAD = 32  # windows
 
 
-class WindowStream(Settled, IterableDataset[dict[str, Any]]):
-    """This rank's windows, in order. Give it to a `WindowLoader`, or to torch's `DataLoader`.
+class WindowStream(IterableDataset[dict[str, Any]]):
+    """The windows that a `WindowLoader` would give this rank, as an `IterableDataset` for a `DataLoader`.
 
-    Every rank gets the same number of windows, and every window comes once per epoch, apart from the few
-    repeats that even out the ranks. Each pass is the next epoch, unless `set_epoch` says otherwise. Order,
-    sizes, goals and the draws of our own transforms follow from `seed` and the epoch. A window is the
-    dataset's, with the added bool `is_repeat`.
+    Each pass is the next epoch, unless `set_epoch` says otherwise. A window is the dataset's, with the
+    added bool `is_repeat`.
 
     Args:
         dataset: A `WindowDataset` or a `Mixture`.
-        shuffle: `"auto"` mixes about as a global shuffle does, and decodes each frame once as far as that
-            allows. `"global"` permutes all windows. `"streaming"` shuffles clips, and then the windows within
-            waves of them, so that it reads long runs of bytes. `None` keeps the dataset's order.
-        seed: The same on all ranks.
-        rank: This process's number. By default it comes from `torch.distributed` or the launcher.
-        world_size: The number of ranks, found in the same way.
-        decoded_bytes: The memory for decoded frames per rank, such as "8GiB", on the loader's device if it
-            has one. Give all ranks the same. `"auto"` takes 2 GiB of the host's by default. Under the other
-            shuffles, every window decodes its own frames without it.
-        pool_bytes: The memory for compressed clips, per rank, for `"streaming"` without `decoded_bytes`.
-        batch_size: What DataLoader workers take turns in. It is needed only if something other than the
-            DataLoader makes the batches.
+        shuffle: As for `WindowLoader`.
+        seed: As for `WindowLoader`.
+        rank: As for `WindowLoader`.
+        world_size: As for `WindowLoader`.
+        decoded_bytes: As for `WindowLoader`. A rank's workers divide it among them.
+        batch_size: The size of the batches that are made of the windows. Several workers need it, since
+            they take turns a batch at a time, and torch does not tell them.
 
     Raises:
-        TypeError: If `dataset` is something else, or a number is not an integer.
-        ValueError: If there are no windows, the rank is not one of the job's, or a budget is too small or
-            exceeds the memory. The message then gives a figure that would do. Also if a dataset has
-            weights and the shuffle is `"streaming"` or `None`.
-
-    Warns:
-        UserWarning: During a pass, if `"streaming"` mixes its batches badly.
+        TypeError: `dataset` is something else or overrides `__getitem__`, or a number is not an integer.
+        ValueError: There are no windows, the rank is not one of the job's, or `decoded_bytes` exceeds the
+            memory. During a pass, if several workers lack `batch_size`.
 
     Example:
-        >>> stream = WindowStream(WindowDataset("shards/training"), "auto", decoded_bytes="8GiB")
-        >>> batch = next(iter(WindowLoader(stream, batch_size=32)))
+        >>> stream = WindowStream(WindowDataset("shards/training"), batch_size=32)
+        >>> batch = next(iter(DataLoader(stream, batch_size=32, num_workers=2)))
     """
 
     def __init__(
         self,
         dataset: WindowDataset | Mixture,
-        shuffle: Literal["auto", "global", "streaming"] | None = "global",
+        shuffle: Shuffle = "auto",
         seed: int = 0,
         rank: int | None = None,
         world_size: int | None = None,
         *,
         decoded_bytes: int | str | None = None,
-        pool_bytes: int | str = POOL_BYTES,
         batch_size: int | None = None,
     ) -> None:
-        check_choice("shuffle", shuffle, ("auto", "global", "streaming", None))
-        _check_data(dataset)
-        self.dataset, self.shuffle = dataset, shuffle
+        self.planner = Planner(dataset, shuffle, seed, rank, world_size, decoded_bytes)
         self.batch_size = None if batch_size is None else at_least(1, "batch_size", batch_size)
-        if decoded_bytes is None:  # the CALVIN drop-in takes its own
-            decoded_bytes = getattr(dataset, "decoded_bytes", None)
-        self.planner = Planner(dataset, shuffle, seed, (rank, world_size), pool_bytes, decoded_bytes)
-        self._clock = EpochClock()
+        self.clock = EpochClock()
         self._shelf: Shelf = []
         self._buffers = BufferPool(None, SPARE_GROUPS)
-        self.settle(WindowStream, adjustable=("seed", "batch_size"))
 
     def __repr__(self) -> str:
-        (rank, ranks), budget = self.planner.rank(), self.planner.decoded_bytes
-        decoded = f", {describe_size(budget, binary=True)} decoded" if budget else ""
+        rank, ranks = self.planner.rank()
         return (
             f"<WindowStream of {len(self):,} windows for rank {rank} of {ranks}, shuffle={self.shuffle!r}, "
-            f"seed={self.seed}{decoded}, from {self.dataset!r}>"
+            f"seed={self.seed}, {describe_size(self.decoded_bytes, binary=True)} decoded, "
+            f"from {self.dataset!r}>"
         )
 
     @property
+    def dataset(self) -> WindowDataset | Mixture:
+        """The dataset or mixture."""
+        return self.planner.data
+
+    @property
+    def shuffle(self) -> Shuffle:
+        """The shuffle."""
+        return self.planner.shuffle
+
+    @property
     def seed(self) -> int:
-        """The seed of the passes to come."""
+        """The seed."""
         return self.planner.seed
 
-    @seed.setter
-    def seed(self, seed: int) -> None:
-        self.planner.seed = operator.index(seed)
+    @property
+    def decoded_bytes(self) -> int:
+        """This rank's own memory for decoded frames."""
+        return self.planner.decoded_bytes
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass, from 0. It reaches loaders and persistent workers too."""
-        self.planner.epoch_request = [at_least(0, "epoch", epoch)]
-        self._clock.set(self.planner.epoch_request[0])
+        epoch = at_least(0, "epoch", epoch)
+        self.planner.epoch_requests.append(epoch)
+        self.clock.set(epoch)
 
     def __len__(self) -> int:
-        return share_length(len(self.planner), [self.planner.leg()])
+        return self.planner.order().epoch_steps
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return StreamIterator(self.planner, self._clock, self.batch_size, self._shelf, self._buffers)
+        return StreamIterator(self)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_shelf": []}
 
+    def windows(self, order: Order, plan: Plan) -> Generator[dict[str, Any], None, None]:
+        """A plan's windows. They are made a few at a time, and are views of those small batches."""
+        if self.planner.budget_given:
+            check_fits(self.decoded_bytes)
+        batch_specs = self.planner.batch_specs()
+        group = min(batch_spec.windows_at_once() for batch_spec in batch_specs)
+        lookahead = group
+        if not all(stored.split.store.direct for stored in self.planner.stored):
+            lookahead = max(2 * group, _REMOTE_LOOKAHEAD)
+        # Windows of varying sizes would rarely fit a buffer again.
+        workspace = Workspace(self._buffers.lease) if batch_specs[0].spec.pad else PLAIN
 
-def _check_data(data: WindowDataset | Mixture) -> None:
-    if not isinstance(data, WindowDataset | Mixture):
-        raise TypeError(f"WindowStream takes a WindowDataset or a Mixture, not a {type(data).__name__}")
-    if isinstance(data, WindowDataset) and not len(data):
-        raise ValueError(
-            f"{data.split.store.where('')} has no windows: no range that was chosen is longer than "
-            f"min_window_size={data.min_window_size}"
-        )
-    parts = data.parts.values() if isinstance(data, Mixture) else ()
-    for kind in {type(data), *(type(part) for part in parts)}:
-        if kind.__getitem__ not in (WindowDataset.__getitem__, Mixture.__getitem__):
-            warnings.warn(
-                f"a stream makes whole batches, and does not call {kind.__name__}.__getitem__: change them "
-                "with WindowLoader(on_batch=...) or the DataLoader's collate_fn, or use transforms=",
-                stacklevel=3,
-            )
+        requests: deque[Callable[[Workspace], Batch]] = deque()
+        with ExitStack() as stack:
+            walk = EpochPass(stack, self.planner, order, plan, self._shelf)
+            for begin in range(0, len(plan), group):
+                walk.done_before(begin)
+                for ahead in range(begin + group * len(requests), min(begin + lookahead, len(plan)), group):
+                    requests.append(walk.request(ahead, min(ahead + group, len(plan))))
+                yield from separated(requests.popleft()(workspace))
 
 
 class StreamIterator:
-    """One worker's pass. torchdata's `StatefulDataLoader` saves and restores it."""
+    """One worker's pass. torchdata's `StatefulDataLoader` saves and restores it.
 
-    def __init__(
-        self, planner: Planner, clock: EpochClock, batch_size: int | None, shelf: Shelf, buffers: BufferPool
-    ) -> None:
-        self._planner, self._clock, self._batch_size, self._shelf = planner, clock, batch_size, shelf
-        self._buffers, self._epoch, self._taken = buffers, clock.begin_pass(), 0
-        self._worker: Worker | None = None
+    A restored pass keeps the order that it was saved in, whatever the stream's shuffle and budget are now.
+    """
+
+    def __init__(self, stream: WindowStream) -> None:
+        self._stream = stream
+        self._planner = stream.planner
         self._windows: Generator[dict[str, Any], None, None] | None = None
-        self._settings: dict[str, Any] = {}
+        info = get_worker_info()
+        if info and info.num_workers > 1 and stream.batch_size is None:
+            raise ValueError(
+                "DataLoader workers take turns a batch at a time, and torch does not tell them its size: "
+                "give the WindowStream the same batch_size as the DataLoader"
+            )
+        self._state: dict[str, Any] = {
+            "version": STATE_VERSION,
+            "epoch": stream.clock.begin_pass(),
+            "taken": 0,
+            "worker": [info.id, info.num_workers, stream.batch_size or 1] if info else [0, 1, 1],
+            "seed": stream.seed,
+            "shuffle": stream.shuffle,
+            "decoded_bytes": stream.decoded_bytes,
+            "world_size": self._planner.rank()[1],
+        }
 
     def __iter__(self) -> "StreamIterator":
         return self
 
     def __next__(self) -> dict[str, Any]:
         if self._windows is None:
-            info = get_worker_info()
-            if self._worker is None:
-                batch_size = self._batch_size or _callers_batch_size()
-                self._worker = Worker(info.id, info.num_workers, batch_size) if info else ALONE
-            self._windows = _windows(
-                self._planner, self._epoch, self._worker, self._taken, self._shelf, self._buffers
-            )
+            self._windows = self._stream.windows(*self._order_and_plan())
         window = next(self._windows)
-        self._taken += 1
+        self._state["taken"] += 1
         return window
 
     def state_dict(self) -> dict[str, Any]:
-        worker = list(astuple(self._worker)) if self._worker else None
-        state = {"epoch": self._epoch, "taken": self._taken, "worker": worker}
-        self._settings = self._settings or self._own_settings()  # torchdata asks at every step
-        return {"version": STATE_VERSION, **state, "settings": self._settings}
+        if "parts" not in self._state and self._state["version"] == STATE_VERSION:  # it is asked every step
+            datasets = self._planner.datasets.items()
+            self._state["parts"] = {name: states.settings_of(dataset) for name, dataset in datasets}
+            self._state["weights"] = [part.quota for part in self._planner.parts()]
+        return dict(self._state)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        check_state(state, self._own_settings, "epoch", "taken", "worker")
-        self._epoch, self._taken, self._windows = state["epoch"], state["taken"], None
-        self._worker = Worker(*state["worker"]) if state["worker"] else None
-        self._clock.set(self._epoch + 1)
+    def load_state_dict(self, state: State) -> None:
+        states.check_version(state)
+        if "worker" not in state:
+            raise ValueError("this is a WindowLoader's state, and not a stream's")
+        if state["version"] == 1:
+            states.migrated_parts(self._planner, state)
+            world_size = state["settings"]["world_size"]
+        else:
+            self._check_parts(state)
+            world_size = state["world_size"]
+        if world_size != self._planner.rank()[1]:
+            raise ValueError(
+                f"the state was saved with world_size={world_size}. Only a WindowLoader takes other ranks"
+            )
+        if state["worker"] is None:  # it was saved before its first window
+            self._state["epoch"] = state["epoch"]
+        else:
+            self._state = dict(state)
+        self._windows = None
+        self._stream.clock.set(state["epoch"] + 1)
 
-    def _own_settings(self, saved: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        leg = self._planner.leg()
-        settings = {
-            **self._planner.settings(saved),
-            "world_size": leg.world_size,
-            "pool_bytes": leg.pool_bytes,
-        }
-        return {**settings, "decoded_bytes": leg.decoded_bytes} if leg.decoded_bytes else settings
+    def _check_parts(self, state: State) -> None:
+        names, _ = states.matched_parts(self._planner, state["seed"], state["parts"])
+        same_parts = names == {name: name for name in self._planner.datasets}
+        if not same_parts or state["weights"] != [part.quota for part in self._planner.parts()]:
+            raise ValueError(
+                "the state was saved with other parts or weights. Only a WindowLoader resumes so"
+            )
 
+    def _order_and_plan(self) -> tuple[Order, Plan]:
+        state = self._state
+        rank, ranks = self._planner.rank()
+        worker, workers, batch_size = state["worker"]
+        order = self._planner.order(workers)
+        if state["version"] == 1:
+            return order, self._migrated_plan(order, rank)
+        if (state["shuffle"], state["decoded_bytes"]) != (self._planner.shuffle, self._planner.decoded_bytes):
+            order = Order(
+                order.parts, state["shuffle"], state["seed"], ranks, state["decoded_bytes"], workers
+            )
+        return order, order.worker_plan(state["epoch"], rank, worker, batch_size, state["taken"])
 
-def _windows(
-    planner: Planner, epoch: int, worker: Worker, taken: int, shelf: Shelf, buffers: BufferPool
-) -> Generator[dict[str, Any], None, None]:
-    planner.check_budget(worker.count)
-    check_fits(planner.decoded_bytes * planner.budget_given)
-    batch_specs, requests = (
-        [part.batch_spec() for part in planner.parts],
-        deque[Callable[[Workspace], Batch]](),
-    )
-    group = min(batch_spec.windows_at_once() for batch_spec in batch_specs)
-    local = all(part.stored.split.store.direct for part in planner.parts)
-    lookahead = group if local else max(2 * group, _REMOTE_LOOKAHEAD)
-    workspace = (
-        Workspace(buffers.lease) if batch_specs[0].spec.pad else PLAIN
-    )  # varying sizes rarely fit again
-    with ExitStack() as stack:
-        walk = EpochPass(stack, planner, epoch, [planner.leg()], taken, None, shelf, worker=worker)
-        planner.check_mixing(walk.plan, worker.batch_size)
-        for begin in range(taken, walk.end, group):
-            walk.done_before(begin)
-            for ahead in range(begin + group * len(requests), min(begin + lookahead, walk.end), group):
-                requests.append(walk.request(ahead, min(ahead + group, walk.end)))
-            yield from separated(requests.popleft()(workspace))
-
-
-def _callers_batch_size() -> int:
-    """The batch size of the DataLoader that is asking for a window, found on the call stack.
-
-    Workers must take turns in whole batches, or each would end on a short one and `len()` would be wrong.
-    torch does not tell a dataset the batch size, but its fetcher holds the batch's indices in a local
-    variable. If a later torch renames that, windows still come once each, and ranks take equally many steps.
-    """
-    frame = inspect.currentframe()
-    while frame and "possibly_batched_index" not in frame.f_code.co_varnames:
-        frame = frame.f_back
-    indices = frame.f_locals["possibly_batched_index"] if frame else None
-    return len(indices) if isinstance(indices, list) else 1
+    def _migrated_plan(self, order: Order, rank: int) -> Plan:
+        parts, splits = states.migrated_parts(self._planner, self._state)
+        sources, windows = migrations.worker_windows(self._state, parts, splits, rank)
+        taken = np.bincount(sources[: self._state["taken"]], minlength=len(parts))
+        nothing = np.empty(0, np.int64)
+        shares = dict.fromkeys(order.parts, Share(nothing, nothing, nothing, nothing))
+        for part, (idx, copies), count in zip(parts, windows, taken):
+            keys = order.window_keys(part, self._state["epoch"], idx, copies)
+            shares[part] = Share(idx[count:], keys[count:], copies[count:] != 0, nothing)
+        numbers = np.array([order.parts.index(part) for part in parts])
+        return Plan(numbers[sources[self._state["taken"] :]], list(shares.values()))

@@ -1,1 +1,1 @@
-"""Who gets which window, and when. Pure NumPy, apart from finding the rank and the epoch."""
+"""Who gets which window, and when. It is pure NumPy, apart from finding the rank, and needs no frame."""

@@ -8,18 +8,20 @@ import torch
 import torch.distributed
 
 from playshards.shard_tools.limits import available_cores
+from playshards.shard_tools.sizes import ceil_div
 
 _LAUNCHERS = (("RANK", "WORLD_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"))
 
 
 def resolve_rank(rank: int | None = None, world_size: int | None = None) -> tuple[int, int]:
     """Fill in what is not given from torch.distributed, or else from the launcher's environment."""
-    if rank is None or world_size is None:
+    if world_size is None:
+        world_size = _found()[1]
+    if rank is None:
         found_rank, found_size = _found()
-        world_size = found_size if world_size is None else world_size
-        if rank is None and world_size not in (1, found_size):
+        if world_size not in (1, found_size):
             raise ValueError(f"world_size={world_size} needs a rank too, since this job has {found_size}")
-        rank = found_rank % world_size if rank is None else rank
+        rank = found_rank % world_size
     if not 0 <= rank < world_size:
         raise ValueError(f"rank={rank} must be from 0 to world_size - 1, and world_size is {world_size}")
     return int(rank), int(world_size)
@@ -30,7 +32,7 @@ def ranks_on_node() -> int:
     if stated := _number("LOCAL_WORLD_SIZE") or _number("OMPI_COMM_WORLD_LOCAL_SIZE"):
         return stated
     if (tasks := _slurm_tasks()) > 1:  # srun may have given each task cores of its own
-        here = -(-tasks // (_number("SLURM_STEP_NUM_NODES") or 1))
+        here = ceil_div(tasks, _number("SLURM_STEP_NUM_NODES") or 1)
         return max(1, min(here, here * available_cores() // (_number("SLURM_CPUS_ON_NODE") or 1)))
     if "LOCAL_RANK" in os.environ:  # Lightning's launcher starts a rank per device, and states only the total
         total = _number("WORLD_SIZE") or _found()[1]
@@ -57,12 +59,16 @@ def _found() -> tuple[int, int]:
     for rank, size in _LAUNCHERS:
         if rank in os.environ and size in os.environ:
             return int(os.environ[rank]), int(os.environ[size])
-    return (_number("SLURM_PROCID"), tasks) if (tasks := _slurm_tasks()) else (0, 1)
+    if tasks := _slurm_tasks():
+        return _number("SLURM_PROCID"), tasks
+    return 0, 1
 
 
 def _slurm_tasks() -> int:
     """The tasks of the `srun` that started this program, or 0. An allocation alone has no step variables."""
-    return 0 if "SLURM_PROCID" not in os.environ or _in_slurm_shell() else _number("SLURM_STEP_NUM_TASKS")
+    if "SLURM_PROCID" not in os.environ or _in_slurm_shell():
+        return 0
+    return _number("SLURM_STEP_NUM_TASKS")
 
 
 def _in_slurm_shell() -> bool:
@@ -70,10 +76,11 @@ def _in_slurm_shell() -> bool:
     named_so = os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive")  # Lightning's rule
     if _number("SLURM_PROCID") or not (named_so or "SLURM_PTY_PORT" in os.environ):
         return False
-    # `srun bash train.sh`, and an srun typed in that shell, have the same signs. Their task names a program.
-    with suppress(OSError):
-        _, *arguments = Path(f"/proc/{_number('SLURM_TASK_PID')}/cmdline").read_bytes().split(b"\0")
-        return all(argument.startswith(b"-") for argument in arguments if argument)
+    # `srun bash train.sh`, and an srun typed in that shell, have the same signs, but no terminal.
+    try:
+        os.close(os.open(os.ctermid(), os.O_RDONLY))
+    except OSError:
+        return False
     return True
 
 

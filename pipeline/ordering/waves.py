@@ -1,45 +1,19 @@
-"""Shuffling within bounded memory: groups of neighbouring windows, served in waves. Pure arithmetic.
+"""Cutting windows into stretches, and serving the stretches in waves.
 
-Saved states are positions in these orders, so the arithmetic must stay the same in every release.
+Saved states are positions in these orders. Any change to this arithmetic needs a migration.
 """
 
-import math
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from itertools import pairwise
 
 import numpy as np
 
 from playshards.pipeline import draws
-from playshards.pipeline.windows.spec import WindowSpec
+from playshards.pipeline.ordering.part import Part
 from playshards.shard_tools import ranges
+from playshards.shard_tools.sizes import ceil_div
 
-_TYPICAL_STRETCH = 256
-_MIXING = 6  # the higher, the shorter the stretches
-_LEAST_WINDOWS = 4  # two waves, each with room for two windows that share no frame
-
-
-@dataclass(frozen=True)
-class Groups:
-    """Windows lined up group by group: their places in the list they came from, and each group's needs."""
-
-    places: np.ndarray
-    counts: np.ndarray
-    bytes: np.ndarray
-
-
-@dataclass(frozen=True)
-class ClipCosts:
-    """The clip that each window starts in, and the most stored bytes that a clip's windows need."""
-
-    of_window: np.ndarray
-    bytes: np.ndarray
-
-    def groups(self, idx: np.ndarray, laps: np.ndarray | int = 0) -> Groups:
-        """For windows that are lined up clip by clip."""
-        clips = self.of_window[idx]
-        begins, counts = runs(clips + laps * len(self.bytes))
-        return Groups(np.arange(len(idx)), counts, self.bytes[clips[begins]])
+_BLOCK = 1 << 18  # windows handled at once, which bounds temporary memory
+_HALF = 32  # of a 64-bit number's bits
 
 
 def runs(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -48,114 +22,80 @@ def runs(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return begins, np.diff(begins, append=len(values))
 
 
-class Line:
-    """Windows lined up group by group, with the groups shuffled. Cutting it splits few groups."""
-
-    def __init__(self, windows: np.ndarray, groups: np.ndarray, key: int) -> None:
-        begins, counts = runs(groups)
-        order = np.argsort(draws.mix(key, groups[begins]), kind="stable")
-        self._windows, ends = windows, np.cumsum(counts[order])
-        self._places = np.stack([ends - counts[order], ends - 1], axis=1)
-        self._shifts = begins[order] - self._places[:, 0]
-
-    def part(self, number: int = 0, parts: int = 1) -> np.ndarray:
-        begin, end = (len(self._windows) * n // parts for n in (number, number + 1))
-        first, last = np.searchsorted(self._places[:, 1], [begin, end - 1])
-        places = (
-            np.clip(self._places[first : last + 1], begin, end - 1) + self._shifts[first : last + 1, None]
-        )
-        return self._windows[ranges.frame_ids(places)] if end > begin else self._windows[:0]
+def stretch_begins(part: Part, idx: np.ndarray, length: int, key_step: int) -> np.ndarray:
+    """Where stretches begin among these windows. Each has at most `length` windows, within as many rows."""
+    found = [np.empty(0, np.int64)]
+    for begin in range(0, len(idx), _BLOCK):
+        rows = part.spec.start_rows(idx[begin : begin + _BLOCK])
+        found.append(begin + _cuts(rows, part.clip_rows, length, key_step))
+    return np.concatenate(found)
 
 
-def first_groups(costs: np.ndarray, budget: int) -> np.ndarray:
-    """The group that opens each wave. Two waves fit in the budget: one in use, and one arriving."""
-    # Equal waves, so that none is a small remainder. A wave can exceed the mean by one group.
-    total, room = int(costs.sum()), budget // 2 - int(costs.max())
-    mean = total if total <= budget // 2 else -(-total // -(-total // max(1, room)))
-    return runs((np.cumsum(costs) - costs) // max(1, mean))[0]
+def _cuts(rows: np.ndarray, clip_rows: np.ndarray, length: int, key_step: int) -> np.ndarray:
+    """Cut each run of neighbouring rows into equal stretches, which begin at key frames where they can."""
+    step = key_step if length >= key_step else 1
+    clip_firsts = clip_rows[clip_rows.searchsorted(rows, "right") - 1]
+    gaps = np.diff(rows)
+    apart = (gaps < 0) | (gaps >= length)
+    other_key_frames = np.diff(clip_firsts) % step != 0
+    run_begins = np.flatnonzero(np.r_[True, apart | other_key_frames])
+    run_counts = np.diff(run_begins, append=len(rows))
+
+    # How far each window lies from the key frame before its run. A window that is drawn again counts too.
+    distances = np.cumsum(np.r_[0, np.maximum(1, gaps)])
+    leads = (rows - clip_firsts)[run_begins] % step
+    distances -= np.repeat(distances[run_begins] - leads, run_counts)
+
+    spans = distances[run_begins + run_counts - 1] + 1
+    equal_lengths = ceil_div(spans, ceil_div(spans, length))
+    lengths = ceil_div(equal_lengths, step) * step
+    stretch_in_run = distances // np.repeat(lengths, run_counts)
+    opens = np.r_[True, np.diff(stretch_in_run) != 0]
+    opens[run_begins] = True
+    return np.flatnonzero(opens)
 
 
 def shuffled_in_waves(
-    groups: Groups, ids: np.ndarray, budget: int, key: int
+    begins: np.ndarray, count: int, per_wave: int, key: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The order in which to serve the windows with these distinct ids, and where each wave begins."""
-    firsts, begins = first_groups(groups.bytes, budget), np.r_[0, np.cumsum(groups.counts)]
-    order = np.empty_like(groups.places)
-    for first, end in zip(firsts, [*firsts[1:], len(groups.counts)]):
-        wave = groups.places[begins[first] : begins[end]]
-        order[begins[first] : begins[end]] = wave[
-            _interleaved(draws.mix(key, ids[wave]), groups.counts[first:end])
+    """The order in which to serve `count` windows that are cut at `begins`, and where each wave begins."""
+    shuffled = draws.permutation(key, len(begins))
+    lengths = np.diff(begins, append=count)[shuffled]
+    begins = begins[shuffled]
+    places = np.r_[0, np.cumsum(lengths)]
+
+    # Equal waves, so that none is a small remainder.
+    wave_count = ceil_div(len(begins), per_wave)
+    first_stretches = np.arange(wave_count + 1) * len(begins) // wave_count
+    waves_at_once = max(1, _BLOCK * wave_count // count)
+
+    order = np.empty(count, np.int64)
+    for first_wave, end_wave in pairwise([*range(0, wave_count, waves_at_once), wave_count]):
+        edges = first_stretches[first_wave : end_wave + 1]
+        own = slice(edges[0], edges[-1])
+        windows = np.repeat(begins[own], lengths[own]) + ranges.counting(lengths[own])
+        waves = np.repeat(np.arange(len(edges) - 1), np.diff(places[edges]))
+        moments = _moments(draws.mix(key + 1, windows), lengths[own])
+        order[places[own.start] : places[own.stop]] = windows[
+            np.argsort(waves << _HALF | moments, kind="stable")
         ]
-    return order, begins[firsts]
+    return order, places[first_stretches[:-1]]
 
 
-def _interleaved(random: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Spread each group's windows, shuffled, evenly over the wave, so that a batch rarely has one twice."""
-    group = np.repeat(np.arange(len(counts), dtype=np.uint64), counts)
-    within_groups = np.argsort(group << np.uint64(32) | random >> np.uint64(32), kind="stable")
-    jitter = (random[within_groups] & np.uint64(0xFFFFFFFF)).astype(np.int64)
-    moments = ((ranges.counting(counts) << 32) + jitter) // np.repeat(counts, counts)
-    return within_groups[np.argsort(moments, kind="stable")]
+def _moments(random: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """When each window of some stretches is served, from 0 to 2**32 within its wave.
 
-
-class Stretches:
-    """What windows cost once decoded, and the stretches of clips that decoded waves are made of.
-
-    A wave mixes better the more stretches it holds, but each stretch also decodes the frames that its last
-    windows reach beyond it. `clip_rows` has each clip's first row. Decoding can begin without waste every
-    `step` rows of a clip.
+    The stretches are visited in rounds. Two windows of one stretch lie at least half a round apart, so a
+    batch rarely has both.
     """
+    upper = (random >> np.uint64(_HALF)).astype(np.int64)
+    within_half_a_round = (random & np.uint64((1 << (_HALF - 1)) - 1)).astype(np.int64)
+    stretches = np.repeat(np.arange(len(lengths)), lengths)
+    rounds = np.empty(len(random), np.int64)
+    rounds[np.argsort(stretches << _HALF | upper, kind="stable")] = ranges.counting(lengths)
 
-    def __init__(
-        self, spec: WindowSpec, frame_bytes: Mapping[str, int], clip_rows: np.ndarray, step: int
-    ) -> None:
-        self.spec, self.clip_rows, self.step = spec, clip_rows, step
-        self._reads = []
-        for output in spec.outputs.counted_reads:
-            layout = spec.outputs.layouts[output.layout]
-            lowest, highest = layout.extent(spec.table.max_size)
-            self._reads.append((frame_bytes[output.field], highest - lowest, len(layout.entries)))
-        self._row_bytes = max(1, sum(size for size, _, _ in self._reads))
-        self.least_budget = max(1, _LEAST_WINDOWS * int(self.most_bytes(1, 1)))
-
-    def groups(self, idx: np.ndarray, laps: np.ndarray | int, budget: int, key: int) -> Groups:
-        """These windows by stretch, with the stretches shuffled."""
-        rows = self.spec.start_rows(idx)
-        stretches = self._first_rows(rows, budget) + laps * self.clip_rows[-1]
-        places = Line(np.arange(len(idx)), stretches, key).part()
-        return Groups(places, *self._needs(rows[places], stretches[places]))
-
-    def waves_in_order(self, idx: np.ndarray, budget: int) -> np.ndarray:
-        """Where waves begin for windows whose order is to stay."""
-        rows = self.spec.start_rows(idx)
-        counts, costs = self._needs(rows, self._first_rows(rows, budget))
-        return (np.cumsum(counts) - counts)[first_groups(costs, budget)]
-
-    def most_bytes(self, span: Any, count: Any) -> Any:
-        """For `count` windows whose starts lie within `span` rows."""
-        return sum(size * np.minimum(span + reach, entries * count) for size, reach, entries in self._reads)
-
-    def overhang(self) -> int:
-        """How many frames a typical stretch needs beyond one for each of its windows."""
-        typical = int(self.most_bytes(_TYPICAL_STRETCH, _TYPICAL_STRETCH)) // self._row_bytes
-        return max(0, typical - _TYPICAL_STRETCH)
-
-    def _needs(self, rows: np.ndarray, stretches: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        begins, counts = runs(stretches)
-        spans = np.maximum.reduceat(rows, begins) - np.minimum.reduceat(rows, begins) + 1
-        return counts, self.most_bytes(spans, counts) + np.zeros_like(counts)
-
-    def _first_rows(self, rows: np.ndarray, budget: int) -> np.ndarray:
-        """The first row of the stretch that holds each row."""
-        clip_firsts = self.clip_rows[self.clip_rows.searchsorted(rows, "right") - 1]
-        return rows - (rows - clip_firsts) % self._length(budget // 2)
-
-    def _length(self, wave_bytes: int) -> int:
-        """The geometric mean of a wave's frames and a stretch's waste, which weighs both alike."""
-        waste = self.overhang() + max(4, self.step // 2)
-        length = max(1, math.isqrt(waste * (wave_bytes // self._row_bytes) // _MIXING))
-        if 2 * length >= self.step:
-            length = max(1, length // self.step) * self.step
-        while length > 1 and 2 * self.most_bytes(length, length) > wave_bytes:
-            length //= 2
-        return length
+    first_windows = np.cumsum(lengths) - lengths
+    phases = (draws.mix(random[first_windows], 0) >> np.uint64(_HALF)).astype(np.int64)
+    moments = (rounds << _HALF) + phases[stretches] + within_half_a_round
+    round_counts = lengths[stretches]
+    return moments % (round_counts << _HALF) // round_counts

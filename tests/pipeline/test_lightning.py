@@ -21,7 +21,6 @@ def data_module(*arguments, **keywords):
 
 @pytest.mark.parametrize("shuffle", ["global", "streaming", "auto"])
 def test_keys_share_the_decoded_bytes(shards, shuffle):
-    warnings.filterwarnings("ignore", 'under shuffle="streaming", a batch has only')  # the budget is tiny
     data = data_module(shards, key=("vis", "lang"), shuffle=shuffle, decoded_bytes=1 << 20, seed=3)
     stream = WindowStream(WindowDataset(shards / "training"), shuffle, 3, decoded_bytes=1 << 19)
     assert_same([batch["vis"] for batch in data.train_dataloader()], list(WindowLoader(stream)))

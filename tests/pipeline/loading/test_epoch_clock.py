@@ -30,7 +30,7 @@ def epochs(dataset, count):
 @pytest.mark.slow
 def test_epochs_go_on_when_the_temporary_folder_is_cleared(dataset, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    loader, found = DataLoader(WindowStream(dataset), 8, num_workers=2), []
+    loader, found = DataLoader(WindowStream(dataset, batch_size=8), 8, num_workers=2), []
     for _ in range(3):
         found.append(order(loader))
         for folder in tmp_path.iterdir():
@@ -50,7 +50,7 @@ def test_a_worker_that_missed_a_pass_does_not_join_it_later(dataset, tmp_path, m
     )  # how long torch waits for it
     (flag := tmp_path / "late").touch()
     loader = DataLoader(
-        WindowStream(dataset), 8, num_workers=2, worker_init_fn=partial(start_late_once, flag)
+        WindowStream(dataset, batch_size=8), 8, num_workers=2, worker_init_fn=partial(start_late_once, flag)
     )
     torch.manual_seed(0)
     next(iter(loader))

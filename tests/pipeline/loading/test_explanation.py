@@ -42,9 +42,9 @@ def test_what_fits_is_decoded_once_and_then_never(dataset):
 
 
 def test_windows_that_decode_their_own_frames_are_told_of_auto(dataset):
-    batches, explanation = run(dataset, "global")
+    batches, explanation = run(dataset, "global", 2 * FRAME_BYTES + 1000)
     assert explanation.decodes_per_frame >= sum(batch["window_size"].sum() for batch in batches) / 730
-    assert (explanation.memory_bytes, 'shuffle="auto"' in explanation.advice) == (0, True)
+    assert 'shuffle="auto"' in explanation.advice
 
 
 def test_the_budget_that_is_advised_holds_all_frames(dataset):
@@ -52,10 +52,9 @@ def test_the_budget_that_is_advised_holds_all_frames(dataset):
     assert run(dataset, "auto", advice.split('"')[1], epochs=2)[1].decodes_per_frame == 0
 
 
-def test_streaming_warns_once_when_it_mixes_badly(dataset):
-    with pytest.warns(UserWarning, match="a batch has only 1.. episodes") as caught:
-        explanation = run(dataset, "streaming", 140 * (FRAME_BYTES + 368), epochs=2)[1]
-    assert len(caught) == 1
+def test_streaming_that_mixes_badly_is_told_of_auto(dataset):
+    explanation = run(dataset, "streaming", 140 * (FRAME_BYTES + 368))[1]
+    assert explanation.episodes_per_batch < 2
     assert "mixes well" in explanation.advice
 
 

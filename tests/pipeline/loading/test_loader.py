@@ -9,7 +9,6 @@ import subprocess
 import sys
 import threading
 import time
-import warnings
 import weakref
 from collections import namedtuple
 from contextlib import closing, contextmanager, suppress
@@ -44,11 +43,12 @@ def our_threads():
     ]
 
 
-@pytest.mark.parametrize("shuffle", ["global", "streaming", None])
+@pytest.mark.parametrize("shuffle", ["auto", "global", "streaming", None])
 @pytest.mark.parametrize("key", ["vis", "lang"])
 def test_batches_equal_default_collation_with_any_threads(shards, key, shuffle):
-    pool = {"pool_bytes": 600_000} if shuffle == "streaming" else {}
-    stream = WindowStream(WindowDataset(shards / "training", key=key), shuffle, rank=2, world_size=3, **pool)
+    stream = WindowStream(
+        WindowDataset(shards / "training", key=key), shuffle, rank=2, world_size=3, decoded_bytes=150_000
+    )
     expected = list(DataLoader(stream, batch_size=32))
     for threads in (0, 1, 5):
         loader = WindowLoader(stream, threads=threads, device="cpu")
@@ -112,9 +112,7 @@ def test_a_vis_and_a_lang_batch_per_step(shards):
     steps = list(loader)
     assert len(steps) == len(loader) == 11
     for key, part in loader.loaders.items():
-        assert sorted(idx for idx, _ in seen(step[key] for step in steps)) == list(
-            range(len(part.stream.dataset))
-        )
+        assert sorted(idx for idx, _ in seen(step[key] for step in steps)) == list(range(len(part.dataset)))
     assert loader.epoch == 1
     for stop in (2, 7, 11):
         loader, resumed = joint(), joint()
@@ -240,7 +238,7 @@ def test_leaving_a_loop_early_stops_the_threads(dataset):
 )
 def test_the_process_ends_cleanly(shards, ending, code):
     program = f"""
-import signal, sys; from pipeline import *
+import signal, sys; from playshards import *
 signal.signal(signal.SIGINT, signal.default_int_handler)
 batches = iter(WindowLoader(WindowStream(WindowDataset(sys.argv[1]), "streaming"), batches_per_epoch=20000))
 next(batches); print(flush=True)
@@ -292,7 +290,7 @@ def test_closing_a_shard_runs_no_finalizer_that_could_swallow_ctrl_c(dataset):
 @pytest.mark.slow
 @pytest.mark.parametrize("shuffle", ["global", "streaming"])
 def test_ctrl_c_in_any_call_of_a_step_reaches_the_caller(short_shards, shuffle):
-    stream = WindowStream(WindowDataset(short_shards), shuffle)
+    stream = WindowStream(WindowDataset(short_shards), shuffle, decoded_bytes=150_000)
 
     def interrupted(call_number):
         calls = count()
@@ -324,7 +322,7 @@ def test_ctrl_c_in_any_call_of_a_step_reaches_the_caller(short_shards, shuffle):
 @pytest.mark.slow
 def test_ctrl_c_while_a_loop_is_being_left_is_not_lost(shards):
     program = """
-import os, signal, sys, threading, time; from pipeline import *
+import os, signal, sys, threading, time; from playshards import *
 signal.signal(signal.SIGINT, signal.default_int_handler)
 calls, busy, leaving = [], threading.Event(), threading.Event()
 def transform(frames):
@@ -359,30 +357,22 @@ def test_waiting_is_counted_and_training_is_not(dataset, monkeypatch):
 def test_bad_arguments(shards, dataset):
     with pytest.raises(ValueError, match="pad=True"):
         WindowLoader(WindowStream(WindowDataset(shards / "training", pad=False)))
-    with pytest.raises(TypeError, match="takes a WindowStream"):
-        WindowLoader(dataset)
+    with pytest.raises(TypeError, match="a WindowDataset or a Mixture, not a list"):
+        WindowLoader([])
     with pytest.raises(ValueError, match="shuffle=True must be one of"):
         WindowStream(dataset, shuffle=True)
     with pytest.raises(ValueError, match="give at least"):
-        WindowStream(dataset, "streaming", pool_bytes=1000)
+        WindowStream(dataset, decoded_bytes=100)
 
 
-def test_a_subclass_whose_getitem_is_bypassed_is_told_the_hook(short_shards):
+def test_a_subclass_whose_getitem_is_bypassed_is_refused_and_told_the_hook(short_shards):
     class Doubled(WindowDataset):
         def __getitem__(self, index):
             window = super().__getitem__(index)
             return {**window, "actions": 2 * window["actions"]}
 
-    with pytest.warns(UserWarning, match=r"Doubled\.__getitem__.*on_batch"):
+    with pytest.raises(TypeError, match=r"Doubled\.__getitem__.*on_batch"):
         WindowStream(Doubled(short_shards))
-
-
-def test_arguments_without_effect_warn(short_shards):
-    dataset = WindowDataset(short_shards)
-    with pytest.warns(UserWarning, match="pool_bytes has an effect only"):
-        WindowStream(dataset, "global", pool_bytes=1 << 20)
-    with pytest.warns(UserWarning, match="give batch_size to the WindowLoader"):
-        WindowLoader(WindowStream(dataset, batch_size=8))
 
 
 def test_a_loader_has_its_dataset(short_shards):
@@ -394,8 +384,9 @@ def test_a_loader_has_its_dataset(short_shards):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["loader", "stream"])
-def test_an_iterator_that_is_continued_after_a_fork_raises_and_a_new_one_works(shards, kind):
-    stream = WindowStream(WindowDataset(shards / "training"), "streaming", pool_bytes=600_000)
+def test_an_iterator_that_is_continued_after_a_fork_raises_and_a_new_one_works(shards, tmp_path, kind):
+    fetched_on_threads = WindowDataset(shards / "training", cache_dir=tmp_path)
+    stream = WindowStream(fetched_on_threads, "streaming", decoded_bytes=150_000)
     source = WindowLoader(stream, 8, threads=2) if kind == "loader" else stream
     begun = iter(source)
     next(begun)
@@ -489,7 +480,7 @@ def test_each_object_says_what_it_is(short_shards):
     text = repr(WindowLoader(WindowStream(dataset, "streaming", 4, 1, 3, decoded_bytes="1MiB"), 8))
     for part in (
         "3 batches of 8",
-        "23 windows for rank 1 of 3",
+        "for rank 1 of 3",
         "'streaming'",
         "seed=4",
         "1.0 MiB",
@@ -501,22 +492,38 @@ def test_each_object_says_what_it_is(short_shards):
     assert "a 75%, b 25%" in repr(Mixture({"a": dataset, "b": dataset}, {"a": 3, "b": 1}))
 
 
-def test_assigning_to_a_setting_works_or_warns(short_shards):
-    dataset = WindowDataset(short_shards)
-    stream = WindowStream(dataset)
-    loader = WindowLoader(stream, 8)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        dataset.pad_with, stream.seed, loader.drop_last, loader.batch_size = "zeros", 3, True, 16
-        dataset.transforms = {"rgb_gripper": lambda frames: frames + 1}
-    same = WindowDataset(short_shards, pad_with="zeros", transforms=dataset.transforms)
-    assert_same(list(loader), list(WindowLoader(WindowStream(same, seed=3), 16, drop_last=True)))
-    settled = {
-        dataset: ["min_window_size", "key"],
-        stream: ["shuffle", "decoded_bytes"],
-        loader: ["prefetch"],
-    }
-    for owner, names in settled.items():
+def test_a_dataset_gives_the_batches_of_its_stream(dataset):
+    keywords = {"seed": 3, "rank": 1, "world_size": 2, "decoded_bytes": 150_000}
+    assert_same(
+        list(WindowLoader(dataset, 8, **keywords)), list(WindowLoader(WindowStream(dataset, **keywords), 8))
+    )
+
+
+def test_what_a_stream_has_settled_cannot_be_given_again(dataset):
+    with pytest.raises(TypeError, match="give the dataset itself"):
+        WindowLoader(WindowStream(dataset), seed=1)
+    with pytest.raises(ValueError, match="batch_size=8, and the loader 32"):
+        WindowLoader(WindowStream(dataset, batch_size=8))
+
+
+def test_assigning_to_a_setting_is_refused(dataset):
+    shared = ["dataset", "shuffle", "seed", "decoded_bytes"]
+    for owner, names in {
+        WindowStream(dataset): shared,
+        WindowLoader(dataset): [*shared, "prefetch", "batch_size"],
+    }.items():
         for name in names:
-            with pytest.warns(UserWarning, match=f"assigning to {name} does not change"):
+            with pytest.raises(AttributeError):
                 setattr(owner, name, 5)
+
+
+def test_a_long_epoch_is_planned_piece_by_piece_without_a_seam(short_shards, monkeypatch):
+    def loader():
+        return WindowLoader(WindowDataset(short_shards), 8, batches_per_epoch=40, decoded_bytes=100_000)
+
+    whole = list(loader())
+    monkeypatch.setattr("playshards.pipeline.loading.loader._FIRST_PLANNED_STEPS", 20)
+    monkeypatch.setattr("playshards.pipeline.loading.loader._MOST_PLANNED_STEPS", 100)
+    assert_same(list(loader()), whole)
+    endless = WindowLoader(WindowDataset(short_shards), 8, batches_per_epoch=10**12, decoded_bytes=100_000)
+    assert_same(list(islice(endless, 40)), whole)

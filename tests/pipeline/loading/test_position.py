@@ -4,17 +4,17 @@ from itertools import islice
 
 import pytest
 
-from playshards import Split, WindowDataset, WindowLoader, WindowStream, add_field, annotate, convert
+from playshards import Mixture, Split, WindowDataset, WindowLoader, WindowStream, add_field, annotate, convert
 from playshards.shard_tools.format.manifest import checksum_of
 from playshards.transforms import AddGaussianNoise, RandomShiftsAug
 from tests import datasets
 from tests.datasets import STATE_ONLY, assert_same, seen
 
-SHUFFLES = ["global", "streaming", None]
+SHUFFLES = ["auto", "global", "streaming", None]
 
 
 def loaders(dataset, shuffle, world, batch_size, state=None, **keywords):
-    streams = [WindowStream(dataset, shuffle, 7, rank, world, pool_bytes=600_000) for rank in range(world)]
+    streams = [WindowStream(dataset, shuffle, 7, rank, world, decoded_bytes=150_000) for rank in range(world)]
     made = [WindowLoader(stream, batch_size, **keywords) for stream in streams]
     for loader in made if state else ():
         loader.load_state_dict(json.loads(json.dumps(state)))
@@ -105,10 +105,11 @@ def test_other_data_seeds_and_states_are_refused(short_shards, tmp_path):
         (loader(tmp_path / "other"), state, "the frames or episodes differ"),
         (loader(moved, "lang"), lang_state, "annotation set"),
         (loader(moved, seed=1), state, "seed was 0, is 1"),
-        (loader(moved, shuffle="streaming"), state, "shuffle was 'global'"),
-        (loader(moved), {**state, "version": 2}, "newer playshards"),
+        (loader(moved), {**state, "version": 3}, "newer playshards"),
         (loader(moved), {**state, "batches": -1}, "batches=-1"),
         (loader(moved), {}, "not a state"),
+        (loader(moved), {"version": 2}, "damaged"),
+        (loader(moved), {"version": 1}, "damaged"),
     ]:
         with pytest.raises(ValueError, match=message):
             refusing.load_state_dict(given)
@@ -129,7 +130,8 @@ def test_a_state_outlives_the_adding_of_fields_that_it_does_not_read(short_shard
     add("reward", 1)
     manifest = Split(folder).manifest
     all_tars = checksum_of([manifest.episodes_content, [shard.content for shard in manifest.shards]])
-    as_released = {**before, "settings": {**before["settings"], "data": all_tars}}
+    as_released = json.loads(json.dumps(before))
+    as_released["parts"][""]["settings"]["data"] = all_tars
     reading = loader("reward").state_dict()
     add("value", 2)
     for state in (before, as_released):
@@ -140,3 +142,45 @@ def test_a_state_outlives_the_adding_of_fields_that_it_does_not_read(short_shard
     add("reward", 3, replace=True)
     with pytest.raises(ValueError, match="the frames or episodes differ"):
         loader("reward").load_state_dict(reading)
+
+
+def test_a_dataset_that_has_changed_may_begin_anew_while_the_others_go_on(shards):
+    def loader(**keywords):
+        parts = {"a": WindowDataset(shards / "training", STATE_ONLY)}
+        parts["b"] = WindowDataset(shards / "validation", STATE_ONLY, **keywords)
+        return WindowLoader(Mixture(parts), 16)
+
+    def windows(batches, name):
+        pairs = (pair for batch in batches for pair in zip(batch["source"], batch["idx"].tolist()))
+        return [idx for source, idx in pairs if source == name]
+
+    first, second = loader(), loader(min_window_size=20)
+    before = list(islice(first, 9))
+    with pytest.raises(ValueError, match="b/min_window_size was 16, is 20"):
+        second.load_state_dict(first.state_dict())
+    changes = second.load_state_dict(first.state_dict(), restart_changed=True)
+    assert changes == ["b/min_window_size was 16, is 20"]
+    after = list(second)
+    assert sorted(windows(before + after, "a")) == [*range(len(first.dataset.parts["a"]))]
+    assert sorted(windows(after, "b")) == [*range(len(second.dataset.parts["b"]))]
+
+
+def test_a_lone_dataset_that_has_changed_may_begin_the_next_epoch(short_shards):
+    first = WindowLoader(WindowDataset(short_shards), 8)
+    next(iter(first))
+    second = WindowLoader(WindowDataset(short_shards, min_window_size=20), 8)
+    assert second.load_state_dict(first.state_dict(), restart_changed=True) == [
+        "min_window_size was 16, is 20"
+    ]
+    assert (second.epoch, len(seen(second))) == (1, len(second.dataset))
+
+
+def test_a_lone_dataset_goes_on_where_it_was_in_a_mixture(shards):
+    alone = WindowLoader(WindowDataset(shards / "training", STATE_ONLY), 16)
+    found = [idx for idx, _ in seen(islice(alone, 9))]
+    mixed = WindowLoader(
+        Mixture({"new": WindowDataset(shards / "validation", STATE_ONLY), "old": alone.dataset})
+    )
+    mixed.load_state_dict(json.loads(json.dumps(alone.state_dict(), sort_keys=True)))
+    found += [idx for b in mixed for source, idx in zip(b["source"], b["idx"].tolist()) if source == "old"]
+    assert sorted(found) == [*range(len(alone.dataset))]

@@ -26,12 +26,16 @@ def epoch_orders(dataset, count):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shuffle", ["global", "streaming"])
+@pytest.mark.parametrize("shuffle", ["auto", "streaming", None])
 @pytest.mark.parametrize(("workers", "batch_size"), [(0, 32), (2, 50), (3, 7), (5, 128)])
 def test_len_is_exact_and_each_window_comes_once(shards, shuffle, workers, batch_size):
     dataset, windows = WindowDataset(shards / "training", STATE_ONLY), []
     for rank in range(3):
-        loader = DataLoader(WindowStream(dataset, shuffle, 0, rank, 3), batch_size, num_workers=workers)
+        loader = DataLoader(
+            WindowStream(dataset, shuffle, 0, rank, 3, decoded_bytes=60_000, batch_size=batch_size),
+            batch_size,
+            num_workers=workers,
+        )
         batches = list(loader)
         assert len(batches) == len(loader)
         windows += seen(batches)
@@ -50,7 +54,7 @@ def test_len_is_exact_and_each_window_comes_once(shards, shuffle, workers, batch
     ],
 )
 def test_epochs_advance_and_set_epoch_reaches_the_workers(dataset, options, steps):
-    stream = WindowStream(dataset)
+    stream = WindowStream(dataset, batch_size=8)
     loader = DataLoader(stream, 8, **options)
     expected = [order[: steps and 8 * steps] for order in epoch_orders(dataset, 4)]
 
@@ -77,7 +81,9 @@ def test_stateful_dataloader_resumes_at_every_step(dataset, shuffle, options):
     torchdata = pytest.importorskip("torchdata.stateful_dataloader")
 
     def make():
-        return torchdata.StatefulDataLoader(WindowStream(dataset, shuffle), 16, **options)
+        return torchdata.StatefulDataLoader(
+            WindowStream(dataset, shuffle, decoded_bytes=40_000, batch_size=16), 16, **options
+        )
 
     loader = make()
     list(loader)
@@ -117,7 +123,7 @@ def halved_images(windows):
 def test_our_collate_equals_the_default_and_spares_what_is_held(shards, function, options):
     dataset = WindowDataset(shards / "training", transforms={"rgb_static": enlarged})
     loader, reference = (
-        DataLoader(WindowStream(dataset), 8, num_workers=2, collate_fn=function, **options),
+        DataLoader(WindowStream(dataset, batch_size=8), 8, num_workers=2, collate_fn=function, **options),
         WindowLoader(WindowStream(dataset), 8),
     )
     held = []
@@ -164,3 +170,17 @@ def test_the_stream_works_in_a_webdataset_pipeline(dataset):
     assert [idx for batch in batches for idx in batch[0].tolist()] == [
         idx for idx, _ in epoch_orders(dataset, 1)[0]
     ]
+
+
+@pytest.mark.slow
+def test_several_workers_need_the_batch_size(dataset):
+    with pytest.raises(ValueError, match="give the WindowStream the same batch_size"):
+        next(iter(DataLoader(WindowStream(dataset), 8, num_workers=2)))
+
+
+def test_a_streams_state_resumes_under_another_shuffle(dataset):
+    first = iter(WindowStream(dataset, "streaming", decoded_bytes=40_000))
+    found = [window["idx"] for window in islice(first, 20)]
+    second = iter(WindowStream(dataset))
+    second.load_state_dict(first.state_dict())
+    assert sorted(found + [window["idx"] for window in second]) == [*range(len(dataset))]

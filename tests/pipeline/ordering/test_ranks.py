@@ -2,12 +2,14 @@
 
 import os
 import subprocess
+import sys
 import threading
 
 import pytest
 import torch
 
 from playshards import WindowDataset, WindowLoader, WindowStream
+from playshards.pipeline.ordering.ranks import resolve_rank
 from tests.datasets import STATE_ONLY
 
 STEP = {"SLURM_PROCID": 0, "SLURM_NTASKS": 8, "SLURM_STEP_NUM_TASKS": 8}
@@ -26,19 +28,41 @@ def launch(monkeypatch):
 @pytest.mark.parametrize(
     "sign", [{"SLURM_JOB_NAME": "bash"}, {"SLURM_JOB_NAME": "mine", "SLURM_PTY_PORT": 1}]
 )
-def test_a_program_typed_in_a_slurm_shell_sees_all_the_data(dataset, launch, sign):
+def test_a_program_typed_in_a_slurm_shell_sees_all_the_data(dataset, launch, monkeypatch, sign):
     launch(**STEP, **sign)
+    terminal = os.openpty()
+    monkeypatch.setattr(os, "ctermid", lambda: os.ttyname(terminal[1]))
     assert len(WindowStream(dataset)) == len(dataset)
+    for descriptor in terminal:
+        os.close(descriptor)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("task", "ranks"), [(["bash", "-l"], 1), (["bash", "/dev/stdin"], 8)])
-def test_a_script_that_srun_starts_is_still_one_of_its_ranks(dataset, launch, task, ranks):
-    with subprocess.Popen(task, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as shell:
-        shell.stdin.write(b"echo\n")
-        shell.stdout.readline()
-        launch(**STEP, SLURM_JOB_NAME="bash", SLURM_TASK_PID=shell.pid)
-        assert len(WindowStream(dataset)) == -(-len(dataset) // ranks)
+def test_a_script_that_srun_starts_has_no_terminal_and_is_one_of_its_ranks(launch):
+    launch(**STEP, SLURM_JOB_NAME="bash")
+    program = "from playshards.pipeline.ordering.ranks import resolve_rank; print(resolve_rank())"
+    task = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, start_new_session=True
+    )
+    assert task.stdout == "(0, 8)\n"
+
+
+@pytest.mark.parametrize(
+    ("environment", "expected"),
+    [
+        ({"RANK": "3", "WORLD_SIZE": "8"}, (3, 8)),
+        ({"SLURM_PROCID": "2", "SLURM_STEP_NUM_TASKS": "4"}, (2, 4)),
+        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "4"}, (0, 1)),
+        ({"RANK": "5", "WORLD_SIZE": "8", "SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2"}, (5, 8)),
+    ],
+)
+def test_the_rank_comes_from_the_launcher(monkeypatch, environment, expected):
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    assert resolve_rank() == expected
+    assert resolve_rank(world_size=1) == (0, 1)
+    with pytest.raises(ValueError, match="rank=2 must be"):
+        resolve_rank(2, 2)
 
 
 @pytest.mark.parametrize(
