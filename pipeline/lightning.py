@@ -10,15 +10,13 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 
-from playshards.pipeline.arguments import at_least, check_choice
+from playshards.pipeline.arguments import check_choice
 from playshards.pipeline.datasets.mixture import Mixture
 from playshards.pipeline.datasets.window_dataset import LANGUAGE_DEFAULTS, WindowDataset
 from playshards.pipeline.loading.joint_loader import JointLoader
 from playshards.pipeline.loading.loader import WindowLoader
 from playshards.pipeline.ordering.part import Shuffle
 from playshards.pipeline.transforms import build_transforms
-from playshards.pipeline.transforms.base import steps_of
-from playshards.pipeline.transforms.fitting import fitted_like
 from playshards.shard_tools.format.split import Split
 from playshards.shard_tools.sizes import parse_size
 from playshards.shard_tools.storage.locations import Location, join, shown
@@ -29,6 +27,8 @@ __all__ = ["WindowDataModule"]
 Key = Literal["vis", "lang"]
 
 _STORAGE_KEYWORDS = ("storage_options", "timeout", "retries", "cache_dir", "cache_bytes")
+_TRAINING_NAMES = ("training", "train", "")
+_VALIDATION_NAMES = ("validation", "val", "valid")
 
 
 def _installed_lightnings() -> list[Any]:
@@ -73,7 +73,7 @@ class WindowDataModule(_DataModules):
         prefetch: As for `WindowLoader`.
         on_batch: As for `WindowLoader`. It gets each key's batch on its own, in training and validation.
         transforms: The sections "train" and "val", as for `build_transforms`. Both are normalised with the
-            training split's statistics.
+            statistics of the training windows.
         **dataset_keywords: These go to `WindowDataset`. With `holdout`, validation uses the episodes held
             out of the training split. Otherwise `starts` and a list of `episodes` apply to training only,
             and `weights` always does.
@@ -124,40 +124,44 @@ class WindowDataModule(_DataModules):
             raise ValueError("root is a dataset already: give key, transforms and its other keywords to it")
         elif getattr(root, "with_lang", False):
             self.modalities = ["lang"]
-        self._root, self._val_dataset, self._joint = root, val_dataset, not isinstance(key, str)
-        self._transforms, self._dataset_keywords = transforms or {}, dataset_keywords
-        self._shuffle, self.batch_size = shuffle, batch_size
-        self._stream_keywords: dict[str, Any] = {"seed": seed}
+
+        self.batch_size = batch_size
+        self._root = root
+        self._val_dataset = val_dataset
+        self._joint = not isinstance(key, str)
+        self._transforms = transforms or {}
+        self._dataset_keywords = dataset_keywords
+        self._first_dataset: WindowDataset | None = None
         if decoded_bytes is not None:
-            share = at_least(1, "decoded_bytes", parse_size(decoded_bytes, "decoded_bytes")) // len(
-                self.modalities
-            )
-            self._stream_keywords["decoded_bytes"] = share
+            decoded_bytes = parse_size(decoded_bytes, "decoded_bytes") // len(self.modalities)
         self._loader_keywords: dict[str, Any] = {
+            "seed": seed,
+            "decoded_bytes": decoded_bytes,
             "threads": threads,
             "prefetch": prefetch,
             "on_batch": on_batch,
         }
         self._train_keywords: dict[str, Any] = {
+            "shuffle": shuffle,
             "batches_per_epoch": batches_per_epoch,
             "drop_last": drop_last,
         }
 
     @cached_property
     def train_datasets(self) -> dict[str, Any]:
-        return self._datasets("train")
+        return self._open_training()
 
     @cached_property
     def val_datasets(self) -> dict[str, Any]:
-        return self._datasets("val")
+        return self._open_validation()
 
     def train_dataloader(self) -> "_LightningLoader":
-        self.train_datasets = self._datasets("train")  # opened anew, so that a reload sees added episodes
-        return self._loader(self.train_datasets, self._shuffle, self._train_keywords)
+        self.train_datasets = self._open_training()  # anew, so that a reload sees added episodes
+        return self._loader(self.train_datasets, self._train_keywords)
 
     def val_dataloader(self) -> "_LightningLoader":
-        self.val_datasets = self._datasets("val")
-        return self._loader(self.val_datasets, None, {"frames_on_host": True})
+        self.val_datasets = self._open_validation()
+        return self._loader(self.val_datasets, {"shuffle": None, "frames_on_host": True})
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -168,64 +172,78 @@ class WindowDataModule(_DataModules):
                 if getattr(self, hook) == getattr(other, hook).__get__(self):
                     setattr(self, hook, getattr(own, hook).__get__(self))
 
-    def _datasets(self, section: str) -> dict[str, Any]:
+    def _open_training(self) -> dict[str, Any]:
         if not isinstance(self._root, str | os.PathLike):
-            if section == "val" and self._val_dataset is None:
-                raise ValueError("validation needs val_dataset, since root is a dataset")
-            return {self.modalities[0]: self._root if section == "train" else self._val_dataset}
+            return {self.modalities[0]: self._root}
+        folder, split = self._find_split(self._root, _TRAINING_NAMES)
         keywords = dict(self._dataset_keywords)
-        folder, training = self._split(self._root, "training", "train", "")
-        keywords["transforms"] = build_transforms(self._transforms.get(section), training)
-        if section == "val":
-            keywords.pop("weights", None)
-            steps = (step for own in keywords["transforms"].values() for step in steps_of(own))
-            if any(getattr(step, "fit", None) == "windows" for step in steps):
-                trained = self.train_datasets[self.modalities[0]].transforms
-                keywords["transforms"] = fitted_like(keywords["transforms"], trained)
         if keywords.get("holdout"):
-            keywords["validation"] = section == "val"
-        elif section == "val":
-            folder, split = self._split(self._root, "validation", "val", "valid")
-            if split.manifest.split in ("val", "valid"):
-                keywords.setdefault("validation", True)
+            keywords["validation"] = False
+        datasets: dict[str, Any] = {}
+        for key in self.modalities:
+            # One model sees every key and every reload, so all get the first dataset's statistics.
+            statistics = split if self._first_dataset is None else self._first_dataset
+            datasets[key] = self._dataset(folder, key, self._transforms.get("train"), statistics, keywords)
+            if self._first_dataset is None:
+                self._first_dataset = datasets[key]
+        return datasets
+
+    def _open_validation(self) -> dict[str, Any]:
+        if not isinstance(self._root, str | os.PathLike):
+            if self._val_dataset is None:
+                raise ValueError("validation needs val_dataset, since root is a dataset")
+            return {self.modalities[0]: self._val_dataset}
+        keywords = dict(self._dataset_keywords)
+        keywords.pop("weights", None)
+        if keywords.get("holdout"):
+            folder, _ = self._find_split(self._root, _TRAINING_NAMES)
+            keywords["validation"] = True
+        else:
+            folder, _ = self._find_split(self._root, _VALIDATION_NAMES)
             keywords.pop("starts", None)
             if not callable(keywords.get("episodes")):
                 keywords.pop("episodes", None)
+        training = self.train_datasets[self.modalities[0]]
+        section = self._transforms.get("val")
+        return {key: self._dataset(folder, key, section, training, keywords) for key in self.modalities}
 
-        def dataset(key: Key) -> WindowDataset:
-            unused = LANGUAGE_DEFAULTS if key == "vis" and "lang" in self.modalities else ()
-            return WindowDataset(folder, key=key, **{k: v for k, v in keywords.items() if k not in unused})
+    def _dataset(
+        self,
+        folder: Location,
+        key: Key,
+        section: Any,
+        training: Split | WindowDataset,
+        keywords: dict[str, Any],
+    ) -> WindowDataset:
+        if key == "vis" and "lang" in self.modalities:
+            keywords = {name: value for name, value in keywords.items() if name not in LANGUAGE_DEFAULTS}
+        return WindowDataset(folder, key=key, transforms=build_transforms(section, training), **keywords)
 
-        return {key: dataset(key) for key in self.modalities}
-
-    def _split(self, root: Location, *names: str) -> tuple[Location, Split]:
+    def _find_split(self, root: Location, names: Sequence[str]) -> tuple[Location, Split]:
         """The first of these splits that exists. The empty name stands for the root itself."""
         storage = {name: value for name, value in self._dataset_keywords.items() if name in _STORAGE_KEYWORDS}
         errors = []
-        for folder in (join(root, name) if name else root for name in names):
+        for name in names:
+            folder = join(root, name) if name else root
             try:
                 return folder, Split(folder, **storage)
             except MissingFileError as error:
                 errors.append(error)
-        if names[0] == "validation":
+        if names == _VALIDATION_NAMES:
             raise MissingFileError(f"{shown(root)} has no validation split: give holdout=0.1 to make one")
         raise errors[0]
 
-    def _loader(self, datasets: dict[str, Any], shuffle: Any, keywords: dict[str, Any]) -> "_LightningLoader":
-        device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
+    def _loader(self, datasets: dict[str, Any], keywords: dict[str, Any]) -> "_LightningLoader":
+        device = torch.device("cpu")
+        if self.trainer:
+            device = self.trainer.strategy.root_device
+        keywords = self._loader_keywords | keywords
+        if device.type == "cuda":  # Lightning moves batches to other devices itself
+            keywords["device"] = device
         loaders = {
-            key: WindowLoader(
-                dataset,
-                self.batch_size,
-                shuffle=shuffle,
-                **self._stream_keywords,
-                device=device if device.type == "cuda" else None,
-                **self._loader_keywords,
-                **keywords,
-            )
-            for key, dataset in datasets.items()
+            key: WindowLoader(dataset, self.batch_size, **keywords) for key, dataset in datasets.items()
         }
-        loader = JointLoader(loaders) if self._joint else next(iter(loaders.values()))
+        loader = JointLoader(loaders) if self._joint else loaders[self.modalities[0]]
         return _LightningLoader(loader, datasets, self.trainer, narrow=device.type == "mps")
 
 
@@ -235,16 +253,21 @@ class _LightningLoader:
     def __init__(
         self, loader: WindowLoader | JointLoader, datasets: dict[str, Any], trainer: Any, *, narrow: bool
     ) -> None:
-        self.sampler = self.loader = loader  # Lightning calls `set_epoch` on samplers only
+        self.loader = loader
+        self.sampler = loader  # Lightning calls `set_epoch` on samplers only
         self.batch_sampler = None
         self.dataset = datasets.get("lang", next(iter(datasets.values())))
-        self._trainer, self._length, self._narrow = trainer, len(loader), narrow
+        self._trainer = trainer
+        self._length = len(loader)
+        self._narrow = narrow
 
     def __len__(self) -> int:
         return self._length  # Lightning asks once, and applies the answer to every epoch
 
     def __iter__(self) -> Iterator[Any]:
-        return map(_without_float64, self.loader) if self._narrow else iter(self.loader)
+        if self._narrow:
+            return map(_without_float64, self.loader)
+        return iter(self.loader)
 
     def state_dict(self) -> dict[str, Any]:
         return self.loader.state_dict()
@@ -263,4 +286,6 @@ def _without_float64(value: Any) -> Any:
     """Lightning moves every tensor to the device, and MPS has no float64. It leaves arrays alone."""
     if isinstance(value, dict):
         return {name: _without_float64(item) for name, item in value.items()}
-    return value.numpy() if isinstance(value, torch.Tensor) and value.dtype == torch.float64 else value
+    if isinstance(value, torch.Tensor) and value.dtype == torch.float64:
+        return value.numpy()
+    return value

@@ -8,6 +8,7 @@ from torch.utils.data import get_worker_info
 
 from playshards.pipeline.arguments import check_choice
 from playshards.pipeline.batching.assembly import BatchSpec
+from playshards.pipeline.batching.mixed_layout import MixedLayout
 from playshards.pipeline.datasets.mixture import Mixture
 from playshards.pipeline.datasets.window_dataset import WindowDataset
 from playshards.pipeline.ordering.order import Order
@@ -59,7 +60,7 @@ class Planner:
         self.seed = operator.index(seed)
         if isinstance(data, Mixture):
             self.datasets = dict(data.parts)
-            self.layout = data.layout
+            self.layout: MixedLayout | None = data.layout
             self._quotas = list(data.draws.values())
             self.stored = _sharing_resident_bytes([part.stored_frames for part in data.parts.values()])
         else:

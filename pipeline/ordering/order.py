@@ -132,7 +132,7 @@ class Order:
 
     def migrated_start(self, epoch: int) -> Position:
         """Where the rest of an earlier release's epoch begins. The parts' `migrated` has its windows."""
-        places = {}
+        places: dict[str, Place] = {}
         for part in self.parts:
             (leg,) = self._new_line(part, epoch)
             if part.migrated is not None:

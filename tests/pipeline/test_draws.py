@@ -1,5 +1,7 @@
 """Random numbers from keys."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 
@@ -7,10 +9,9 @@ from playshards.pipeline import draws
 
 
 def test_the_global_shuffle_is_uniform_and_seeds_share_no_epochs():
-    orders = [tuple(draws.permutation(draws.key_of("order", 0, epoch), 4)) for epoch in range(2400)]
-    _, counts = np.unique(orders, axis=0, return_counts=True)
-    assert len(counts) == 24
-    assert counts.min() > 65
+    orders = Counter(tuple(draws.permutation(draws.key_of("order", 0, epoch), 4)) for epoch in range(24_000))
+    assert len(orders) == 24
+    assert sum((count - 1000) ** 2 / 1000 for count in orders.values()) < 45  # chi-squared, 23 degrees
     assert len({draws.key_of("order", seed, epoch) for seed in range(-10, 10) for epoch in range(20)}) == 400
 
 

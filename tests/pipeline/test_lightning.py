@@ -83,7 +83,7 @@ def test_other_names_for_the_splits(shards, short_shards, tmp_path):
 
 
 def test_lightning_is_given_no_float64_tensor_to_move_to_mps(shards):
-    from pipeline.lightning import WindowDataModule
+    from playshards.lightning import WindowDataModule
 
     data = WindowDataModule(shards, obs_space=STATE_ONLY)
     exact = next(iter(data.val_dataloader()))["state_info"]["scene_obs"]
@@ -98,7 +98,7 @@ def test_lightning_is_given_no_float64_tensor_to_move_to_mps(shards):
 def test_the_data_module_trains_under_pytorch_lightning(shards):
     import pytorch_lightning as pl
 
-    from pipeline.lightning import WindowDataModule
+    from playshards.lightning import WindowDataModule
 
     warnings.filterwarnings("ignore", "You have overridden|You passed in a `val_dataloader`")
     steps = []
