@@ -2,7 +2,6 @@
 
 import tempfile
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,8 @@ from benchmarks.measuring import (
     repeats_option,
     report,
 )
-from playshards import WindowLoader, WindowStream
+from playshards import WindowLoader
+from playshards.pipeline.ordering.plan import Plan
 from playshards.shard_tools import ranges
 from playshards.shard_tools.codecs.interface import CHUNK
 from playshards.shard_tools.codecs.lossless import IMAGE_CHUNK_FRAMES, LOW_DIMENSIONAL_CHUNK_FRAMES
@@ -26,12 +26,14 @@ from playshards.shard_tools.format.contents import Contents
 from playshards.shard_tools.format.manifest import Shard, shard_name
 from playshards.shard_tools.format.statistics import Moments
 from playshards.shard_tools.format.tables import Files
+from playshards.shard_tools.sizes import ceil_div
 from playshards.shard_tools.storage.destination import Destination
 from playshards.shard_tools.writing.ownership import Ownership
 from playshards.shard_tools.writing.publishing import publish
 from playshards.shard_tools.writing.shard_file import CLIP_FRAMES, ShardRecord
 
-ABCD_FRAMES, ABCD_EPISODES = 2_307_122, 178
+ABCD_FRAMES = 2_307_122
+ABCD_EPISODES = 178
 STORED_BYTES = {  # per frame, as the fast profile stores CALVIN's
     Field("rgb_static", np.dtype("u1"), (200, 200, 3)): 25_400,
     Field("rgb_gripper", np.dtype("u1"), (84, 84, 3)): 17_200,
@@ -55,10 +57,11 @@ def write_index(folder: Path, times: int) -> None:
         field.name: Moments.of(np.zeros((1, *field.shape))) for field in STORED_BYTES if field.low_dimensional
     }
     for number, clips in enumerate(deal_clips(episodes, CLIP_FRAMES)):
-        chunks, lengths = [], ranges.lengths(clips)
+        chunks = []
+        lengths = ranges.lengths(clips)
         for position, (field, size) in enumerate(STORED_BYTES.items()):
             step = LOW_DIMENSIONAL_CHUNK_FRAMES if field.low_dimensional else IMAGE_CHUNK_FRAMES
-            counts = -(-lengths // step)
+            counts = ceil_div(lengths, step)
             rows = np.zeros(counts.sum(), CHUNK)
             rows["frames"] = np.minimum(step, np.repeat(lengths, counts) - ranges.counting(counts) * step)
             rows["size"] = rows["frames"] * random.uniform(0.7 * size, 1.3 * size, len(rows))
@@ -82,30 +85,36 @@ def write_index(folder: Path, times: int) -> None:
     publish(Ownership(Destination(folder)), manifest, files)
 
 
+def plan_of(loader: WindowLoader) -> Plan:
+    """The rest of this rank's epoch, which an index without shards is enough for."""
+    position = loader.cursor.position()
+    return loader.cursor.order().plan(position, loader.cursor.steps_left(position), loader.planner.rank()[0])
+
+
 def open_and_plan(folder: Path, order: str, resume: bool) -> tuple[float, float]:
     """Seconds until a rank of 8 knows its order, and the MB that this adds to the imports."""
-    imports, began = peak_megabytes(), time.perf_counter()
-    stream = WindowStream(design_windows(folder), rank=3, world_size=8, **ORDERS[order])
-    legs = [stream.planner.leg()]
+    imports = peak_megabytes()
+    began = time.perf_counter()
+    windows = design_windows(folder)
+    loader = WindowLoader(windows, rank=3, world_size=8, **ORDERS[order])
     if resume:  # from halfway through an epoch on 64 ranks, which is the costly kind
-        legs.insert(0, replace(legs[0], world_size=64, taken=len(stream.dataset) // 128))
-    WindowLoader(stream)
-    stream.planner.plan(0, legs)
+        state = WindowLoader(windows, rank=0, world_size=64, **ORDERS[order]).state_dict()
+        loader.load_state_dict(state | {"step": state["end"] // 2})
+    plan_of(loader)
     return time.perf_counter() - began, peak_megabytes() - imports
 
 
 def planning(folders: list[Path], repeats: int) -> None:
     for order in ORDERS:
-        for resume in (False, True):
+        for resume, doing in ((False, "opening and planning"), (True, "resuming on other ranks")):
             runs = [
                 [in_fresh_process(open_and_plan, f, order, resume) for f in folders] for _ in range(repeats)
             ]
             once, tenfold = np.median(runs, axis=0)
-            what = f"{order}, {'resuming on other ranks' if resume else 'opening and planning'}"
-            report(f"{what}: seconds", once[0])
-            report(f"{what}: MB", once[1])
-            report(f"{what}: seconds at ten times the size / these", tenfold[0] / once[0])
-            report(f"{what}: MB at ten times the size / these", tenfold[1] / once[1])
+            report(f"{order}, {doing}: seconds", once[0])
+            report(f"{order}, {doing}: MB", once[1])
+            report(f"{order}, {doing}: seconds at ten times the size / these", tenfold[0] / once[0])
+            report(f"{order}, {doing}: MB at ten times the size / these", tenfold[1] / once[1])
 
 
 @click.command(help=__doc__)

@@ -14,7 +14,7 @@ import click
 import numpy as np
 
 from benchmarks import measuring, scale
-from playshards import WindowDataset, WindowStream
+from playshards import WindowDataset, WindowLoader
 from playshards.shard_tools import ranges
 
 SAMPLES: dict[str, dict[str, Any]] = {
@@ -23,23 +23,22 @@ SAMPLES: dict[str, dict[str, Any]] = {
 }
 
 
-def planned(stream: WindowStream) -> tuple[np.ndarray, float]:
+def planned(loader: WindowLoader) -> tuple[np.ndarray, float]:
     """A rank's windows in the first epoch, and the job's decodes per frame if all ranks do as it does."""
-    planner = stream.planner
-    (part,), (share,) = planner.parts, planner.plan(0, [planner.leg()]).parts
-    spec, keys = part.batch_spec().spec, planner.orders(0)[0].keys(share.idx, share.laps)
-    camera = part.dataset.observation_space["rgb_obs"][0]
-    spans, counted = list(pairwise(share.wave_edges(0, len(share)))), len(share)
-    if not len(share.waves):  # each window decodes for itself, and a cache can only lower that
-        spans = list(pairwise(range(min(counted, 1000) + 1)))
-        counted = len(spans)
-    waves = [spec.rows_read(share.idx[a:b], keys[a:b])[camera] for a, b in spans]
-    split, decoded = part.stored.split, 0
-    key_frames = split.reader(camera).starts_within(np.array([[0, split.clips.first_rows[-1] - 1]]))
-    for rows in waves:
+    (part,) = loader.planner.parts()
+    (windows,) = loader.planner.datasets.values()
+    (share,) = scale.plan_of(loader).shares
+    camera = windows.observation_space["rgb_obs"][0]
+    # Without waves each window decodes for itself, so a sample of them will do.
+    edges = share.wave_edges() or list(range(min(len(share), 1000) + 1))
+    key_frames = windows.split.reader(camera).starts_within(np.array([[0, part.clip_rows[-1] - 1]]))
+    decoded = 0
+    for begin, end in pairwise(edges):
+        rows = part.spec.rows_read(share.idx[begin:end], share.keys[begin:end])[camera]
         rows[:, 0] = key_frames[key_frames.searchsorted(rows[:, 0], "right") - 1]
         decoded += ranges.lengths(ranges.union(rows)).sum()
-    return share.idx, decoded / counted * len(share) * planner.rank()[1] / part.frame_counts[camera]
+    all_windows = len(share) * loader.planner.rank()[1]
+    return share.idx, decoded / edges[-1] * all_windows / part.frame_counts[camera]
 
 
 def episodes_per_batch(windows: WindowDataset, idx: np.ndarray) -> float:
@@ -49,10 +48,10 @@ def episodes_per_batch(windows: WindowDataset, idx: np.ndarray) -> float:
 
 
 def compare(label: str, windows: WindowDataset, budget: int, **rank: Any) -> None:
-    best = episodes_per_batch(windows, planned(WindowStream(windows, "global", **rank))[0])
+    best = episodes_per_batch(windows, planned(WindowLoader(windows, shuffle="global", **rank))[0])
     cells = [label, f"{best:.1f}"]
     for shuffle in ("auto", "streaming"):
-        idx, decodes = planned(WindowStream(windows, shuffle, decoded_bytes=budget, **rank))
+        idx, decodes = planned(WindowLoader(windows, shuffle=shuffle, decoded_bytes=budget, **rank))
         cells += [f"{episodes_per_batch(windows, idx) / best:.0%}", f"{decodes:.2f}"]
     click.echo(f"| {' | '.join(cells)} |")
 
@@ -63,7 +62,8 @@ def with_few_key_frames(source: Path, copy: Path) -> Path:
         draft = shutil.copytree(source, copy.with_suffix(".draft"), dirs_exist_ok=True)
         for path in source.rglob("*.mp4"):
             with av.open(str(path)) as old, av.open(str(draft / path.relative_to(source)), "w") as new:
-                video, options = old.streams.video[0], {"preset": "ultrafast", "g": "250"}
+                video = old.streams.video[0]
+                options = {"preset": "ultrafast", "g": "250"}
                 stream = new.add_stream(
                     "libx264", video.average_rate, options, width=video.width, height=video.height
                 )

@@ -11,11 +11,13 @@ from pathlib import Path
 
 import pytest
 
-from playshards import Mixture, WindowDataset, WindowLoader
+from playshards import Mixture, WindowDataset, WindowLoader, WindowStream
+from tests.datasets import seen
 
 DATA = Path(__file__).parent / "data"
 CASES = json.loads((DATA / "orders.json").read_text())
 AUTO_CASES = json.loads((DATA / "auto/orders.json").read_text())
+FIRST_RELEASE = json.loads((DATA / "version1/expected.json").read_text())
 LEFT = json.loads((DATA / "orders_left.json").read_text())
 
 
@@ -81,3 +83,30 @@ def test_the_rest_of_that_epoch_can_be_saved_and_resumed_under_another_shuffle(c
     windows = [window for loader in first for window in windows_of(islice(loader, 3))]
     (second,) = loaders(case, first[0].state_dict(), 1, shuffle="auto")
     assert checksum(windows + windows_of(second)) == LEFT[case["name"]]
+
+
+def first_releases_stream(case, rank):
+    keywords = {name: value for name, value in case["stream"].items() if name != "pool_bytes"}
+    return WindowStream(WindowDataset(DATA / "version1/training", **case["dataset"]), rank=rank, **keywords)
+
+
+@pytest.mark.parametrize("case", FIRST_RELEASE["loaders"], ids=lambda case: case["name"])
+def test_a_state_of_the_first_release_gives_each_remaining_window_once(case):
+    found, expected = [], []
+    for rank, frozen in enumerate(case["batches"]):
+        loader = WindowLoader(first_releases_stream(case, rank), **case["loader"])
+        loader.load_state_dict(case["state"])
+        batches = list(loader)
+        assert len(batches) == len(frozen)
+        found += seen(batches)
+        expected += [(i, size) for batch in frozen for i, size, is_repeat in zip(*batch[:3]) if not is_repeat]
+    assert sorted(found) == sorted(expected)
+
+
+def test_a_streams_state_of_the_first_release_gives_the_same_order():
+    case = FIRST_RELEASE["stream"]
+    first, second = iter(first_releases_stream(case, 1)), iter(first_releases_stream(case, 1))
+    first.load_state_dict(case["state"])
+    windows = list(islice(first, 4))
+    second.load_state_dict(first.state_dict())
+    assert [[window["idx"], window["window_size"]] for window in [*windows, *second]] == case["windows"]

@@ -233,10 +233,10 @@ def _random_hands(count: int, leg: Leg, rank: int, key: int) -> np.ndarray:
     """A rank's numbers, ascending. They are dealt in runs, so that no rank handles another's windows."""
     if leg.ranks == 1:
         return np.arange(count)
-    hand = leg.stretch
-    if hand > 4 * leg.key_step:
-        hand -= leg.key_step  # it then is one stretch, even if it begins between key frames
-    hand = max(hand, count // (leg.ranks * _HANDS_PER_RANK))
+    stretches_per_hand = max(1, count // (leg.ranks * _HANDS_PER_RANK * leg.stretch))
+    hand = stretches_per_hand * leg.stretch
+    if leg.stretch > 4 * leg.key_step:
+        hand -= leg.key_step  # it then needs no further stretch if it begins between key frames
 
     # The hands are lined up at random, with the short one last, and each rank takes a piece of that line.
     whole_hands = count // hand

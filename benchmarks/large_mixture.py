@@ -1,0 +1,86 @@
+"""How soon a rank of 64 has its first batch of a very large mixture, and in how much memory.
+
+Each part's index repeats one real episode under new frame ids, so its batches can be read.
+"""
+
+import tempfile
+import time
+from pathlib import Path
+
+import click
+import numpy as np
+
+from benchmarks.measuring import in_fresh_process, peak_megabytes, repeats_option, report
+from playshards import Mixture, ShardWriter, Split, WindowDataset, WindowLoader
+from playshards.shard_tools import ranges
+from playshards.shard_tools.format.contents import Contents, ShardRecord
+from playshards.shard_tools.format.tables import Files
+
+EPISODE_FRAMES = 256
+SAMPLE = {"rgb_obs": [0], "state_obs": [0], "actions": range(10)}
+RUNS = {"a thousand steps": 1000, "a million steps": 1_000_000, "an epoch": None}
+
+
+def write_part(folder: Path, frames: int) -> None:
+    random = np.random.default_rng(0)
+    pictures = np.zeros((EPISODE_FRAMES, 96, 96, 3), np.uint8)
+    pictures += np.arange(EPISODE_FRAMES, dtype=np.uint8)[:, None, None, None]
+    vectors = random.random((EPISODE_FRAMES, 7), np.float32)
+    with ShardWriter(folder) as writer:
+        writer.add_episode({"image": pictures, "state": vectors, "action": vectors})
+
+    split = Split(folder)
+    copies = frames // EPISODE_FRAMES
+    episodes = ranges.end_to_end([EPISODE_FRAMES] * copies)
+    chunks = []
+    for name in split.fields:
+        columns = split.index_columns(name)
+        chunks.append(np.tile(np.rec.fromarrays(list(columns.values()), names=list(columns)), copies))
+    contents = Contents(split.manifest.fields)
+    contents.add(ShardRecord(split.manifest.shards[0], episodes, chunks, split.moments))
+    files: Files = {}
+    kept = ("split", "profile", "language_only", "scenes", "annotations", "side_files", "left_out")
+    manifest = contents.manifest(files, episodes, **{key: getattr(split.manifest, key) for key in kept})
+    for file, content in files.items():
+        (folder / file.name).write_bytes(content)
+    (folder / "manifest.json").write_bytes(manifest.to_bytes())
+
+
+def first_batch(folder: Path, parts: int, batches: int | None) -> tuple[float, float, float, float]:
+    """Seconds to open and to the first batch, and the MB that opening and that planning and loading add."""
+    imports = peak_megabytes()
+    began = time.perf_counter()
+    datasets = {f"part {number}": WindowDataset(folder, offsets=SAMPLE) for number in range(parts)}
+    weights = {name: 1 + number % 5 for number, name in enumerate(datasets)}
+    mixture = Mixture(datasets, weights)
+    opened = time.perf_counter()
+    after_opening = peak_megabytes()
+    next(iter(WindowLoader(mixture, 32, rank=5, world_size=64, batches_per_epoch=batches)))
+    return (
+        opened - began,
+        time.perf_counter() - began,
+        after_opening - imports,
+        peak_megabytes() - after_opening,
+    )
+
+
+@click.command(help=__doc__)
+@click.option("--windows", type=click.IntRange(1), default=240_000_000, show_default=True)
+@click.option("--parts", type=click.IntRange(1), default=50, show_default=True)
+@repeats_option
+def main(windows: int, parts: int, repeats: int) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, "training")
+        write_part(folder, windows // parts)
+        runs = [
+            [in_fresh_process(first_batch, folder, parts, n) for n in RUNS.values()] for _ in range(repeats)
+        ]
+    for name, (opening, total, opened_megabytes, more_megabytes) in zip(RUNS, np.median(runs, axis=0)):
+        report(f"{name}: seconds to open the datasets", opening)
+        report(f"{name}: seconds to the first batch, opening included", total)
+        report(f"{name}: MB for the datasets and their indexes", opened_megabytes)
+        report(f"{name}: MB more for the plan and the first batches", more_megabytes)
+
+
+if __name__ == "__main__":
+    main()
