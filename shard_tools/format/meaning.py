@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from playshards.shard_tools.format.split import Split
 
 RLDS_CUT = "one for each record"  # how the manifest says that episodes came from RLDS
+_CALVIN_CUTS = ("as ep_start_end_ids.npy lists them", "as split.json lists them")
 _SAMPLED_CLIPS = 16
 _SAMPLED_PICTURE_BYTES = 128 * limits.MIB
 
@@ -105,8 +106,8 @@ class Meaning:
     def _came_from_calvin(self) -> bool:
         manifest = self._manifest
         found = manifest.choices.get("found")
-        if found and "episodes" in found:  # every other source says how its episodes were told apart
-            return False
+        if found and "episodes" in found:
+            return found["episodes"] in _CALVIN_CUTS
         if manifest.scenes:
             return True
         if manifest.metadata or manifest.episode_values:
