@@ -1,4 +1,4 @@
-"""CALVIN's windows from an HTTP server on loopback, with and without 30 ms added to every request."""
+"""CALVIN's windows in waves from an HTTP server on loopback, with and without 30 ms added to each request."""
 
 import asyncio
 import multiprocessing
@@ -13,7 +13,7 @@ from aiohttp import web
 
 from benchmarks import measuring
 from benchmarks.measuring import medians, report
-from playshards import WindowLoader, WindowStream
+from playshards import WindowLoader
 
 
 def _serve(folder: Path, listener: socket.socket) -> None:
@@ -40,16 +40,20 @@ def served(folder: Path) -> Iterator[str]:
 
 
 def rate(url: str, budget: int) -> float:
-    stream = WindowStream(measuring.design_windows(url), "auto", decoded_bytes=budget)
-    return measuring.windows_per_second(WindowLoader(stream))
+    """Windows per second over a first epoch."""
+    loader = WindowLoader(measuring.design_windows(url), decoded_bytes=budget)
+    windows_per_second = measuring.windows_per_second(loader)
+    measuring.require_waves(loader)
+    return windows_per_second
 
 
 @click.command(help=__doc__)
 @measuring.data_option
 @measuring.work_option
+@measuring.frames_for_waves_option
 @measuring.repeats_option
-def main(data: Path, work: Path, repeats: int) -> None:
-    shards = measuring.design_shards(data, work, 9600)
+def main(data: Path, work: Path, frames: int, repeats: int) -> None:
+    shards = measuring.design_shards(data, work, frames)
     budget = measuring.decoded_budget(measuring.design_windows(shards))
     with served(shards) as url:
         rates = medians({delay: partial(rate, f"{url}/{delay}", budget) for delay in ("0", "30")}, repeats)

@@ -17,10 +17,14 @@ import psutil
 
 from benchmarks.datasets import DEMO_DATA, origin_of, repeated_dataset
 from benchmarks.throughput.workloads import DATA_PER_BUDGET, WORKLOADS
-from playshards import ShardError, WindowDataset, convert
+from playshards import ShardError, WindowDataset, WindowLoader, convert
 
 DESIGN = WORKLOADS["design"]
 T = TypeVar("T")
+# With fewer frames, a quarter of them is too little room for waves that mix well.
+FRAMES_FOR_WAVES = 28_800
+# Without waves, a frame is decoded for most of the 16 to 32 windows that hold it.
+MOST_DECODES_IN_WAVES = 6
 
 data_option = click.option(
     "--data",
@@ -34,6 +38,13 @@ frames_option = click.option(
     "--frames",
     type=click.IntRange(1),
     default=9600,
+    show_default=True,
+    help="The data is cut or repeated to this.",
+)
+frames_for_waves_option = click.option(
+    "--frames",
+    type=click.IntRange(1),
+    default=FRAMES_FOR_WAVES,
     show_default=True,
     help="The data is cut or repeated to this.",
 )
@@ -74,6 +85,16 @@ def decoded_budget(windows: WindowDataset) -> int:
     observed = {name for group in groups for name in windows.observation_space.get(group, ())}
     frames = int((np.diff(split.episodes) + 1).sum())
     return frames * sum(split.fields[name].frame_bytes for name in observed) // DATA_PER_BUDGET
+
+
+def require_waves(loader: WindowLoader) -> float:
+    """The decodes per frame of the latest pass over CALVIN's windows, which must have run in waves."""
+    decodes = loader.explain().decodes_per_frame
+    if decodes > MOST_DECODES_IN_WAVES:
+        raise click.ClickException(
+            f"Each frame was decoded {decodes:.1f} times, so the epoch had no waves. Raise --frames."
+        )
+    return decodes
 
 
 def in_fresh_process(function: Callable[..., T], *arguments: object) -> T:

@@ -3,12 +3,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
 
-from benchmarks import device, measuring, mixtures, scale, shuffles, waves
-from playshards import WindowDataset, WindowLoader, WindowStream
+from benchmarks import device, latency, measuring, mixtures, scale, shuffles, waves
+from playshards import WindowDataset, WindowLoader
 
 pytestmark = pytest.mark.slow
 FRAMES = 2800
@@ -59,12 +60,50 @@ def test_device_command_does_not_fall_back_to_the_cpu(options):
     assert "--device cpu" in result.output
 
 
-def test_waves_command_gives_a_quarter_of_the_frames_room(options, monkeypatch):
+@pytest.fixture
+def enough_for_waves(tmp_path, monkeypatch):
+    """Tiny frames in place of the benchmarks' own, as many as they take by default."""
+    frames = measuring.FRAMES_FOR_WAVES
+    shapes = {"robot_obs": 15, "scene_obs": 24, "rel_actions": 7}
+    np.savez(
+        tmp_path / "all.npz",
+        rgb_static=np.zeros((frames, 32, 32, 3), np.uint8),
+        rgb_gripper=np.zeros((frames, 16, 16, 3), np.uint8),
+        terminals=np.arange(frames) % 300 == 299,
+        **{name: np.zeros((frames, width)) for name, width in shapes.items()},
+    )
+    split = measuring.shards_of(tmp_path / "all.npz", tmp_path)
+    monkeypatch.setattr(measuring, "design_shards", lambda *_: split)
+
+
+@pytest.fixture
+def in_this_process(monkeypatch):
     monkeypatch.setattr(waves, "in_fresh_process", lambda function, *arguments: function(*arguments))
-    result = CliRunner().invoke(waves.main, options, catch_exceptions=False)
-    found = figures(result.output)
-    assert found["decoded_bytes, MB"] == pytest.approx(FRAMES * (432 + 192 + 22 * 8) / 4e6, abs=0.01)
-    assert found["slowest step / median"] >= found["99th percentile of the steps / median"] >= 1
+
+
+def test_waves_command_runs_in_waves_with_room_for_a_quarter(options, enough_for_waves, in_this_process):
+    found = figures(
+        CliRunner().invoke(waves.main, [*options, "--step-ms", "1"], catch_exceptions=False).output
+    )
+    quarter = measuring.FRAMES_FOR_WAVES * (3072 + 768 + 22 * 8) / 4e6
+    assert found["decoded_bytes, MB"] == pytest.approx(quarter, abs=0.01)
+    assert 1 <= found["decodes per frame"] < 2
+    assert found["median step, ms"] >= 1
+
+
+def test_one_stall_shows_in_the_slowest_step_alone(capsys):
+    waves.report_steps(np.array([0.03] * 490 + [0.06] * 9 + [0.9]))
+    assert figures(capsys.readouterr().out) == {
+        "median step, ms": 30,
+        "99th percentile of the steps / median": 2,
+        "slowest step / median": 30,
+    }
+
+
+def test_an_epoch_without_waves_is_not_reported_as_one(options, in_this_process):
+    for command in (waves.main, latency.main):
+        result = CliRunner().invoke(command, options, catch_exceptions=False)
+        assert result.exit_code == 1 and "no waves" in result.output
 
 
 def test_mixtures_command_compares_both_orders(options):
@@ -79,22 +118,21 @@ def test_mixtures_command_compares_both_orders(options):
 
 def test_the_index_alone_tells_the_order_and_the_decodes(source, work):
     windows = measuring.design_windows(measuring.design_shards(source, work, FRAMES))
-    stream = WindowStream(windows, "streaming", decoded_bytes=1 << 24)
-    order, decodes = shuffles.planned(stream)
-    assert order.tolist() == [idx for batch in WindowLoader(stream) for idx in batch["idx"].tolist()]
-    assert decodes == 39 / 40  # one wave holds all, and no window reads the last of an episode's frames
+    loader = WindowLoader(windows, shuffle="streaming", decoded_bytes=1 << 20)
+    order, decodes = shuffles.planned(loader)
+    assert order.tolist() == [idx for batch in loader for idx in batch["idx"].tolist()]
+    assert decodes == pytest.approx(loader.explain().decodes_per_frame, rel=0.01)
 
 
-@pytest.mark.parametrize(("shuffle", "frames"), [("global", None), ("auto", 600)])
+@pytest.mark.parametrize(("shuffle", "frames"), [("global", 2), ("auto", 600)])
 def test_the_plan_tells_the_decodes_that_a_loader_counts(tmp_path, shuffle, frames):
     pytest.importorskip("av")
     from benchmarks.generated_lerobot import write_lerobot
 
     split = measuring.shards_of(write_lerobot(tmp_path / "source", [200] * 5), tmp_path)
     windows = WindowDataset(split, min_window_size=1, max_window_size=1)
-    stream = WindowStream(windows, shuffle, decoded_bytes=frames and frames * 32 * 48 * 3)
-    order, decodes = shuffles.planned(stream)
-    loader = WindowLoader(stream, drop_last=True)
+    loader = WindowLoader(windows, drop_last=True, shuffle=shuffle, decoded_bytes=frames * 32 * 48 * 3)
+    order, decodes = shuffles.planned(loader)
     assert order[:992].tolist() == [idx for batch in loader for idx in batch["idx"].tolist()]
     assert decodes == pytest.approx(loader.explain().decodes_per_frame, rel=0.05)
     assert shuffles.episodes_per_batch(windows, order) == pytest.approx(
@@ -105,5 +143,5 @@ def test_the_plan_tells_the_decodes_that_a_loader_counts(tmp_path, shuffle, fram
 def test_waves_on_an_index_of_abcds_size_decode_little_twice(tmp_path):
     scale.write_index(tmp_path, 1)
     windows = measuring.design_windows(tmp_path)
-    stream = WindowStream(windows, "auto", decoded_bytes="8GiB", rank=5, world_size=64)
-    assert 1 <= shuffles.planned(stream)[1] <= 1.2
+    loader = WindowLoader(windows, decoded_bytes="8GiB", rank=5, world_size=64)
+    assert 1 <= shuffles.planned(loader)[1] <= 1.2
