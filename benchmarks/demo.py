@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, RandomSampler
 
 from benchmarks.measuring import windows_per_second
 from benchmarks.throughput.windows import frame_path, load_frames
-from playshards import Split, WindowDataset, WindowLoader, WindowStream
+from playshards import Split, WindowDataset, WindowLoader
 from playshards.shard_tools.format.field_roles import obs_space_of
 from playshards.shard_tools.format.manifest import checksum_of
 from playshards.shard_tools.format.split import split_locations
@@ -59,12 +59,17 @@ def run(*arguments: object) -> None:
 @click.option("--data", type=click.Path(exists=True, path_type=Path), envvar="PLAYSHARDS_DEMO_DATA")
 @click.option("--out", type=Path, default="out/demo", show_default=True)
 def main(data: Path | None, out: Path) -> None:
-    shards = out / (f"shards-{data.stem}-{checksum_of(str(data.resolve())):08x}" if data else "shards")
     on_play_table = data is None
-    if data is None and not (data := out / "npz").exists():
-        run("playshards", "record", data, "--jobs", 2)
+    if data is None:
+        data = out / "npz"
+        shards = out / "shards"
+        if not (data / "training").exists():
+            run("playshards", "record", data, "--jobs", 2)
+    else:
+        shards = out / f"shards-{data.stem}-{checksum_of(str(data.resolve())):08x}"
     run("playshards", "convert", data, shards, "--overwrite")
-    split = Split(location := split_locations(shards)[0])
+    location = split_locations(shards)[0]
+    split = Split(location)
     run("playshards", "info", location)
 
     shortest = min(16, max(1, int(np.diff(split.episodes).max())))
@@ -79,26 +84,15 @@ def main(data: Path | None, out: Path) -> None:
         files = NpzWindows(windows, fields, Path(folder))
         sampler = RandomSampler(files, num_samples=2 * _BASELINE_WINDOWS)
         baseline = windows_per_second(DataLoader(files, 32, sampler=sampler, num_workers=2))
-    stream = WindowStream(windows, "auto")
-    ours = windows_per_second(WindowLoader(stream, batches_per_epoch=200))
+    ours = windows_per_second(WindowLoader(windows, 32, batches_per_epoch=200))
     click.echo(f"  npz files, DataLoader with 2 workers {baseline:10,.0f} windows/s")
-    click.echo(f"  shards, WindowLoader, auto shuffle   {ours:10,.0f} windows/s  ({ours / baseline:.0f}x)")
+    click.echo(f"  shards, WindowLoader                 {ours:10,.0f} windows/s  ({ours / baseline:.0f}x)")
     run("playshards", "preview", location, "--out", out / "windows.png", "--min-window-size", shortest)
     if on_play_table:  # other data comes without its simulator
-        scripted = ["--policy", "playshards.envs:ScriptedPolicy", "--cameras", "none"]
+        options = ["--policy", "playshards.envs:ScriptedPolicy", "--cameras", "none"]
+        options += ["--chains", "10", "--processes", "2"]
         with tempfile.TemporaryDirectory(dir=out) as results:
-            run(
-                "playshards",
-                "evaluate",
-                shards,
-                *scripted,
-                "--chains",
-                10,
-                "--processes",
-                2,
-                "--out",
-                results,
-            )
+            run("playshards", "evaluate", shards, *options, "--out", results)
 
 
 if __name__ == "__main__":

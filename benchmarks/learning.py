@@ -13,13 +13,12 @@ import torch
 
 from benchmarks.measuring import decoded_budget, report
 from examples.policy import SmallPolicy, windows
-from playshards import WindowLoader, WindowStream
+from playshards import WindowLoader
 
 
-def validation_loss(training: WindowStream, validation: WindowStream, epochs: int) -> float:
-    torch.manual_seed(training.seed)
+def validation_loss(loader: WindowLoader, validation: WindowLoader, seed: int, epochs: int) -> float:
+    torch.manual_seed(seed)
     policy = SmallPolicy()
-    loader = WindowLoader(training)
     optimizer = torch.optim.Adam(policy.parameters(), 1e-3)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs * len(loader))
     for _ in range(epochs):
@@ -28,9 +27,13 @@ def validation_loss(training: WindowStream, validation: WindowStream, epochs: in
             policy(batch).backward()
             optimizer.step()
             schedule.step()
+    total = 0.0
+    count = 0
     with torch.no_grad():
-        losses = (policy(batch).item() * len(batch["idx"]) for batch in WindowLoader(validation))
-        return sum(losses) / len(validation)
+        for batch in validation:
+            total += policy(batch).item() * len(batch["idx"])
+            count += len(batch["idx"])
+    return total / count
 
 
 @click.command(help=__doc__)
@@ -40,7 +43,7 @@ def validation_loss(training: WindowStream, validation: WindowStream, epochs: in
 def main(shards: Path, seeds: int, epochs: int) -> None:
     torch.set_num_threads(1)  # the other cores load
     training = windows(str(shards / "training"))
-    validation = WindowStream(windows(str(shards / "validation")), None)
+    validation = WindowLoader(windows(str(shards / "validation")), shuffle=None)
     orders: dict[str, dict[str, Any]] = {
         "global": {"shuffle": "global"},
         "auto": {"shuffle": "auto", "decoded_bytes": decoded_budget(training)},
@@ -48,8 +51,10 @@ def main(shards: Path, seeds: int, epochs: int) -> None:
     }
     losses = {}
     for name, order in orders.items():
-        streams = (WindowStream(training, seed=seed, **order) for seed in range(seeds))
-        losses[name] = [validation_loss(stream, validation, epochs) for stream in streams]
+        losses[name] = [
+            validation_loss(WindowLoader(training, seed=seed, **order), validation, seed, epochs)
+            for seed in range(seeds)
+        ]
         each = " ".join(f"{loss:.4f}" for loss in losses[name])
         click.echo(f"{name:<14} mean {statistics.mean(losses[name]):.4f}   by seed {each}")
     worst = max(losses["global"])

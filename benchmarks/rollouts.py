@@ -26,7 +26,7 @@ from playshards.envs import (
     record,
     task_solved,
 )
-from playshards.pipeline.transforms import Compose, Normalize, NormalizeVector, ScaleImageTensor
+from playshards.transforms import Compose, Normalize, NormalizeVector, ScaleImageTensor
 
 OBS_SPACE = {
     "rgb_obs": ["rgb_static", "rgb_gripper"],

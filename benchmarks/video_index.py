@@ -8,7 +8,8 @@ import click
 import numpy as np
 
 from benchmarks.measuring import in_fresh_process, peak_megabytes, report, work_option
-from playshards import Split, WindowDataset, WindowLoader, WindowStream
+from benchmarks.scale import plan_of
+from playshards import Split, WindowDataset, WindowLoader
 from playshards.shard_tools import ranges
 from playshards.shard_tools.codecs.interface import CHUNK
 from playshards.shard_tools.codecs.video import PACKET, stream_key
@@ -88,10 +89,7 @@ def use_the_index(folder: Path) -> dict[str, float]:
 def open_and_plan(folder: Path, shuffle: Any) -> dict[str, float]:
     began = time.perf_counter()
     windows = WindowDataset(folder, min_window_size=1, max_window_size=1, include_last_frame=True)
-    budget = None if shuffle == "global" else "8GiB"
-    stream = WindowStream(windows, shuffle, rank=3, world_size=8, decoded_bytes=budget)
-    WindowLoader(stream)
-    stream.planner.plan(0, [stream.planner.leg()])
+    plan_of(WindowLoader(windows, shuffle=shuffle, rank=3, world_size=8, decoded_bytes="8GiB"))
     return {
         f"{shuffle}: seconds to open and to plan an epoch": time.perf_counter() - began,
         f"{shuffle}: MB of the whole rank at the peak": peak_megabytes(),

@@ -58,7 +58,7 @@ def ask_driver() -> list[int | None]:
     devices = (pointer * count.value)()
     list_devices(count.value, devices, ctypes.byref(count))
 
-    def cuda_index(device: int) -> int | None:
+    def cuda_index(device: int | None) -> int | None:
         index = ctypes.c_ssize_t()
         if query(device, EGL_CUDA_DEVICE_NV, ctypes.byref(index)):
             return index.value

@@ -7,7 +7,6 @@ The policy sees the robot's and the scene's state and the sentence's embedding, 
 it trains on a CPU. The scores are for PlayTableEnv and say nothing about CALVIN's benchmark.
 """
 
-import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ import click
 import torch
 from torch import nn
 
-from playshards import NormalizeVector, ShardError, Split, WindowDataset, WindowLoader, WindowStream, convert
+from playshards import NormalizeVector, ShardError, WindowDataset, WindowLoader, convert
 from playshards.envs import (
     CalvinEnvWrapper,
     PlayTableEnv,
@@ -99,16 +98,12 @@ class RandomPolicy:
         return torch.rand(7) * 2 - 1
 
 
-def annotated_windows(shards: Path, split: str) -> WindowDataset:
-    statistics = Split(shards / "training").statistics
+def annotated_windows(split: Path, transforms: Any) -> WindowDataset:
     return WindowDataset(
-        shards / split,
+        split,
         obs_space=OBS_SPACE,
         proprio_state={"keep_indices": KEEP, "normalize": True, "normalize_robot_orientation": True},
-        transforms={
-            field: NormalizeVector(statistics[field]["mean"], statistics[field]["std"])
-            for field in OBS_SPACE["state_obs"]
-        },
+        transforms=transforms,
         key="lang",
         min_window_size=WINDOW,
         max_window_size=WINDOW,
@@ -116,9 +111,8 @@ def annotated_windows(shards: Path, split: str) -> WindowDataset:
 
 
 def endless(loader: WindowLoader) -> Iterator[dict[str, Any]]:
-    for epoch in itertools.count():
-        loader.set_epoch(epoch)
-        yield from loader
+    while True:
+        yield from loader  # each pass is the next epoch
 
 
 def train(windows: WindowDataset, steps: int) -> SmallPolicy:
@@ -128,7 +122,7 @@ def train(windows: WindowDataset, steps: int) -> SmallPolicy:
     policy = SmallPolicy(windows[0]["robot_obs"].shape[-1], len(windows[0]["lang"]))
     optimiser = torch.optim.AdamW(policy.parameters(), weight_decay=0.05)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, max_lr=3e-3, total_steps=steps)
-    loader = WindowLoader(WindowStream(windows, shuffle="global", seed=0), batch_size=64)
+    loader = WindowLoader(windows, 64)
     for step, batch in zip(range(1, steps + 1), endless(loader)):
         predicted = policy(batch["robot_obs"], batch["lang"])
         actions = batch["actions"]
@@ -161,9 +155,11 @@ def close_the_loop(folder: Path, scale: Scale, jobs: int) -> None:
         f"Recorded {scale.episodes * scale.frames} training frames, {annotations['training']} annotations"
     )
     convert(folder / "npz", folder / "shards", jobs=jobs)
-    trained = train(annotated_windows(folder / "shards", "training"), scale.training_steps)
+    normalisers = {field: NormalizeVector() for field in OBS_SPACE["state_obs"]}
+    training = annotated_windows(folder / "shards/training", normalisers)
+    trained = train(training, scale.training_steps)
 
-    validation = annotated_windows(folder / "shards", "validation")
+    validation = annotated_windows(folder / "shards/validation", training.transforms)
     starts = annotated_starts(validation, per_task=scale.starts_per_task, standard_goals=True)
 
     def make_env() -> CalvinEnvWrapper:

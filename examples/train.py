@@ -13,7 +13,25 @@ import torch
 import torch.distributed as dist
 
 from examples.policy import SmallPolicy, windows
-from playshards import Mixture, WindowLoader, WindowStream
+from playshards import Mixture, WindowDataset, WindowLoader
+
+
+def join_the_job() -> torch.device:
+    """Join the ranks that torchrun has started, and return this one's device."""
+    if not torch.cuda.is_available():
+        dist.init_process_group("gloo")
+        return torch.device("cpu")
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    torch.cuda.set_device(device)
+    dist.init_process_group("nccl")
+    return device
+
+
+def training_data(shards: str, others: dict[str, float]) -> WindowDataset | Mixture:
+    if not others:
+        return windows(shards)
+    weights = {shards: 1.0, **others}
+    return Mixture({name: windows(name) for name in weights}, weights)
 
 
 @click.command(help=__doc__)
@@ -22,7 +40,7 @@ from playshards import Mixture, WindowLoader, WindowStream
 @click.option("--epochs", default=2)
 @click.option("--batch-size", default=32)
 @click.option("--save-every", default=100, help="Steps between checkpoints.")
-@click.option("--shuffle", type=click.Choice(["auto", "global", "streaming"]), default="global")
+@click.option("--shuffle", type=click.Choice(["auto", "global", "streaming"]), default="auto")
 @click.option("--decoded-bytes", type=int, help="Memory per rank for decoded frames.")
 @click.option(
     "--mix", type=(str, float), multiple=True, metavar="SHARDS WEIGHT", help="Beside SHARDS, of weight 1."
@@ -37,14 +55,9 @@ def main(
     decoded_bytes: int | None,
     mix: tuple[tuple[str, float], ...],
 ) -> None:
-    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.is_available() else "cpu")
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    weights = {shards: 1.0, **dict(mix)}
-    data = Mixture({name: windows(name) for name in weights}, weights) if mix else windows(shards)
-    stream = WindowStream(data, shuffle, decoded_bytes=decoded_bytes)
-    loader = WindowLoader(stream, batch_size, device=device)
+    device = join_the_job()
+    data = training_data(shards, dict(mix))
+    loader = WindowLoader(data, batch_size, device=device, shuffle=shuffle, decoded_bytes=decoded_bytes)
     policy = SmallPolicy().to(device)
     model = torch.nn.parallel.DistributedDataParallel(policy)
     optimizer = torch.optim.Adam(policy.parameters(), 1e-3)

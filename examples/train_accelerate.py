@@ -11,7 +11,7 @@ import torch
 from accelerate import Accelerator
 
 from examples.policy import SmallPolicy, windows
-from playshards import WindowLoader, WindowStream
+from playshards import WindowLoader
 
 
 @click.command(help=__doc__)
@@ -22,11 +22,14 @@ from playshards import WindowLoader, WindowStream
 @click.option("--steps", type=int, help="Save and stop after this many, as a job with a time limit would.")
 def main(shards: str, run: Path, epochs: int, batch_size: int, steps: int | None) -> None:
     accelerator = Accelerator()
-    stream = WindowStream(
-        windows(shards), rank=accelerator.process_index, world_size=accelerator.num_processes
-    )
     # The loader stays out of `prepare`: it is already split over the ranks, and moves its own batches.
-    loader = WindowLoader(stream, batch_size, device=accelerator.device)
+    loader = WindowLoader(
+        windows(shards),
+        batch_size,
+        device=accelerator.device,
+        rank=accelerator.process_index,
+        world_size=accelerator.num_processes,
+    )
     accelerator.register_for_checkpointing(loader)
     policy = SmallPolicy()
     model, optimizer = accelerator.prepare(policy, torch.optim.Adam(policy.parameters(), 1e-3))

@@ -34,8 +34,9 @@ LOAD = """
 import numpy, torch
 from torch.utils.data import DataLoader
 from playshards import WindowDataset, WindowLoader, WindowStream
-stream = WindowStream(WindowDataset("shards/training"))
-pairs = list(zip(WindowLoader(stream), DataLoader(stream, 32, num_workers=2), strict=True))
+windows = WindowDataset("shards/training")
+stream = WindowStream(windows, batch_size=32)
+pairs = list(zip(WindowLoader(windows, 32), DataLoader(stream, 32, num_workers=2), strict=True))
 assert all(torch.equal(a["rgb_obs"]["rgb_static"], b["rgb_obs"]["rgb_static"]) for a, b in pairs)
 assert sorted(idx for batch, _ in pairs for idx in batch["idx"].tolist()) == list(range(182))
 print("converted and loaded with NumPy", numpy.__version__, "and torch", torch.__version__)
