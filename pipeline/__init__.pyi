@@ -14,5 +14,5 @@ from .loading.explanation import Explanation as Explanation
 from .loading.joint_loader import JointLoader as JointLoader
 from .loading.loader import WindowLoader as WindowLoader
 from .loading.stream import WindowStream as WindowStream
+from .windows.episodes import Episode as Episode
 from .windows.offsets import Goal as Goal
-from .windows.subsets import Episode as Episode

@@ -11,11 +11,13 @@ from torch.utils.data import get_worker_info
 
 from playshards.pipeline.arguments import at_least, check_choice
 from playshards.pipeline.datasets.local_files import local_files
-from playshards.pipeline.datasets.window_dataset import ADJUSTABLE, WindowDataset
+from playshards.pipeline.datasets.settings import LANGUAGE_DEFAULTS, read_only
+from playshards.pipeline.datasets.window_dataset import WindowDataset
 from playshards.pipeline.loading.planner import check_fits
 from playshards.pipeline.reading.decoded_cache import DecodedCache
 from playshards.pipeline.transforms.base import Transforms
 from playshards.pipeline.windows.offsets import Goal, Windows
+from playshards.pipeline.windows.outputs import ObsSpace, listed_fields
 from playshards.shard_tools.format.annotations import DEFAULT_SET, Annotations
 from playshards.shard_tools.sizes import parse_size
 from playshards.shard_tools.storage.locations import Location
@@ -42,20 +44,19 @@ class _ActionChunks:
     ) -> "_ActionChunks":
         if img_gen_frame_diff is None and set(cameras) & set(_FUTURE_CAMERAS):
             img_gen_frame_diff = 3  # MDT's default
-        return cls(
-            at_least(1, "obs_seq_len", obs_seq_len),
-            at_least(1, "action_seq_len", action_seq_len),
-            None if img_gen_frame_diff is None else at_least(-1, "img_gen_frame_diff", img_gen_frame_diff),
-        )
+        if img_gen_frame_diff is not None:
+            img_gen_frame_diff = at_least(-1, "img_gen_frame_diff", img_gen_frame_diff)
+        observed = at_least(1, "obs_seq_len", obs_seq_len)
+        return cls(observed, at_least(1, "action_seq_len", action_seq_len), img_gen_frame_diff)
 
     @property
     def _future(self) -> Goal:
+        """Where MDT's future images are."""
         assert self.frame_diff is not None
-        nearest, farthest = (0, self.actions - 1) if self.frame_diff < 0 else (self.frame_diff,) * 2
-        return Goal(nearest, farthest, origin=self.observed - 1)
-
-    def aliases(self, cameras: Sequence[str]) -> dict[str, str]:
-        return {name: _FUTURE_CAMERAS[name] for name in cameras if name in _FUTURE_CAMERAS}
+        now = self.observed - 1
+        if self.frame_diff < 0:
+            return Goal(0, self.actions - 1, origin=now)
+        return Goal(self.frame_diff, self.frame_diff, origin=now)
 
     def offsets(self, aliases: Mapping[str, str]) -> dict[str, Any]:
         seen: list[int | Goal] = [*range(self.observed)]
@@ -68,7 +69,10 @@ class _ActionChunks:
         return offsets | {name: [self._future] for name in aliases}
 
     def future_frame_diff(self, windows: Windows) -> np.ndarray:
-        return self._future.offsets(windows) - (self.observed - 1)
+        offsets = windows.goals.get(self._future)
+        if offsets is None:  # no camera shows the future
+            return self._future.draw(windows.keys, self._future.farthest_for(windows.caps))
+        return offsets - (self.observed - 1)
 
 
 class ShardDataset(WindowDataset):
@@ -81,7 +85,9 @@ class ShardDataset(WindowDataset):
     Both hash validation sizes with "fnv1_32" by default, as the originals do.
 
     `datasets_dir`, `obs_space`, `proprio_state`, `key`, `lang_folder`, `transforms`, `min_window_size`,
-    `max_window_size`, `pad` and `aux_lang_loss_window` are as for `WindowDataset`.
+    `max_window_size`, `pad` and `aux_lang_loss_window` are as for `WindowDataset`. Two things follow the
+    originals instead, since their configurations rely on them. With `key="vis"` the settings of language
+    windows are passed over. A `NormalizeVector` without arguments under a state field's name does nothing.
 
     Args:
         num_workers: Kept for the data module, which builds the DataLoader.
@@ -108,10 +114,17 @@ class ShardDataset(WindowDataset):
         >>> ShardDataset("shards/training", key="lang", batch_size=32, decoded_bytes=1 << 30)
     """
 
+    decoded_bytes = read_only("_decoded_bytes")
+    save_format = read_only("_save_format")
+    obs_seq_len = read_only("_chunks.observed")
+    action_seq_len = read_only("_chunks.actions")
+
+    _like_calvin = True
+
     def __init__(
         self,
         datasets_dir: Location,
-        obs_space: Mapping[str, Sequence[str]] | None = None,
+        obs_space: ObsSpace | None = None,
         proprio_state: Mapping[str, Any] | None = None,
         key: Literal["vis", "lang"] = "vis",
         lang_folder: str = DEFAULT_SET,
@@ -139,16 +152,21 @@ class ShardDataset(WindowDataset):
         check_choice("window_sampling_strategy", window_sampling_strategy, ("random", "geometric"))
         if not 0 < geometric_p_value < 1:
             raise ValueError(f"geometric_p_value={geometric_p_value} must be above 0 and below 1")
-        self._size_decay = 1 - geometric_p_value if window_sampling_strategy == "geometric" else 1.0
+        if window_sampling_strategy == "geometric":
+            self._size_decay = 1 - geometric_p_value
+        keywords["aux_lang_loss_window"] = aux_lang_loss_window
+        if key == "vis":
+            keywords |= LANGUAGE_DEFAULTS
+
         chunks = None
         if (obs_seq_len, action_seq_len, img_gen_frame_diff) != (None, None, None):
-            cameras = (obs_space or {}).get("rgb_obs") or ()
+            cameras = listed_fields(obs_space or {}, "rgb_obs")
             chunks = _ActionChunks.parse(obs_seq_len, action_seq_len, img_gen_frame_diff, cameras)
             if "offsets" in keywords or (pad and max_window_size != action_seq_len):
                 raise ValueError(
                     "obs_seq_len and action_seq_len fix the shapes: give pad=False, and no offsets"
                 )
-            self._aliases = chunks.aliases(cameras)
+            self._aliases = {name: _FUTURE_CAMERAS[name] for name in cameras if name in _FUTURE_CAMERAS}
             keywords = {"window_hash": "fnv1_32", "offsets": chunks.offsets(self._aliases), **keywords}
             pad = True  # all windows have one shape
         super().__init__(
@@ -161,31 +179,27 @@ class ShardDataset(WindowDataset):
             min_window_size=min_window_size,
             max_window_size=max_window_size,
             pad=pad,
-            aux_lang_loss_window=aux_lang_loss_window,
             **keywords,
         )
-        # Window by window, augmentations draw from torch's generator in the order of the originals.
-        self._in_turn = chunks is not None
+        self._chunks = chunks
         if chunks and chunks.frame_diff is not None:
             self._labels.more["future_frame_diff"] = chunks.future_frame_diff
-        self.num_workers, self.batch_size, self.save_format = num_workers, batch_size, save_format
-        if chunks:
-            self.obs_seq_len = obs_seq_len
-            self.action_seq_len = action_seq_len
-            self.future_range = future_range
+        self.num_workers = num_workers
+        self.batch_size = batch_size
+        self.future_range = future_range
+        self._save_format = save_format
 
-        self.decoded_bytes = None if decoded_bytes is None else parse_size(decoded_bytes, "decoded_bytes")
+        self._decoded_bytes = None
         self._decoded: DecodedCache | None = None
-        if self.decoded_bytes is not None:
+        if decoded_bytes is not None:
+            self._decoded_bytes = parse_size(decoded_bytes, "decoded_bytes")
             frame = sum(field.frame_bytes for field in self.stored_frames.fields.values())
             check_fits(at_least(frame * max_window_size, "decoded_bytes", self.decoded_bytes))
             self._decoded_cache()  # made now, so that the workers that are forked later share it
-        self.settle(ShardDataset, adjustable=(*ADJUSTABLE, "num_workers", "batch_size"))
 
-    def __getitems__(self, indices: Sequence[int | tuple[int, int]]) -> list[dict[str, Any]]:
-        if self._in_turn and self.transforms:
-            return [self[index] for index in indices]
-        return super().__getitems__(indices)
+    def _reads_in_groups(self) -> bool:
+        """Window by window, FLOWER's augmentations draw from torch's generator in the original's order."""
+        return super()._reads_in_groups() and not (self._chunks and self.transforms)
 
     def _decoded_cache(self) -> DecodedCache | None:
         if not self.decoded_bytes:

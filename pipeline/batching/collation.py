@@ -19,7 +19,9 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 
 from playshards.pipeline.buffers import stacked_strides, watched
 
-_SENT, _RELEASED, _HEADER_BYTES = 0, 1, 64
+_SENT = 0  # the places of a block's two counts
+_RELEASED = 1
+_HEADER_BYTES = 64
 _SMALLEST_SHARED_BYTES = 1 << 20
 _MOST_BLOCKS = 32  # a user who keeps more batches than this gets fresh memory for the rest
 _SCALARS = ("idx", "window_size", "is_repeat", "use_for_aux_lang_loss")
@@ -39,8 +41,9 @@ class _WithoutScene(dict[str, Any]):
 
 def _with_scenes_alike(windows: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
     """If any window has a scene, all have."""
-    scene = {"scene": ""} if any("scene" in window for window in windows) else {}
-    return [{**scene, **window} for window in windows]
+    if any("scene" in window for window in windows):
+        return [{"scene": "", **window} for window in windows]
+    return [dict(window) for window in windows]
 
 
 # Default collation goes by the first window's keys. This table is torch's documented way to extend it.
@@ -57,7 +60,9 @@ def separated(batch: Mapping[str, Any]) -> list[dict[str, Any]]:
             return [{name: values[number] for name, values in columns.items()} for number in range(count)]
         if isinstance(value, list):
             return value
-        return value.tolist() if scalars else value.unbind()
+        if scalars:
+            return value.tolist()
+        return value.unbind()
 
     columns = [column(value, name in _SCALARS) for name, value in batch.items()]
     kind = dict if "scene" in batch else _WithoutScene
@@ -113,8 +118,11 @@ def _tensor(
 
 
 class _Block:
+    """Shared memory that a worker fills with one tensor of a batch, again and again."""
+
     def __init__(self, size: int) -> None:
-        self.size, self.in_use = size, False
+        self.size = size
+        self.in_use = False
         self.memory = torch.zeros(_HEADER_BYTES + size, dtype=torch.uint8).share_memory_()
         self.counts = self.memory.numpy()
 
@@ -134,6 +142,7 @@ class _SharedBatch(torch.Tensor):
 
 
 _blocks: list[_Block] = []
+# What a release adds to a block's count. A fork sets it to 0 for the batches that it inherits.
 _release_step = [np.ones(1, np.uint8)]
 
 

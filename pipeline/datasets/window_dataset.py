@@ -1,9 +1,10 @@
 """`WindowDataset`: what a window is."""
 
+import copy
 import operator
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,43 +13,55 @@ import torch.utils.data
 from numpy.typing import ArrayLike
 from zlib_ng.zlib_ng import crc32
 
-from playshards.pipeline.arguments import Settled, at_least, check_choice, whole_numbers
-from playshards.pipeline.batching.assembly import BatchSpec, read_now
+from playshards.pipeline.arguments import at_least, check_choice, whole_numbers
+from playshards.pipeline.batching.assembly import read_now
+from playshards.pipeline.batching.batch_spec import BatchSpec
+from playshards.pipeline.batching.casts import check_casts, pixel_ranges, proprio_settings
 from playshards.pipeline.batching.collation import separated
-from playshards.pipeline.batching.processing import PROPRIO_KEYS, check_casts, plain_settings
 from playshards.pipeline.buffers import SPARE_GROUPS, BufferPool
+from playshards.pipeline.datasets import settings
+from playshards.pipeline.datasets.identity import data_checksum
 from playshards.pipeline.datasets.local_files import local_files
+from playshards.pipeline.datasets.settings import LANGUAGE_DEFAULTS as LANGUAGE_DEFAULTS
+from playshards.pipeline.datasets.settings import read_only
 from playshards.pipeline.devices import PLAIN, Workspace
 from playshards.pipeline.reading.decoded_cache import DecodedCache
 from playshards.pipeline.reading.frames import ShardFrames
-from playshards.pipeline.transforms.base import Transforms, needs_state, runs_on_batches
-from playshards.pipeline.transforms.fitting import bound_transforms, fitted_to_windows
-from playshards.pipeline.windows.outputs import Outputs, check_action_fields
-from playshards.pipeline.windows.spec import StartRules, WindowSpec, index_windows
-from playshards.pipeline.windows.subsets import EpisodeChoice, Subset, chosen_episodes, held_out_episodes
+from playshards.pipeline.transforms.base import Transforms
+from playshards.pipeline.transforms.fitting import fitted_transforms
+from playshards.pipeline.windows import indexing, subsets
+from playshards.pipeline.windows.episodes import EpisodeChoice, chosen_episodes, held_out_episodes
+from playshards.pipeline.windows.labels import Labels
+from playshards.pipeline.windows.outputs import (
+    PIXEL_RANGES,
+    ObsSpace,
+    Outputs,
+    check_action_fields,
+    checked_names,
+    column_names,
+)
+from playshards.pipeline.windows.spec import WindowSpec
 from playshards.pipeline.windows.weights import window_weights
-from playshards.shard_tools import ranges
 from playshards.shard_tools.errors import listed
 from playshards.shard_tools.format.annotations import DEFAULT_SET
-from playshards.shard_tools.format.field_roles import is_relative, obs_space_of
-from playshards.shard_tools.format.manifest import checksum_of
+from playshards.shard_tools.format.field_roles import obs_space_of
 from playshards.shard_tools.format.split import Split
 from playshards.shard_tools.format.window_table import WINDOW_HASHES
 from playshards.shard_tools.sizes import parse_size
 from playshards.shard_tools.storage.locations import Location
 
-LANGUAGE_DEFAULTS = {"skip_frames": 1, "pretrain": False, "aux_lang_loss_window": 1}
-ADJUSTABLE = ("transforms", "pad", "pad_with", "validation", "relative_actions")
+Index = int | tuple[int, int]
 
 
-class WindowDataset(Settled, torch.utils.data.Dataset[dict[str, Any]]):
+class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):
     """Random access to the windows of one split: `dataset[idx]`, or `dataset[idx, size]` for a given size.
 
-    A window is a run of frames from one range, which is an episode or an annotation. A range `(first, last)`
-    has the starts `first .. last - min_window_size`. The tensors equal those of CALVIN's `DiskDataset`, bit
-    for bit. A window of T frames is a dict of:
+    A window is a run of frames from one range, which is an episode or an annotation. There is one for
+    every start at which `min_window_size` frames fit, unless it would hold an excluded frame or its action
+    would be all padding. On CALVIN's data the tensors equal those of its `DiskDataset`, bit for bit.
+    A window of T frames is a dict of:
 
-    - `rgb_obs[name]`: uint8 (T, C, H, W). Float cameras in 0..1 are scaled to 0..255.
+    - `rgb_obs[name]`: uint8 (T, C, H, W). Float cameras are scaled from the split's range to 0..255.
     - `depth_obs[name]`: float32 (T, H, W), or (T, C, H, W) if it was stored with channels.
     - `robot_obs`: float32 (T, D), the `state_obs` fields joined.
     - `actions`: float32 (T, A).
@@ -64,7 +77,8 @@ class WindowDataset(Settled, torch.utils.data.Dataset[dict[str, Any]]):
         datasets_dir: A split's shard folder or URL, such as "shards/training".
         obs_space: Lists of fields under "rgb_obs", "depth_obs", "state_obs", "actions" and "extra".
             "actions" has one field, or the parts of one action, which are joined. By default the cameras,
-            state and actions are judged by their names and shapes.
+            state and actions are judged by their names and shapes. "state_info" may list other fields for
+            that key, and "pixel_ranges" may give a float camera's `[black, white]`.
         proprio_state: "keep_indices" lists the column slices of `robot_obs` to keep. "normalize": False skips
             the state's transforms, and "normalize_robot_orientation": False skips them for the columns in the
             slice "robot_orientation_idx".
@@ -72,18 +86,23 @@ class WindowDataset(Settled, torch.utils.data.Dataset[dict[str, Any]]):
         lang_folder: The annotation set.
         transforms: Callables by field name, by group name, and under "language". They run before padding.
             One under "actions" gets the NumPy pair `(actions, robot_obs)`, unless it is one of ours.
-        min_window_size: The fewest frames in a window.
-        max_window_size: The most frames in a window.
+        min_window_size: The fewest frames in a window. By default 16, or 1 if `offsets` leaves nothing that
+            depends on the size.
+        max_window_size: The most frames in a window. By default 32, or 1 if the fewest is 1 by default.
         pad: Whether to pad every window to `max_window_size`.
         aux_lang_loss_window: This many windows at the end of each annotation have `use_for_aux_lang_loss`.
         skip_frames: Keep every n-th start of each annotation.
         pretrain: Keep only the windows that have `use_for_aux_lang_loss`.
         validation: Whether sizes and goals are fixed by the index instead of random. By default, whether the
-            split was named "validation". With `holdout` it also chooses the side.
+            split has a name such as "validation", "val" or "test". With `holdout` it also chooses the side.
         window_hash: The hash that fixes validation sizes. The official CALVIN repository uses "fnv1_32".
-        relative_actions: Whether to pad actions with zero motion, repeating only the last column, the
-            gripper. By default, whether the field is "rel_actions".
-        include_last_frame: Let windows hold each range's last frame, which CALVIN's never do.
+        relative_actions: Whether the actions are deltas, which are padded with zero motion while the gripper
+            holds. By default, what the split says.
+        include_last_frame: Whether windows hold each range's last frame. By default they do, except in data
+            from CALVIN's layout, whose own loader leaves it out.
+        fps: The rate of the windows. Sizes and offsets then count steps of this rate. A step takes the
+            nearest frame, and deltas are summed or divided so that their path is kept.
+        stored_fps: The rate of a split that records none.
         offsets: Which frames each part holds, counted from the start: a list of ints, `Goal`s and "window",
             or a grid of them. Keys are groups, cameras, extra fields and "state_info".
         pad_with: "repeat" repeats the last frame, and "zeros" pads everything with zeros.
@@ -96,8 +115,9 @@ class WindowDataset(Settled, torch.utils.data.Dataset[dict[str, Any]]):
         frames: Keep only what lies in these ranges, (N, 2) with both ends included.
         fraction: Keep this share of each episode's windows, or of the annotations.
         unannotated: Keep only the frames outside every annotation. It needs `key="vis"`.
-        trim: With `key="lang"`, `frames` cuts an annotation, where it would otherwise leave it out whole.
-        weights: A stream draws windows in proportion to these, and never one of weight 0. It is the name of
+        trim: Whether `frames` cuts an annotation that it only partly holds, instead of leaving it out.
+            By default it does in episodes that are annotated from end to end.
+        weights: Loaders and streams draw windows in proportion to these, and never one of weight 0. It names
             a field, whose value at the window's start counts, or of an episode value, or a number per window.
         resident_bytes: The memory per process for keeping vector fields decoded, such as "256MiB".
         storage_options: Passed to fsspec for a URL, such as an endpoint or credentials.
@@ -108,19 +128,25 @@ class WindowDataset(Settled, torch.utils.data.Dataset[dict[str, Any]]):
 
     Attributes:
         split: The open `Split`.
-        observation_space: `obs_space`, or the default that was used.
+        observation_space: `obs_space`, or the default that was used, with the ranges of any float cameras.
         transforms: As given, except that normalisers without arguments have been fitted.
+        given_transforms: As given.
         window_weights: The weight of each window, or None.
+        fps: The rate of the windows, or None if it is not known.
+
+    `transforms`, `pad`, `pad_with`, `validation` and `relative_actions` can be assigned to. The other
+    settings decide which windows exist, and are read-only.
 
     Raises:
         ShardError: The split is missing or damaged, or lacks a field, annotation set, episode, task or scene.
             Reading a window raises it too, if a chunk is damaged or cannot be fetched.
-        ValueError: An argument is out of range or has an unknown key, or a given size does not fit.
+        ValueError: An argument is out of range, has an unknown key or can have no effect, or a given size
+            does not fit. `fps` is refused if the split's rate or the kind of its actions is unknown.
         TypeError: An argument has the wrong type, such as a transform that is not callable.
         IndexError: There is no window of that index.
 
     Warns:
-        UserWarning: A setting can have no effect, or a cast to float32 or uint8 would lose values.
+        UserWarning: Some episodes or starts give no window, or a cast to float32 would lose whole numbers.
 
     Example:
         >>> windows = WindowDataset("shards/training", key="lang", min_window_size=20)
@@ -128,21 +154,41 @@ class WindowDataset(Settled, torch.utils.data.Dataset[dict[str, Any]]):
         torch.Size([32, 7])
     """
 
+    split = read_only("_split")
+    observation_space = read_only("_observation_space")
+    proprio_state = read_only("_proprio_state")
+    key = read_only("_key")
+    with_lang = read_only("_with_lang")
+    lang_folder = read_only("_lang_folder")
+    min_window_size = read_only("_spec.table.min_size")
+    max_window_size = read_only("_spec.table.max_size")
+    aux_lang_loss_window = read_only("_aux_lang_loss_window")
+    skip_frames = read_only("_skip_frames")
+    pretrain = read_only("_pretrain")
+    window_hash = read_only("_spec.window_hash")
+    include_last_frame = read_only("_include_last_frame")
+    fps = read_only("_fps")
+    offsets = read_only("_offsets")
+    holdout = read_only("_holdout")
+    given_transforms = read_only("_given_transforms")
+    window_weights = read_only("_window_weights")
+
     # For the stand-ins of other projects' classes.
     _aliases: Mapping[str, str] = {}
     _size_decay = 1.0
+    _like_calvin = False
 
     def __init__(
         self,
         datasets_dir: Location,
-        obs_space: Mapping[str, Sequence[str]] | None = None,
+        obs_space: ObsSpace | None = None,
         proprio_state: Mapping[str, Any] | None = None,
         key: Literal["vis", "lang"] = "vis",
         lang_folder: str = DEFAULT_SET,
         *,
         transforms: Transforms | None = None,
-        min_window_size: int = 16,
-        max_window_size: int = 32,
+        min_window_size: int | None = None,
+        max_window_size: int | None = None,
         pad: bool = True,
         aux_lang_loss_window: int = 1,
         skip_frames: int = 1,
@@ -150,7 +196,9 @@ class WindowDataset(Settled, torch.utils.data.Dataset[dict[str, Any]]):
         validation: bool | None = None,
         window_hash: Literal["mmh3", "fnv1_32"] = "mmh3",
         relative_actions: bool | None = None,
-        include_last_frame: bool = False,
+        include_last_frame: bool | None = None,
+        fps: float | None = None,
+        stored_fps: float | None = None,
         offsets: Mapping[str, Any] | None = None,
         pad_with: Literal["repeat", "zeros"] = "repeat",
         episodes: EpisodeChoice | None = None,
@@ -162,7 +210,7 @@ class WindowDataset(Settled, torch.utils.data.Dataset[dict[str, Any]]):
         frames: ArrayLike | None = None,
         fraction: float = 1.0,
         unannotated: bool = False,
-        trim: bool = False,
+        trim: bool | None = None,
         weights: str | ArrayLike | None = None,
         resident_bytes: int | str = 256 << 20,
         storage_options: Mapping[str, Any] | None = None,
@@ -173,30 +221,27 @@ class WindowDataset(Settled, torch.utils.data.Dataset[dict[str, Any]]):
     ) -> None:
         check_choice("key", key, ("vis", "lang"))
         check_choice("window_hash", window_hash, tuple(WINDOW_HASHES))
-        check_choice("pad_with", pad_with, ("repeat", "zeros"))
-        self.min_window_size = at_least(1, "min_window_size", min_window_size)
-        self.max_window_size = at_least(self.min_window_size, "max_window_size", max_window_size)
-        self.skip_frames = at_least(1, "skip_frames", skip_frames)
-        self.aux_lang_loss_window = at_least(0, "aux_lang_loss_window", aux_lang_loss_window)
-        self.with_lang, self.lang_folder, self.pretrain = key == "lang", lang_folder, pretrain
-        self.pad, self.pad_with, self.offsets = pad, pad_with, offsets
-        self._window_hash = window_hash
-        resident_bytes = resident_bytes if isinstance(resident_bytes, str) else int(resident_bytes)
-        resident_bytes = at_least(0, "resident_bytes", parse_size(resident_bytes, "resident_bytes"))
-        if holdout_seed and not holdout:
-            raise ValueError(f"holdout_seed={holdout_seed} needs holdout, the share of episodes to hold out")
-        self._rules = StartRules(
-            self.with_lang,
-            self.min_window_size,
-            self.max_window_size,
-            bool(include_last_frame),
-            self.skip_frames,
-            pretrain,
-            self.aux_lang_loss_window,
-            None if starts is None else whole_numbers("starts", starts, "frame ids"),
+        settings.check_subset(key, holdout, holdout_seed, frames, fraction, unannotated, trim)
+        settings.check_language_settings(
+            key, skip_frames=skip_frames, pretrain=pretrain, aux_lang_loss_window=aux_lang_loss_window
         )
+        self._key = key
+        self._with_lang = key == "lang"
+        self._lang_folder = lang_folder
+        self._skip_frames = at_least(1, "skip_frames", skip_frames)
+        self._aux_lang_loss_window = at_least(0, "aux_lang_loss_window", aux_lang_loss_window)
+        self._pretrain = pretrain
+        self._offsets = offsets
+        self._holdout = holdout
+        self._proprio_state = proprio_state or {}
+        self._proprio = proprio_settings(self._proprio_state)
+        self._buffers: BufferPool | None = None
+        if not isinstance(resident_bytes, str):
+            resident_bytes = int(resident_bytes)
+        resident_bytes = at_least(0, "resident_bytes", parse_size(resident_bytes, "resident_bytes"))
 
-        self.split = split = Split(
+        # What the data means.
+        split = self._split = Split(
             datasets_dir,
             storage_options=storage_options,
             timeout=timeout,
@@ -204,238 +249,343 @@ class WindowDataset(Settled, torch.utils.data.Dataset[dict[str, Any]]):
             cache_dir=cache_dir,
             cache_bytes=cache_bytes,
         )
-        self.validation = split.manifest.split == "validation" if validation is None else validation
-        self.observation_space = obs_space_of(split.manifest) if obs_space is None else obs_space
-        actions = self.observation_space.get("actions") or ()
-        transforms = {} if transforms is None else transforms
-        self._outputs = outputs = self._outputs_for(transforms)
-        if obs_space is not None:
-            check_action_fields(actions)
-        self.relative_actions = (
-            any(map(is_relative, actions)) if relative_actions is None else relative_actions
-        )
-        self.proprio_state = {} if proprio_state is None else proprio_state
-        self._proprio = plain_settings(self.proprio_state)
-        self._transforms = self._bound(transforms)
-        self._pixel_ranges = check_casts(split, outputs)
-        for message in self._idle_settings():
-            warnings.warn(message, stacklevel=2)
+        if validation is None:
+            validation = settings.is_for_validation(split)
+        if include_last_frame is None:
+            include_last_frame = split.meaning.include_last_frame
+        self._include_last_frame = bool(include_last_frame)
+        self._fps, self._pace = settings.rate_and_pace(split, fps, stored_fps)
 
+        # What a window holds.
+        self._choose_fields(obs_space, relative_actions)
+        usual = self._outputs_for(transforms, settings.USUAL_MAX_SIZE)
+        min_size, max_size = settings.window_sizes(min_window_size, max_window_size, usual.depend_on_size())
+        outputs = self._outputs_for(transforms, max_size)
+        settings.check_padding(pad, pad_with, outputs)
+        self._pad_with = pad_with
+        self._prepare_casts(outputs)
+        self.stored_frames = ShardFrames(split, outputs.fields, resident_bytes)
+
+        # The ranges that windows lie in.
         chosen = chosen_episodes(split, episodes, lang_folder)
         if holdout:
-            chosen &= held_out_episodes(split, holdout, holdout_seed) == bool(self.validation)
-        subset = Subset(tasks, scenes, frames, fraction, unannotated, split.episodes[chosen], trim)
-        self._table, self._bounds, self._labels = index_windows(
-            split, lang_folder, subset, self._rules, outputs
+            chosen &= held_out_episodes(split, holdout, holdout_seed) == bool(validation)
+        annotations = None
+        rows = np.empty(0, np.int64)
+        if self._with_lang:
+            annotations = split.annotations(lang_folder)
+            spans, rows = subsets.annotation_ranges(
+                split,
+                chosen,
+                annotations,
+                tasks=tasks,
+                scenes=scenes,
+                frames=frames,
+                fraction=fraction,
+                trim=trim,
+            )
+        else:
+            spans = subsets.episode_ranges(
+                split, chosen, lang_folder, tasks=tasks, scenes=scenes, frames=frames, unannotated=unannotated
+            )
+            if fraction < 1:
+                windowless = int((min_size - self._include_last_frame) * self._pace)
+                spans = subsets.beginnings(spans, fraction, windowless)
+        bounds = indexing.bounds_of(split, spans, outputs)
+
+        # The windows in them.
+        last_starts = indexing.last_starts(bounds, outputs, min_size, self._include_last_frame)
+        first_starts = np.zeros_like(last_starts)
+        if pretrain:
+            first_starts = np.maximum(0, last_starts + 1 - self._aux_lang_loss_window)
+        table = indexing.window_table(
+            bounds, outputs, first_starts, min_size, max_size, self._skip_frames, self._include_last_frame
         )
-        self.stored_frames = ShardFrames(split, self._outputs.fields, resident_bytes)
-        self.window_weights = None if weights is None else window_weights(weights, self._spec(), split)
-        self._transforms = self._fitted(self._transforms)
-        self._buffers: BufferPool | None = None
-        self.settle(
-            WindowDataset, "observation_space", "with_lang", "split", "window_weights", adjustable=ADJUSTABLE
+        indexing.name_short_episodes(table, bounds, outputs)
+        if starts is not None:
+            table = indexing.starting_at(
+                split, whole_numbers("starts", starts, "frame ids"), table, bounds, outputs
+            )
+        offered = WindowSpec(
+            table, table, bounds, outputs, pad, validation, window_hash, self._size_decay, starts is not None
         )
+        self._spec = self._without_excluded(offered)
+        aux_steps = last_starts + 1 - self._aux_lang_loss_window * self._skip_frames
+        self._labels = Labels(split.scenes, annotations, rows, aux_steps)
+
+        # What follows from those windows.
+        self._weights_name = weights if isinstance(weights, str) else None
+        self._window_weights = None if weights is None else window_weights(weights, self._spec, split)
+        self._fit(transforms, self._spec)
+
+    def _choose_fields(self, obs_space: ObsSpace | None, relative_actions: bool | None) -> None:
+        self._observation_space: ObsSpace = (
+            obs_space_of(self._split.manifest) if obs_space is None else obs_space
+        )
+        self._names = checked_names(self._split, self._observation_space, self._aliases)
+        actions = self._names["actions"]
+        if obs_space is not None:
+            check_action_fields(actions)
+        self._relative_actions = settings.actions_are_deltas(
+            self._split, actions, relative_actions, self._pace
+        )
+        wants_state_info = self._like_calvin or "state_info" in (self._offsets or ())
+        self._state_info = settings.state_info_fields(self._split, self._observation_space, wants_state_info)
+
+    def _outputs_for(self, transforms: Transforms | None, max_size: int) -> Outputs:
+        return Outputs(
+            self._split,
+            self._names,
+            self._state_info,
+            self._offsets or {},
+            max_size,
+            settings.action_needs(transforms or {}, self._names["actions"]),
+            self._aliases,
+            self._pace,
+            self._relative_actions,
+        )
+
+    def _prepare_casts(self, outputs: Outputs) -> None:
+        check_casts(self._split, outputs)
+        stated = self._observation_space.get(PIXEL_RANGES) or {}
+        self._pixel_ranges = pixel_ranges(self._split, outputs, stated)
+        if self._pixel_ranges:  # so that `process_rgb` gives the same pictures
+            self._observation_space = {**self._observation_space, PIXEL_RANGES: self._pixel_ranges}
+
+    def _fit(self, transforms: Transforms | None, spec: WindowSpec) -> None:
+        given = {} if transforms is None else transforms
+        held_out = spec.validation and (self._holdout > 0 or settings.is_for_validation(self._split))
+        self._transforms = fitted_transforms(
+            given, spec, self._split, self._window_weights, held_out=held_out, like_calvin=self._like_calvin
+        )
+        self._given_transforms = given
 
     def __repr__(self) -> str:
-        sizes = dict.fromkeys(map(str, (self.min_window_size, self.max_window_size)))
-        return (
-            f"<{type(self).__name__} {self.split.store.where('')}: {len(self):,} windows of "
-            f"{' to '.join(sizes)} frames{' with sentences' * self.with_lang}; "
-            f"{listed(self._outputs.fields)}>"
-        )
+        sizes = " to ".join(dict.fromkeys([str(self.min_window_size), str(self.max_window_size)]))
+        windows = f"{len(self):,} windows of {sizes} frames"
+        if self._pace != 1:
+            windows += f" at {self._fps:g} fps"
+        if self._with_lang:
+            windows += " with sentences"
+        fields = listed(self._spec.outputs.fields)
+        return f"<{type(self).__name__} {self._split.store.where('')}: {windows}; {fields}>"
 
     @property
-    def transforms(self) -> dict[str, Any]:
+    def transforms(self) -> Any:
         return self._transforms
 
     @transforms.setter
     def transforms(self, transforms: Transforms | None) -> None:
-        outputs = self._outputs_for(transforms or {})
-        if outputs.fields != self._outputs.fields:
+        outputs = self._outputs_for(transforms, self.max_window_size)
+        if outputs.fields != self._spec.outputs.fields:
             raise ValueError("these transforms need fields that the dataset does not read: make a new one")
-        self._outputs = outputs
-        self._transforms = self._fitted(self._bound({} if transforms is None else transforms))
+        bounds = indexing.bounds_of(self._split, self._spec.bounds.spans, outputs)
+        spec = self._without_excluded(replace(self._spec, outputs=outputs, bounds=bounds))
+        if not np.array_equal(spec.table.kept, self._spec.table.kept):
+            raise ValueError(
+                "these transforms read other frames, some of which are excluded: make a new dataset"
+            )
+        self._fit(transforms, spec)
+        self._spec = spec
 
-    def _outputs_for(self, transforms: Transforms) -> Outputs:
-        own = [transforms.get(key) for key in ("actions", *(self.observation_space.get("actions") or ()))]
-        needs = {
-            "pose": "actions" in transforms,
-            "pair": own[0] is not None and not runs_on_batches(own[0]),
-            "start": any(map(needs_state, filter(None, own))),
-        }
-        return Outputs(
-            self.split,
-            self.observation_space,
-            self.offsets or {},
-            self.max_window_size,
-            [need for need, wanted in needs.items() if wanted],
-            self._aliases,
-        )
+    @property
+    def pad(self) -> bool:
+        return self._spec.pad
 
-    def _bound(self, transforms: Transforms) -> Any:
-        return bound_transforms(transforms, self._outputs.names, self.split) if transforms else transforms
+    @pad.setter
+    def pad(self, pad: bool) -> None:
+        settings.check_padding(pad, self._pad_with, self._spec.outputs)
+        self._spec = replace(self._spec, pad=pad)
 
-    def _fitted(self, transforms: Transforms) -> Any:
-        return transforms and fitted_to_windows(transforms, self._spec(), self.split, self.window_weights)
+    @property
+    def pad_with(self) -> str:
+        return self._pad_with
+
+    @pad_with.setter
+    def pad_with(self, pad_with: Literal["repeat", "zeros"]) -> None:
+        settings.check_padding(self.pad, pad_with, self._spec.outputs)
+        self._pad_with = pad_with
+
+    @property
+    def validation(self) -> bool:
+        return self._spec.validation
+
+    @validation.setter
+    def validation(self, validation: bool) -> None:
+        if self._holdout and bool(validation) != bool(self.validation):
+            raise AttributeError("with holdout, validation chooses the episodes: make a new dataset")
+        self._spec = replace(self._spec, validation=validation)
+
+    @property
+    def relative_actions(self) -> bool:
+        return self._relative_actions
+
+    @relative_actions.setter
+    def relative_actions(self, relative: bool) -> None:
+        if self._pace != 1 and bool(relative) != self._relative_actions:
+            raise AttributeError(
+                "with fps, relative_actions decides which frames are read: make a new dataset"
+            )
+        self._relative_actions = bool(relative)
+
+    @property
+    def robot_type(self) -> str | None:
+        """The robot that the source named, if any."""
+        return self._split.metadata.get("robot_type")
+
+    @property
+    def state_names(self) -> list[str | None]:
+        """The source's name for each column of the joined state, or None, before transforms and slicing."""
+        return column_names(self._split, self._names["state_obs"])
+
+    @property
+    def action_names(self) -> list[str | None]:
+        """The source's name for each column of the joined action, or None, before transforms."""
+        return column_names(self._split, self._names["actions"])
 
     @property
     def drawn_windows(self) -> int:
         """How many windows an epoch has: all but those of weight 0."""
-        return len(self) if self.window_weights is None else int(np.count_nonzero(self.window_weights))
-
-    def _spec(self) -> WindowSpec:
-        return WindowSpec(
-            self._table,
-            self._bounds,
-            self._outputs,
-            self.pad,
-            self.validation,
-            self._window_hash,
-            self._size_decay,
-            self._rules.starts is not None,
-        )
-
-    def batch_spec(self) -> BatchSpec:
-        """How this dataset's windows are made. Streams and loaders go by it."""
-        return BatchSpec(
-            self._spec(),
-            self.stored_frames,
-            self._labels,
-            self.transforms,
-            self._proprio,
-            self.relative_actions,
-            self.pad_with,
-            self.offsets,
-            self._pixel_ranges,
-        )
+        if self._window_weights is None:
+            return len(self)
+        return int(np.count_nonzero(self._window_weights))
 
     @property
     def abs_datasets_dir(self) -> Path:
         """The shard folder. For a URL, a local folder with its side files."""
-        return self.split.store.folder or local_files(self.split, self.lang_folder)
+        return self._split.store.folder or local_files(self._split, self._lang_folder)
 
     @property
     def episode_lookup(self) -> np.ndarray:
-        """Each window's first frame id."""
-        return self._table.starts
+        """Each window's first frame id. The array is made on first use."""
+        return self._start_frames
 
     @property
     def lang_lookup(self) -> np.ndarray:
-        """Each language window's row in the annotation set."""
-        if not self.with_lang:
+        """Each language window's row in the annotation set. The array is made on first use."""
+        if not self._with_lang:
             raise AttributeError('only a dataset with key="lang" has lang_lookup')
-        if "_lang_lookup" not in vars(self):
-            self._lang_lookup = self._labels.rows[self._table.owners]
-        return self._lang_lookup
+        return self._annotation_rows
+
+    @cached_property
+    def _start_frames(self) -> np.ndarray:
+        return self._spec.start_frames(np.arange(len(self)))
+
+    @cached_property
+    def _annotation_rows(self) -> np.ndarray:
+        return np.repeat(self._labels.rows, self._spec.table.counts())
+
+    def batch_spec(self) -> BatchSpec:
+        """How this dataset's windows are made. Streams and loaders go by it."""
+        return BatchSpec(
+            self._spec,
+            self.stored_frames,
+            self._labels,
+            self.transforms,
+            self._proprio,
+            self._relative_actions,
+            self._pad_with,
+            self._offsets,
+            self._pixel_ranges,
+        )
+
+    def with_blank_cameras(self) -> "WindowDataset":
+        """The dataset for a mixture, which masks a camera that is excluded as blank for a whole episode.
+
+        It has the windows of those episodes too, unless `weights` has a number for each of the others only.
+        """
+        cameras = [output.field for output in self._spec.outputs.all_images]
+        blank = {camera: indexing.blank_episodes(self._split, camera) for camera in cameras}
+        blank = {camera: episodes for camera, episodes in blank.items() if episodes.any()}
+        if not blank or (self._window_weights is not None and self._weights_name is None):
+            return self
+        return copy.copy(self)._masking(blank)  # noqa: SLF001
+
+    def _masking(self, blank: Mapping[str, np.ndarray]) -> "WindowDataset":
+        self._spec = self._without_excluded(replace(self._spec, blank_episodes=blank))
+        vars(self).pop("_start_frames", None)
+        vars(self).pop("_annotation_rows", None)
+        if self._weights_name is not None:
+            self._window_weights = window_weights(self._weights_name, self._spec, self._split)
+        self._fit(self._given_transforms, self._spec)
+        return self
+
+    def _without_excluded(self, spec: WindowSpec) -> WindowSpec:
+        return spec.leaving_out(
+            indexing.excluded_frames(self._split, spec.outputs.fields, spec.blank_episodes)
+        )
+
+    def identity(self, saved_data: object = None) -> dict[str, Any]:
+        """What a saved state must agree on. `saved_data` is its checksum of the frames, if there is one."""
+        manifest = self._split.manifest
+        identity: dict[str, Any] = {
+            "data": data_checksum(manifest, self._spec.outputs.fields, saved_data),
+            "key": self._key,
+            "include_last_frame": self._include_last_frame,
+        }
+        if self._pace != 1:
+            identity["fps"] = float(self.fps)
+        if self._window_weights is not None:
+            identity["weights"] = crc32(self._window_weights.astype("<f8", copy=False).data)
+        if self._with_lang:
+            identity["annotations"] = manifest.annotations[
+                self._split.annotation_set(self._lang_folder)
+            ].content
+            identity["skip_frames"] = self._skip_frames
+            identity["pretrain"] = bool(self._pretrain)
+            identity["aux_lang_loss_window"] = self._aux_lang_loss_window
+        return {**identity, **self._spec.settings(), "pad_with": self._pad_with}
 
     def __len__(self) -> int:
-        return len(self._table)
+        return len(self._spec)
 
-    def __getitem__(self, index: int | tuple[int, int]) -> dict[str, Any]:
+    def __getitem__(self, index: Index) -> dict[str, Any]:
         """Training sizes and other draws follow NumPy's global generator, as CALVIN's sizes do."""
         return self._read([index], PLAIN)[0]
 
-    def __getitems__(self, indices: Sequence[int | tuple[int, int]]) -> list[dict[str, Any]]:
+    def __getitems__(self, indices: Sequence[Index]) -> list[dict[str, Any]]:
         """The DataLoader asks for a batch's windows at once, which saves planning and allocating for each."""
-        if type(self).__getitem__ is not WindowDataset.__getitem__:
-            return [self[index] for index in indices]  # a subclass changes its windows there
-        group = self.batch_spec().windows_at_once()
-        if self.window_weights is not None:
-            warnings.warn(
-                "a DataLoader's sampler knows nothing of the weights: give it a WindowStream", stacklevel=2
+        if self._window_weights is not None:
+            raise ValueError(
+                "a DataLoader's sampler knows nothing of the dataset's weights. Use WindowLoader(windows), "
+                "or DataLoader(WindowStream(windows)). For a sampler of your own, leave out weights="
             )
+        if not self._reads_in_groups():
+            return [self[index] for index in indices]
+        group = self.batch_spec().windows_at_once()
         self._buffers = self._buffers or BufferPool(group, spare=SPARE_GROUPS)
         workspace = Workspace(self._buffers.lease) if self.pad else PLAIN
-        groups = (indices[begin : begin + group] for begin in range(0, len(indices), group))
-        return [window for chosen in groups for window in self._read(chosen, workspace)]
+        windows = []
+        for begin in range(0, len(indices), group):
+            windows += self._read(indices[begin : begin + group], workspace)
+        return windows
 
-    def _read(self, indices: Sequence[int | tuple[int, int]], workspace: Workspace) -> list[dict[str, Any]]:
+    def _reads_in_groups(self) -> bool:
+        """A subclass that changes its windows in `__getitem__` must be asked for each."""
+        return type(self).__getitem__ is WindowDataset.__getitem__
+
+    def _read(self, indices: Sequence[Index], workspace: Workspace) -> list[dict[str, Any]]:
         idx, sizes = np.array([self._checked_index(index) for index in indices]).T
+        keys = np.random.randint(1 << 63, size=len(idx), dtype=np.uint64)
+        spec = self._spec
+        windows = spec.windows(idx, keys, sizes)
+        if sizes.any():
+            indexing.check_given_sizes(self._split, spec, windows)
         batch_spec = self.batch_spec().resizing_early(self.stored_frames)
-        windows = batch_spec.spec.windows(idx, np.random.randint(1 << 63, size=len(idx), dtype=np.uint64))
-        windows = replace(windows, sizes=np.where(sizes, sizes, windows.sizes))
         return separated(read_now(batch_spec, windows, workspace, self._decoded_cache()))
 
     def _decoded_cache(self) -> DecodedCache | None:
         return None
 
-    def _checked_index(self, index: int | tuple[int, int]) -> tuple[int, int]:
+    def _checked_index(self, index: Index) -> tuple[int, int]:
         """The window and its size, or 0 for a size that is to be drawn."""
-        idx, size = index if isinstance(index, tuple) else (index, None)
-        idx = operator.index(idx)
-        if not -len(self) <= idx < len(self):
-            raise IndexError(f"window {idx} does not exist: there are {len(self)}")
-        idx %= len(self)
-        return idx, 0 if size is None else self._checked_size(idx, operator.index(size))
-
-    def _checked_size(self, idx: int, size: int) -> int:
-        start = int(self._table.starts[idx])
-        if not 1 <= size <= self.max_window_size:
-            raise ValueError(f"size {size} must be from 1 to max_window_size={self.max_window_size}")
-        last = self._bounds.episode_lasts[self._table.owners[idx]]
-        if start + size - 1 > last:
-            raise ValueError(
-                f"{size} frames from frame {start} leave the episode, which ends at frame {last}"
-            )
-        span = np.array([[start, start + size - 1]])
-        if self.split.manifest.language_only and not ranges.covered(span, self.split.clips.ranges)[0]:
-            raise ValueError(
-                f"{size} frames from frame {start} leave the annotated frames, which alone are stored"
-            )
-        return size
-
-    def identity(self, saved_data: object = None) -> dict[str, Any]:
-        """What a saved state must agree on. `saved_data` is its checksum of the frames, if there is one."""
-        manifest = self.split.manifest
-        read = {
-            n for name in (manifest.fields[0].name, *self._outputs.fields) for n in manifest.shards_of(name)
-        }
-        # Only the tars that are read count. Older states also counted the other fields added by then.
-        ends = {max(numbers, default=0) + 1 for numbers in manifest.field_shards.values()}
-        checksums = [
-            checksum_of([manifest.episodes_content, [manifest.shards[n].content for n in numbers]])
-            for numbers in (sorted(read), *(range(end) for end in ends if end > max(read, default=0)))
-        ]
-        settings: dict[str, Any] = {
-            "data": saved_data if saved_data in checksums else checksums[0],
-            "key": "lang" if self.with_lang else "vis",
-            "include_last_frame": self._rules.include_last_frame,
-        }
-        if self.window_weights is not None:
-            settings["weights"] = crc32(self.window_weights.astype("<f8", copy=False).data)
-        if self.with_lang:
-            settings |= {
-                "annotations": manifest.annotations[self.split.annotation_set(self.lang_folder)].content,
-                "skip_frames": self.skip_frames,
-                "pretrain": bool(self.pretrain),
-                "aux_lang_loss_window": self.aux_lang_loss_window,
-            }
-        return {**settings, **self._spec().settings(), "pad_with": self.pad_with}
-
-    def _idle_settings(self) -> Iterator[str]:
-        """A sentence for each setting that can have no effect, which says what to do instead."""
-        for name, default in LANGUAGE_DEFAULTS.items():
-            if not self.with_lang and getattr(self, name) != default:
-                yield f'{name} has no effect without key="lang". For fewer episode windows, use starts='
-        if self.pad_with == "zeros" and not self.pad and not self.offsets:
-            yield 'pad_with="zeros" has no effect with pad=False. Drop one of them'
-        if not self.pad and any(len(set(layout.sized)) > 1 for layout in self._outputs.layouts):
-            yield (
-                'pad=False has no effect on offsets that add frames to "window". Use the mask to find padding'
-            )
-        if {"robot_obs", "state_obs"} <= set(self.offsets or ()):
-            yield 'offsets["state_obs"] has no effect beside offsets["robot_obs"]. Give one of them'
-        if self.observation_space.get("language") not in (None, [], (), ["language"], ("language",)):
-            yield (
-                'obs_space["language"] chooses nothing. '
-                'For sentences use key="lang", and lang_folder for a set'
-            )
-        settings = self.proprio_state  # CALVIN's models read n_state_obs from the same configuration
-        if unknown := [repr(key) for key in settings if key not in (*PROPRIO_KEYS, "n_state_obs")]:
-            yield f"proprio_state has {listed(unknown)}, which has no effect. Use {listed(PROPRIO_KEYS)}"
-        exempt = settings.get("normalize", True) and settings.get("normalize_robot_orientation") is False
-        if exempt and settings.get("robot_orientation_idx") is None:
-            yield (
-                "normalize_robot_orientation=False has no effect until robot_orientation_idx "
-                "gives the columns"
-            )
+        size = 0
+        if isinstance(index, tuple):
+            index, size = map(operator.index, index)
+            if not 1 <= size <= self.max_window_size:
+                raise ValueError(f"size {size} must be from 1 to max_window_size={self.max_window_size}")
+        idx = operator.index(index)
+        count = len(self._spec)
+        if not -count <= idx < count:
+            raise IndexError(f"window {idx} does not exist: there are {count}")
+        return idx % count, size

@@ -185,14 +185,14 @@ class Vector:
             return
         for _, windows, at in self._blocks(self.windows.every(), longest=True):
             for field in self.fields:
-                self._check_rows(field, at.rows[at.real])
+                self._check_rows(field, at.rows.ravel())
             for field in at_start:
                 self._check_rows(field, self.windows.spec.start_rows(windows.idx))
 
     @property
     def _is_stored(self) -> bool:
         """Whether a frame has the same value in every window that holds it."""
-        return not self.before.transforms
+        return not self.before.transforms and not self.layout.summed
 
     @property
     def _row_count(self) -> int:
@@ -246,7 +246,7 @@ class Vector:
 
     def _received(self, windows: Windows, at: Positions) -> tuple[np.ndarray, np.ndarray]:
         """What `before` makes of these windows, as (windows, steps, columns), and which steps are real."""
-        stored = self.windows.joined(self.fields, at.rows)
+        stored = at.values(self.windows.joined(self.fields, at.rows))
         state = None
         if needs_state(self.before):
             state = self.windows.joined(self.windows.state_fields, self.windows.spec.start_rows(windows.idx))
@@ -254,13 +254,12 @@ class Vector:
         if runs_on_batches(self.before):
             frames = torch.from_numpy(stored.astype(np.float32, copy=False))
             return self.before.on_batch(frames, context).numpy(), at.real
-        return self._received_one_by_one(stored, at, context)
+        return self._received_one_by_one(stored, self._pose(windows), at, context)
 
     def _received_one_by_one(
-        self, stored: np.ndarray, at: Positions, context: WindowContext
+        self, stored: np.ndarray, pose: np.ndarray | None, at: Positions, context: WindowContext
     ) -> tuple[np.ndarray, np.ndarray]:
         """As in a batch, a callable gets each window's frames once, in time order."""
-        pose = self._pose(at.rows)
         results = []
         real = []
         for number in range(len(stored)):
@@ -280,15 +279,14 @@ class Vector:
                 real.append(torch.ones(len(result), dtype=torch.bool))
         return pad_sequence(results, batch_first=True).numpy(), pad_sequence(real, batch_first=True).numpy()
 
-    def _pose(self, rows: np.ndarray) -> np.ndarray | None:
+    def _pose(self, windows: Windows) -> np.ndarray | None:
         """The second half of CALVIN's pair."""
-        if not self.paired:
+        spec = self.windows.spec
+        pose = spec.outputs.pose
+        if not self.paired or not pose:
             return None
-        if "robot_obs" in self.windows.split.fields:
-            return self.windows.joined(["robot_obs"], rows)
-        if self.windows.state_fields:
-            return self.windows.joined(self.windows.state_fields, rows)
-        return None
+        at = spec.outputs.layouts[pose[0].layout].positions(windows, spec.bounds, True)
+        return self.windows.joined([output.field for output in pose], at.rows)
 
     def _sample_of(self, by_block: list[list[tuple[np.ndarray, np.ndarray]]], unit: float) -> Sample:
         """Join each step's values and weights over the blocks."""

@@ -1,24 +1,20 @@
-"""Which windows a dataset has, which rows each of their tensors holds, and their labels. Pure NumPy."""
+"""Which windows a dataset has, and which rows each of their tensors holds. Pure NumPy."""
 
-import copy
-import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from playshards.pipeline import draws
+from playshards.pipeline.windows import rates
+from playshards.pipeline.windows.exclusions import ExcludedSteps, without_action
 from playshards.pipeline.windows.offsets import Bounds, Goal, Positions, Windows
 from playshards.pipeline.windows.outputs import Outputs
-from playshards.pipeline.windows.subsets import Subset
 from playshards.shard_tools import ranges
-from playshards.shard_tools.errors import ShardError, listed
-from playshards.shard_tools.format.annotations import Annotations
 from playshards.shard_tools.format.manifest import checksum_of
-from playshards.shard_tools.format.split import Split
-from playshards.shard_tools.format.window_table import WindowTable, hashed
+from playshards.shard_tools.format.window_table import WindowTable, drawn_sizes, hashed
 
 _VALIDATION_GOALS = draws.key_of("validation goals")
 _BLOCK = 1 << 11  # windows handled at once, which bounds temporary memory
@@ -26,82 +22,126 @@ _BLOCK = 1 << 11  # windows handled at once, which bounds temporary memory
 
 @dataclass(frozen=True)
 class WindowSpec:
-    """One definition of a window, which random access, the stream and the loader all go by."""
+    """The one definition of a dataset's windows, which every way of loading and every statistic goes by.
+
+    The tables count steps: a window's start there is its range's first frame id plus its steps from it.
+    """
 
     table: WindowTable
+    offered: WindowTable  # the windows that the arguments choose, before `leaving_out` takes any away
     bounds: Bounds
     outputs: Outputs
     pad: bool
     validation: bool
     window_hash: str
     size_decay: float = 1.0  # each training size is this many times as likely as the one below it
-    chosen_starts: bool = False  # the table has only some of its ranges' windows
+    chosen_starts: bool = False  # only some of the ranges' windows are offered
+    excluded: ExcludedSteps | None = None
+    blank_episodes: Mapping[str, np.ndarray] = field(default_factory=dict)  # by camera, for a mixture to mask
 
     def __len__(self) -> int:
         return len(self.table)
 
-    def windows(self, idx: np.ndarray, keys: np.ndarray) -> Windows:
-        """Decide these windows, from one random key each. Validation fixes sizes and goals by index."""
-        table = self.table
-        drawn = hashed(idx, self.window_hash) if self.validation else (keys >> np.uint64(1)).view(np.int64)
-        sizes = table.sizes(idx, drawn)
-        goal_keys = draws.mix(_VALIDATION_GOALS, idx) if self.validation else keys
-        windows = Windows(idx, table.starts[idx], table.owners[idx], table.caps[idx], sizes, keys, goal_keys)
-        if self.size_decay == 1 or self.validation:
-            return windows
-        return replace(windows, sizes=Goal(table.min_size, decay=self.size_decay).offsets(windows))
+    def leaving_out(self, frames: Mapping[str, np.ndarray]) -> "WindowSpec":
+        """The offered windows that have an action, and hold none of these excluded frames of each field."""
+        table = self.offered.without(without_action(self.outputs, self.bounds, self.offered))
+        if not any(len(frames[output.field]) for output in self.outputs.held):
+            return replace(self, table=table, excluded=None)
+        excluded = ExcludedSteps(frames, self.outputs, self.bounds, table)
+        return replace(self, table=table.without(excluded.numbers), excluded=excluded)
+
+    def before_leaving_out(self) -> "WindowSpec":
+        """All offered windows, which is how loader states of version 1 count them."""
+        return replace(self, table=self.offered, excluded=None)
+
+    def renumbered(self, idx: np.ndarray) -> np.ndarray:
+        """Our idx for each of those of `before_leaving_out()`, or -1 if that window is left out."""
+        return self.table.find(self.offered.numbers(idx))
+
+    def windows(self, idx: np.ndarray, keys: np.ndarray, sizes: np.ndarray | None = None) -> Windows:
+        """Decide these windows, from one random key each. Validation fixes sizes and goals by index.
+
+        `sizes` gives sizes instead of drawing them, except where it is 0.
+        """
+        owners, table_starts, caps = self.table.look_up(idx)
+        steps = table_starts - self.bounds.firsts[owners]
+        if self.excluded:
+            caps = self.excluded.capped(caps, owners, steps)
+        drawn = self._drawn_sizes(idx, keys, caps)
+        if sizes is not None:
+            drawn = np.where(sizes, sizes, drawn)
+        starts = self._start_frames(owners, table_starts)
+        windows = Windows(idx, owners, steps, starts, caps, drawn, keys, {})
+        if self.outputs.goals:
+            return replace(windows, goals=self._drawn_goals(windows))
+        return windows
 
     def positions(self, windows: Windows) -> list[Positions]:
         """Per layout, the frames that these windows hold."""
         return [layout.positions(windows, self.bounds, self.pad) for layout in self.outputs.layouts]
 
+    def start_frames(self, idx: np.ndarray) -> np.ndarray:
+        """The frame id at which each of these windows starts."""
+        return self._start_frames(*self.table.locate(idx))
+
     def start_rows(self, idx: np.ndarray) -> np.ndarray:
-        return self.table.starts[idx] + self.bounds.row_shifts[self.table.owners[idx]]
+        """The row at which each of these windows starts."""
+        owners, table_starts = self.table.locate(idx)
+        return self._start_frames(owners, table_starts) + self.bounds.row_shifts[owners]
+
+    def episodes(self, idx: np.ndarray) -> np.ndarray:
+        """The episode of each of these windows, as a row of `split.episodes`."""
+        owners, _ = self.table.locate(idx)
+        return self.bounds.episodes[owners]
+
+    def episode_counts(self) -> np.ndarray:
+        """How many windows each episode has, up to the last episode that has a range."""
+        return np.bincount(self.bounds.episodes, self.table.counts()).astype(np.int64)
 
     def reaches(self, idx: np.ndarray) -> dict[str, np.ndarray]:
         """Per field, the first and last row that each window could read, whatever is drawn for it."""
-        starts, owners, longest = self.table.starts[idx], self.table.owners[idx], self.table.max_size
-        by_layout = [layout.reach(starts, owners, self.bounds, longest) for layout in self.outputs.layouts]
+        owners, table_starts = self.table.locate(idx)
+        starts = self._start_frames(owners, table_starts)
+        by_layout = [
+            layout.reach(starts, owners, self.bounds, self.table.max_size) for layout in self.outputs.layouts
+        ]
         reaches = {}
-        for field in self.outputs.fields:
-            own = np.stack([by_layout[read.layout] for read in self.outputs.reads if read.field == field])
-            reaches[field] = np.stack([own[..., 0].min(axis=0), own[..., 1].max(axis=0)], axis=1)
+        for name, found in self._by_field(by_layout).items():
+            stacked = np.stack(found)
+            reaches[name] = np.stack([stacked[..., 0].min(axis=0), stacked[..., 1].max(axis=0)], axis=1)
         return reaches
 
     def rows_read(self, idx: np.ndarray, keys: np.ndarray) -> dict[str, np.ndarray]:
         """Per field, the rows that these windows hold, as sorted, disjoint ranges."""
-        outputs, order = self.outputs, np.argsort(idx)
-        by_layout: list[list[np.ndarray]] = [[] for _ in outputs.layouts]
-        for first in range(0, len(order), _BLOCK):
-            windows = self.windows(idx[order[first : first + _BLOCK]], keys[order[first : first + _BLOCK]])
-            for found, layout in zip(by_layout, outputs.layouts):
+        order = np.argsort(idx)
+        found: list[list[np.ndarray]] = [[] for _ in self.outputs.layouts]
+        for begin in range(0, len(order), _BLOCK):
+            block = order[begin : begin + _BLOCK]
+            windows = self.windows(idx[block], keys[block])
+            for pieces, layout in zip(found, self.outputs.layouts):
                 # Padding only repeats rows, and lets windows of any sizes be worked out together.
-                rows = layout.positions(windows, self.bounds, True).rows.ravel()
-                steps = np.diff(rows)
-                ends = np.flatnonzero((steps < 0) | (steps > 1))
-                found.append(ranges.union(np.stack([rows[np.r_[0, ends + 1]], rows[np.r_[ends, -1]]], 1)))
-        return {
-            field: ranges.union(
-                np.concatenate([s for o in outputs.reads if o.field == field for s in by_layout[o.layout]])
-            )
-            for field in outputs.fields
-        }
+                pieces.append(_as_ranges(layout.positions(windows, self.bounds, True).rows.ravel()))
+        by_field = self._by_field([np.concatenate(pieces) for pieces in found])
+        return {name: ranges.union(np.concatenate(pieces)) for name, pieces in by_field.items()}
 
     def reached_rows(self) -> dict[str, np.ndarray]:
-        """Per field, the rows that any window could read, as sorted, disjoint ranges."""
-        starts = self.table.starts
-        cuts = np.flatnonzero((starts[1:] != starts[:-1] + 1) | (np.diff(self.table.owners) != 0))
-        firsts, lasts = self.reaches(np.r_[0, cuts + 1]), self.reaches(np.r_[cuts, len(self) - 1])
+        """Per field, sorted, disjoint ranges that cover every row that any window could read."""
+        runs = self.table.runs()
+        firsts = self.reaches(runs[:, 0])
+        lasts = self.reaches(runs[:, 1])
         return {name: ranges.union(np.stack([firsts[name][:, 0], lasts[name][:, 1]], 1)) for name in firsts}
 
     def settings(self) -> dict[str, Any]:
         """What a saved state must agree on."""
         outputs = self.outputs
-        layouts = {name: outputs.layouts[o.layout].describe() for name, o in outputs.by_mask_name().items()}
-        spans = np.stack([self.bounds.firsts, self.bounds.lasts])
-        subset = np.append(spans, self.table.starts) if self.chosen_starts else spans
-        return {
-            "fields": outputs.counted_fields,
+        layouts = {
+            name: outputs.layouts[output.layout].describe() for name, output in outputs.by_mask_name().items()
+        }
+        subset = np.stack([self.bounds.firsts, self.bounds.lasts])
+        if self.chosen_starts:
+            subset = np.append(subset, self.offered.starts)
+        settings = {
+            "fields": outputs.fields_in_state,
             "min_window_size": self.table.min_size,
             "max_window_size": self.table.max_size,
             "validation": bool(self.validation),
@@ -109,140 +149,57 @@ class WindowSpec:
             "pad": bool(self.pad),
             "offsets": checksum_of(layouts),
             "subset": crc32(subset.astype("<i8").tobytes()),
-            **({} if self.size_decay == 1 else {"size_decay": self.size_decay}),
         }
+        if self.size_decay != 1:
+            settings["size_decay"] = self.size_decay
+        if len(self.table) < len(self.offered):
+            settings["left_out"] = crc32(self.table.kept.astype("<i8").tobytes())
+        return settings
+
+    def _start_frames(self, owners: np.ndarray, table_starts: np.ndarray) -> np.ndarray:
+        if self.outputs.pace == 1:
+            return table_starts
+        firsts = self.bounds.firsts[owners]
+        nearest = firsts + rates.nearest_frame(table_starts - firsts, self.outputs.pace)
+        return np.minimum(nearest, self.bounds.lasts[owners])
+
+    def _drawn_sizes(self, idx: np.ndarray, keys: np.ndarray, caps: np.ndarray) -> np.ndarray:
+        min_size = self.table.min_size
+        if self.validation:
+            return drawn_sizes(hashed(idx, self.window_hash), min_size, caps)
+        if self.size_decay != 1:
+            return Goal(min_size, decay=self.size_decay).draw(keys, caps)
+        return drawn_sizes((keys >> np.uint64(1)).view(np.int64), min_size, caps)
+
+    def _drawn_goals(self, windows: Windows) -> dict[Goal, np.ndarray]:
+        """Each goal's offset in each window, which stops at the end of its episode or range."""
+        keys = windows.keys
+        if self.validation:
+            keys = draws.mix(_VALIDATION_GOALS, windows.idx)
+        owners = windows.owners
+        offsets = {}
+        for goal in self.outputs.goals:
+            origins = goal.origin_for(windows.sizes)
+            farthest = goal.farthest_for(windows.caps)
+            if self.excluded:
+                farthest = np.minimum(farthest, self.excluded.farthest(goal, owners, windows.steps + origins))
+            last_frames = self.bounds.last_frames(goal.within)[owners] - self.bounds.firsts[owners]
+            latest = rates.last_step(last_frames, self.outputs.pace) - windows.steps
+            offsets[goal] = np.minimum(origins + goal.draw(keys, farthest), latest)
+        return offsets
+
+    def _by_field(self, by_layout: list[np.ndarray]) -> dict[str, list[np.ndarray]]:
+        """For each field, the entries of the layouts at which it is read."""
+        by_field: dict[str, list[np.ndarray]] = {name: [] for name in self.outputs.fields}
+        for output in self.outputs.reads:
+            by_field[output.field].append(by_layout[output.layout])
+        return by_field
 
 
-class Labels:
-    """What a window says about itself besides its frames. `annotations` is given for language windows only.
-
-    `rows` is then the annotation of each range, and `near_end` marks each window that is among the last few
-    of its annotation. `more` computes further labels, by name.
-    """
-
-    def __init__(
-        self,
-        scenes: Mapping[str, Sequence[int]],
-        annotations: Annotations | None,
-        rows: np.ndarray,
-        near_end: np.ndarray,
-    ) -> None:
-        self.annotations, self.rows, self._near_end = annotations, rows, near_end
-        self.more: dict[str, Callable[[Windows], np.ndarray]] = {}
-        self._scene_names = np.array([*scenes, ""], dtype=object)
-        self._scene_ranges = ranges.as_ranges(list(scenes.values()))
-
-    def embeddings(self, windows: Windows) -> np.ndarray:
-        if not self.annotations:
-            return np.empty((len(windows.idx), 0), np.float32)
-        return self.annotations.embeddings[self.rows[windows.owners], 0].astype(np.float32)
-
-    def of(self, windows: Windows) -> dict[str, np.ndarray | list[str]]:
-        labels: dict[str, np.ndarray | list[str]] = {
-            "idx": windows.idx.astype(np.int64),
-            "window_size": windows.sizes,
-        }
-        if self.annotations:
-            labels["use_for_aux_lang_loss"] = self._near_end[windows.idx]
-            rows = self.rows[windows.owners].tolist()
-            labels["lang_text"] = [self.annotations.texts[row] for row in rows]
-            labels["task"] = [self.annotations.tasks[row] for row in rows]
-        if len(self._scene_ranges):
-            starts = windows.starts[:, None]
-            inside = (self._scene_ranges[:, 0] <= starts) & (starts <= self._scene_ranges[:, 1])
-            scenes = np.where(inside.any(axis=1), inside.argmax(axis=1), -1)
-            labels["scene"] = self._scene_names[scenes].tolist()
-        return labels | {name: compute(windows) for name, compute in self.more.items()}
-
-
-@dataclass(frozen=True)
-class StartRules:
-    """The keywords of `WindowDataset` that say where the windows of a range start."""
-
-    with_lang: bool
-    min_window_size: int
-    max_window_size: int
-    include_last_frame: bool
-    skip_frames: int
-    pretrain: bool
-    aux_lang_loss_window: int
-    starts: np.ndarray | None
-
-    def table(self, spans: np.ndarray) -> WindowTable:
-        usable, shortest = spans + np.array([0, self.include_last_frame]), self.min_window_size
-        if self.with_lang and self.pretrain:
-            usable[:, 0] = np.maximum(usable[:, 0], usable[:, 1] + 1 - shortest - self.aux_lang_loss_window)
-        return WindowTable(usable, shortest, self.max_window_size, self.skip_frames if self.with_lang else 1)
-
-
-def index_windows(
-    split: Split, lang_folder: str, subset: Subset, rules: StartRules, outputs: Outputs
-) -> tuple[WindowTable, Bounds, Labels]:
-    annotations = split.annotations(lang_folder) if rules.with_lang or subset.needs_annotations else None
-    if annotations and rules.with_lang:
-        spans, rows = subset.annotation_ranges(split, annotations)
-        _warn_of_unannotated_episodes(split, subset.episodes, annotations)
-    else:
-        rows = np.empty(0, np.int64)
-        spans = subset.episode_ranges(split, annotations, rules.min_window_size - rules.include_last_frame)
-    bounds, table = _bounds(split, spans, outputs), rules.table(spans)
-
-    near_end, ahead = np.ones(len(table), bool), rules.aux_lang_loss_window
-    if rules.with_lang:
-        later = table.owners[ahead:]
-        near_end[: len(later)] = later > table.owners[: len(later)]
-    if rules.starts is not None:
-        keep = _kept_starts(split, spans, table, rules.starts)
-        table, near_end = copy.copy(table), near_end[keep]
-        table.starts, table.owners, table.caps = table.starts[keep], table.owners[keep], table.caps[keep]
-    return table, bounds, Labels(split.scenes, annotations if rules.with_lang else None, rows, near_end)
-
-
-def _warn_of_unannotated_episodes(split: Split, episodes: np.ndarray, annotations: Annotations) -> None:
-    """Play data is annotated only here and there. Where sentences span whole episodes, a gap is a loss."""
-    whole = ranges.covered(split.episodes, annotations.ranges)
-    if not whole.any() or not ranges.covered(annotations.ranges, split.episodes[whole]).all():
-        return
-    if len(lacking := np.flatnonzero(~whole & np.isin(split.episodes[:, 0], episodes[:, 0]))):
-        warnings.warn(
-            f'episodes {listed(lacking, 10)} have no sentence, so key="lang" leaves them out. Give them '
-            "one with `playshards annotate`, or choose the others with episodes=",
-            stacklevel=4,
-        )
-
-
-def _bounds(split: Split, spans: np.ndarray, outputs: Outputs) -> Bounds:
-    if split.manifest.language_only:
-        leaves_range = any(layout.leaves_range for layout in outputs.layouts)
-        if leaves_range or not ranges.covered(spans, split.clips.ranges).all():
-            raise ShardError(
-                f"{split.store.where('')} holds only annotated frames: "
-                'use key="lang", and goals with within="range"'
-            )
-    episodes = ranges.union(split.episodes, join_adjacent=False)
-    episode_lasts = episodes[np.searchsorted(episodes[:, 1], spans[:, 1]), 1]
-    firsts = spans[:, 0].copy()
-    return Bounds(firsts, spans[:, 1].copy(), episode_lasts, split.clips.rows(firsts) - firsts)
-
-
-def _kept_starts(split: Split, spans: np.ndarray, table: WindowTable, starts: np.ndarray) -> np.ndarray:
-    starts, counts = np.unique(starts, return_counts=True)
-    if (counts > 1).any():
-        warnings.warn(
-            f"starts has {listed(starts[counts > 1], 10)} more than once, but a start gives its windows only "
-            "once. To draw some windows more often, use weights=",
-            stacklevel=4,
-        )
-    frames = np.stack([starts, starts], axis=1)
-    if len(outside := starts[(starts < 0) | ~ranges.covered(frames, split.episodes)]):
-        raise ShardError(
-            f"starts has {listed(outside, 10)}, outside every episode of {split.store.where('')}"
-        )
-    # Starts outside the chosen ranges are simply not in the subset.
-    if len(unused := starts[ranges.covered(frames, spans) & ~np.isin(starts, table.starts)]):
-        warnings.warn(
-            f"no window starts at {listed(unused, 10)}, so these starts are left out. "
-            f"A start needs min_window_size={table.min_size} frames before its range's last: lower that",
-            stacklevel=4,
-        )
-    return np.isin(table.starts, starts)
+def _as_ranges(rows: np.ndarray) -> np.ndarray:
+    """Sorted, disjoint ranges of these rows, which mostly follow one another."""
+    steps = np.diff(rows)
+    ends = np.flatnonzero((steps < 0) | (steps > 1))
+    firsts = rows[np.r_[0, ends + 1]]
+    lasts = rows[np.r_[ends, -1]]
+    return ranges.union(np.stack([firsts, lasts], axis=1))

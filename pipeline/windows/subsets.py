@@ -1,219 +1,124 @@
-"""Choosing part of a split at load time: whole episodes first, and then the ranges that windows lie in."""
+"""The ranges that windows lie in: the annotations or the parts of episodes that a dataset's keywords keep."""
 
-import operator
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from playshards.pipeline import draws
-from playshards.pipeline.arguments import whole_numbers
 from playshards.shard_tools import ranges
 from playshards.shard_tools.errors import ShardError, listed
 from playshards.shard_tools.format.annotations import Annotations
 from playshards.shard_tools.format.split import Split
 
 
-class _Catalogue:
-    """What the episodes of one split share. The annotations are read only if a predicate asks for them."""
-
-    def __init__(self, split: Split, lang_folder: str) -> None:
-        self.split, self._lang_folder = split, lang_folder
-
-    @cached_property
-    def annotations(self) -> Annotations:
-        return self.split.annotations(self._lang_folder)
-
-    @cached_property
-    def _by_first_frame(self) -> tuple[np.ndarray, np.ndarray]:
-        order = np.argsort(self.annotations.ranges[:, 0], kind="stable")
-        return order, self.annotations.ranges[order, 0]
-
-    def rows_within(self, first: int, last: int) -> list[int]:
-        order, firsts = self._by_first_frame
-        return order[slice(*np.searchsorted(firsts, [first, last + 1]))].tolist()
+def overlaps(spans: np.ndarray, disjoint: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each piece of `ranges.intersect(spans, disjoint)`: its row in `spans`, and the piece."""
+    counts = disjoint[:, 0].searchsorted(spans[:, 1], "right") - disjoint[:, 1].searchsorted(spans[:, 0])
+    return np.repeat(np.arange(len(spans)), counts), ranges.intersect(spans, disjoint)
 
 
-@dataclass(frozen=True)
-class Episode:
-    """What a predicate given as `WindowDataset(..., episodes=predicate)` is asked about.
+def episode_ranges(
+    split: Split,
+    chosen: np.ndarray,
+    lang_folder: str,
+    *,
+    tasks: Sequence[str] | None,
+    scenes: Sequence[str] | None,
+    frames: ArrayLike | None,
+    unannotated: bool,
+) -> np.ndarray:
+    """The parts of the chosen episodes to keep."""
+    kept = split.episodes[chosen]
+    if scenes is not None:
+        kept = ranges.intersect(kept, _scene_frames(split, scenes))
+    if frames is not None:
+        kept = ranges.intersect(kept, ranges.union(ranges.parse_ranges(frames, "frames")))
+    if tasks is not None:
+        annotations = split.annotations(lang_folder)
+        kept = ranges.intersect(kept, ranges.union(annotations.ranges[_of_tasks(annotations, tasks)]))
+    if unannotated:
+        kept = ranges.subtract(kept, split.annotations(lang_folder).ranges)
+    return kept
 
-    Attributes:
-        number: Its row in `split.episodes`, from 0.
-        first: Its first frame id.
-        last: Its last frame id. `len(episode)` is the number of frames.
-        values: What the source recorded once per episode, by name, such as a success flag.
-        sentences: The sentences of its annotations in `lang_folder`, in time order.
-        tasks: The tasks of those annotations.
-        catalogue: Where it looks these up. The dataset makes episodes, so you never need it.
 
-    Example:
-        >>> WindowDataset(folder, episodes=lambda e: e.read("reward").sum() > 0 and len(e) < 500)
+def beginnings(spans: np.ndarray, fraction: float, windowless: int) -> np.ndarray:
+    """Shorten the ranges to this share of their windows. One of `windowless` frames has no window yet.
+
+    Episodes are few and long, so each gives its share from its beginning.
     """
-
-    number: int
-    first: int
-    last: int
-    catalogue: _Catalogue = field(repr=False)
-
-    def __len__(self) -> int:
-        return self.last - self.first + 1
-
-    @property
-    def values(self) -> dict[str, Any]:
-        return {name: column[self.number] for name, column in self.catalogue.split.episode_values.items()}
-
-    @property
-    def sentences(self) -> list[str]:
-        texts = self.catalogue.annotations.texts
-        return [texts[row] for row in self.catalogue.rows_within(self.first, self.last)]
-
-    @property
-    def tasks(self) -> list[str]:
-        tasks = self.catalogue.annotations.tasks
-        return [tasks[row] for row in self.catalogue.rows_within(self.first, self.last)]
-
-    def read(self, name: str) -> np.ndarray:
-        """A field's stored values, with a row for each frame that has one.
-
-        Raises:
-            ShardError: The split has no such field, or does not hold all of the episode's frames.
-        """
-        split = self.catalogue.split
-        return split.read(name, np.arange(self.first, self.last + 1 - split.field(name).short))
+    counts = np.maximum(0, ranges.lengths(spans) - windowless)
+    shares = np.diff(np.round(fraction * np.cumsum(counts)).astype(np.int64), prepend=0)
+    lasts = spans[:, 0] + windowless + shares - 1
+    return np.stack([spans[:, 0], lasts], axis=1)[shares > 0]
 
 
-EpisodeChoice = Iterable[int] | Callable[[Episode], Any]
+def annotation_ranges(
+    split: Split,
+    chosen: np.ndarray,
+    annotations: Annotations,
+    *,
+    tasks: Sequence[str] | None,
+    scenes: Sequence[str] | None,
+    frames: ArrayLike | None,
+    fraction: float,
+    trim: bool | None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The ranges to keep, and the row of each in `annotations`, which gives it its sentence."""
+    spanned = ranges.covered(split.episodes, annotations.ranges)
+    in_spanned_episode = ranges.covered(annotations.ranges, split.episodes[spanned])
+    # Play data is annotated only here and there. Where sentences span whole episodes, a gap is a loss.
+    lacking = np.flatnonzero(chosen & ~spanned)
+    if spanned.any() and in_spanned_episode.all() and len(lacking):
+        warnings.warn(
+            f'episodes {listed(lacking, 10)} have no sentence, so key="lang" leaves '
+            "them out. Give them one with `playshards annotate`, or choose the others with episodes=",
+            stacklevel=3,
+        )
+
+    keep = np.ones(len(annotations.ranges), bool)
+    if tasks is not None:
+        keep &= _of_tasks(annotations, tasks)
+    if not chosen.all():
+        keep &= ranges.covered(annotations.ranges, split.episodes[chosen])
+    if scenes is not None:
+        keep &= ranges.covered(annotations.ranges, _scene_frames(split, scenes))
+    if frames is None:
+        rows = _share_of(np.flatnonzero(keep), fraction)
+        return annotations.ranges[rows], rows
+
+    wanted = ranges.union(ranges.parse_ranges(frames, "frames"))
+    inside = ranges.covered(annotations.ranges, wanted)
+    if trim is None:
+        touching, _ = overlaps(annotations.ranges, wanted)
+        inside[touching] |= in_spanned_episode[touching]
+    if not trim:
+        keep &= inside
+    rows = _share_of(np.flatnonzero(keep), fraction)
+    places, pieces = overlaps(annotations.ranges[rows], wanted)
+    return pieces, rows[places]
 
 
-def chosen_episodes(split: Split, choice: EpisodeChoice | None, lang_folder: str) -> np.ndarray:
-    """Whether each episode is chosen."""
-    count = len(split.episodes)
-    if choice is None:
-        return np.ones(count, bool)
-    if callable(choice):
-        catalogue = _Catalogue(split, lang_folder)
-        episodes = (Episode(n, a, b, catalogue) for n, (a, b) in enumerate(split.episodes.tolist()))
-        return np.array([_answer(choice, episode) for episode in episodes], bool)
-    numbers = whole_numbers("episodes", choice, "episode numbers, or a function of an episode")
-    if len(unknown := numbers[(numbers < 0) | (numbers >= count)]):
-        raise ShardError(f"{split.store.where('')} has no episode {listed(unknown)}. It has 0 to {count - 1}")
-    return np.isin(np.arange(count), numbers)
+def _share_of(rows: np.ndarray, fraction: float) -> np.ndarray:
+    """Every fraction takes from the same order, so a smaller one is part of a larger one."""
+    places = np.arange(len(rows))[: max(1, round(fraction * len(rows)))]
+    return np.sort(rows[draws.permuted(draws.key_of("fraction"), len(rows), places)])
 
 
-def _answer(predicate: Callable[[Episode], Any], episode: Episode) -> bool:
-    try:
-        answer = predicate(episode)
-    except KeyError as error:
-        raise ShardError(
-            f"the predicate looked for {error} in episode {episode.number}, "
-            f"whose values are: {listed(episode.values)}. For a field, use episode.read(name)"
-        ) from error
-    return bool(answer)
+def _of_tasks(annotations: Annotations, tasks: Sequence[str]) -> np.ndarray:
+    """Whether each annotation has one of these tasks, or one of these sentences."""
+    task_names = set(annotations.tasks)
+    known = [*sorted(task_names), *sorted(set(annotations.texts) - task_names)]
+    wanted = set(_known(tasks, known, "task"))
+    sentences = wanted - task_names  # a task's name never stands for another task's sentence
+    pairs = zip(annotations.tasks, annotations.texts)
+    return np.array([task in wanted or text in sentences for task, text in pairs], bool)
 
 
-def held_out_episodes(split: Split, share: float, seed: int) -> np.ndarray:
-    """Whether each episode is held out. Each draws its own lot, so new episodes move few of the others."""
-    count = len(split.episodes)
-    if not 0 < share < 1:
-        raise ValueError(f"holdout={share!r} must be a share of the episodes, from 0 to below 1")
-    if count < 2:
-        raise ShardError(f"holdout needs two or more episodes, but {split.store.where('')} has {count}")
-    lots = draws.mix(draws.key_of("holdout", operator.index(seed)), split.episodes[:, 0])
-    return np.isin(np.arange(count), np.argsort(lots)[: min(max(1, round(share * count)), count - 1)])
-
-
-@dataclass(frozen=True)
-class Subset:
-    tasks: Sequence[str] | None
-    scenes: Sequence[str] | None
-    frames: ArrayLike | None
-    fraction: float
-    unannotated: bool
-    episodes: np.ndarray  # the ranges of the episodes that were chosen
-    trim: bool = False  # `frames` cuts annotations too
-
-    def __post_init__(self) -> None:
-        if not 0 < self.fraction <= 1:
-            raise ValueError(f"fraction={self.fraction} must be above 0 and at most 1")
-        if self.trim and self.frames is None:
-            raise ValueError("trim=True needs frames=, the ranges to keep")
-
-    @property
-    def needs_annotations(self) -> bool:
-        return self.tasks is not None or self.unannotated
-
-    def annotation_ranges(self, split: Split, annotations: Annotations) -> tuple[np.ndarray, np.ndarray]:
-        """The ranges to keep, and the annotation of each, which gives it its sentence."""
-        if self.unannotated:
-            raise ValueError('unannotated=True needs key="vis"')
-        keep = self._of_tasks(annotations)
-        if len(self.episodes) < len(split.episodes):
-            keep &= ranges.covered(annotations.ranges, self.episodes)
-        regions = self._regions(split)
-        cut = ranges.union(regions.pop()) if self.trim else None
-        for region in regions:
-            keep &= ranges.covered(annotations.ranges, region)
-        rows = np.flatnonzero(keep)
-        # The same order for every fraction, so a smaller one is part of a larger one.
-        places = np.arange(len(rows))[: max(1, round(self.fraction * len(rows)))]
-        rows = np.sort(rows[draws.permuted(draws.key_of("fraction"), len(rows), places)])
-        spans = annotations.ranges[rows]
-        if cut is None:
-            self._warn_of_cut_episodes(split, annotations)
-            return spans, rows
-        pieces = cut[:, 0].searchsorted(spans[:, 1], "right") - cut[:, 1].searchsorted(spans[:, 0])
-        return ranges.intersect(spans, cut), np.repeat(rows, pieces)
-
-    def _warn_of_cut_episodes(self, split: Split, annotations: Annotations) -> None:
-        if self.frames is not None:
-            region = ranges.union(self._regions(split)[-1])
-            spanned = self.episodes[ranges.covered(self.episodes, annotations.ranges)]
-            if len(ranges.intersect(spanned[~ranges.covered(spanned, region)], region)):
-                warnings.warn(
-                    "frames= cuts episodes that one sentence spans, which leaves them out whole. To keep "
-                    "the rest of them, give trim=True",
-                    stacklevel=5,
-                )
-
-    def episode_ranges(self, split: Split, annotations: Annotations | None, span: int) -> np.ndarray:
-        """The stretches of episodes to keep. `span` is the length of a range that has no window yet."""
-        kept = self.episodes
-        for region in self._regions(split):
-            kept = ranges.intersect(kept, ranges.union(region))
-        if annotations and self.tasks is not None:
-            kept = ranges.intersect(kept, ranges.union(annotations.ranges[self._of_tasks(annotations)]))
-        if annotations and self.unannotated:
-            kept = ranges.subtract(kept, annotations.ranges)
-        if self.fraction < 1:
-            # Episodes are few and long, so each gives its share from its beginning.
-            counts = np.maximum(0, ranges.lengths(kept) - span)
-            shares = np.diff(np.round(self.fraction * np.cumsum(counts)).astype(np.int64), prepend=0)
-            kept = np.stack([kept[:, 0], kept[:, 0] + span + shares - 1], axis=1)[shares > 0]
-        return kept
-
-    def _of_tasks(self, annotations: Annotations) -> np.ndarray:
-        if self.tasks is None:
-            return np.ones(len(annotations.tasks), bool)
-        tasks = set(annotations.tasks)
-        known = [*sorted(tasks), *sorted(set(annotations.texts) - tasks)]
-        wanted = set(_known(self.tasks, known, "task"))
-        sentences = wanted - tasks  # a task's name never stands for another task's sentence
-        pairs = zip(annotations.tasks, annotations.texts)
-        return np.array([task in wanted or text in sentences for task, text in pairs], bool)
-
-    def _regions(self, split: Split) -> list[np.ndarray]:
-        regions = []
-        if self.scenes is not None:
-            names = _known(self.scenes, list(split.scenes), "scene")
-            regions.append(ranges.as_ranges([split.scenes[name] for name in names]))
-        if self.frames is not None:
-            regions.append(ranges.parse_ranges(self.frames, "frames"))
-        return regions
+def _scene_frames(split: Split, scenes: Sequence[str]) -> np.ndarray:
+    names = _known(scenes, list(split.scenes), "scene")
+    return ranges.union(ranges.as_ranges([split.scenes[name] for name in names]))
 
 
 def _known(wanted: Sequence[str], present: list[str], kind: str) -> list[str]:

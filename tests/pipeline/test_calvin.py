@@ -11,7 +11,7 @@ from tests import datasets
 def test_the_drop_in_class(shards):
     config = OmegaConf.create(
         {
-            "_target_": "pipeline.calvin.ShardDataset",
+            "_target_": "playshards.calvin.ShardDataset",
             "key": "lang",
             "save_format": "npz",
             "batch_size": 8,

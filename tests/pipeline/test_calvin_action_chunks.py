@@ -39,7 +39,7 @@ MDT = FLOWER | {
     "img_gen_frame_diff": 3,
 }
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:episodes 2 are too short")
 
 
 def instance(config, folder, **changes):

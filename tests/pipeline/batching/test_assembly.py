@@ -1,18 +1,18 @@
 """Requests that were ignored, values that were altered, and neighbours' conventions that were missed."""
 
-import warnings
-
 import numpy as np
 import pytest
 import torch
 from torch.utils.data import ConcatDataset, DataLoader, default_collate
 
-from playshards import ShardWriter, Split, WindowDataset, WindowLoader, WindowStream, pipeline
+from playshards import ShardError, ShardWriter, WindowDataset, WindowLoader, WindowStream, pipeline
 from playshards import transforms as t
 from playshards.calvin import ShardDataset
 from tests.datasets import OBS_SPACE, STATE_ONLY, assert_same
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning:playshards", "error::UserWarning:tests")
+pytestmark = pytest.mark.filterwarnings(
+    "error::UserWarning:playshards", "error::UserWarning:tests", "ignore:episodes .* are too short"
+)
 
 SHORT = {"min_window_size": 4, "max_window_size": 6}
 
@@ -43,18 +43,27 @@ def test_a_transform_under_the_action_fields_name_gets_the_tensor(shards):
 
 @pytest.mark.parametrize("field", ["rel_actions", "actions"])
 def test_actions_are_normalised_with_their_own_statistics(shards, field):
-    folder, obs_space = shards / "training", {**STATE_ONLY, "actions": [field]}
-    mean, std = (torch.tensor(Split(folder).statistics[field][name]).float() for name in ("mean", "std"))
-    plain = WindowDataset(folder, obs_space)[3, 20]["actions"]
+    folder = shards / "training"
+    obs_space = {**STATE_ONLY, "actions": [field]}
+    keywords = {
+        "min_window_size": 20,
+        "max_window_size": 20,
+        "offsets": {"actions": range(32)},
+        "episodes": [1],
+    }
+    windows = default_collate(list(WindowDataset(folder, obs_space, **keywords)))
+    real = windows["actions"][windows["mask"]["actions"]]
+    mean = real.mean(0)
+    std = real.std(0, unbiased=False)
     for transforms in (
         {"actions": t.NormalizeVector(mean.tolist(), std.tolist())},
         {"actions": t.NormalizeVector()},
         {"actions": t.Compose([t.NormalizeVector(), torch.clone])},
-        t.build_transforms({"actions": [{"_target_": "NormalizeVector"}]}, folder),
+        t.build_transforms({"actions": [{"_target_": "NormalizeVector"}]}),
     ):
         # The padding too: undoing the normalisation must give "hold still".
-        found = WindowDataset(folder, obs_space, transforms=transforms)[3, 20]["actions"]
-        assert torch.equal(found, (plain - mean) / std)
+        found = WindowDataset(folder, obs_space, transforms=transforms, **keywords)[-1]["actions"]
+        torch.testing.assert_close(found, (windows["actions"][-1] - mean) / std)
 
 
 def test_state_and_actions_of_one_width(tmp_path):
@@ -83,7 +92,7 @@ def test_a_groups_fields_get_its_transform_unless_they_have_their_own(shards):
     ("keywords", "message"),
     [
         ({"transforms": {"rgb_statc": abs}}, "'rgb_statc'.* rgb_static"),
-        ({"transforms": {"train": {}, "val": {}}}, "'train', 'val'"),
+        ({"transforms": {"train": {}, "val": {}}}, "'train'"),
         ({"proprio_state": {"keep_indexes": [[0, 7]]}}, "'keep_indexes'.* keep_indices"),
         ({"proprio_state": {"normalize_robot_orientation": False}}, "robot_orientation_idx"),
         ({"skip_frames": 2}, 'skip_frames.*key="lang"'),
@@ -95,22 +104,22 @@ def test_a_groups_fields_get_its_transform_unless_they_have_their_own(shards):
         ({"obs_space": {**STATE_ONLY, "language": ["lang_other"]}}, "lang_folder"),
     ],
 )
-def test_what_has_no_effect_warns(shards, keywords, message):
-    with pytest.warns(UserWarning, match=message):
+def test_what_can_have_no_effect_is_refused(shards, keywords, message):
+    with pytest.raises(ValueError, match=message):
         WindowDataset(shards / "training", **keywords)
 
 
-def test_calvins_names_warn_only_on_other_data(shards, tmp_path):
+def test_calvins_stock_configurations_work_only_on_its_own_data(shards, tmp_path):
     cameras = [f"{kind}_{place}" for kind in ("rgb", "depth") for place in ("static", "gripper", "tactile")]
     transforms = dict.fromkeys([*cameras, "robot_obs", "scene_obs", "language"], abs)
     none = {"n_state_obs": 0, "keep_indices": [[0, 0]], "robot_orientation_idx": [3, 6]}
     none |= {"normalize": False, "normalize_robot_orientation": False}
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        for key, more in (("vis", {}), ("lang", {"skip_frames": 1, "aux_lang_loss_window": 8})):
-            ShardDataset(shards / "training", OBS_SPACE, none, key, "lang_other", 2, transforms, **more)[0]
+    more = {"skip_frames": 2, "aux_lang_loss_window": 8}
+    for key, count in (("vis", 682), ("lang", 37)):
+        dataset = ShardDataset(shards / "training", OBS_SPACE, none, key, "lang_other", 2, transforms, **more)
+        assert (len(dataset), dataset[0]["robot_obs"].shape) == (count, (32, 0))
     ShardWriter(tmp_path).add_episode([{"state": np.zeros(2), "action": np.zeros(2)}] * 3)
-    with pytest.warns(UserWarning, match="'robot_obs'.* state"):
+    with pytest.raises(ValueError, match=r"'robot_obs'.* state"):
         WindowDataset(tmp_path, transforms={"robot_obs": abs})
 
 
@@ -138,7 +147,9 @@ def test_a_float_camera_is_never_black(tmp_path, dtype, black, white):
     pixels[:6] //= 200  # dark frames say nothing about the scale
     scaled = (black + pixels / 255 * (white - black)).astype(dtype)
     obs_space = space(rgb_obs=["scaled", "bytes"])
-    dataset = WindowDataset(written(tmp_path, scaled=scaled, bytes=pixels + dtype(0.5)), obs_space, **SHORT)
+    dataset = WindowDataset(
+        written(tmp_path, scaled=scaled, bytes=pixels + (pixels > 1) * dtype(0.5)), obs_space, **SHORT
+    )
     expected = torch.from_numpy(pixels).movedim(3, 1)
     for start in (0, 5):
         assert_same(
@@ -155,7 +166,6 @@ def test_a_float_camera_is_never_black(tmp_path, dtype, black, white):
         ("state_obs", 1.7e9 + np.arange(12) / 30),
         ("actions", np.full((12, 2), -(2**24) - 1, np.int32)),
         ("depth_obs", np.full((12, 4, 4), 2**24 + 1, np.int32)),
-        ("rgb_obs", np.full((12, 4, 4, 3), 4095, np.int16)),
     ],
 )
 def test_a_cast_that_loses_whole_numbers_warns(tmp_path, group, values):
@@ -166,6 +176,30 @@ def test_a_cast_that_loses_whole_numbers_warns(tmp_path, group, values):
     if group == "state_obs":
         with pytest.warns(UserWarning, match="'large'"):
             pipeline.process_state({"large": values[:1]}, space(state_obs=["large"]), {}, {})
+
+
+def test_a_camera_whose_whole_numbers_are_no_bytes_is_refused(tmp_path):
+    folder = written(
+        tmp_path, deep=np.full((12, 4, 4, 3), 4095, np.int16), fits=np.full((12, 4, 4, 3), 255, np.int16)
+    )
+    with pytest.raises(ShardError, match=r"'deep'.*extra"):
+        WindowDataset(folder, space(rgb_obs=["deep"]), **SHORT)
+    assert WindowDataset(folder, space(rgb_obs=["fits"]), **SHORT)[0]["rgb_obs"]["fits"].min() == 255
+
+
+def test_a_bright_frame_of_a_signed_camera_is_the_same_picture_outside_the_dataset(tmp_path):
+    pixels = np.random.default_rng(0).integers(77, 256, size=(12, 5, 7, 3), dtype=np.uint8)
+    pixels[8] = np.maximum(pixels[8], 130)
+    scaled = (pixels / 127.5 - 1).astype(np.float32)  # the least is -0.4, and frame 8 could be of 0..1
+    dataset = WindowDataset(written(tmp_path, camera=scaled), space(rgb_obs=["camera"]), **SHORT)
+    expected = torch.from_numpy(pixels[8:9]).movedim(3, 1)
+    assert_same(dataset[8]["rgb_obs"]["camera"][:1], expected)
+    for frame in (scaled[8], pixels[8]):
+        processed = pipeline.process_rgb({"camera": frame}, dataset.observation_space, dataset.transforms)
+        assert_same(processed["rgb_obs"]["camera"], expected)
+    assert_same(WindowDataset(tmp_path, dataset.observation_space, **SHORT)[8, 4], dataset[8, 4])
+    with pytest.raises(ValueError, match="pixel_ranges"):
+        pipeline.process_rgb({"camera": scaled[0] * 5}, space(rgb_obs=["camera"]), {})
 
 
 @pytest.mark.parametrize("alone", [False, True])

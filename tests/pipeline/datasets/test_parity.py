@@ -50,7 +50,7 @@ def test_random_access(parity, name, kind):
     case = CASES[name]
     dataset = open_case(parity, case, kind)
     assert dataset.episode_lookup.tolist() == case["starts"]
-    assert dataset._table.caps.tolist() == case["caps"]
+    assert dataset.batch_spec().spec.table.caps.tolist() == case["caps"]
     keys = range(len(dataset)) if dataset.validation else enumerate(case["sizes"])
     assert [digest(dataset[key]) for key in keys] == case["digests"]
 

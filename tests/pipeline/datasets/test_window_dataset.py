@@ -88,7 +88,7 @@ def test_a_window_never_runs_past_its_range(tmp_path):
     # CALVIN lets the first range's last windows borrow from the next, which follows on at once.
     convert(datasets.write_split(tmp_path / "npz", [(0, 40)], [(0, 10), (7, 20)]), tmp_path / "out")
     dataset = WindowDataset(tmp_path / "out", key="lang", min_window_size=4, max_window_size=8)
-    assert dataset._table.caps[:8].tolist() == [8, 8, 8, 7, 6, 5, 4, 8]
+    assert dataset.batch_spec().spec.table.caps[:8].tolist() == [8, 8, 8, 7, 6, 5, 4, 8]
 
 
 def test_the_manifest_or_the_keyword_decides_validation(shards, tmp_path):
@@ -132,8 +132,8 @@ def test_whole_episodes_channels_first_with_the_last_frame(tmp_path, shuffle):
     convert(tmp_path / "eps", tmp_path / "out")
     space = {"rgb_obs": ["pixels"], "state_obs": ["reward"], "actions": ["act"]}
     keywords = {"min_window_size": 4, "max_window_size": 4, "offsets": {}}
-    assert len(WindowDataset(tmp_path / "out", space, **keywords)) == 10
-    dataset = WindowDataset(tmp_path / "out", space, include_last_frame=True, **keywords)
+    assert len(WindowDataset(tmp_path / "out", space, include_last_frame=False, **keywords)) == 10
+    dataset = WindowDataset(tmp_path / "out", space, **keywords)
     (batch,) = WindowLoader(WindowStream(dataset, shuffle))
     row = batch["idx"].tolist().index(5)
     assert len(dataset) == 12
@@ -227,7 +227,7 @@ def test_bad_indices_and_folders(shards):
 
 
 def frames_read(dataset):
-    table = dataset._table
+    table = dataset.batch_spec().spec.table
     return {
         i for start, cap in zip(table.starts.tolist(), table.caps.tolist()) for i in range(start, start + cap)
     }

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from omegaconf import OmegaConf
 
-from playshards import ShardError, ShardWriter, WindowDataset, WindowLoader, WindowStream, convert
+from playshards import ShardError, WindowDataset, WindowLoader, WindowStream, convert
 from tests import datasets
 from tests.datasets import ANNOTATIONS, EPISODES, STATE_ONLY, assert_same, read_npz
 
@@ -54,23 +54,28 @@ def test_episodes_by_the_values_that_their_source_recorded(tmp_path):
     assert episodes_of(WindowDataset(tmp_path / "out", episodes=lambda e: e.values["success"])) == [0, 2]
 
 
-@pytest.mark.slow
-def test_a_holdout_splits_the_episodes(tmp_path):
-    writer = ShardWriter(tmp_path)
-    for _ in range(20):
-        writer.add_episode([{"action": np.zeros(2)}] * 3)
+def sides(folder, **keywords):
+    keywords |= {"min_window_size": 1, "max_window_size": 1}
+    return [episodes_of(WindowDataset(folder, validation=side, **keywords)) for side in (False, True)]
 
-    def sides(**keywords):
-        keywords |= {"min_window_size": 1, "max_window_size": 1}
-        return [episodes_of(WindowDataset(tmp_path, validation=side, **keywords)) for side in (False, True)]
 
-    training, validation = sides(holdout=0.25)
+@pytest.fixture
+def twenty_episodes(tmp_path):
+    with h5py.File(tmp_path / "demos.hdf5", "w") as file:
+        for number in range(20):
+            file[f"data/demo_{number}/actions"] = np.zeros((3, 2))
+    convert(tmp_path / "demos.hdf5", tmp_path / "shards")
+    return tmp_path / "shards"
+
+
+def test_a_holdout_splits_the_episodes(twenty_episodes):
+    training, validation = sides(twenty_episodes, holdout=0.25)
     assert sorted(training + validation) == list(range(20))
     assert validation == [2, 9, 12, 14, 18]  # saved states and published results rely on this draw
-    assert sides(holdout=0.25, holdout_seed=1)[1] != validation
-    assert set(sides(holdout=0.1)[1]) < set(validation)
-    assert [len(sides(holdout=share)[1]) for share in (0.001, 0.999)] == [1, 19]
-    assert sides(holdout=0.25, episodes=range(10)) == [
+    assert sides(twenty_episodes, holdout=0.25, holdout_seed=1)[1] != validation
+    assert set(sides(twenty_episodes, holdout=0.1)[1]) < set(validation)
+    assert [len(sides(twenty_episodes, holdout=share)[1]) for share in (0.001, 0.999)] == [1, 19]
+    assert sides(twenty_episodes, holdout=0.25, episodes=range(10)) == [
         [n for n in side if n < 10] for side in (training, validation)
     ]
 
@@ -140,7 +145,7 @@ def test_episodes_without_a_sentence_are_named_where_the_others_have_one(short_s
         WindowDataset(tmp_path / "shards", key="lang")
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        WindowDataset(tmp_path / "shards", key="lang", episodes=[0, 2])
+        WindowDataset(tmp_path / "shards", key="lang", episodes=[0, 2], min_window_size=4)
         WindowDataset(short_shards, key="lang")  # play data, annotated here and there
 
 
@@ -154,9 +159,18 @@ def test_an_idle_start_and_a_pause_can_be_trimmed_from_under_a_sentence(tmp_path
     convert(datasets.write_split(tmp_path / "npz", annotations=datasets.SHORT_EPISODES), tmp_path / "shards")
     keywords = {"key": "lang", "min_window_size": 2, "max_window_size": 2, "offsets": {"state_obs": [-1, 0]}}
     frames = [(310, 313), (350, 360), (130, 139)]
-    with pytest.warns(UserWarning, match="give trim=True"):
-        assert not len(WindowDataset(tmp_path / "shards", frames=frames, **keywords))
-    trimmed = WindowDataset(tmp_path / "shards", frames=frames, trim=True, **keywords)
+    assert not len(WindowDataset(tmp_path / "shards", frames=frames, trim=False, **keywords))
+    trimmed = WindowDataset(tmp_path / "shards", frames=frames, **keywords)
+    assert (
+        trimmed.identity()
+        == WindowDataset(tmp_path / "shards", frames=frames, trim=True, **keywords).identity()
+    )
     assert trimmed.episode_lookup.tolist() == [310, 311, *range(350, 359), *range(130, 138)]
     assert [window["lang_text"] for window in trimmed] == ["do thing 0"] * 11 + ["do thing 1"] * 8
     assert trimmed[0]["mask"]["robot_obs"].tolist() == [False, True]
+
+
+def test_an_annotation_of_play_data_is_cut_only_on_request(short_shards):
+    keywords = {"key": "lang", "frames": [(100, 125)]}
+    assert not len(WindowDataset(short_shards, **keywords))
+    assert WindowDataset(short_shards, trim=True, **keywords).episode_lookup.tolist() == list(range(100, 110))
