@@ -5,12 +5,14 @@ Each part's index repeats one real episode under new frame ids, so its batches c
 
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import click
 import numpy as np
 
-from benchmarks.measuring import in_fresh_process, peak_megabytes, repeats_option, report
+from benchmarks.measuring import in_fresh_process, medians, peak_megabytes, repeats_option, report
+from benchmarks.scale import plan_of
 from playshards import Mixture, ShardWriter, Split, WindowDataset, WindowLoader
 from playshards.shard_tools import ranges
 from playshards.shard_tools.format.contents import Contents, ShardRecord
@@ -46,22 +48,26 @@ def write_part(folder: Path, frames: int) -> None:
     (folder / "manifest.json").write_bytes(manifest.to_bytes())
 
 
-def first_batch(folder: Path, parts: int, batches: int | None) -> tuple[float, float, float, float]:
-    """Seconds to open and to the first batch, and the MB that opening and that planning and loading add."""
-    imports = peak_megabytes()
-    began = time.perf_counter()
+def open_mixture(folder: Path, parts: int) -> Mixture:
     datasets = {f"part {number}": WindowDataset(folder, offsets=SAMPLE) for number in range(parts)}
-    weights = {name: 1 + number % 5 for number, name in enumerate(datasets)}
-    mixture = Mixture(datasets, weights)
-    opened = time.perf_counter()
-    after_opening = peak_megabytes()
-    next(iter(WindowLoader(mixture, 32, rank=5, world_size=64, batches_per_epoch=batches)))
-    return (
-        opened - began,
-        time.perf_counter() - began,
-        after_opening - imports,
-        peak_megabytes() - after_opening,
+    return Mixture(datasets, {name: 1 + number % 5 for number, name in enumerate(datasets)})
+
+
+def seconds_to_first_batch(folder: Path, parts: int, batches: int | None) -> float:
+    began = time.perf_counter()
+    next(
+        iter(WindowLoader(open_mixture(folder, parts), 32, rank=5, world_size=64, batches_per_epoch=batches))
     )
+    return time.perf_counter() - began
+
+
+def megabytes(folder: Path, parts: int) -> tuple[float, float]:
+    """What the open datasets add to the imports, and what the plan of a whole epoch adds to that."""
+    imports = peak_megabytes()
+    mixture = open_mixture(folder, parts)
+    opened = peak_megabytes()
+    plan_of(WindowLoader(mixture, 32, rank=5, world_size=64))
+    return opened - imports, peak_megabytes() - opened
 
 
 @click.command(help=__doc__)
@@ -72,14 +78,15 @@ def main(windows: int, parts: int, repeats: int) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "training")
         write_part(folder, windows // parts)
-        runs = [
-            [in_fresh_process(first_batch, folder, parts, n) for n in RUNS.values()] for _ in range(repeats)
-        ]
-    for name, (opening, total, opened_megabytes, more_megabytes) in zip(RUNS, np.median(runs, axis=0)):
-        report(f"{name}: seconds to open the datasets", opening)
-        report(f"{name}: seconds to the first batch, opening included", total)
-        report(f"{name}: MB for the datasets and their indexes", opened_megabytes)
-        report(f"{name}: MB more for the plan and the first batches", more_megabytes)
+        runs = {
+            name: partial(in_fresh_process, seconds_to_first_batch, folder, parts, n)
+            for name, n in RUNS.items()
+        }
+        for name, seconds in medians(runs, repeats).items():
+            report(f"{name}: seconds from opening the datasets to the first batch", seconds)
+        datasets, plan = in_fresh_process(megabytes, folder, parts)
+    report("MB for the datasets and their indexes", datasets)
+    report("MB more for the plan of an epoch", plan)
 
 
 if __name__ == "__main__":
