@@ -288,10 +288,11 @@ class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):
             spans = subsets.episode_ranges(
                 split, chosen, lang_folder, tasks=tasks, scenes=scenes, frames=frames, unannotated=unannotated
             )
-            if fraction < 1:
-                windowless = int((min_size - self._include_last_frame) * self._pace)
-                spans = subsets.beginnings(spans, fraction, windowless)
         bounds = indexing.bounds_of(split, spans, outputs)
+        indexing.name_short_episodes(bounds, outputs, min_size, self._include_last_frame)
+        if fraction < 1 and not self._with_lang:
+            windowless = int((min_size - self._include_last_frame) * self._pace)
+            bounds = indexing.bounds_of(split, subsets.beginnings(spans, fraction, windowless), outputs)
 
         # The windows in them.
         last_starts = indexing.last_starts(bounds, outputs, min_size, self._include_last_frame)
@@ -301,11 +302,9 @@ class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):
         table = indexing.window_table(
             bounds, outputs, first_starts, min_size, max_size, self._skip_frames, self._include_last_frame
         )
-        indexing.name_short_episodes(table, bounds, outputs)
         if starts is not None:
-            table = indexing.starting_at(
-                split, whole_numbers("starts", starts, "frame ids"), table, bounds, outputs
-            )
+            starts = whole_numbers("starts", starts, "frame ids")
+            table = indexing.starting_at(split, starts, table, bounds, outputs)
         offered = WindowSpec(
             table, table, bounds, outputs, pad, validation, window_hash, self._size_decay, starts is not None
         )
@@ -319,13 +318,14 @@ class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):
         self._fit(transforms, self._spec)
 
     def _choose_fields(self, obs_space: ObsSpace | None, relative_actions: bool | None) -> None:
-        self._observation_space: ObsSpace = (
-            obs_space_of(self._split.manifest) if obs_space is None else obs_space
-        )
-        self._names = checked_names(self._split, self._observation_space, self._aliases)
+        if obs_space is None:
+            obs_space = obs_space_of(self._split.manifest)
+            self._names = checked_names(self._split, obs_space, self._aliases)
+        else:
+            self._names = checked_names(self._split, obs_space, self._aliases)
+            check_action_fields(self._names["actions"])
+        self._observation_space = obs_space
         actions = self._names["actions"]
-        if obs_space is not None:
-            check_action_fields(actions)
         self._relative_actions = settings.actions_are_deltas(
             self._split, actions, relative_actions, self._pace
         )

@@ -18,7 +18,7 @@ from playshards.pipeline.windows.subsets import overlaps
 from playshards.shard_tools import ranges
 from playshards.shard_tools.format.window_table import WindowTable
 
-_FAR = 1 << 32  # more steps than any range or offset has
+_FAR = 1 << 32  # over twice the steps of any range, so an offset beyond it might as well be there
 _STRETCH = 8 * _FAR
 _END_OF_LINE = np.array([[1 << 62, 1 << 62]])
 
@@ -105,6 +105,7 @@ def _reaching(
 ) -> np.ndarray:
     """The numbers of the windows that have one of these (first, last) steps at an offset between the two."""
     firsts = bounds.firsts[owners]
+    nearest, farthest = np.clip([nearest, farthest], -_FAR // 2, _FAR // 2)
     return table.numbers_between(owners, firsts + steps[:, 0] - farthest, firsts + steps[:, 1] - nearest)
 
 
@@ -130,7 +131,7 @@ def _excluded_steps(
 
 
 def _on_line(owners: np.ndarray, steps: np.ndarray) -> np.ndarray:
-    return owners * _STRETCH + steps
+    return owners * _STRETCH + np.minimum(steps, _FAR)
 
 
 def _joined(pieces: list[np.ndarray]) -> np.ndarray:

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from playshards.pipeline.windows import rates
-from playshards.pipeline.windows.exclusions import without_action
 from playshards.pipeline.windows.offsets import Bounds, Windows, Within
 from playshards.pipeline.windows.outputs import Outputs
 from playshards.pipeline.windows.spec import WindowSpec
@@ -72,14 +71,14 @@ def last_starts(bounds: Bounds, outputs: Outputs, min_size: int, include_last_fr
     return np.minimum(fitting, last_actions - layout.certain_offsets(min_size)[0])
 
 
-def name_short_episodes(table: WindowTable, bounds: Bounds, outputs: Outputs) -> None:
-    """Warn of the episodes that were chosen, and of which no range holds a window."""
-    counts = table.without(without_action(outputs, bounds, table)).counts()
-    lost = np.setdiff1d(bounds.episodes, bounds.episodes[counts > 0])
+def name_short_episodes(bounds: Bounds, outputs: Outputs, min_size: int, include_last_frame: bool) -> None:
+    """Warn of the episodes that have ranges, but none that holds a window."""
+    holds_window = last_starts(bounds, outputs, min_size, include_last_frame) >= 0
+    lost = np.setdiff1d(bounds.episodes, bounds.episodes[holds_window])
     if len(lost):
         warnings.warn(
-            f"episodes {listed(lost, 10)} are too short for a window of min_window_size={table.min_size}, "
-            "or their chosen parts are, so they are left out. Lower that, or choose the others with episodes=",
+            f"episodes {listed(lost, 10)} are too short for a window of min_window_size={min_size}, or their "
+            "chosen parts are, so they are left out. Lower that, or choose the others with episodes=",
             stacklevel=3,
         )
 
