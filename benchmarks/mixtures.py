@@ -1,25 +1,44 @@
-"""A mixture's rate against one dataset's, and the time to open a mixture of many parts."""
+"""A mixture's rate against the one that its parts' own rates predict, and the time to open many parts."""
 
 import tempfile
 import time
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import click
 
 from benchmarks import measuring
 from benchmarks.measuring import design_windows, medians, report
-from playshards import Mixture, WindowLoader, WindowStream
+from playshards import Mixture, WindowDataset, WindowLoader
 
 WEIGHTS = {"a": 3, "b": 2, "c": 1}
+BATCH_SIZE = 32
+BUDGET_FRAMES = 4096  # room for two waves that mix well, of windows of 32 frames
 
 
-def seconds_to_first_batch(folders: list[Path], order: dict[str, Any]) -> float:
+def three_parts(shards: Path) -> dict[str, WindowDataset]:
+    """Three datasets, of which the last lacks a camera."""
+    whole = design_windows(shards)
+    space = dict(whole.observation_space)
+    space["rgb_obs"] = space["rgb_obs"][:1]
+    return {"a": whole, "b": design_windows(shards), "c": WindowDataset(shards, space)}
+
+
+def loader_in_waves(data: WindowDataset | Mixture, budget: int) -> WindowLoader:
+    """A loader that decodes every wave anew, as it must when the data outgrows the memory."""
+    loader = WindowLoader(data, BATCH_SIZE, decoded_bytes=budget)
+    order = loader.planner.order()
+    if not all(order.wave_bytes(part) for part in range(len(loader.planner.datasets))):
+        raise click.ClickException(
+            f"the plan has no waves, which are to be measured: give --frames well above {BUDGET_FRAMES}"
+        )
+    return loader
+
+
+def seconds_to_first_batch(folders: list[Path], budget: int) -> float:
     began = time.perf_counter()
     mixture = Mixture({folder.name: design_windows(folder) for folder in folders})
-    batches = iter(WindowLoader(WindowStream(mixture, **order)))
-    next(batches)
+    next(iter(WindowLoader(mixture, BATCH_SIZE, decoded_bytes=budget)))
     return time.perf_counter() - began
 
 
@@ -31,30 +50,24 @@ def seconds_to_first_batch(folders: list[Path], order: dict[str, Any]) -> float:
 @click.option("--parts", type=click.IntRange(1), default=50, show_default=True, help="How many to open.")
 def main(data: Path, work: Path, frames: int, repeats: int, parts: int) -> None:
     shards = measuring.design_shards(data, work, frames)
-    one = design_windows(shards)
-    mixture = Mixture({name: design_windows(shards) for name in WEIGHTS}, weights=WEIGHTS)
-    budget = measuring.decoded_budget(one)
-    orders: dict[str, dict[str, Any]] = {
-        "global": {"shuffle": "global"},
-        "auto": {"shuffle": "auto", "decoded_bytes": budget},
-    }
-    for name, order in orders.items():
-        streams = {"one": WindowStream(one, **order), "mixture": WindowStream(mixture, **order)}
-        loaders = {what: WindowLoader(it, batches_per_epoch=len(one) // 32) for what, it in streams.items()}
-        rates = medians(
-            {what: partial(measuring.windows_per_second, it) for what, it in loaders.items()}, repeats
-        )
-        report(f"{name}: one dataset, windows/s", rates["one"])
-        report(f"{name}: a mixture of three / one dataset", rates["mixture"] / rates["one"])
+    datasets = three_parts(shards)
+    mixture = Mixture(datasets, WEIGHTS)
+    budget = BUDGET_FRAMES * sum(field.frame_bytes for field in datasets["a"].stored_frames.fields.values())
+    loaders = {name: loader_in_waves(own, budget) for name, own in {**datasets, "mixture": mixture}.items()}
+
+    passes = {name: partial(measuring.windows_per_second, loader) for name, loader in loaders.items()}
+    rates = medians(passes, repeats)
+    predicted = 1 / sum(share / rates[name] for name, share in mixture.weights.items())
+    report("the rate that the three parts predict, windows/s", predicted)
+    report("the mixture's rate, windows/s", rates["mixture"])
+    report("the mixture's rate / the predicted one", rates["mixture"] / predicted)
 
     with tempfile.TemporaryDirectory() as scratch:
         folders = [Path(scratch, f"part-{number}") for number in range(parts)]
         for folder in folders:
             folder.symlink_to(shards.resolve())
-        orders["auto"]["decoded_bytes"] = parts * budget // 4
-        opening = {name: partial(seconds_to_first_batch, folders, order) for name, order in orders.items()}
-        for name, seconds in medians(opening, repeats).items():
-            report(f"{name}: seconds to open {parts} parts and get a batch", seconds)
+        opening = partial(seconds_to_first_batch, folders, budget)
+        report(f"seconds to open {parts} parts and get a batch", medians({"": opening}, repeats)[""])
 
 
 if __name__ == "__main__":

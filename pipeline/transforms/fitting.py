@@ -1,7 +1,7 @@
 """Fitting `transforms` to a dataset: checking their keys, and giving the normalisers their statistics."""
 
 import copy
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,12 +68,16 @@ class Fitting:
         self.windows = windows
         self.chains = list(_chains(transforms, windows.loaded))
         self.share = 1.0
-        self.labels: Mapping[tuple[str, str], Sequence[Hashable]] = {}
+        self.labels: dict[tuple[str, str], Sequence[Hashable]] = {}
+
+    @classmethod
+    def of(cls, dataset: Any) -> "Fitting":
+        return cls(dataset.transforms, DrawnWindows.of(dataset))
 
     @classmethod
     def undone(cls, dataset: Any) -> "Fitting":
         """A dataset's transforms, without the statistics that it has measured itself."""
-        fitting = cls(dataset.transforms, DrawnWindows.of(dataset))
+        fitting = cls.of(dataset)
         given = {
             chain.name: chain for chain in _chains(dataset.given_transforms or {}, fitting.windows.loaded)
         }
@@ -292,21 +296,3 @@ def _check_rising(vector: Vector) -> None:
             f"beside a callable of your own, per_step needs offsets for {listed(vector.fields)} that rise "
             "and are not negative"
         )
-
-
-def bound_transforms(transforms: Transforms, loaded: Loaded, split: Split) -> Transforms:
-    _check_entries(transforms, loaded, split)
-    return transforms
-
-
-def fitted_to_windows(transforms: Transforms, spec: WindowSpec, split: Split, weights: Any) -> Any:
-    return fitted_transforms(transforms, spec, split, weights)
-
-
-def fitted_like(transforms: Transforms, training: Transforms) -> Transforms:
-    def like(given: Any, trained: Any) -> Any:
-        normalizers = (step for step in steps_of(trained) if isinstance(step, Normalizer))
-        pairs = ((s, next(normalizers, s) if isinstance(s, Normalizer) else s) for s in steps_of(given))
-        return _with_steps(given, (other if is_unfitted(own) else own for own, other in pairs))
-
-    return {key: like(given, training.get(key)) for key, given in transforms.items()}

@@ -1,6 +1,7 @@
 """The statistics of what is trained on. Normalisers, mixtures and the trainers all get theirs here."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,8 @@ def measure(
         output: "actions", "robot_obs" for the state's fields side by side, or a loaded state or extra field.
         kinds: Any of "mean", "std", "min" and "max", and quantiles such as "q01" or "q50".
         weights: Each dataset's share of the draws. By default, its number of windows.
-        after: Steps that the stored values go through first, such as `RelativeToState`.
+        after: Steps that the stored values go through first, such as `RelativeToState`. Its column
+            numbers count in the order of the result.
         per_step: Whether each step of a chunk has statistics of its own.
 
     Returns:
@@ -55,12 +57,13 @@ def measure(
         weights = counts
     if not sum(weights):
         raise ValueError(f"no window is drawn, so {output} has no statistics")
-    steps = list(steps_of(Compose(after)))
 
     all_windows = [DrawnWindows.of(dataset) for dataset in datasets]
     uses = [_group_and_fields(windows, output) for windows in all_windows]
     names = [column_names(windows.split, fields) for windows, (_, fields) in zip(all_windows, uses)]
     leading = max(names, key=len)
+    leader = all_windows[names.index(leading)]
+    steps = resolved(list(steps_of(Compose(after))), leader)
     vectors = []
     for windows, (group, fields), own_names, weight in zip(all_windows, uses, names, weights, strict=True):
         places = places_among(own_names, leading)
@@ -69,7 +72,7 @@ def measure(
                 f"the columns of {output} in {windows.split.store.where('')} are not among those of the "
                 "widest dataset, so their statistics cannot be pooled"
             )
-        before = Compose(resolved(steps, windows))
+        before = Compose(_translated(step, leader, windows) for step in steps)
         vectors.append(Vector(windows, windows.outputs(group, fields), before, places, weight / sum(weights)))
 
     statistics = pooled(vectors, kinds, per_step)[names.index(leading)]
@@ -121,6 +124,36 @@ def resolved(steps: Sequence[Any], windows: DrawnWindows) -> list[Any]:
                 step = numbered
         found.append(step)
     return found
+
+
+def _translated(step: Any, leader: DrawnWindows, windows: DrawnWindows) -> Any:
+    """A step that has the leading dataset's column numbers, for the same joints of another dataset."""
+    if not isinstance(step, RelativeToState) or windows is leader:
+        return step
+    actions = _own_numbers(leader, leader.loaded["actions"], windows, windows.loaded["actions"])
+    state = _own_numbers(leader, leader.state_fields, windows, windows.state_fields)
+    columns = list(step.columns)
+    state_columns = list(step.state_columns or ())
+    if step.rotation is None:  # a joint that this dataset does not move needs no state
+        state_columns = [of_state for own, of_state in zip(columns, state_columns) if own in actions]
+        columns = [own for own in columns if own in actions]
+    if not columns:
+        return Compose([])
+    if not (set(columns) <= set(actions) and set(state_columns) <= set(state)):
+        raise ValueError(f"{windows.split.store.where('')} lacks some of the columns that {step} needs")
+    return replace(
+        step,
+        columns=[actions[column] for column in columns],
+        state_columns=[state[column] for column in state_columns],
+    )
+
+
+def _own_numbers(
+    leader: DrawnWindows, leading_fields: Sequence[str], windows: DrawnWindows, fields: Sequence[str]
+) -> dict[Any, int]:
+    """For each of the leader's columns that the other dataset has, its number there."""
+    places = places_among(column_names(windows.split, fields), column_names(leader.split, leading_fields))
+    return {place: column for column, place in enumerate(places or ())}
 
 
 def _table_of(

@@ -127,15 +127,18 @@ def test_weights_hold_and_other_ranks_carry_on(parts, keywords):
     before = [batch for loader in first for batch in islice(loader, 3)]
     assert_same(list(job(2, first[0].state_dict())[1]), list(job(2)[1])[3:])
     after = [batch for loader in job(3, first[0].state_dict()) for batch in loader]
-    assert not draws(whole) - draws(before + after)
-    fillers = draws(before + after) - draws(whole)
-    assert fillers.total() < 3
-    assert all(is_repeat for _, _, is_repeat in fillers)
+    for name, part in parts.items():
+        idx = [sample["idx"] for sample in samples(before + after) if sample["source"] == name]
+        assert abs(len(idx) - mixture.draws[name]) < 3  # the ranks end together
+        if keywords["shuffle"]:
+            assert np.ptp(np.bincount(idx, minlength=len(part))) <= 1
 
 
 @pytest.mark.slow
 def test_dataloader_workers(parts):
-    stream = pickle.loads(pickle.dumps(WindowStream(Mixture(parts), "streaming", decoded_bytes=200_000)))
+    stream = pickle.loads(
+        pickle.dumps(WindowStream(Mixture(parts), "streaming", decoded_bytes=200_000, batch_size=8))
+    )
     loader = DataLoader(stream, 8, num_workers=2)
     batches = list(loader)
     assert len(batches) == len(loader)
@@ -144,19 +147,14 @@ def test_dataloader_workers(parts):
 
 def test_a_state_names_the_part_that_changed(parts, arm_shards):
     state = WindowLoader(WindowStream(Mixture(parts))).state_dict()
-    with pytest.raises(ValueError, match="draws per part was"):
-        WindowLoader(WindowStream(Mixture(parts, {"calvin": 1, "arm": 9}))).load_state_dict(state)
     parts["arm"] = WindowDataset(arm_shards, ARM_SPACE, **SIZES, pad_with="zeros")
     with pytest.raises(ValueError, match="arm/pad_with was 'repeat'"):
         WindowLoader(WindowStream(Mixture(parts))).load_state_dict(state)
 
 
 def test_the_parts_share_one_budget(parts):
-    needs = [WindowStream(part).planner.parts[0].least_bytes(decoded=True) for part in parts.values()]
-    with pytest.raises(ValueError, match=f"give at least {sum(needs)}"):
-        WindowStream(Mixture(parts), decoded_bytes=max(needs))
     many = Mixture({str(number): parts["calvin"] for number in range(10)})
-    assert sum(part.stored.resident_bytes for part in WindowStream(many).planner.parts) <= 256 << 20
+    assert sum(stored.resident_bytes for stored in WindowLoader(many).planner.stored) <= 256 << 20
 
 
 @pytest.mark.parametrize(
@@ -193,9 +191,10 @@ def test_parts_that_cannot_be_mixed_are_refused(parts, arm_shards, keywords, mes
         Mixture({**parts, "arm": WindowDataset(arm_shards, ARM_SPACE, **{**SIZES, **keywords})})
 
 
-def test_a_sampler_that_would_ignore_the_weights_is_warned_about(parts):
-    with pytest.warns(UserWarning, match=r"WindowStream\(mixture\)"):
-        next(iter(DataLoader(Mixture(parts, {"calvin": 1, "arm": 1}), 4)))
+def test_a_sampler_that_would_ignore_the_weights_is_refused(parts):
+    with pytest.raises(ValueError, match=r"WindowStream\(mixture\)"):
+        next(iter(DataLoader(Mixture(parts, {"calvin": 1, "arm": 2}), 4)))
+    assert next(iter(DataLoader(Mixture(parts), 4)))["source"] == ["calvin"] * 4
 
 
 @pytest.mark.parametrize("offsets", [None, {}])

@@ -147,7 +147,7 @@ def test_every_window_equals_a_plain_reading(recipes, files, name):
 @pytest.mark.parametrize("name", NAMES)
 def test_the_loader_equals_the_stream_and_resumes(recipes, name, shuffle):
     def stream():
-        return WindowStream(recipes[name], shuffle, pool_bytes=800_000)
+        return WindowStream(recipes[name], shuffle, decoded_bytes=800_000)
 
     expected, loader = list(DataLoader(stream(), batch_size=50)), WindowLoader(stream(), 50)
     assert_same(next(iter(loader)), expected[0])
