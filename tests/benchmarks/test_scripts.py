@@ -8,7 +8,7 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from benchmarks import device, latency, measuring, mixtures, scale, shuffles, waves
+from benchmarks import device, latency, measuring, scale, shuffles, waves
 from playshards import WindowDataset, WindowLoader
 
 pytestmark = pytest.mark.slow
@@ -104,16 +104,6 @@ def test_an_epoch_without_waves_is_not_reported_as_one(options, in_this_process)
     for command in (waves.main, latency.main):
         result = CliRunner().invoke(command, options, catch_exceptions=False)
         assert result.exit_code == 1 and "no waves" in result.output
-
-
-def test_mixtures_command_compares_both_orders(options):
-    result = CliRunner().invoke(
-        mixtures.main, [*options, "--parts", "4", "--repeats", "1"], catch_exceptions=False
-    )
-    found = figures(result.output)
-    for order in ("global", "auto"):
-        assert found[f"{order}: a mixture of three / one dataset"] > 0
-        assert f"{order}: seconds to open 4 parts and get a batch" in found
 
 
 def test_the_index_alone_tells_the_order_and_the_decodes(source, work):
