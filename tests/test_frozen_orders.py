@@ -5,6 +5,7 @@ checksums of the windows that playshards 1.2 itself gave one rank after each of 
 """
 
 import json
+import shutil
 import zlib
 from itertools import islice
 from pathlib import Path
@@ -12,6 +13,8 @@ from pathlib import Path
 import pytest
 
 from playshards import Mixture, WindowDataset, WindowLoader, WindowStream
+from playshards.shard_tools.editing.exclusions import exclude
+from playshards.shard_tools.format.exclusion_table import Exclusion
 from tests.datasets import seen
 
 DATA = Path(__file__).parent / "data"
@@ -110,3 +113,16 @@ def test_a_streams_state_of_the_first_release_gives_the_same_order():
     windows = list(islice(first, 4))
     second.load_state_dict(first.state_dict())
     assert [[window["idx"], window["window_size"]] for window in [*windows, *second]] == case["windows"]
+
+
+def test_what_was_excluded_since_is_left_out_of_the_rest(tmp_path):
+    (case,) = (case for case in AUTO_CASES if case["name"] == "single frames")
+    (whole,) = loaders(case, case["state"], 1)
+    shutil.copytree(DATA / "auto/training", tmp_path / "training")
+    exclude(tmp_path / "training", [Exclusion(None, 100, 900, "by hand")])
+    (fewer,) = loaders(case | {"folder": tmp_path / "training"}, case["state"], 1)
+
+    def frames(loader):
+        return sorted(loader.dataset.episode_lookup[[idx for _, idx, _ in windows_of(loader)]].tolist())
+
+    assert frames(fewer) == [frame for frame in frames(whole) if not 100 <= frame <= 900]

@@ -19,6 +19,7 @@ import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from playshards.pipeline import draws
+from playshards.pipeline.ordering.laps import any_window
 from playshards.pipeline.ordering.part import Part
 from playshards.pipeline.ordering.waves import runs
 from playshards.shard_tools import ranges
@@ -66,9 +67,10 @@ def windows_left(state: Mapping[str, Any], parts: Sequence[Part], splits: Sequen
         left = [np.sort(np.concatenate(found)) for found in remains]
 
     all_windows = []
-    for part, numbers in zip(epoch.parts, left):
-        idx, copies = part.windows(numbers)
-        ascending = np.argsort(idx, kind="stable")
+    for part, saved_part, numbers in zip(parts, epoch.parts, left):
+        saved_idx, copies = saved_part.windows(numbers)
+        idx = part.spec.renumbered(saved_idx)
+        ascending = np.argsort(idx, kind="stable")[np.count_nonzero(idx < 0) :]
         all_windows.append((idx[ascending], copies[ascending]))
     return all_windows
 
@@ -103,7 +105,13 @@ def worker_windows(
         repeated = idx[-1:] if len(idx) else epoch.parts[source].windows(left[source][-1:])[0]
         found[source] = (np.append(idx, repeated), np.append(copies, -1))
         sources = np.append(sources, source)
-    return sources, found
+    return sources, [_with_fillers(part, *windows) for part, windows in zip(parts, found)]
+
+
+def _with_fillers(part: Part, saved_idx: np.ndarray, copies: np.ndarray) -> Windows:
+    """Today's numbers of these windows. Fillers stand in for those that are left out, so no step is lost."""
+    idx = part.spec.renumbered(saved_idx)
+    return np.where(idx < 0, any_window(part), idx), np.where(idx < 0, -1, copies)
 
 
 def _own_settings(settings: Mapping[str, Any], name: str) -> dict[str, Any]:
@@ -134,6 +142,8 @@ class _Epoch:
         self._seed = settings["seed"]
         self._epoch = state["epoch"]
         self.parts = []
+        # The saved epoch also had the windows that are now left out for lack of an action, or are excluded.
+        parts = [replace(part, spec=part.spec.before_leaving_out()) for part in parts]
         for (name, quota), part, split in zip(settings.get(_PARTS, [("", parts[0].size)]), parts, splits):
             seed = draws.key_of(self._seed, name) if _PARTS in settings else self._seed
             own_settings = _own_settings(settings, name)
@@ -263,12 +273,12 @@ class _SavedPart:
     def _counted_reads(self) -> list[Any]:
         """The state that was read only for the actions' transforms did not count."""
         outputs = self.today.spec.outputs
-        action_fields = (*outputs.names["actions"], "robot_obs")
         counted = [
-            *(image for images in outputs.images.values() for image in images),
+            *outputs.all_images,
             *outputs.state,
             *outputs.state_info,
-            *(output for output in outputs.actions if output.field in action_fields),
+            *outputs.action_parts,
+            *(output for output in outputs.pose if output.field == "robot_obs"),
             *outputs.extra,
         ]
         return list(dict.fromkeys(counted))

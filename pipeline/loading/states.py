@@ -26,7 +26,8 @@ _CHECKSUMS = {
     "data": "the frames or episodes",
     "annotations": "the annotation set (lang_folder)",
     "offsets": "offsets",
-    "subset": "the subset (episodes, holdout, starts, tasks, scenes, frames, fraction or exclusions)",
+    "subset": "the subset (episodes, holdout, starts, tasks, scenes, frames, fraction or unannotated)",
+    "left_out": "the excluded frames",
     "weights": "the weights",
     "clips": "the clips that the frames are stored in",
 }
@@ -35,7 +36,8 @@ _CONSEQUENCES = {
     "subset": {"data", "key", "annotations", "min_window_size", "include_last_frame"},
     "offsets": {"fields"},
     "clips": {"data"},
-    "weights": {"data", "subset"},
+    "weights": {"data", "subset", "left_out"},
+    "left_out": {"data", "subset", "offsets", "fields", "min_window_size", "include_last_frame"},
 }
 
 
@@ -151,8 +153,9 @@ def migrated_parts(planner: Planner, state: State) -> tuple[list[Part], list[Spl
 
 def _differences(planner: Planner, name: str, saved_settings: State) -> list[str]:
     settings = settings_of(planner.datasets[name], saved_settings.get("data"))
-    if "clips" not in saved_settings:  # version 1 has a checksum of its own for them
+    if "clips" not in saved_settings:  # it is of version 1, whose migration sees to both
         del settings["clips"]
+        settings.pop("left_out", None)
     differing = [
         key for key in {**saved_settings, **settings} if saved_settings.get(key) != settings.get(key)
     ]
