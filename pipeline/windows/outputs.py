@@ -1,6 +1,7 @@
 """From `obs_space` and `offsets` to the list of tensors that a window has."""
 
 import math
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -22,7 +23,7 @@ GROUPS = (*IMAGE_GROUPS, "state_obs", "actions", "extra")
 PIXEL_RANGES = "pixel_ranges"
 
 _OBS_SPACE_KEYS = (*GROUPS, "state_info", "language", PIXEL_RANGES)
-_AXES = ("x", "y", "z", "roll", "pitch", "yaw")
+_AXIS = re.compile(r"(^|[._/ ])[drvw]?(x|y|z|roll|pitch|yaw)$")  # as in "z", "dz" or "delta_yaw"
 
 
 @dataclass(frozen=True)
@@ -94,9 +95,8 @@ class Outputs:
         if "pose" in action_needs and names["actions"] and "robot_obs" in split.fields:
             pose = ["robot_obs"]
         action_steps = self._layout([*names["actions"], *pose], *names["actions"], "actions")
-        columns = column_names(split, names["actions"])
-        self.grippers = _gripper_columns(columns)
-        self.motion = np.isin(np.arange(len(columns)), self.grippers, invert=True)
+        self.motion = ~_is_gripper(split, names["actions"])
+        self.grippers = tuple(np.flatnonzero(~self.motion).tolist())
         if relative_actions and pace != 1:
             summed = replace(action_steps, summed=True, grippers=self.grippers)
             self.action_parts = self._add(names["actions"], summed)
@@ -235,16 +235,19 @@ def column_names(split: Split, fields: Sequence[str]) -> list[str | None]:
     return columns
 
 
-def _gripper_columns(names: Sequence[str | None]) -> tuple[int, ...]:
-    """The columns that are named as grippers. Failing that the last one, unless it is named as an axis."""
-    spelt = [(name or "").lower() for name in names]
-    grippers = tuple(column for column, name in enumerate(spelt) if "grip" in name)
-    if grippers or not names:
-        return grippers
-    last_word = spelt[-1].replace(".", "_").rpartition("_")[2]
-    if last_word in _AXES or last_word[1:] in _AXES:  # as in "dz" or "rz"
-        return ()
-    return (len(names) - 1,)
+def _is_gripper(split: Split, fields: Sequence[str]) -> np.ndarray:
+    """Whether each column of a joined action is a gripper, by its name or by that of its part.
+
+    If no name says so, it is the last column, unless that is named as an axis or the action is planar.
+    """
+    names = []
+    for field in fields:
+        part = field if len(fields) > 1 else ""
+        names += [(name or part).lower() for name in column_names(split, [field])]
+    is_gripper = np.array(["grip" in name for name in names], bool)
+    if len(names) > 2 and not is_gripper.any():
+        is_gripper[-1] = not _AXIS.search(names[-1])
+    return is_gripper
 
 
 def _parsed_offsets(

@@ -190,3 +190,14 @@ def test_the_columns_that_hold_are_known_by_their_names(tmp_path, names, gripper
     assert (dataset.robot_type, dataset.action_names, dataset.fps) == ("arm", names, 10)
     holds = np.isin(range(3), grippers)
     assert dataset[1]["actions"][:2].tolist() == [np.where(holds, 1, 3).tolist(), holds.tolist()]
+
+
+def test_a_planar_delta_has_no_gripper_unless_a_part_is_named_so(tmp_path):
+    recorded(tmp_path, push=lambda ids: np.ones((len(ids), 2)), gripper=lambda ids: np.ones(len(ids)))
+    keywords = {"fps": 10, "stored_fps": 20, "relative_actions": True, "offsets": {"actions": [0, 1]}}
+    assert WindowDataset(tmp_path, {"actions": ["push"]}, **keywords)[9]["actions"].tolist() == [
+        [2, 2],
+        [0, 0],
+    ]
+    in_parts = WindowDataset(tmp_path, {"actions": ["gripper", "push"]}, **keywords)
+    assert in_parts[9]["actions"].tolist() == [[1, 2, 2], [1, 0, 0]]
