@@ -13,7 +13,14 @@ from gym import spaces
 from playshards.envs import egl
 from playshards.envs.actions import check_actions, float_array, simulator_action
 from playshards.envs.calvin_simulator import forget_connection, make_calvin_simulator, seed_in_place
-from playshards.envs.observations import as_window, has_relative_actions, observed_fields, scenes_holding
+from playshards.envs.observations import (
+    as_window,
+    has_relative_actions,
+    observed_fields,
+    require_the_simulators_rate,
+    scenes_holding,
+)
+from playshards.envs.play_table.env import PlayTableEnv
 from playshards.envs.wrappers import FourValueWrapper, Step
 from playshards.shard_tools.errors import listed
 
@@ -34,7 +41,8 @@ class CalvinEnvWrapper(FourValueWrapper):
 
     Raises:
         TypeError: A keyword is unknown, or cannot apply because `env` is given.
-        ValueError: The scene is unknown or must be named, or the dataset is not from CALVIN's simulator.
+        ValueError: The scene is unknown or must be named, or the dataset is not from CALVIN's simulator
+            or has another rate than the simulator.
         RuntimeError: EGL is needed and cannot render here, or another simulator is open in this process.
         ModuleNotFoundError: calvin_env is needed and not installed.
 
@@ -55,6 +63,8 @@ class CalvinEnvWrapper(FourValueWrapper):
         keys = dataset_loader.observation_space
         if unknown := sorted(kwargs.keys() - {"scene", "use_egl"}):
             raise TypeError(f"CalvinEnvWrapper has no keyword {listed(unknown)}. It takes scene and use_egl.")
+        if env is None or isinstance(env, PlayTableEnv):  # the rate of any other is not known
+            require_the_simulators_rate(dataset_loader)
         if env is None:
             if kwargs.get("scene") is None:
                 kwargs["scene"] = _scene_of(dataset_loader)

@@ -8,6 +8,7 @@ import torch
 
 from playshards.pipeline.batching.processing import process_depth, process_rgb, process_state
 
+STEPS_PER_SECOND = 30  # of CALVIN's simulator and of the play table
 _GROUPS = ("rgb_obs", "depth_obs", "state_obs")
 
 
@@ -21,6 +22,16 @@ def observed_fields(dataset: Any) -> dict[str, Any]:
 def has_relative_actions(dataset: Any) -> bool:
     fields = dataset.observation_space["actions"]
     return "rel_actions" in fields or bool(getattr(dataset, "relative_actions", False))
+
+
+def require_the_simulators_rate(dataset: Any) -> None:
+    fps = getattr(dataset, "fps", None)
+    if fps is not None and fps != STEPS_PER_SECOND:
+        raise ValueError(
+            f"The dataset has {fps:g} steps a second, but the simulator takes {STEPS_PER_SECOND}, so the "
+            "policy's actions would run at the wrong speed. Give a dataset without fps=, and let the policy "
+            f"return actions for {STEPS_PER_SECOND} steps a second."
+        )
 
 
 def scenes_holding(scenes: Mapping[str, Any], frames: Any) -> list[str]:

@@ -22,6 +22,7 @@ from playshards.envs.evaluation.actor import ChainActor
 from playshards.envs.evaluation.benchmarks import Benchmark, ChainSimulation, Rules
 from playshards.envs.evaluation.calvin_chains import Chain
 from playshards.envs.evaluation.report import Episode, Report, Results, build_report
+from playshards.envs.observations import require_the_simulators_rate
 from playshards.envs.rollouts.playing import Player, Trial, play_trials
 from playshards.envs.rollouts.policies import Policies
 from playshards.envs.rollouts.processes import TIMEOUT_SECONDS, ChildProcesses, checked_timeout
@@ -134,6 +135,7 @@ def evaluate(
         contextlib.closing(Policies(policy, policy_options, seed, timeout)) as policies,
     ):
         batch_size = request.checked_batch_size(policies, batch_size, rows)
+        require_the_simulators_rate(policies.window_dataset)
         stored = request.stored_goals(benchmark, split, lang_folder, policies.window_dataset)
         goals = request.goals_of_chains(chains, stored, sentences)
         cameras = request.chosen_cameras(benchmark, cameras, policies.window_dataset)

@@ -310,6 +310,15 @@ def test_a_policy_trained_on_another_set_does_not_get_the_tables_own_embeddings(
         evaluate(shards, policy, **BRIEFLY)
 
 
+def test_a_dataset_of_another_rate_than_the_simulators_is_refused(shards):
+    policy = Fixed()
+    policy.window_dataset = WindowDataset(shards / "validation", fps=15, stored_fps=30)
+    with pytest.raises(ValueError, match="15 steps a second"):
+        evaluate(shards, policy, **BRIEFLY)
+    with PlayTableEnv([]) as table, pytest.raises(ValueError, match="15 steps a second"):
+        CalvinEnvWrapper(policy.window_dataset, "cpu", env=table)
+
+
 def test_the_cpu_stands_in_for_egl_only_when_asked_to(table, tmp_path, no_egl_driver):
     shutil.copytree(table / "npz/validation", tmp_path / "validation")
     config = tmp_path / "validation/.hydra/merged_config.yaml"
