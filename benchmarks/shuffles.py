@@ -1,6 +1,6 @@
 """How well the shuffles mix, and what they decode for it: on real video, and on an index of ABCD's size.
 
-SOURCE is a LeRobot dataset. The figures follow from the epoch's plan, so nothing is loaded or timed.
+SOURCE is a LeRobot dataset. The figures follow from the epoch's plan, before any cache, so nothing is loaded.
 """
 
 import shutil

@@ -1,7 +1,7 @@
-"""States that playshards 1 saved must resume with each remaining window once, in every later release.
+"""Saved states must resume with each remaining window once, in every later release.
 
-Never regenerate tests/data/orders.json, tests/data/auto or tests/data/orders_left.json. The last has the
-checksums of the windows that playshards 1.2 itself gave one rank after each of those states.
+Never regenerate the files that these tests read. orders_left.json has checksums of the windows that
+playshards 1.2 itself gave one rank after each state of orders.json and auto/. states2.json is of version 2.
 """
 
 import json
@@ -36,8 +36,9 @@ def loaders(case, state, world_size, **keywords):
     made = [
         WindowLoader(windows, 4, rank=rank, world_size=world_size, **keywords) for rank in range(world_size)
     ]
-    for loader in made:
-        loader.load_state_dict(json.loads(json.dumps(state)))
+    if state:
+        for loader in made:
+            loader.load_state_dict(json.loads(json.dumps(state)))
     return made
 
 
@@ -126,3 +127,12 @@ def test_what_was_excluded_since_is_left_out_of_the_rest(tmp_path):
         return sorted(loader.dataset.episode_lookup[[idx for _, idx, _ in windows_of(loader)]].tolist())
 
     assert frames(fewer) == [frame for frame in frames(whole) if not 100 <= frame <= 900]
+
+
+@pytest.mark.parametrize(
+    "case", json.loads((DATA / "states2.json").read_text()), ids=lambda case: case["name"]
+)
+def test_a_state_of_version_2_goes_on_in_its_order_or_on_other_ranks(case):
+    orders = [json.dumps(windows_of(loader)) for loader in loaders(case, case["state"], 2)]
+    assert [zlib.crc32(order.encode()) for order in orders] == case["checksums"]
+    assert checksum(windows_of(loaders(case, case["state"], 1)[0])) == case["left"]
