@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from playshards.pipeline.windows.spec import WindowSpec
+from playshards.shard_tools import ranges
 from playshards.shard_tools.errors import ShardError, listed
 from playshards.shard_tools.format.split import Split
 
@@ -37,7 +38,7 @@ def window_weights(weights: str | ArrayLike, spec: WindowSpec, split: Split) -> 
 
 
 def _stored_weights(name: str, spec: WindowSpec, split: Split) -> np.ndarray:
-    """The field's value at each window's start, or else the value of each window's episode."""
+    """The field's value at each window's start, with 0 for an excluded one, or else its episode's value."""
     if name not in split.fields:
         if name not in split.episode_values:
             names = listed([*split.fields, *split.episode_values])
@@ -51,4 +52,5 @@ def _stored_weights(name: str, spec: WindowSpec, split: Split) -> np.ndarray:
         idx = np.arange(begin, min(begin + _BLOCK, len(spec)))
         frames = np.minimum(spec.start_frames(idx), split.last_valid(name)[spec.episodes(idx)])
         values[idx] = split.read(name, frames)
+        values[idx[ranges.covered(np.stack([frames, frames], axis=1), split.excluded(name))]] = 0
     return values

@@ -126,6 +126,12 @@ def test_weights_of_a_stored_field_go_on_working_but_not_under_a_sampler(tmp_pat
     assert len(list(DataLoader(WindowDataset(tmp_path, offsets=CHUNKS), 8))) == 5
 
 
+def test_an_excluded_weight_draws_nothing(tmp_path):
+    exclude(recorded(tmp_path, score=lambda ids: np.where(ids == 3, np.nan, 2.0)), [("score", 3, 3, "NaN")])
+    weights = WindowDataset(tmp_path, offsets=CHUNKS, weights="score").window_weights
+    assert weights.tolist() == [2, 2, 2, 0] + [2] * 36
+
+
 def test_a_setting_changes_the_windows_or_cannot_be_assigned(tmp_path):
     dataset = WindowDataset(recorded(tmp_path), holdout=0.5)
     for name in (

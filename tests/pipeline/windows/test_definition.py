@@ -217,6 +217,23 @@ def test_deltas_sum_to_the_same_path_at_any_rate(folder, stored_fps, fps):
         assert set(found[:, 2]) <= set(valid[:, 2])
 
 
+@pytest.mark.parametrize(("stored_fps", "fps"), RATES)
+def test_starts_are_stored_frames_and_strides_are_steps_at_any_rate(folder, stored_fps, fps):
+    random = np.random.default_rng([int(stored_fps), fps])
+    bad = plant(folder, random)
+    offsets = {"rgb_obs": [-1, 0], "state_obs": [0], "actions": [0, 1, 2]}
+    keywords = {"offsets": offsets, "relative_actions": True, "stored_fps": stored_fps, "fps": fps}
+    models = [Model(*episode, Fraction(str(stored_fps)) / fps, True, offsets) for episode in EPISODES]
+    steps = [(model, start) for each in models for model, start, _ in each.windows(bad, 1, 1, True)]
+    frames = [min(model.shares("state", start, model.last)) for model, start in steps]
+
+    starts = np.flatnonzero(random.random(ENDS[-1]) < 0.6)
+    chosen = WindowDataset(folder, SPACE, starts=starts, **keywords)
+    assert chosen.episode_lookup.tolist() == [frame for frame in frames if frame in starts]
+    strided = WindowDataset(folder, SPACE, key="lang", skip_frames=3, **keywords)
+    assert strided.episode_lookup.tolist() == [f for f, (_, step) in zip(frames, steps) if step % 3 == 0]
+
+
 def test_a_goal_is_drawn_evenly_from_the_frames_before_an_excluded_one(folder):
     exclude(folder, [("camera", 6, 6, "")])
     dataset = WindowDataset(
