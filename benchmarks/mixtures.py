@@ -53,7 +53,8 @@ def main(data: Path, work: Path, frames: int, repeats: int, parts: int) -> None:
     datasets = three_parts(shards)
     mixture = Mixture(datasets, WEIGHTS)
     budget = BUDGET_FRAMES * sum(field.frame_bytes for field in datasets["a"].stored_frames.fields.values())
-    loaders = {name: loader_in_waves(own, budget) for name, own in {**datasets, "mixture": mixture}.items()}
+    loaders = {name: loader_in_waves(dataset, budget) for name, dataset in datasets.items()}
+    loaders["mixture"] = loader_in_waves(mixture, budget)
 
     passes = {name: partial(measuring.windows_per_second, loader) for name, loader in loaders.items()}
     rates = medians(passes, repeats)

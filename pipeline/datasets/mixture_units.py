@@ -1,6 +1,6 @@
 """The refusal of one robot in two units, such as degrees and radians. No format records its units."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -8,13 +8,14 @@ from playshards.pipeline.batching.mixed_layout import Path
 from playshards.pipeline.datasets.mixture_robots import ACTIONS, KEEPING_APART, STATE, Member
 from playshards.pipeline.transforms.actions import RelativeToState
 from playshards.pipeline.transforms.normalizers import Normalizer
+from playshards.pipeline.transforms.window_values import MOST_COLUMNS
 
 _WINDOWS = 128
 _ENDS = (0.02, 0.98)  # the quantiles that stand for a joint's range, whatever its outliers
 _OTHER_UNIT = 10  # times as large. Ticks and degrees, the nearest pair in use, differ by 11
 _STILL = 0.005  # of the widest range. A joint that moves less is parked, and says nothing of units
 
-Ranges = dict[Hashable, np.ndarray]  # by its place among the robot's, a column's low and high
+Ranges = dict[int, np.ndarray]  # by its place among the robot's, a column's low and high
 
 
 def check_units(robot: str, group: Sequence[Member]) -> None:
@@ -40,6 +41,8 @@ def _ranges(member: Member, path: Path) -> Ranges:
     """The ranges of a vector's columns, after any steps of the user's that could convert them."""
     found: Ranges = {}
     for chain, places in member.placed_chains(path):
+        if len(places) > MOST_COLUMNS:  # an embedding, say, and no joints
+            continue
         ours = [n for n, step in enumerate(chain.steps) if isinstance(step, Normalizer | RelativeToState)]
         vector = member.fitting.vector(chain, min(ours, default=len(chain.steps)))
         values = vector.sample(per_step=False, most=_WINDOWS).values[0]
@@ -68,7 +71,6 @@ def _compare(robot: str, path: Path, members: tuple[Member, Member], ranges: tup
 
     leader, member = members
     place = shared[column]
-    assert isinstance(place, int)
     joint = leader.names[path][place] or f"column {place}"
     first, second = (f"{low:.3g} to {high:.3g}" for low, high in ends[:, column])
     raise ValueError(

@@ -82,8 +82,8 @@ class Fitting:
             chain.name: chain for chain in _chains(dataset.given_transforms or {}, fitting.windows.loaded)
         }
         for chain in fitting.chains:
-            for place, step in enumerate(given[chain.name].steps):
-                if is_unfitted(step) and chain.steps[place].measured:
+            for place, (step, fitted) in enumerate(zip(given[chain.name].steps, chain.steps)):
+                if is_unfitted(step) and getattr(fitted, "measured", None):
                     chain.steps[place] = step
         return fitting
 
@@ -166,7 +166,7 @@ def fitted_transforms(
     for chain in fitting.chains:
         if like_calvin and chain.group == "state_obs" and chain.keys == chain.fields:
             chain.steps = list(map(as_in_calvin, chain.steps))
-        _check_chain(chain, held_out)
+        _check_chain(chain, split, held_out)
         chain.steps = resolved(chain.steps, fitting.windows)
     fit_together([fitting])
     return fitting.transforms()
@@ -270,7 +270,7 @@ def _check_entries(transforms: Transforms, loaded: Loaded, split: Split) -> None
         )
 
 
-def _check_chain(chain: Chain, held_out: bool) -> None:
+def _check_chain(chain: Chain, split: Split, held_out: bool) -> None:
     for place, step in enumerate(chain.steps):
         normalised = any(isinstance(earlier, Normalizer) for earlier in chain.steps[:place])
         if isinstance(step, RelativeToState) and (normalised or chain.group != "actions"):
@@ -278,7 +278,9 @@ def _check_chain(chain: Chain, held_out: bool) -> None:
         if not is_unfitted(step):
             continue
         subject = f"{type(step).__name__} for {listed(chain.fields)}"
-        if chain.group in ("rgb_obs", "depth_obs"):
+        is_camera = chain.group in ("rgb_obs", "depth_obs")
+        is_matrix = chain.group == "extra" and len(split.field(chain.fields[0]).shape) > 1
+        if is_camera or (is_matrix and runs_on_batches(Compose(chain.steps[:place]))):
             raise ValueError(f"{subject} needs arguments: only vectors have statistics")
         if held_out:
             raise ValueError(

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -45,30 +46,24 @@ def spread_draws(weights: np.ndarray, count: int) -> np.ndarray:
 
 def summarised(samples: Sequence[Sample], kinds: Sequence[str]) -> dict[Hashable, np.ndarray]:
     """For each label, its statistics as (kinds, steps). A label that has no value at all is left out."""
-    holders: dict[Hashable, list[tuple[Sample, int]]] = {}
-    for sample in samples:
-        for column, label in enumerate(sample.labels):
-            holders.setdefault(label, []).append((sample, column))
+    columns = [{label: column for column, label in enumerate(sample.labels)} for sample in samples]
+    # The columns that the same samples hold have the same weights, which are then prepared only once.
+    by_holders: dict[tuple[int, ...], list[Hashable]] = {}
+    for label in dict.fromkeys(label for own in columns for label in own):
+        holders = tuple(number for number, own in enumerate(columns) if label in own)
+        by_holders.setdefault(holders, []).append(label)
+
     step_count = max((len(sample.values) for sample in samples), default=0)
-
-    summaries = {}
-    for label, held in holders.items():
-        by_step = [_pooled_step(held, step, kinds) for step in range(step_count)]
-        if any(by_step):
-            summaries[label] = np.array(_gaps_filled(by_step)).T
-    return summaries
-
-
-def _pooled_step(held: Sequence[tuple[Sample, int]], step: int, kinds: Sequence[str]) -> list[float]:
-    """The statistics of one column at one step, or an empty list if that is all padding."""
-    held = [(sample, column) for sample, column in held if step < len(sample.values)]
-    if not any(len(sample.weights[step]) for sample, _ in held):
-        return []
-    values = np.concatenate([sample.values[step][column] for sample, column in held], dtype=np.float64)
-    weights = np.concatenate([sample.weights[step] for sample, _ in held])
-    weights /= min(sample.unit for sample, _ in held)
-    with np.errstate(invalid="ignore", over="ignore"):  # the caller refuses what is not finite
-        return _statistics(values, weights, kinds)
+    found: dict[Hashable, list[list[float]]] = {}
+    for holders, labels in by_holders.items():
+        unit = min(samples[number].unit for number in holders)
+        for step in range(step_count):
+            present = [number for number in holders if step < len(samples[number].values)]
+            counts = _Counts(np.concatenate([[], *(samples[n].weights[step] for n in present)]) / unit)
+            for label in labels:
+                pieces = [samples[number].values[step][columns[number][label]] for number in present]
+                found.setdefault(label, []).append(counts.statistics(pieces, kinds))
+    return {label: np.array(_gaps_filled(by_step)).T for label, by_step in found.items() if any(by_step)}
 
 
 def _gaps_filled(by_step: list[list[float]]) -> list[list[float]]:
@@ -81,34 +76,52 @@ def _gaps_filled(by_step: list[list[float]]) -> list[list[float]]:
     return filled
 
 
-def _statistics(values: np.ndarray, weights: np.ndarray, kinds: Sequence[str]) -> list[float]:
-    found = {"min": values.min(), "max": values.max()}
-    if found["min"] == found["max"]:  # rounding must not give a constant column a spread
-        found["mean"] = found["min"]
-        found["std"] = 0.0
-    else:
+class _Counts:
+    """How often each of some values counts. The numbers need not be whole."""
+
+    def __init__(self, counts: np.ndarray) -> None:
+        self._counts = counts
+        self._total = counts.sum()
+
+    def statistics(self, pieces: Sequence[np.ndarray], kinds: Sequence[str]) -> list[float]:
+        """Those of the values in these pieces, end to end. Without any values, the list is empty."""
+        if not len(self._counts):
+            return []
+        values = np.concatenate(pieces, dtype=np.float64)
+        found = {"min": values.min(), "max": values.max()}
+        with np.errstate(invalid="ignore", over="ignore"):  # the caller refuses what is not finite
+            if found["min"] == found["max"]:  # rounding must not give a constant column a spread
+                found["mean"] = found["min"]
+                found["std"] = 0.0
+            else:
+                found["mean"] = self._mean(values)
+                found["std"] = np.sqrt(self._mean(np.square(values - found["mean"])))
+            levels = {kind: quantile_level(kind) for kind in kinds if kind not in found}
+            if levels:
+                found.update(zip(levels, self._quantiles(values, np.array(list(levels.values())))))
+        return [found[kind] for kind in kinds]
+
+    def _mean(self, values: np.ndarray) -> float:
         # einsum adds in one thread, so the digits do not depend on the machine's cores.
-        total = weights.sum()
-        found["mean"] = np.einsum("n,n", weights, values) / total
-        deviations = values - found["mean"]
-        found["std"] = np.sqrt(np.einsum("n,n,n", weights, deviations, deviations) / total)
+        return np.einsum("n,n", self._counts, values) / self._total
 
-    levels = {kind: quantile_level(kind) for kind in kinds if kind not in found}
-    if levels:
-        found.update(zip(levels, _quantiles(values, weights, np.array(list(levels.values())))))
-    return [found[kind] for kind in kinds]
+    @cached_property
+    def _equal_choice(self) -> np.ndarray | slice | None:
+        """Values that all count alike and stand for the rest, unless there are few enough to sort."""
+        if len(self._counts) > _SORTED_VALUES:
+            return spread_draws(self._counts, _SORTED_VALUES)
+        if self._counts.min() == self._counts.max():
+            return slice(None)
+        return None
 
-
-def _quantiles(values: np.ndarray, counts: np.ndarray, levels: np.ndarray) -> np.ndarray:
-    """What `np.quantile` would give if each value were repeated as often as it counts."""
-    if counts.min() == counts.max():
-        return np.quantile(values, levels)
-    if len(values) > _SORTED_VALUES:
-        return np.quantile(values[spread_draws(counts, _SORTED_VALUES)], levels)
-    order = values.argsort()
-    ends = counts[order].cumsum()
-    ranks, fractions = np.divmod(levels * (ends[-1] - 1), 1)
-    # Looking at the middle of a rank makes the rounding of `ends` harmless.
-    below = values[order[ends[:-1].searchsorted(ranks + 0.5)]]
-    above = values[order[ends[:-1].searchsorted(ranks + 1.5)]]
-    return below + (above - below) * fractions
+    def _quantiles(self, values: np.ndarray, levels: np.ndarray) -> np.ndarray:
+        """What `np.quantile` would give if each value were repeated as often as it counts."""
+        if self._equal_choice is not None:
+            return np.quantile(values[self._equal_choice], levels)
+        order = values.argsort()
+        ends = self._counts[order].cumsum()
+        ranks, fractions = np.divmod(levels * (ends[-1] - 1), 1)
+        # Looking at the middle of a rank makes the rounding of `ends` harmless.
+        below = values[order[ends[:-1].searchsorted(ranks + 0.5)]]
+        above = values[order[ends[:-1].searchsorted(ranks + 1.5)]]
+        return below + (above - below) * fractions

@@ -10,13 +10,12 @@ from playshards.pipeline.transforms.actions import RelativeToState
 from playshards.pipeline.transforms.base import Compose, runs_on_batches, steps_of
 from playshards.pipeline.transforms.columns import column_names, places_among
 from playshards.pipeline.transforms.summaries import BOUNDS, Sample, quantile_level, summarised
-from playshards.pipeline.transforms.window_values import DrawnWindows, Vector
+from playshards.pipeline.transforms.window_values import MOST_COLUMNS, DrawnWindows, Vector
 from playshards.shard_tools.errors import listed
 
 Statistics = dict[str, np.ndarray]  # by kind, (columns,) or (steps, columns)
 
 USUAL_KINDS = ("mean", "std", "min", "max", "q01", "q99")
-_MOST_COLUMNS = 1024
 
 
 def measure(
@@ -109,7 +108,7 @@ def pooled(vectors: Sequence[Vector], kinds: Sequence[str], per_step: bool) -> l
 
 def resolved(steps: Sequence[Any], windows: DrawnWindows) -> list[Any]:
     """The actions' steps, in which each `RelativeToState` has this dataset's column numbers."""
-    found = []
+    found: list[Any] = []
     for step in steps:
         if isinstance(step, RelativeToState):
             if not windows.state_fields:
@@ -118,7 +117,7 @@ def resolved(steps: Sequence[Any], windows: DrawnWindows) -> list[Any]:
                 )
             action_names = column_names(windows.split, windows.loaded["actions"])
             if not runs_on_batches(Compose(found)):  # a user's step may have added columns
-                action_names += [None] * _MOST_COLUMNS
+                action_names += [None] * MOST_COLUMNS
             numbered = step.resolved(action_names, column_names(windows.split, windows.state_fields))
             if numbered != step:
                 step = numbered

@@ -31,6 +31,7 @@ from playshards.shard_tools.format.field_roles import obs_space_of
 from playshards.shard_tools.format.split import Split
 from playshards.shard_tools.sizes import ceil_div
 
+MOST_COLUMNS = 1024
 MOST_WINDOWS = 1 << 18
 _FEWEST_WINDOWS = 1 << 12  # of a light dataset among several
 _MOST_CALLS = 1 << 14  # of a user's callable, which takes one window at a time
@@ -46,8 +47,10 @@ class _Table:
     """A field in memory. Rows are read in blocks when they are first wanted, and the others take no room."""
 
     def __init__(self, reader: FieldReader, row_count: int) -> None:
-        if not reader.field.low_dimensional:
-            raise ValueError(f"only vectors have statistics, unlike {reader.field}")
+        if math.prod(reader.field.shape) > MOST_COLUMNS:
+            raise ValueError(
+                f"only up to {MOST_COLUMNS:,} numbers a frame have statistics, unlike {reader.field}"
+            )
         self._reader = reader
         self._values = np.zeros((row_count, *reader.field.shape), reader.field.dtype)
         self._absent = np.ones(ceil_div(row_count, 1 << _BLOCK_BITS), bool)
@@ -84,6 +87,9 @@ class DrawnWindows:
         self.spec = spec
         self.split = split
         self.loaded = spec.outputs.names
+        self.held_rows: dict[
+            int, np.ndarray
+        ] = {}  # by layout, since the state and the actions often share one
         self._weights = weights
         self._tables: dict[str, _Table] = {}
 
@@ -168,13 +174,10 @@ class Vector:
 
     def extremes(self, per_step: bool) -> Sample:
         """Values among which are the least and the greatest that any window can hold."""
-        blocks = self._blocks(self.windows.every(), longest=True)
         if self._is_stored and not per_step:
-            held = np.zeros(self._row_count, bool)
-            for _, _, at in blocks:
-                held[at.rows[at.real]] = True
-            values = self.windows.joined(self.fields, np.flatnonzero(held))[:, None]
+            values = self.windows.joined(self.fields, self._held_rows())[:, None]
             return self._sample_of([_bounds(values, np.ones(values.shape[:2], bool), per_step)], 1.0)
+        blocks = self._blocks(self.windows.every(), longest=True)
         by_block = [_bounds(*self._received(windows, at), per_step) for _, windows, at in blocks]
         return self._sample_of(by_block, 1.0)
 
@@ -213,6 +216,17 @@ class Vector:
         if not runs_on_batches(self.before):
             count = min(count, _MOST_CALLS)
         return self._share_of(count)
+
+    def _held_rows(self) -> np.ndarray:
+        """The rows that any window can hold."""
+        known = self.windows.held_rows
+        layout = self.outputs[0].layout
+        if layout not in known:
+            held = np.zeros(self._row_count, bool)
+            for _, _, at in self._blocks(self.windows.every(), longest=True):
+                held[at.rows[at.real]] = True
+            known[layout] = np.flatnonzero(held)
+        return known[layout]
 
     def _counted_rows(self, most: int) -> Sample:
         """Each frame once, weighted by the windows that hold it. That is far less work than the windows."""
@@ -264,10 +278,7 @@ class Vector:
         real = []
         for number in range(len(stored)):
             first, inverse = at.distinct(number)
-            frames = stored[number, first]
-            given: Any = torch.from_numpy(frames.astype(np.float32))
-            if self.paired:
-                given = (frames, None if pose is None else pose[number, first])
+            given = self._given(stored[number, first], None if pose is None else pose[number, first])
             own_context = context.part(slice(number, number + 1), first)
             result = torch.as_tensor(on_window(self.before, given, own_context)).float()
             result = result.reshape(len(result), -1)
@@ -279,6 +290,14 @@ class Vector:
                 real.append(torch.ones(len(result), dtype=torch.bool))
         return pad_sequence(results, batch_first=True).numpy(), pad_sequence(real, batch_first=True).numpy()
 
+    def _given(self, frames: np.ndarray, pose: np.ndarray | None) -> Any:
+        """One window's (frames, columns), in the form in which a batch gives them to a callable."""
+        if self.paired:
+            return frames, pose
+        if self.outputs[0] in self.windows.spec.outputs.extra:
+            return torch.from_numpy(frames.reshape(-1, *self.windows.split.field(self.fields[0]).shape))
+        return torch.from_numpy(frames.astype(np.float32))
+
     def _pose(self, windows: Windows) -> np.ndarray | None:
         """The second half of CALVIN's pair."""
         spec = self.windows.spec
@@ -289,11 +308,10 @@ class Vector:
         return self.windows.joined([output.field for output in pose], at.rows)
 
     def _sample_of(self, by_block: list[list[tuple[np.ndarray, np.ndarray]]], unit: float) -> Sample:
-        """Join each step's values and weights over the blocks."""
+        """Join each step's values and weights over the blocks, which it empties to free their memory."""
         values = []
         weights = []
-        for step in range(max(map(len, by_block))):
-            pieces = [block[step] for block in by_block if step < len(block)]
+        while pieces := [block.pop(0) for block in by_block if block]:
             values.append(np.concatenate([own for own, _ in pieces], axis=1))
             weights.append(np.concatenate([own for _, own in pieces]))
         labels = self.labels

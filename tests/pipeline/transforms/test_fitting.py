@@ -161,7 +161,9 @@ def test_sizes_that_vary_count_as_often_as_they_are_drawn(arm, arm_episodes):
         for size in possible:
             counts[start : start + size] += 1 / len(possible)
     found = measure(dataset, "actions")
-    assert found["mean"] == pytest.approx(np.average(actions, 0, counts), abs=0.02 * float(actions.std(0).min()))
+    assert found["mean"] == pytest.approx(
+        np.average(actions, 0, counts), abs=0.02 * float(actions.std(0).min())
+    )
     assert found["max"].tolist() == actions.max(0).tolist()
 
 
