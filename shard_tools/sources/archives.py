@@ -35,18 +35,19 @@ _ENTRY = struct.Struct("<4s4xHH4x3L3H8xL")
 _LOCAL = struct.Struct("<4s22xHH")
 _DEFLATE64 = 9  # Windows Explorer uses it for large archives
 _ENCRYPTED = -1
+_ENCRYPTED_FLAG = 0x1
 _UTF8_FLAG = 0x800
 _MOST_DEFLATION = 1032  # the ratio that no deflate stream exceeds
 IN_TAR = -2  # in place of a zip's compression method; the member's offset is then that of its data
 _COMPRESSIONS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ\0": lzma.open}
-_UNPACK, _WRITE = "Unpack it first", "Write its frames with `ShardWriter`"
+_UNPACK = "Unpack it first"
+_WRITE = "Write its frames with `ShardWriter`"
 _MINARI = "Save the dataset with data_format='hdf5'"
 _KINDS = {
     b"7z\xbc\xaf\x27\x1c": ("a 7z archive", _UNPACK),
     b"Rar!\x1a\x07": ("a RAR archive", _UNPACK),
     b"\x28\xb5\x2f\xfd": ("a Zstandard file", _UNPACK),
     b"\x04\x22\x4d\x18": ("an LZ4 file", _UNPACK),
-    b"version https://git-lfs": ("a Git LFS pointer", "Fetch its data with `git lfs pull`"),
     b"\x93NUMPY": ("a single npy array", "Save each episode's arrays together, with `np.savez`"),
     b"PAR1": ("a Parquet file", f"For LeRobot, give the folder that holds meta/. For Minari: {_MINARI}"),
     b"ARROW1": ("an Arrow file, as in Minari's Arrow storage", _MINARI),
@@ -60,7 +61,7 @@ _KINDS = {
 
 
 class SourceFile(NamedTuple):
-    """A file of a source. In a plain folder only the name counts."""
+    """A file of a source. In a local folder only the name counts."""
 
     name: str
     offset: int = 0
@@ -84,7 +85,9 @@ def zip_members(file: BinaryIO) -> Iterator[SourceFile]:
             if 0xFFFFFFFF in (size, packed, offset):
                 size, packed, offset = _widened(rest[lengths[0] :][: lengths[1]], size, packed, offset)
             name = rest[: lengths[0]].decode("utf-8" if flags & _UTF8_FLAG else "cp437")
-            yield SourceFile(name, offset + shift, packed, size, crc, _ENCRYPTED if flags & 1 else method)
+            if flags & _ENCRYPTED_FLAG:
+                method = _ENCRYPTED
+            yield SourceFile(name, offset + shift, packed, size, crc, method)
     except struct.error:
         raise ValueError("its directory is damaged") from None
 
@@ -99,12 +102,14 @@ def _seek_directory(file: BinaryIO) -> tuple[int, int]:
         file.seek(0)
         if kind := unsupported_kind(file.read(64)):
             raise ValueError(f"it is {kind}")
-        cause = "it is truncated or is not a zip: it has no directory"
-        raise ValueError(cause if length else "it is empty")
+        if not length:
+            raise ValueError("it is empty")
+        raise ValueError("it is truncated or is not a zip: it has no directory")
     _, disk, _, _, _, size, offset, _ = _END.unpack_from(tail, end)
     end64 = end - _LOCATOR64_BYTES - _END64.size
     if end64 >= 0 and tail[end64 : end64 + 4] == b"PK\6\6":
-        end, (*_, disk, _, _, _, size, offset) = end64, _END64.unpack_from(tail, end64)
+        end = end64
+        *_, disk, _, _, _, size, offset = _END64.unpack_from(tail, end64)
     if disk:
         raise ValueError("it is one part of a split archive; join the parts first")
     start = tail_start + end - size
@@ -132,7 +137,9 @@ def check_entry(archive: BinaryIO, member: SourceFile) -> None:
         raise ValueError("its directory is damaged")
     archive_bytes = archive.seek(0, io.SEEK_END)
     if member.method in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-        most = member.packed_size * (_MOST_DEFLATION if member.method else 1)
+        most = member.packed_size
+        if member.method == zipfile.ZIP_DEFLATED:
+            most *= _MOST_DEFLATION
         if member.size > most or member.offset + member.packed_size > archive_bytes:
             raise ValueError(f"it is too small to hold the {member.size:,} bytes of {member.name}")
     else:
@@ -179,7 +186,8 @@ def _pieces(packed: BinaryIO, member: SourceFile) -> Iterator[bytes]:
     running = size = 0
     try:
         for piece in _unpacked(packed, member):
-            running, size = crc32(piece, running), size + len(piece)
+            running = crc32(piece, running)
+            size += len(piece)
             if size > member.size:
                 break
             yield piece
@@ -194,13 +202,16 @@ def _pieces(packed: BinaryIO, member: SourceFile) -> Iterator[bytes]:
 def _unpacked(packed: BinaryIO, member: SourceFile) -> Iterator[bytes]:
     """Pieces that stay small however well the member is compressed."""
     if member.method == _DEFLATE64:
-        inflater, steps = inflate64.Inflater(), range(0, member.packed_size, 4096)
+        inflater = inflate64.Inflater()
+        steps = range(0, member.packed_size, 4096)
         return (inflater.inflate(packed.read(min(4096, member.packed_size - done))) for done in steps)
     if member.method == zipfile.ZIP_BZIP2:  # zipfile would unpack gigabytes in one read
         return iter(partial(bz2.BZ2File(packed).read, limits.MIB), b"")
     info = zipfile.ZipInfo()
-    info.compress_type, info.compress_size = member.method, member.packed_size
-    info.file_size, info.CRC = member.size, member.crc32
+    info.compress_type = member.method
+    info.compress_size = member.packed_size
+    info.file_size = member.size
+    info.CRC = member.crc32
     step = 4096 if member.method == zipfile.ZIP_LZMA else limits.MIB
     return iter(partial(zipfile.ZipExtFile(packed, "r", info).read, step), b"")
 
@@ -217,6 +228,10 @@ class TemporaryTar:
 
 def is_tar(head: bytes) -> bool:
     return head[257:262] == b"ustar"
+
+
+def is_archive(head: bytes) -> bool:
+    return is_tar(head) or head.startswith((b"PK", *_COMPRESSIONS))
 
 
 def unpacked_tar(path: Path, head: bytes) -> TemporaryTar | None:
@@ -248,7 +263,9 @@ def tar_members(path: Path) -> Iterator[SourceFile]:
         elif info.islnk() or info.issym():
             home = posixpath.dirname(info.name) if info.issym() else ""
             links.setdefault(posixpath.normpath(posixpath.join(home, info.linkname)), []).append(info.name)
-    for info in _tar_entries(path) if links else ():
+    if not links:
+        return
+    for info in _tar_entries(path):
         if info.isreg():
             yield from (_tar_member(name, info) for name in links.pop(posixpath.normpath(info.name), ()))
     # What is left leads to no file. It is listed as empty, so that it is named.

@@ -1,4 +1,4 @@
-"""Listing a source's folders, the same way whether it is a folder, an archive or a lone file."""
+"""Listing a source's folders, the same way whether it is a folder, a URL, an archive or a lone file."""
 
 import json
 import os
@@ -6,7 +6,7 @@ import re
 import zipfile
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,8 +21,12 @@ from playshards.shard_tools.format.conventions import RANGES_FILE
 from playshards.shard_tools.format.manifest import MANIFEST, check_name
 from playshards.shard_tools.sources import archives
 from playshards.shard_tools.sources.archives import SourceFile
+from playshards.shard_tools.sources.remote_tree import RemoteTree
 from playshards.shard_tools.sources.tree import Tree, file_head, reading
-from playshards.shard_tools.storage.locations import Location, absolute_path, is_url
+from playshards.shard_tools.storage.lfs import check_not_pointer
+from playshards.shard_tools.storage.listed_store import Entry
+from playshards.shard_tools.storage.locations import Location, local_path, split_folder
+from playshards.shard_tools.storage.store import MissingFileError
 
 _DEEPEST = 8  # of the folders in which HDF5 files and Zarr stores are looked for
 _WRAPPERS = 3  # enough for an archive's top folder, and owner/name or name/version below it
@@ -95,38 +99,58 @@ class Browser:
     A file that is no archive, or is an npz, appears as a folder that holds that file alone.
     """
 
-    def __init__(self, source: Location) -> None:
-        if is_url(source):
-            raise ShardError("a source other than shards must be local, not a URL: download it first")
-        self.path = path = absolute_path(source)
-        if not path.exists():
-            raise ShardError(f"{path} does not exist")
-        self.tree = Tree(path, zipped=not path.is_dir())
-        self.lone, self.head = False, b""  # the first bytes of a source that is a file
+    def __init__(self, source: Location, storage_options: Mapping[str, Any] | None = None) -> None:
+        self.lone = False
+        self.head = b""  # the first bytes of a source that is a file
         self._listings: dict[str, Listing] = {}
-        if self.tree.zipped:
-            with reading(str(path)):
-                self._list_file(path)
+        path = local_path(source)
+        self.tree: Tree
+        if path is None:
+            self.tree = RemoteTree(str(source), storage_options)
+        elif path.exists():
+            self.tree = Tree(path, zipped=not path.is_dir())
+        else:
+            raise ShardError(f"{path} does not exist")
+        self.path = self.tree.path  # of a URL, only its name is of use
+        self.where = self.tree.where("")
+        if isinstance(self.tree, RemoteTree):
+            self._list_url(self.tree, str(source), storage_options)
+        elif self.tree.zipped:
+            with reading(self.where):
+                self._list_file(self.path)
 
     def __getitem__(self, folder: str) -> Listing:
         if folder not in self._listings:
-            self._listings[folder] = Listing() if self.tree.zipped else self._list_folder(folder)
+            self._listings[folder] = self._list_folder(folder)
         return self._listings[folder]
+
+    @property
+    def is_folder(self) -> bool:
+        return not self.lone and not self.tree.zipped
 
     def walk(self, top: str, enters: Callable[[str], bool] | None = None) -> Iterator[str]:
         """A folder and those below it, the shallowest first. One that links lead to again is visited once.
 
         `enters` chooses among the folders. Without it all count, so that a loop of links is refused.
         """
-        folders = [(top, os.path.realpath(self.tree.where(top)))]
-        seen = {folders[0][1]: top}
+        real_top = os.path.realpath(self.tree.where(top))
+        folders = [(top, real_top)]
+        seen = {real_top: top}
         for folder, real in folders:
             yield folder
             self._check_depth(folder)
             names = sorted(name for name in self[folder].folders if not enters or enters(f"{folder}{name}/"))
+            if self.tree.is_remote:  # it has no links, and each listing is worth asking for early
+                inner = [f"{folder}{name}/" for name in names]
+                list(self.tree.map(self.__getitem__, inner))
+                folders += zip(inner, inner)
+                continue
             for is_link, own in sorted((os.path.islink(f"{real}/{name}"), name) for name in names):  # noqa: PTH114
-                name, path = f"{folder}{own}/", f"{real}/{own}"
-                first = seen.setdefault(path := os.path.realpath(path) if is_link else path, name)
+                name = f"{folder}{own}/"
+                path = f"{real}/{own}"
+                if is_link:
+                    path = os.path.realpath(path)
+                first = seen.setdefault(path, name)
                 if first == name:
                     folders.append((name, path))
                 elif name.startswith(first) and not enters:
@@ -154,16 +178,18 @@ class Browser:
                 return []
             npz_files += len(self[folder].other_npz())
             found |= dict.fromkeys(find(folder))
-        return list(found) if len(found) > npz_files or "" in found else []
+        if len(found) > npz_files or "" in found:
+            return list(found)
+        return []
 
     def dataset_folders(self, is_dataset: Callable[["Browser", str], bool], top: str = "") -> list[str]:
         """The top folder if it is a dataset, or the datasets below it if it holds nothing else."""
         if is_dataset(self, top):
             return [top]
+        if top.count("/") >= _WRAPPERS or self[top].has_npz():
+            return []
         found: list[str] = []
-        for name in (
-            sorted(self[top].folders) if top.count("/") < _WRAPPERS and not self[top].has_npz() else ()
-        ):
+        for name in sorted(self[top].folders):
             if not name.startswith(".") and name != "downloads":  # TFDS leaves that beside its datasets
                 if not (inner := self.dataset_folders(is_dataset, f"{top}{name}/")):
                     return []
@@ -172,7 +198,9 @@ class Browser:
 
     def only(self, datasets: list[str]) -> str:
         if len(datasets) > 1:
-            raise ShardError(f"{self.path} holds several datasets. Convert one at a time: {listed(datasets)}")
+            raise ShardError(
+                f"{self.where} holds several datasets. Convert one at a time: {listed(datasets)}"
+            )
         return datasets[0]
 
     def leftovers(self, used: Collection[str], top: str = "") -> Iterator[str]:
@@ -190,19 +218,48 @@ class Browser:
 
     def _list_folder(self, folder: str) -> Listing:
         listing = Listing()
+        if self.tree.zipped:  # its folders were all entered at the start
+            return listing
+        if isinstance(self.tree, RemoteTree):
+            with self.tree.requesting():
+                return _listing_of(folder, self.tree.store.entries(folder))
         with reading(self.tree.where(folder)), os.scandir(self.tree.path / folder) as entries:
             for entry in entries:
                 if _DESKTOP_LITTER.fullmatch(entry.name):
                     continue
                 # Unlike the entry's own test, isdir does not raise for a link that leads to itself.
-                if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # noqa: PTH112
+                if entry.is_dir(follow_symlinks=False) or (entry.is_symlink() and os.path.isdir(entry)):  # noqa: PTH112
                     listing.folders.add(entry.name)
                 else:
                     listing.add(folder, entry.name, SourceFile(folder + entry.name))
         return listing
 
+    def _list_url(self, tree: RemoteTree, url: str, storage_options: Mapping[str, Any] | None) -> None:
+        try:
+            entries = tree.store.entries("")
+        except MissingFileError:
+            entries = []
+        if not entries:
+            raise ShardError(f"{self.where} does not exist, is empty, or cannot be listed")
+        if entries[0].name:
+            self._listings[""] = _listing_of("", entries)
+            return
+        path, rest = split_folder(url)
+        parent, _, name = path.rpartition("/")
+        member = SourceFile(name, size=entries[0].size, crc32=entries[0].version)
+        self.tree = RemoteTree(parent + rest, storage_options)
+        self.lone = True
+        self.head = self.tree.head(member)
+        self._listings[""] = Listing({name: member})
+        if archives.is_archive(self.head) and not name.endswith(".npz"):
+            raise ShardError(
+                f"{self.where} is an archive, which is read only from a local disk. "
+                "Download it, or give the URL of a folder with its files."
+            )
+
     def _list_file(self, path: Path) -> None:
         self.head = head = file_head(path)
+        check_not_pointer(head, self.where)
         if archives.is_tar(head):
             self._enter(archives.tar_members(path))
         elif copy := archives.unpacked_tar(path, head):
@@ -212,7 +269,8 @@ class Browser:
             with path.open("rb") as archive:
                 self._enter(archives.zip_members(archive))
         else:
-            self.tree, self.lone = Tree(path.parent, zipped=False), True
+            self.tree = Tree(path.parent, zipped=False)
+            self.lone = True
             self._listings[""] = Listing({path.name: SourceFile(path.name)})
 
     def _enter(self, members: Iterator[SourceFile]) -> None:
@@ -237,6 +295,19 @@ class Browser:
                 self[folder].folders.add(part)
                 folder += f"{part}/"
         return folder
+
+
+def _listing_of(folder: str, entries: list[Entry]) -> Listing:
+    listing = Listing()
+    for entry in entries:
+        if _DESKTOP_LITTER.fullmatch(entry.name) or entry.name in ("", ".", ".."):
+            continue
+        if entry.is_folder:
+            listing.folders.add(entry.name)
+        else:
+            member = SourceFile(folder + entry.name, size=entry.size, crc32=entry.version)
+            listing.add(folder, entry.name, member)
+    return listing
 
 
 def _is_npz(path: Path) -> bool:

@@ -7,32 +7,43 @@ from typing import Any
 
 import numpy as np
 
-from playshards.shard_tools import ranges
 from playshards.shard_tools.codecs.images import StoredImage, height_axis, swapped
-from playshards.shard_tools.errors import ShardError, counted, listed
+from playshards.shard_tools.errors import ShardError, listed
 from playshards.shard_tools.fields import LOSSLESS, Field, Frame, Value
-from playshards.shard_tools.format.annotations import DEFAULT_SET, AnnotationSet
-from playshards.shard_tools.format.conventions import ACTION_NAMES, EDITION
+from playshards.shard_tools.format.annotations import DEFAULT_SET
+from playshards.shard_tools.format.conventions import ACTION_NAMES
 from playshards.shard_tools.format.field_roles import is_colour
 from playshards.shard_tools.format.manifest import Manifest
 from playshards.shard_tools.sources.episode_list import annotations_of
-from playshards.shard_tools.sources.source import SourceFrames, SourceSplit
+from playshards.shard_tools.sources.frame_texts import LANGUAGE_COLUMNS
+from playshards.shard_tools.sources.source import (
+    Numbering,
+    SourceFrames,
+    SourceSplit,
+    check_chosen,
+    not_chosen,
+)
 
 ROLES = ("cameras", "state", "action")
 
 
 def remembered(manifest: Manifest | None, *, same_source: bool = False) -> dict[str, Any]:
     """The choices of a dataset that hold for a later command. Some hold only for the source they were for."""
-    kept = ("edition", *ROLES, "sentences", "channels", *("npz_layout", "episodes", "resized") * same_source)
-    choices = {"edition": 1, **manifest.choices} if manifest else {}
-    return {name: value for name, value in choices.items() if name in kept}
+    if not manifest:
+        return {}
+    kept = [*ROLES, "sentences", "channels"]
+    if same_source:
+        kept += ["npz_layout", "episodes", "resized"]
+    return {name: value for name, value in manifest.choices.items() if name in kept}
 
 
 def checked(choices: Mapping[str, Any]) -> dict[str, Any]:
     """The choices that were made, as JSON values."""
     made = {name: value for name, value in choices.items() if value is not None}
     for role in made.keys() & {*ROLES, "resized"}:
-        made[role] = [made[role]] if isinstance(made[role], str) else list(made[role])
+        if isinstance(made[role], str):
+            made[role] = [made[role]]
+        made[role] = list(made[role])
     if len(set(made.get("action", ())) & set(ACTION_NAMES)) > 1:
         raise ValueError(f"action={made['action']} must be one action, whole or in parts")
     if not isinstance(made.get("sentences", ""), str):
@@ -47,22 +58,17 @@ def checked(choices: Mapping[str, Any]) -> dict[str, Any]:
         made["episodes"] = np.unique(numbers).tolist()
     if not made.get("resized"):
         made.pop("resized", None)
-    return made | ({"channels": {name: orders[name].lower() for name in sorted(orders)}} if orders else {})
+    if orders:
+        made["channels"] = {name: orders[name].lower() for name in sorted(orders)}
+    return made
 
 
 def with_choices(split: SourceSplit, choices: Mapping[str, Any]) -> SourceSplit:
     fields = {field.name: field for field in split.frames.fields}
-    for flag in (*ROLES, "channels"):
-        for name in choices.get(flag, ()):
-            if name not in fields:
-                raise ShardError(f"--{flag} names {name!r}, but the fields to convert are {listed(fields)}")
-            if flag == "cameras" and len(fields[name].shape) not in (2, 3):
-                raise ShardError(f"--cameras names {fields[name]}, which is not a picture")
-            if flag == "channels" and not is_colour(fields[name]):
-                raise ShardError(f"--channels names {fields[name]}, which is not a picture in colour")
+    _check_named_fields(choices, fields)
     if "sentences" in choices:
         split = _with_sentences(split, choices["sentences"])
-    if "episodes" in choices:
+    if "episodes" in choices and "episodes" not in split.choices:  # else the format has read only those
         split = _with_episodes(split, choices["episodes"])
     orders = {name: "bgr" for name, field in fields.items() if field.codec.endswith("_bgr")}
     orders |= dict.fromkeys(split.choices.get("found", {}).get("bgr", ()), "bgr")
@@ -74,7 +80,18 @@ def with_choices(split: SourceSplit, choices: Mapping[str, Any]) -> SourceSplit:
     bgr = sorted(name for name, order in (orders | given).items() if order == "bgr" and name in fields)
     found = {"episodes": split.cut, "sentences": split.sentences_from, "bgr": bgr}
     found = {name: value for name, value in found.items() if value}
-    return replace(split, choices={"edition": EDITION, **split.choices, **choices, "found": found})
+    return replace(split, choices={"edition": 2, **split.choices, **choices, "found": found})
+
+
+def _check_named_fields(choices: Mapping[str, Any], fields: Mapping[str, Field]) -> None:
+    for flag in (*ROLES, "channels"):
+        for name in choices.get(flag, ()):
+            if name not in fields:
+                raise ShardError(f"--{flag} names {name!r}, but the fields to convert are {listed(fields)}")
+            if flag == "cameras" and len(fields[name].shape) not in (2, 3):
+                raise ShardError(f"--cameras names {fields[name]}, which is not a picture")
+            if flag == "channels" and not is_colour(fields[name]):
+                raise ShardError(f"--channels names {fields[name]}, which is not a picture in colour")
 
 
 def _with_sentences(split: SourceSplit, name: str) -> SourceSplit:
@@ -85,37 +102,38 @@ def _with_sentences(split: SourceSplit, name: str) -> SourceSplit:
     if name == split.sentences_from:
         return split
     values = split.episode_values
+    sets = [key for key in split.annotations if key not in LANGUAGE_COLUMNS]
     texts = [key for key in values if any(isinstance(value, str) for value in values[key])]
-    if name in split.annotations:
+    if name in sets:
         found = {DEFAULT_SET: split.annotations[name]}
     elif name in texts:
         sentences = [value if isinstance(value, str) else "" for value in values[name]]
         found = annotations_of(sentences, split.episodes, split.where)
     else:
-        known = listed([*split.annotations, *texts])
+        known = listed(dict.fromkeys([*sets, *texts]))
         raise ShardError(f"--sentences names {name!r}, but {split.where} has no such text. It has: {known}")
     return replace(split, annotations=split.annotations | found, sentences_from=name)
 
 
 def _with_episodes(split: SourceSplit, numbers: list[int]) -> SourceSplit:
     """Frames keep their ids, so that sentences, scenes and a later `verify` need no map between the two."""
-    if split.bad_files:
+    numbering = split.numbering or Numbering(list(range(len(split.episodes))), {})
+    if split.bad_files and not split.numbering:
+        numbering = Numbering([], {}, split.bad_files[0])
+    if numbering.doubt and numbers[-1] >= len(numbering.rows):
         raise ShardError(
-            f"{split.bad_files[0]}\nSo --episodes cannot tell which episode has which number. Convert with "
-            "--skip-bad-frames alone, and then choose from those shards."
+            f"{numbering.doubt}\nSo --episodes cannot tell which episode has the number {numbers[-1]}. "
+            "Convert with --skip-bad-frames alone, and then choose from those shards."
         )
-    if numbers[-1] >= (count := len(split.episodes)):
-        raise ShardError(f"{split.where} has no episode {numbers[-1]}: its episodes are 0 to {count - 1}")
-    episodes, sets = split.episodes[numbers], dict(split.annotations)
-    for name, found in split.annotations.items():
-        if found.sentences:
-            inside = ranges.covered(found.sentences.ranges, episodes)
-            sets[name] = AnnotationSet(found.sentences.select(inside), found.goals)
-    values = {key: [column[row] for row in numbers] for key, column in split.episode_values.items()}
-    others = count - len(numbers)
-    gaps = split.gaps + [f"only the source holds the {counted(others, 'episode')} not chosen"] * (others > 0)
-    split = split.needing(ranges.union(episodes))
-    return replace(split, episodes=episodes, annotations=sets, episode_values=values, gaps=gaps)
+    check_chosen(numbers, len(numbering.rows), split.where)
+    faults = list(dict.fromkeys(numbering.faults[number] for number in numbers if number in numbering.faults))
+    rows = [numbering.rows[number] for number in numbers if number not in numbering.faults]
+    if not rows:
+        raise ShardError(
+            "\n".join([f"none of the chosen episodes of {split.where} can be read", *faults[:20]])
+        )
+    others = max(len(numbering.rows) - len(numbers), len(split.episodes) - len(rows))
+    return replace(split.only(rows), bad_files=faults, gaps=split.gaps + not_chosen(others))
 
 
 @dataclass(frozen=True)
@@ -127,8 +145,10 @@ class SwappedFrames:
 
     @property
     def fields(self) -> list[Field]:
-        fields = self.source.fields
-        return [replace(f, codec=_swapped_codec(f.codec)) if f.name in self.names else f for f in fields]
+        fields = {field.name: field for field in self.source.fields}
+        for name in self.names:
+            fields[name] = replace(fields[name], codec=_swapped_codec(fields[name].codec))
+        return list(fields.values())
 
     def part(self, clips: np.ndarray) -> "SwappedFrames":
         return SwappedFrames(self.source.part(clips), self.names)
@@ -146,12 +166,15 @@ class SwappedFrames:
 def _swapped_codec(codec: str) -> str:
     if codec in (LOSSLESS, "video"):
         return LOSSLESS
-    return codec.removesuffix("_bgr") if codec.endswith("_bgr") else f"{codec}_bgr"
+    if codec.endswith("_bgr"):
+        return codec.removesuffix("_bgr")
+    return f"{codec}_bgr"
 
 
 def _swapped(value: Value) -> Value:
     if isinstance(value, StoredImage):
         value = copy.copy(value)
-        value.bgr, value.codec = not value.bgr, _swapped_codec(value.codec)
+        value.bgr = not value.bgr
+        value.codec = _swapped_codec(value.codec)
         return value
     return swapped(np.asarray(value), 0 if height_axis(value.shape) else 2)

@@ -2,73 +2,34 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing
-from dataclasses import dataclass, field, replace
-from itertools import groupby, islice, repeat
-from typing import Any, Protocol, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from playshards.shard_tools import limits, ranges
-from playshards.shard_tools.codecs.images import height_axis
 from playshards.shard_tools.errors import ShardError, counted, listed
-from playshards.shard_tools.fields import LOSSLESS, Field, Frame, check_fields, check_frame
-from playshards.shard_tools.format.annotations import DEFAULT_SET, Annotations, AnnotationSet
-from playshards.shard_tools.format.manifest import checksum_of
-from playshards.shard_tools.sources.source import Source, SourceSplit, check_wanted
-from playshards.shard_tools.sources.tree import reading
-
-T = TypeVar("T")
-
-_NO_SPLIT, _MOST_NOTES = "unsplit", 20
-_USE_THE_LAST_STEP = (
-    "by CALVIN's rule no window holds an episode's last step, where a final reward may lie; "
-    "load with include_last_frame=True to use it"
+from playshards.shard_tools.fields import Field, check_fields
+from playshards.shard_tools.format.annotations import DEFAULT_SET, AnnotationSet
+from playshards.shard_tools.format.manifest import check_name
+from playshards.shard_tools.sources.common_fields import common_dtypes, common_sizes, unlike
+from playshards.shard_tools.sources.episode_frames import EpisodeFrames, Reader, Steps
+from playshards.shard_tools.sources.frame_texts import (
+    LANGUAGE_COLUMNS,
+    SUBTASKS,
+    Runs,
+    as_annotations,
+    runs_of,
 )
-_LEAVE_THE_LAST_STEP = (
-    "no window holds an episode's last step, which is right here: as in RLDS, the action where is_last is "
-    "set is not valid, so do not train on it"
-)
+from playshards.shard_tools.sources.source import Numbering, Source, SourceSplit, check_wanted
+from playshards.shard_tools.sources.tree import Piece
 
-
-class KeptOpen:
-    """Keeps a file open for as long as one episode after another asks for it."""
-
-    def __init__(self) -> None:
-        self._open: dict[Hashable, tuple[Any, ExitStack]] = {}
-        self._used: set[Hashable] = set()
-
-    def get(self, opener: Callable[..., AbstractContextManager[T]], *arguments: Hashable) -> T:
-        """What `with opener(*arguments)` gives."""
-        key = (opener, *arguments)
-        if key not in self._open:
-            stack = ExitStack()
-            self._open[key] = stack.enter_context(opener(*arguments)), stack
-        self._used.add(key)
-        return self._open[key][0]
-
-    def close_unused(self) -> None:
-        for key in self._open.keys() - self._used:
-            self._open.pop(key)[1].close()
-        self._used.clear()
-
-    def close(self) -> None:
-        self._used.clear()
-        self.close_unused()
-
-
-class Steps(Protocol):
-    """Reads one episode. It is pickled for workers, so it is small and holds no open file."""
-
-    def read(self, fields: Sequence[Field], start: int, stop: int, files: KeptOpen) -> Iterator[Frame]:
-        """The steps from `start` to before `stop`, one at a time. The last step lacks its short fields."""
-
-    def stamp(self) -> Any:
-        """A JSON value that is cheap to get, and changes when the episode's files do."""
-
-
-Reader = tuple[str, Steps, Sequence[Field]]  # where an episode is, and the fields as it has them
+TRAINING_NAMES = ("train", "training")
+_NO_SPLIT = "unsplit"
+_MOST_NOTES = 20
+_ALWAYS_SETS = (*LANGUAGE_COLUMNS, SUBTASKS)  # even if they never change within an episode
 
 
 @dataclass(frozen=True)
@@ -80,12 +41,24 @@ class SourceEpisode:
     sentence: str | Sequence[str] = ""  # one for the episode, or one for each step
     values: Mapping[str, Any] = field(default_factory=dict)  # numbers, text, or small arrays of these
     sentence_from: str = ""  # the name of its text in the source
+    texts: Mapping[str, Runs] = field(default_factory=dict)  # its other columns of text
+    pieces: Sequence[Piece] = ()  # what to fetch ahead, if the source is remote
+    skipped_frames: int = 0  # of the episodes just before it that were not chosen, and so not listed
+
+
+class Fault(NamedTuple):
+    """Why some episodes cannot be converted. Their place and count let `--episodes` number the others."""
+
+    message: str
+    where: str = ""  # as the first of them would be named
+    episodes: int | None = None  # None if that is not known
 
 
 def natural_key(name: str) -> tuple[list[Any], str]:
     """Sorts demo_2 before demo_10."""
-    parts = re.split(r"([0-9]{1,99})", name)
-    return [int(part) if number % 2 else part for number, part in enumerate(parts)], name
+    parts: list[Any] = re.split(r"([0-9]{1,99})", name)
+    parts[1::2] = map(int, parts[1::2])
+    return parts, name
 
 
 @dataclass
@@ -93,7 +66,7 @@ class Survey:
     """What a format found in a source. Episodes and faults are by split, or under ""."""
 
     episodes: dict[str, list[SourceEpisode]] = field(default_factory=lambda: defaultdict(list))
-    faults: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # one for each episode
+    faults: dict[str, list[Fault]] = field(default_factory=lambda: defaultdict(list))
     arrays: set[str] = field(default_factory=set)  # that could be fields, but that the episodes may not list
     lost_arrays: set[str] = field(default_factory=set)
     gaps: list[str] = field(default_factory=list)  # about other data that is not converted
@@ -101,7 +74,8 @@ class Survey:
     cuts: set[str] = field(default_factory=set)  # the ways in which episodes were told apart
     notes: dict[str, None] = field(default_factory=dict)  # each once, in order
     metadata: dict[str, Any] = field(default_factory=dict)
-    is_rlds: bool = False
+    declared_dtypes: dict[str, np.dtype] = field(default_factory=dict)  # these settle it where files differ
+    last_action_valid: bool | None = None  # None leaves it to RLDS's field `is_last`
 
     def note(self, remark: str) -> None:
         self.notes[remark] = None
@@ -117,7 +91,8 @@ class Survey:
     def filled_splits(self) -> list[str]:
         """The splits that have episodes, or else "". The first gets the faults of all that have none."""
         keys = [key for key, episodes in self.episodes.items() if episodes] or [""]
-        self.faults[keys[0]] += [f for key in sorted(self.faults.keys() - keys) for f in self.faults.pop(key)]
+        for empty in sorted(self.faults.keys() - keys):
+            self.faults[keys[0]] += self.faults.pop(empty)
         return keys
 
     def splits(self, source: Source) -> list[SourceSplit]:
@@ -126,189 +101,260 @@ class Survey:
             key: sorted(episodes, key=lambda episode: natural_key(episode.where))
             for key, episodes in sorted(self.episodes.items())
         }
-        keys, path = self.filled_splits(), source.browser.path
-        folders, stem = [key or _NO_SPLIT * (len(keys) > 1) for key in keys], path.name.partition(".")[0]
-        return [self.split(source, key, to or stem, to, str(path)) for key, to in zip(keys, folders)]
+        keys = self.filled_splits()
+        where = source.browser.where
+        if keys == [""]:
+            return [self.split(source, "", source.browser.path.name.partition(".")[0], "", where)]
+        return [self.split(source, key, key or _NO_SPLIT, key or _NO_SPLIT, where) for key in keys]
 
     def split(self, source: Source, key: str, name: str, subfolder: str, where: str) -> SourceSplit:
         """The episodes of one split, with their frames numbered from 0.
 
         Empty episodes, and those whose fields are not the usual ones, join its faults.
         """
-        wanted, resized, found = source.wanted, tuple(source.resized), self.episodes.get(key, [])
-        faults = [_fault(episode) for episode in found]
-        bad = [*self.faults[key], *filter(None, faults)]
-        if not (found := [episode for episode, fault in zip(found, faults) if not fault]):
-            raise ShardError("\n".join([f"{where} has no episode that can be read", *bad[:20]]))
-        present = {f.name for episode in found for f in episode.fields}
-        check_wanted(wanted, present, where)
-        chosen = [tuple(f for f in episode.fields if not wanted or f.name in wanted) for episode in found]
-        common = _common_sizes({f for own in chosen for f in own if f.name in resized})
-        kinds = [frozenset(common.get(f, f) for f in own) if common else frozenset(own) for own in chosen]
-        usual = Counter(kinds).most_common(1)[0][0]
-        fields = sorted(usual, key=lambda f: f.name)
-        check_fields(fields, where)
-        bad += [_unlike(e.where, own, fields) for e, own, kind in zip(found, chosen, kinds) if kind != usual]
-        alike = [(episode, own) for episode, own, kind in zip(found, chosen, kinds) if kind == usual]
-        readers = [(episode.where, episode.steps, own if common else fields) for episode, own in alike]
-        found = [episode for episode, _ in alike]
+        faults = list(self.faults[key])
+        sound = _sound_episodes(self.episodes.get(key, []), faults)
+        if not sound:
+            causes = [fault.message for fault in faults[:20]]
+            raise ShardError("\n".join([f"{where} has no episode that can be read", *causes]))
+        present = {field.name for episode in sound for field in episode.fields}
+        check_wanted(source.wanted, present, where)
+        agreed = _agree_on_fields(sound, source, self.declared_dtypes, faults)
+        check_fields(agreed.fields, where)
+        episodes = agreed.episodes
+        spans = _frame_spans(episodes, where)
 
-        limits.check_count(len(found), limits.EPISODES, "episodes", where)
-        limits.check_count(sum(episode.length for episode in found), limits.FRAMES, "frames", where)
-        spans = ranges.end_to_end([episode.length for episode in found])
-        keys = sorted({key for episode in found for key in episode.values})
-        lost = listed(sorted(self.lost_arrays), 10)
-        gaps = [f"not carried over, being neither numbers per step nor small values: {lost}"]
+        gaps = list(self.gaps)
+        if self.lost_arrays:
+            lost = listed(sorted(self.lost_arrays), 10)
+            gaps.append(f"not carried over, being neither numbers per step nor small values: {lost}")
+        other_fields = []
+        if source.wanted:
+            other_fields = sorted((present | self.arrays) - set(source.wanted))
+        meaning = {}
+        if self.last_action_valid is False or (self.last_action_valid is None and "is_last" in present):
+            meaning["last_action_valid"] = False
+        sentences = annotations_of([episode.sentence for episode in episodes], spans, where)
+        tree = source.browser.tree
         return SourceSplit(
             name,
             subfolder,
             where,
             spans,
-            EpisodeFrames(fields, readers, spans, spans, resized),
-            bad_files=bad,
-            annotations=annotations_of([episode.sentence for episode in found], spans, where),
-            episode_values={key: [plain(episode.values.get(key)) for episode in found] for key in keys},
+            EpisodeFrames(tree, agreed.fields, agreed.readers, spans, spans, tuple(source.resized)),
+            bad_files=[fault.message for fault in faults],
+            numbering=_numbering(episodes, faults),
+            annotations=sentences | _text_sets(episodes, spans, where),
+            episode_values=_episode_values(episodes),
             metadata=plain(self.metadata),
-            other_fields=sorted((present | self.arrays) - set(wanted)) if wanted else [],
-            notes=list(self._notes(subfolder, fields, common.values())),
-            gaps=self.gaps + gaps * bool(self.lost_arrays),
+            meaning=meaning,
+            other_fields=other_fields,
+            notes=list(self._notes(subfolder, agreed)),
+            gaps=gaps,
             cut="; or ".join(sorted(self.cuts)[:3]),
-            sentences_from=", ".join(sorted({episode.sentence_from for episode in found} - {""})),
-            advice=_LEAVE_THE_LAST_STEP if self.is_rlds or "is_last" in present else _USE_THE_LAST_STEP,
+            sentences_from=", ".join(sorted({episode.sentence_from for episode in episodes} - {""})),
         )
 
-    def _notes(self, subfolder: str, fields: list[Field], mixed: Collection[Field]) -> Iterator[str]:
+    def _notes(self, subfolder: str, agreed: "_Agreement") -> Iterator[str]:
         if subfolder == _NO_SPLIT:
             yield "these episodes belong to none of the source's splits"
         yield from islice(self.notes, _MOST_NOTES)
         if len(self.notes) > _MOST_NOTES:
             yield f"and {counted(len(self.notes) - _MOST_NOTES, 'more such remark')}"
-        yield from (f"{f.name} has several sizes, which are all resized" for f in fields if f in mixed)
-        for name in (f.name for f in fields if f.short):
-            yield f"{name} is a step shorter than its episodes; windows pad that step"
+        yield from agreed.notes
+        for short in (each.name for each in agreed.fields if each.short):
+            yield f"{short} is a step shorter than its episodes; windows pad that step"
         if self.not_carried:
             yield f"not carried over: {listed(sorted(self.not_carried, key=natural_key), 10)}"
 
 
-def _fault(episode: SourceEpisode) -> str:
-    if re.search(r"[\ud800-\udfff]", "".join(episode.sentence)):
-        return f"{episode.where} has a sentence that is not Unicode text"
-    return f"{episode.where} has no steps" if episode.length < 1 else ""
+def kept_apart(members: Mapping[str, Sequence[Any]], survey: Survey) -> dict[str, list[Any]]:
+    """Lists of episodes by split, with none that is both trained on and held out.
+
+    Such an episode is held out. But if that would leave nothing to train on, it is only trained on.
+    """
+    apart = {name: list(own) for name, own in members.items()}
+    training = [name for name in members if name in TRAINING_NAMES]
+    others = [name for name in members if name not in TRAINING_NAMES]
+    trained = dict.fromkeys(episode for name in training for episode in members[name])
+    shared = trained.keys() & {episode for name in others for episode in members[name]}
+    if not shared:
+        return apart
+    sharing = [name for name in others if not shared.isdisjoint(members[name])]
+    losing = training
+    if len(shared) == len(trained):
+        losing = sharing
+    for name in losing:
+        apart[name] = [episode for episode in members[name] if episode not in shared]
+    survey.note(
+        f"the source lists {counted(len(shared), 'episode')} under both {listed(training)} and "
+        f"{listed(sharing)}: {listed((episode for episode in trained if episode in shared), 10)}. So that "
+        f"nothing is both trained and validated on, these are left out of {listed(losing)}"
+    )
+    return apart
 
 
-def _common_sizes(cameras: set[Field]) -> dict[Field, Field]:
-    """For each camera that comes in several sizes, one field that stands for them: the largest, decoded."""
-    common = {}
-    for camera in cameras:
-        if len(sizes := {f.shape for f in cameras if _differs_in_size_at_most(f, camera)}) > 1:
-            common[camera] = replace(camera, shape=max(sizes), codec=LOSSLESS)
-    return common
+def _sound_episodes(episodes: Sequence[SourceEpisode], faults: list[Fault]) -> list[SourceEpisode]:
+    """Those that have steps and proper text. The others join the `faults`."""
+    sound = []
+    for episode in episodes:
+        texts = [*episode.sentence, *(text for runs in episode.texts.values() for text, _ in runs)]
+        if re.search(r"[\ud800-\udfff]", "".join(texts)):
+            faults.append(Fault(f"{episode.where} has a sentence that is not Unicode text", episode.where, 1))
+        elif episode.length < 1:
+            faults.append(Fault(f"{episode.where} has no steps", episode.where, 1))
+        else:
+            sound.append(episode)
+    return sound
 
 
-def _differs_in_size_at_most(one: Field, other: Field) -> bool:
-    if (one.name, one.dtype, len(one.shape)) != (other.name, other.dtype, len(other.shape)):
-        return False
-    axis = 0 if height_axis(one.shape) else 2
-    return len(one.shape) in (2, 3) and one.shape[axis : axis + 1] == other.shape[axis : axis + 1]
+class _Agreement(NamedTuple):
+    fields: list[Field]
+    episodes: list[SourceEpisode]  # that have them
+    readers: list[Reader]
+    notes: list[str]
 
 
-def _unlike(where: str, own: Sequence[Field], usual: Sequence[Field]) -> str:
-    odd = listed(f"{f}{' a step short' * f.short}" for f in own if f not in usual)
-    absent = listed(f"{f}{' a step short' * f.short}" for f in usual if f not in own)
-    sized = [f.name for f in own for g in usual if f.shape != g.shape and _differs_in_size_at_most(f, g)]
-    hint = "".join(f"; --resize {name}=HxW makes them alike" for name in sized)
-    return f"{where} has {odd} where others have {absent}{hint}"
+def _agree_on_fields(
+    episodes: Sequence[SourceEpisode], source: Source, declared: Mapping[str, np.dtype], faults: list[Fault]
+) -> _Agreement:
+    """The wanted fields as most episodes have them. The other episodes join the `faults`."""
+    owned = [tuple(f for f in episode.fields if source.wants(f.name)) for episode in episodes]
+    variants = Counter(owned)
+    counts: Counter[Field] = Counter()
+    for own, count in variants.items():
+        counts.update(dict.fromkeys(own, count))
+    sizes = common_sizes(counts, source.resized)
+    dtypes = common_dtypes(counts, declared)
+    common = dtypes | sizes
+    kinds = {own: frozenset(common.get(field, field) for field in own) for own in variants}
+    votes: Counter[frozenset[Field]] = Counter()
+    for own, count in variants.items():
+        votes[kinds[own]] += count
+    usual = votes.most_common(1)[0][0]
+
+    agreed = _Agreement(sorted(usual, key=lambda field: field.name), [], [], [])
+    in_order = {own: sorted(own, key=lambda field: field.name) for own in variants}
+    for episode, own in zip(episodes, owned):
+        if kinds[own] == usual:
+            agreed.episodes.append(episode)
+            agreed.readers.append(Reader(episode.where, episode.steps, in_order[own], episode.pieces))
+        else:
+            message = unlike(episode.where, [dtypes.get(field, field) for field in own], agreed.fields)
+            faults.append(Fault(message, episode.where, 1))
+    for each in agreed.fields:
+        found = sorted({own.dtype.name for own, stored in dtypes.items() if stored == each})
+        if each in sizes.values():
+            agreed.notes.append(f"{each.name} has several sizes, which are all resized")
+        elif len(found) > 1:
+            agreed.notes.append(
+                f"{each.name} comes as {' and as '.join(found)}, and is stored as {each.dtype}"
+            )
+    return agreed
+
+
+def _frame_spans(episodes: Sequence[SourceEpisode], where: str) -> np.ndarray:
+    limits.check_count(len(episodes), limits.EPISODES, "episodes", where)
+    lengths = [episode.length for episode in episodes]
+    skipped = [episode.skipped_frames for episode in episodes]
+    limits.check_count(sum(lengths) + sum(skipped), limits.FRAMES, "frames", where)
+    return ranges.end_to_end(lengths) + np.cumsum(skipped)[:, None]
+
+
+def _numbering(episodes: Sequence[SourceEpisode], faults: Sequence[Fault]) -> Numbering | None:
+    if not faults:
+        return None
+    numbering = Numbering([], {})
+    places: list[tuple[str, int | Fault]] = [(episode.where, row) for row, episode in enumerate(episodes)]
+    places += [(fault.where, fault) for fault in faults]
+    for _, entry in sorted(places, key=lambda place: natural_key(place[0])):
+        if isinstance(entry, int):
+            numbering.rows.append(entry)
+        elif entry.episodes is None or len(numbering.rows) + entry.episodes > limits.EPISODES:
+            return numbering._replace(doubt=entry.message)
+        else:
+            first = len(numbering.rows)
+            numbering.faults.update(dict.fromkeys(range(first, first + entry.episodes), entry.message))
+            numbering.rows.extend([-1] * entry.episodes)
+    return numbering
+
+
+def _episode_values(episodes: Sequence[SourceEpisode]) -> dict[str, list[Any]]:
+    rows = [{**_steady_texts(episode), **episode.values} for episode in episodes]
+    names = sorted({name for row in rows for name in row})
+    return {name: [plain(row.get(name)) for row in rows] for name in names}
+
+
+def _steady_texts(episode: SourceEpisode) -> dict[str, str]:
+    texts = episode.texts
+    return {name: texts[name][0][0] for name in texts if len(texts[name]) == 1 and name not in _ALWAYS_SETS}
+
+
+def _text_sets(episodes: Sequence[SourceEpisode], spans: np.ndarray, where: str) -> dict[str, AnnotationSet]:
+    """A set for each text that changes within some episode."""
+    names = set()
+    for episode in episodes:
+        names.update(episode.texts.keys() - _steady_texts(episode).keys())
+    sets = {}
+    for name in sorted(names - {DEFAULT_SET}):
+        if found := as_annotations([episode.texts.get(name, ()) for episode in episodes], spans, where):
+            sets[check_name(name, where)] = found
+    return sets
+
+
+def annotations_of(
+    sentences: Sequence[str | Sequence[str]], episodes: np.ndarray, where: str
+) -> dict[str, AnnotationSet]:
+    """The default set, from a sentence for each episode or for each of its steps. Blank ones are left out."""
+    runs = []
+    for sentence, length in zip(sentences, ranges.lengths(episodes).tolist()):
+        own: Runs = [(sentence, length)] if isinstance(sentence, str) else runs_of(sentence)
+        runs.append([(text if text.strip() else "", count) for text, count in own])
+    found = as_annotations(runs, episodes, where)
+    if not found:
+        return {}
+    return {DEFAULT_SET: found}
 
 
 def as_sentences(column: Any) -> list[str]:
     """The text in each row: a string, or UTF-8 bytes padded with zeros. Empty if the rows are neither."""
     if isinstance(column, np.ndarray) and column.dtype.kind in "iu":
-        if column.ndim != 2 or column.shape[1] < 16 or not ((column >= 0) & (column < 256)).all():
+        return _spelt_texts(column)
+    texts = []
+    for row in plain(column):
+        text = only_item(row)
+        if not isinstance(text, str):
             return []
-        texts = [row.tobytes().rstrip(b"\0").decode(errors="surrogateescape") for row in column.astype("u1")]
-        return texts if any(texts) and all(text.isprintable() for text in set(texts)) else []
-    rows = [row[0] if isinstance(row, list) and len(row) == 1 else row for row in plain(column)]
-    return rows if all(isinstance(row, str) for row in rows) else []
+        texts.append(text)
+    return texts
+
+
+def _spelt_texts(column: np.ndarray) -> list[str]:
+    if column.ndim != 2 or column.shape[1] < 16 or not ((column >= 0) & (column < 256)).all():
+        return []
+    texts = [row.tobytes().rstrip(b"\0").decode(errors="surrogateescape") for row in column.astype("u1")]
+    if any(texts) and all(text.isprintable() for text in set(texts)):
+        return texts
+    return []
+
+
+def only_item(value: Any) -> Any:
+    """The item of a list of one, and any other value as it is."""
+    if isinstance(value, list) and len(value) == 1:
+        return value[0]
+    return value
 
 
 def plain(value: Any) -> Any:
     """NumPy's values and bytes as JSON values."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
+    if value is None or isinstance(value, str | int | float):
+        return value
     if isinstance(value, Mapping):
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [plain(item) for item in value]
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
-    return value if value is None or isinstance(value, str | int | float) else str(value)
-
-
-def annotations_of(
-    sentences: Sequence[str | Sequence[str]], episodes: np.ndarray, where: str
-) -> dict[str, AnnotationSet]:
-    """An annotation for each run of steps that have the same sentence."""
-    rows, texts = [], []
-    for sentence, first, length in zip(sentences, episodes[:, 0].tolist(), ranges.lengths(episodes).tolist()):
-        if isinstance(sentence, str):
-            runs = [(sentence, length)]
-        else:
-            runs = [(text, len(list(run))) for text, run in groupby(sentence[:length])]
-        for text, count in runs:
-            if text.strip():
-                rows.append((first, first + count - 1))
-                texts.append(text)
-            first += count
-    found = Annotations.checked(rows, texts, None, None, where)
-    return {DEFAULT_SET: AnnotationSet(found, None)} if rows else {}
-
-
-@dataclass(frozen=True)
-class EpisodeFrames:
-    """The `SourceFrames` of a list of episodes."""
-
-    fields: list[Field]
-    readers: Sequence[Reader]
-    episodes: np.ndarray
-    needed: np.ndarray
-    resized: Collection[str]
-
-    def part(self, clips: np.ndarray) -> "EpisodeFrames":
-        needed = ranges.union(clips)
-        rows = np.unique(ranges.frame_ids(np.searchsorted(self.episodes[:, 0], needed, side="right") - 1))
-        readers = [self.readers[row] for row in rows]
-        return replace(self, readers=readers, episodes=self.episodes[rows], needed=needed)
-
-    def frames(self) -> Iterator[tuple[int, Frame | ShardError]]:
-        with closing(KeptOpen()) as files:
-            for reader, episode in zip(self.readers, self.episodes):
-                for first, last in ranges.intersect(episode[None], self.needed).tolist():
-                    frame_id = first
-                    try:
-                        for frame in self._checked(reader, episode, first, last, files):
-                            yield frame_id, frame
-                            frame_id += 1
-                    except ShardError as error:
-                        files.close()
-                        yield from zip(range(frame_id, last + 1), repeat(error))
-                files.close_unused()
-
-    def stamp(self) -> int:
-        return checksum_of([steps.stamp() for _, steps, _ in self.readers])
-
-    def _checked(
-        self, reader: Reader, episode: np.ndarray, first: int, last: int, files: KeptOpen
-    ) -> Iterator[Frame]:
-        (where, steps, fields), (begin, end) = reader, episode.tolist()
-        with reading(where):
-            frames = iter(steps.read(fields, first - begin, last - begin + 1, files))
-            for frame_id in range(first, last + 1):
-                if (frame := next(frames, None)) is None:
-                    raise ShardError(f"{where} ends after {frame_id - begin} of its {end - begin + 1} steps")
-                expected = [f for f in fields if not f.short or frame_id < end]
-                for place, own in enumerate(expected if self.resized else ()):
-                    if own.name in self.resized and own.name in frame:
-                        sized = replace(own, shape=frame[own.name].shape)
-                        expected[place] = sized if _differs_in_size_at_most(own, sized) else own
-                check_frame(frame, expected, where)
-                yield frame
+    return str(value)

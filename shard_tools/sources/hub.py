@@ -1,18 +1,15 @@
 """Finding a dataset by its name as LeRobot does, and fetching from the Hub what this machine lacks of it."""
 
-import glob
-import json
 import logging
 import os
 import re
 import tempfile
 from collections.abc import Collection, Iterable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import quote
 
-from playshards.shard_tools.errors import MALFORMED, ShardError
+from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.sources.browser import Browser
 from playshards.shard_tools.sources.hub_repository import Repository
 from playshards.shard_tools.sources.lerobot.description import INFO, VERSIONS, Description
@@ -181,50 +178,26 @@ def _cached_copy(address: Location, episodes: Collection[int] | None) -> Path:
     if description:
         repository.download_absent(description.files_of(episodes))
     else:
-        repository.download_matching("*", ignored=[f"{_SCORES}*"])
-    if not repository.folder.exists():
-        raise ShardError(f"{address} does not exist")
+        repository.download_all(ignored=[f"{_SCORES}*"])
     return repository.folder
 
 
-@dataclass(frozen=True)
-class Download:
-    folder: Path
-    origin: dict[str, str]  # repository, revision and commit
-    skipped: list[str]  # the cameras that were not fetched
+def is_cached(repository: Repository, episodes: Collection[int] | None) -> bool:
+    """Whether the Hub's cache has all that is needed of a LeRobot dataset."""
+    return (repository.folder / INFO).exists() and _is_whole(repository.folder, episodes)
 
-    def noted(self, split: SourceSplit) -> SourceSplit:
-        """A split of this copy that says where it came from, and does not miss what was not asked for."""
-        lost = tuple(f"the camera {name} is not carried over" for name in self.skipped)
-        taken = "taken from {repository} at {revision}, commit {commit}".format(**self.origin)
-        return replace(
-            split,
-            metadata={**split.metadata, "hub": self.origin},
-            notes=[*split.notes, taken],
-            gaps=[gap for gap in split.gaps if not gap.startswith(lost)],
-            other_fields=sorted({*split.other_fields, *self.skipped}),
-        )
+
+def with_origin(split: SourceSplit, repository: Repository) -> SourceSplit:
+    """A split that says which commit it came from."""
+    origin = {"repository": repository.name, "revision": repository.revision, "commit": repository.commit}
+    taken = f"taken from {repository.name} at {repository.revision}, commit {repository.commit}"
+    name = split.name
+    if name.endswith(f"@{repository.commit}"):  # named after its folder, which in the cache is the commit
+        name = repository.commit
+    return replace(split, name=name, metadata={**split.metadata, "hub": origin}, notes=[*split.notes, taken])
 
 
 def download(location: Location, cache_dir: Location | None = None) -> Path:
-    return fetch(location, cache_dir=cache_dir).folder
-
-
-def fetch(
-    location: Location, wanted: Sequence[str] | None = None, cache_dir: Location | None = None
-) -> Download:
-    """The local copy of `hf://datasets/OWNER/NAME[@REVISION][/PATH]`. Only what it lacks is fetched."""
     repository = Repository.find(location, cache_dir)
-    skipped = [camera for camera in _cameras(repository.folder / INFO) if wanted and camera not in wanted]
-    repository.download_matching("*", [f"videos*/{glob.escape(camera)}/*" for camera in skipped])
-    if not repository.folder.exists():
-        raise ShardError(f"{location} does not exist")
-    origin = {"repository": repository.name, "revision": repository.revision, "commit": repository.commit}
-    return Download(repository.folder, origin, skipped)
-
-
-def _cameras(info: Path) -> list[str]:
-    with suppress(OSError, *MALFORMED):  # the source says what is wrong
-        features = json.loads(info.read_bytes())["features"]
-        return [name for name, feature in features.items() if feature["dtype"] == "video"]
-    return []
+    repository.download_all()
+    return repository.folder

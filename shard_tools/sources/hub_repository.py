@@ -65,7 +65,7 @@ class Repository:
             cache_dir=cache_dir,
             allow_patterns=[glob.escape(_below(subfolder, INFO))],
         )
-        is_offline = False
+        is_offline = bool(_client().constants.HF_HUB_OFFLINE)
         for revision in revisions:
             is_last = revision == revisions[-1]
             try:
@@ -89,12 +89,22 @@ class Repository:
         """The dataset's folder in the cache."""
         return self.snapshot / self.subfolder
 
+    @property
+    def url(self) -> str:
+        """Where fsspec finds the dataset's folder at this commit."""
+        return f"hf://datasets/{self.name}@{self.commit}/{self.subfolder}".rstrip("/")
+
     def file_names(self) -> list[str]:
         with self._downloading():
             list_files = _client().HfApi().list_repo_files
             names = _patiently(list_files, self.name, repo_type="dataset", revision=self.commit)
         prefix = _below(self.subfolder, "")
         return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+
+    def download_all(self, ignored: Iterable[str] = ()) -> None:
+        self.download_matching("*", ignored)
+        if not self.folder.exists():
+            raise ShardError(f"{self.address} does not exist")
 
     def download_matching(self, pattern: str, ignored: Iterable[str] = ()) -> None:
         """Bring into the cache the files that match a pattern, and none of the `ignored` patterns."""

@@ -69,7 +69,8 @@ def episode_starts(
     shapes: Mapping[str, tuple[int, ...]], read: Callable[[str], np.ndarray], steps: int, where: str
 ) -> tuple[np.ndarray, list[str]]:
     """The rows after the first at which an episode begins, among `steps` rows, and the arrays that say so."""
-    found, unexplained = {}, {}
+    found = {}
+    unexplained = {}
     for name, shape in shapes.items():
         if is_marker(name) and shape and shape[0] and shape[1:] in ((), (1,)):
             starts = _starts(base_name(name), read(name).ravel(), steps, where)
@@ -126,4 +127,6 @@ def _in_steps(starts: np.ndarray, rows: int, steps: int) -> np.ndarray | None:
     """Starts among `rows` as starts among the steps. Observations may have a row more in each episode."""
     if len(starts) and rows == steps + len(starts) + 1:
         return starts - np.arange(1, len(starts) + 1)
-    return starts if abs(rows - steps) <= 1 else None
+    if abs(rows - steps) > 1:
+        return None
+    return starts

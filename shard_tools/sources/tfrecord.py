@@ -21,8 +21,10 @@ from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.extras import require
 
 _HEADER = struct.Struct("<8sI")  # the length, and its checksum
-_CHECKSUM_BYTES = 4
-_BYTES_LIST, _FLOAT_LIST = 1, 2  # fields of tf.train.Feature; the third is a list of integers
+CHECKSUM_BYTES = 4
+# Fields of tf.train.Feature. The third is a list of integers.
+_BYTES_LIST = 1
+_FLOAT_LIST = 2
 STEPS = "steps/"
 
 
@@ -33,7 +35,8 @@ class Span(NamedTuple):
 
 def records(file: BinaryIO, where: str) -> Iterator[Span]:
     """Where each record lies. Only the headers are read."""
-    size, position = file.seek(0, io.SEEK_END), 0
+    size = file.seek(0, io.SEEK_END)
+    position = 0
     while position < size:
         header = _read(file, Span(position, position + _HEADER.size))
         length, checksum = _HEADER.unpack(header.ljust(_HEADER.size))
@@ -41,17 +44,17 @@ def records(file: BinaryIO, where: str) -> Iterator[Span]:
             raise ShardError(f"{where} is damaged: no record starts at byte {position:,}")
         start = position + _HEADER.size
         stop = start + int.from_bytes(length, "little")
-        if stop + _CHECKSUM_BYTES > size:
+        if stop + CHECKSUM_BYTES > size:
             raise ShardError(f"{where} is truncated: it ends inside the record at byte {position:,}")
         yield Span(start, stop)
-        position = stop + _CHECKSUM_BYTES
+        position = stop + CHECKSUM_BYTES
 
 
 def check_record(file: BinaryIO, record: Span, where: str) -> None:
     checksum = 0
     for start in range(record.start, record.stop, limits.MIB):
         checksum = _crc32c(checksum, _read(file, Span(start, min(start + limits.MIB, record.stop))))
-    if _masked(checksum) != int.from_bytes(file.read(_CHECKSUM_BYTES), "little"):
+    if _masked(checksum) != int.from_bytes(file.read(CHECKSUM_BYTES), "little"):
         raise ShardError(f"{where} is damaged: its checksum does not match")
 
 
@@ -88,7 +91,9 @@ class Example:
         if kind == _BYTES_LIST:
             raise ValueError(f"{name} holds bytes, but features.json declares numbers")
         packed = b"".join(map(self.read, items))
-        return np.frombuffer(packed, "<f4") if kind == _FLOAT_LIST else _varints(packed)
+        if kind == _FLOAT_LIST:
+            return np.frombuffer(packed, "<f4")
+        return _varints(packed)
 
     def _list(self, name: str) -> tuple[int, Iterator[Span]]:
         if name not in self._features:
@@ -164,7 +169,7 @@ class RecordFeature:
             flat = example.numbers(self.path).astype(self.dtype)
             if flat.size % abs(math.prod(self.shape)):
                 raise ValueError(f"{self.name} has {flat.size:,} numbers, which do not fit {self.shape}")
-            array = flat.reshape(-1, *self.shape) if self.in_steps else flat.reshape(1, *self.shape)
+            array = flat.reshape(-1 if self.in_steps else 1, *self.shape)
             return len(array), lambda row: array[row, ...]
         spans = list(example.strings(self.path))
         return len(spans), lambda row: self._decoded(example.read(spans[row]), f"{where}: {self.name}")
@@ -183,7 +188,8 @@ class RecordFeature:
         if self.kind == "image" and self.dtype == "float32":  # a PNG whose four channels are a float's bytes
             return np.ascontiguousarray(StoredImage(data, where, channels=4, upright=False)).view("<f4")
         if self.kind == "image":
-            return StoredImage(data, where, self.shape[-1] if self.shape[-1] > 0 else None, upright=False)
+            channels = self.shape[-1] if self.shape[-1] > 0 else None
+            return StoredImage(data, where, channels, upright=False)
         if self.kind == "zlib":
             try:
                 data = zlib.decompressobj().decompress(data, limits.FRAME_BYTES)
@@ -208,8 +214,9 @@ def _leaves(node: dict[str, Any], path: str, lengths: tuple[int, ...]) -> Iterat
                 raise ValueError(f"{inner_path} is not declared as TensorFlow Datasets would") from None
     elif "sequence" in node:
         length = _size(node["sequence"].get("length", -1), path)
-        inner = lengths if f"{path}/" == STEPS else (*lengths, length)
-        yield from _leaves(node["sequence"]["feature"], path, inner)
+        if f"{path}/" != STEPS:
+            lengths = (*lengths, length)
+        yield from _leaves(node["sequence"]["feature"], path, lengths)
     else:
         yield _leaf(node, path, lengths)
 
@@ -226,17 +233,22 @@ def _leaf(node: dict[str, Any], path: str, lengths: tuple[int, ...]) -> RecordFe
     elif "text" in node:
         node = {"tensor": {"dtype": "string"}}
     in_steps = path.startswith(STEPS)
-    if not (declared := node.get("tensor") or node.get("image")) or len(lengths) > (0 if in_steps else 1):
+    open_axes = int(not in_steps)  # the steps are the one axis of unknown length that a feature may have
+    declared = node.get("tensor") or node.get("image")
+    if not declared or len(lengths) > open_axes:
         return RecordFeature(path, "other")
     shape = (*lengths, *(_size(size, path) for size in declared.get("shape", {}).get("dimensions", ())))
-    dtype, optional = declared["dtype"], bool(declared.get("optional"))
-    kind = "image" if "image" in node else declared.get("encoding", "none").lower().replace("none", "numbers")
+    dtype = declared["dtype"]
+    optional = bool(declared.get("optional"))
     if dtype == "string":
-        return RecordFeature(
-            path, "other" if shape and in_steps and shape != (1,) else "text", "", shape, optional
-        )
+        if in_steps and shape not in ((), (1,)):
+            return RecordFeature(path, "other")
+        return RecordFeature(path, "text", "", shape, optional)
+    kind = "image"
+    if "image" not in node:
+        kind = declared.get("encoding", "none").lower().replace("none", "numbers")
     if kind == "numbers":
-        readable = math.prod(shape) != 0 and shape.count(-1) <= (0 if in_steps else 1)
+        readable = math.prod(shape) != 0 and shape.count(-1) <= open_axes
     else:
         readable = not lengths and (kind == "image" or (kind in ("bytes", "zlib") and shape.count(-1) <= 1))
     if not readable or dtype not in np.sctypeDict:

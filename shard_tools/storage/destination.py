@@ -20,7 +20,10 @@ _DRAFT = re.compile(r"\.(.+)\.[0-9a-f]{8}\.draft")
 
 def drafted(entry: str) -> str | None:
     """The base name of the file that a folder's entry is a draft of, if it is named like one."""
-    return match[1] if (match := _DRAFT.fullmatch(entry)) else None
+    match = _DRAFT.fullmatch(entry)
+    if not match:
+        return None
+    return match[1]
 
 
 @contextmanager
@@ -109,8 +112,10 @@ class Destination(Store):
         with _writing(self.where(name)):
             folder = self.folder or Path(tempfile.gettempdir())
             folder.mkdir(parents=True, exist_ok=True)
-            raw = _Draft(path := folder / f".{Path(name).name}.{secrets.token_hex(4)}.draft", "w+")
-        raw.where, file = self.where(name), io.BufferedRandom(raw)
+            path = folder / f".{Path(name).name}.{secrets.token_hex(4)}.draft"
+            raw = _Draft(path, "w+")
+        raw.where = self.where(name)
+        file = io.BufferedRandom(raw)
         try:
             yield file, commit
         finally:

@@ -44,8 +44,11 @@ def join(location: Location, name: str) -> Location:
 
 def split_folder(url: str) -> tuple[str, str]:
     """A URL's folder, and what follows it: a web URL's query, or the archive in `zip://folder::archive`."""
-    found = re.search(r"[?#]" if is_web(url) else r"(?<=[^:])::(?=/|\w+://)", url[url.index("://") :])
-    end = url.index("://") + found.start() if found else len(url)
+    ending = r"[?#]" if is_web(url) else r"(?<=[^:])::(?=/|\w+://)"
+    scheme_end = url.index("://")
+    end = len(url)
+    if found := re.search(ending, url[scheme_end:]):
+        end = scheme_end + found.start()
     return re.sub(r"(?<![:/])/+$", "", url[:end]), url[end:]
 
 

@@ -34,7 +34,10 @@ class OpenFiles(dict[str, OpenFile]):
 
     def __missing__(self, name: str) -> OpenFile:
         limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        self._keep((self._most if limit == resource.RLIM_INFINITY else min(self._most, limit // 4)) - 1)
+        most = self._most
+        if limit != resource.RLIM_INFINITY:
+            most = min(most, limit // 4)
+        self._keep(most - 1)
         try:
             file = OpenFile(self._folder / name)
         except OSError as error:

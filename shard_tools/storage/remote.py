@@ -62,12 +62,17 @@ class RemoteFolder:
                 "interrupted. Set that back end's own limit instead.",
                 stacklevel=2,
             )
-        self._url, self._options = url, options
+        self._url = url
+        self._options = options
+        self._is_hub = protocols[0] == "hf"
         self._connect()
         self._is_shared = self.filesystem.async_impl or protocols[0] in _THREAD_SAFE
-        self._turn, self._failed = _turns.setdefault(os.getpid(), threading.RLock()), False
+        self._turn = _turns.setdefault(os.getpid(), threading.RLock())
+        self._failed = False
         # fsspec can only interrupt its asynchronous back ends. The others would read ahead by megabytes.
-        self._deadline: dict[str, Any] = {"timeout": timeout} if self.filesystem.async_impl else {}
+        self._deadline: dict[str, Any] = {}
+        if self.filesystem.async_impl:
+            self._deadline["timeout"] = timeout
         self._read_options = self._deadline or {"cache_type": "none"}
 
     def run(self, request: Callable[..., T], *args: Any) -> T:
@@ -94,7 +99,10 @@ class RemoteFolder:
         return self.filesystem.info(self.path(name), **self._deadline)["size"]
 
     def read_range(self, name: str, start: int, end: int, file_size: int) -> bytes:
-        return self.filesystem.cat_file(self.path(name), start=start, end=end, **self._read_options)
+        options = self._read_options
+        if self._is_hub:  # it would ask its API for the size, and those requests are rationed
+            options = options | {"size": file_size}
+        return self.filesystem.cat_file(self.path(name), start=start, end=end, **options)
 
     def read_whole(self, name: str, limit: int, where: str) -> bytes:
         limits.check_size(self.size(name), limit, where)
@@ -135,9 +143,10 @@ class RefusedError(PermissionError):
 
 class _StatusError(OSError):
     def __init__(self, reply: Any) -> None:
-        wait = reply.headers.get("Retry-After")
-        advice = f" (Retry-After: {wait})" if wait else ""
-        super().__init__(f"the server answers {reply.status} {reply.reason}{advice}")
+        message = f"the server answers {reply.status} {reply.reason}"
+        if wait := reply.headers.get("Retry-After"):
+            message += f" (Retry-After: {wait})"
+        super().__init__(message)
         self.headers = reply.headers
 
 
@@ -158,7 +167,9 @@ class WebFolder(RemoteFolder):
         return sync(self.filesystem.loop, self._size, name, **self._deadline)
 
     def read_range(self, name: str, start: int, end: int, file_size: int) -> bytes:
-        span = None if end - start == file_size else f"{start}-{end - 1}"  # small files need no Range
+        span = None
+        if end - start != file_size:  # a whole file can come from a server that knows no Range
+            span = f"{start}-{end - 1}"
         return sync(self.filesystem.loop, self._read_range, name, span, end - start, **self._deadline)
 
     def read_whole(self, name: str, limit: int, where: str) -> bytes:
@@ -176,8 +187,11 @@ class WebFolder(RemoteFolder):
     async def _read_range(self, name: str, span: str | None, count: int) -> bytes:
         async with self._get(name, span) as reply:
             if span and reply.status == 200:  # the whole shard is on its way
-                raise PermissionError("the server ignores Range requests, which shards need")
-            return b"" if reply.status == 416 else (await _body(reply, count))[:count]  # it may have grown
+                raise PermissionError("the server ignores Range requests, which are needed to read from it")
+            if reply.status == 416:
+                return b""
+            content = await _body(reply, count)
+            return content[:count]  # the file may have grown
 
     async def _read_whole(self, name: str, limit: int, where: str) -> bytes:
         async with self._get(name) as reply:
@@ -210,12 +224,15 @@ class WebFolder(RemoteFolder):
 
 
 def _stated_size(reply: Any) -> int:
-    return 0 if "Content-Encoding" in reply.headers else reply.content_length or 0
+    if "Content-Encoding" in reply.headers:
+        return 0
+    return reply.content_length or 0
 
 
 async def _body(reply: Any, most: int) -> bytes:
     """The reply's body. If that is longer than `most` bytes, only a little more is downloaded."""
-    pieces, size = [], 0
+    pieces = []
+    size = 0
     while size <= most and (piece := await reply.content.readany()):
         pieces.append(piece)
         size += len(piece)

@@ -19,9 +19,10 @@ from playshards.shard_tools.sources.array_stores.arrays import is_small, rate_in
 from playshards.shard_tools.sources.array_stores.hdf5_episodes import EpisodeMaker
 from playshards.shard_tools.sources.array_stores.hdf5_file import Group, Hdf5File, opened
 from playshards.shard_tools.sources.browser import needed_file
-from playshards.shard_tools.sources.episode_list import KeptOpen, Survey, plain
+from playshards.shard_tools.sources.episode_frames import KeptOpen
+from playshards.shard_tools.sources.episode_list import Fault, Survey, kept_apart, plain
 from playshards.shard_tools.sources.source import Source, SourceSplit
-from playshards.shard_tools.sources.tree import file_head, reading
+from playshards.shard_tools.sources.tree import reading
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _SUFFIXES = (".h5", ".hdf5", ".hdf")  # files so named count whatever they hold, so that none is passed over
@@ -29,14 +30,18 @@ _MOST_MISSES = 3  # after this many files of a suffix that are not HDF5, its oth
 _MASKS = "mask/"
 _NAMES_ATTRIBUTES = ("names", "joint_names", "columns")
 
+Masks = dict[str, set[str]]  # the names of the episodes' groups, by mask
+
 
 def find_splits(source: Source) -> list[SourceSplit]:
-    if not (files := _files(source)):
+    files = _files(source)
+    if not files:
         return []
     hdf5_file.h5py()
     survey = Survey()
     groups: list[Group] = []
-    masks: dict[Hdf5File, dict[str, set[str]]] = {}
+    masks: dict[Hdf5File, Masks] = {}
+    unreadable: dict[Hdf5File, str] = {}
     for file in files:
         try:
             with opened(file) as root, reading(file.where):
@@ -44,47 +49,66 @@ def find_splits(source: Source) -> list[SourceSplit]:
                 masks[file] = _masks(file, paths, outside, survey)
                 groups += _surveyed(source, file, root, paths, outside, survey)
         except ShardError as error:
-            survey.faults[split_in(file.member.name)].append(str(error))
+            unreadable[file] = str(error)
 
     strays = _strays(groups)
     files = [file for file in files if file not in strays]
     groups = [group for group in groups if group.file not in strays]
     survey.metadata = _metadata(groups)
     maker = EpisodeMaker(groups, source, survey)
+    spoilt: list[tuple[str, Group, str]] = []
     with closing(KeptOpen()) as open_files:
         for group in groups:
             within = {name: basename(group.path) in demos for name, demos in masks[group.file].items()}
-            splits = [name for name in within if within[name] and name in SPLIT_NAMES]
             more = {name: value for name, value in group.shared_values.items() if name not in survey.metadata}
             more |= {_MASKS + name: is_in for name, is_in in within.items() if name not in SPLIT_NAMES}
-            # A lone test.hdf5 is no test split.
-            home = group.file.member.name if len(files) > 1 else group.file.member.name.rpartition("/")[0]
-            for split in splits or [split_in(f"{home}/{group.path}")]:
+            splits = [name for name in within if within[name] and name in SPLIT_NAMES]
+            for split in splits or [_split_by_path(group, is_only_file=len(files) == 1)]:
                 try:
                     survey.episodes[split] += maker.episodes(group, more, open_files)
                 except ShardError as error:
-                    survey.faults[split].append(str(error))
+                    spoilt.append((split, group, str(error)))
             open_files.close_unused()
+
+    # A bad file counts as one episode if every other file is one.
+    wheres = {episode.where for episodes in survey.episodes.values() for episode in episodes}
+    in_a_file = 1 if wheres <= {file.where for file in files} else None
+    for file, message in unreadable.items():
+        survey.faults[split_in(file.member.name)].append(Fault(message, file.where, in_a_file))
+    for split, group, message in spoilt:
+        count = 1 if group.path or group.is_numbered else in_a_file
+        survey.faults[split].append(Fault(message, group.where, count))
     survey.not_carried.update(source.browser.leftovers({file.member.name for file in files}))
     return survey.splits(source)
 
 
+def _split_by_path(group: Group, is_only_file: bool) -> str:
+    home = group.file.member.name
+    if is_only_file:  # a lone test.hdf5 is no test split
+        home = home.rpartition("/")[0]
+    return split_in(f"{home}/{group.path}")
+
+
 def _files(source: Source) -> list[Hdf5File]:
-    browser, misses = source.browser, Counter[str]()
+    browser = source.browser
+    misses: Counter[str] = Counter()
 
     def is_hdf5(file: SourceFile) -> bool:
-        if (suffix := PurePosixPath(file.name).suffix.lower()) in _SUFFIXES:
+        suffix = PurePosixPath(file.name).suffix.lower()
+        if suffix in _SUFFIXES:
             return True
         if misses[suffix] < _MOST_MISSES and not browser.tree.zipped:  # there a look would mean unpacking it
             with suppress(ShardError):
-                head = file_head(browser.tree.path / file.name)
+                head = browser.tree.head(file)
                 if any(head.startswith(_SIGNATURE, offset) for offset in (0, 512, 1024, 2048)):
                     return True
         misses[suffix] += 1
         return False
 
-    names = browser.search(lambda at: [f.name for f in sorted(browser[at].files.values()) if is_hdf5(f)])
-    return [Hdf5File(browser.tree, needed_file(browser, name)) for name in names]
+    def find(folder: str) -> list[str]:
+        return [file.name for file in sorted(browser[folder].files.values()) if is_hdf5(file)]
+
+    return [Hdf5File(browser.tree, needed_file(browser, name)) for name in browser.search(find)]
 
 
 def _strays(groups: Sequence[Group]) -> set[Hdf5File]:
@@ -99,16 +123,19 @@ def _strays(groups: Sequence[Group]) -> set[Hdf5File]:
     return {group.file for group in groups if usual and not group.path and not signs(group) & usual}
 
 
-def _masks(file: Hdf5File, paths: list[str], outside: dict[str, Any], survey: Survey) -> dict[str, set[str]]:
+def _masks(file: Hdf5File, paths: list[str], outside: dict[str, Any], survey: Survey) -> Masks:
     """robomimic's lists of episodes, which are taken out of `outside`."""
-    masks, present = {}, set(map(basename, paths))
+    lists = {}
     for name in [name for name in outside if name.startswith(_MASKS) and outside[name].dtype.kind in "SO"]:
         limits.check_count(outside[name].size, limits.EPISODES, f"episodes in {name}", file.where)
-        masks[mask := name.removeprefix(_MASKS)] = set(map(str, plain(np.ravel(outside.pop(name)[()]))))
-        if mask in SPLIT_NAMES:
-            absent = sorted(masks[mask] - present)
-            survey.faults[mask] += (f"{file.where} lacks {demo}, which {name} lists" for demo in absent)
-    return masks
+        demos = plain(np.ravel(outside.pop(name)[()]))
+        lists[name.removeprefix(_MASKS)] = list(map(str, demos))
+    splits = {name: demos for name, demos in lists.items() if name in SPLIT_NAMES}
+    present = set(map(basename, paths))
+    for name, demos in splits.items():
+        for demo in sorted(set(demos) - present):
+            survey.faults[name].append(Fault(f"{file.where} lacks {demo}, which {_MASKS}{name} lists"))
+    return {name: set(demos) for name, demos in (lists | kept_apart(splits, survey)).items()}
 
 
 def _surveyed(
@@ -126,14 +153,16 @@ def _surveyed(
         try:
             yield from hdf5_file.groups_in(source, file, root, path, shared[home], survey.not_carried)
         except ShardError as error:
-            survey.faults[split_in(f"{file.member.name}/{path}")].append(str(error))
+            fault = Fault(str(error), file.place(path), 1 if path else None)
+            survey.faults[split_in(f"{file.member.name}/{path}")].append(fault)
 
 
 def _metadata(groups: Sequence[Group]) -> dict[str, Any]:
     """What all episodes have in common above their own groups, the frame rate, and the names of columns."""
     if not groups:
         return {}
-    first, shared = groups[0], {id(group.shared_values): group.shared_values for group in groups}.values()
+    first = groups[0]
+    shared = {id(group.shared_values): group.shared_values for group in groups}.values()  # each once
     own = {name: value for name, value in first.shared_values.items() if name not in ("fps", "names")}
     metadata = {name: own[name] for name in own if all(other.get(name) == own[name] for other in shared)}
     rates = {rate_in(group.values) for group in groups} - {None} or set(map(rate_in, shared))

@@ -6,7 +6,7 @@ another array's by chance. So each name is judged once, by all the episodes toge
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -18,7 +18,9 @@ from playshards.shard_tools.format.conventions import sentence_names
 from playshards.shard_tools.format.field_roles import is_colour
 from playshards.shard_tools.sources.array_stores.arrays import is_small, sentence_in, small_values
 from playshards.shard_tools.sources.array_stores.hdf5_file import ACTIONS, Array, Group, GroupSteps, opened
-from playshards.shard_tools.sources.episode_list import KeptOpen, SourceEpisode, Survey, as_sentences
+from playshards.shard_tools.sources.episode_frames import KeptOpen
+from playshards.shard_tools.sources.episode_list import SourceEpisode, Survey, as_sentences
+from playshards.shard_tools.sources.frame_texts import runs_of
 from playshards.shard_tools.sources.resets import BY_NUMBERS, cut_by, episode_starts
 from playshards.shard_tools.sources.source import Source
 from playshards.shard_tools.sources.tree import reading
@@ -28,9 +30,9 @@ _PICTURE_SIZES = "compress_len"  # ALOHA's, of shape (cameras, time). A picture 
 
 class EpisodeMaker:
     def __init__(self, groups: Sequence[Group], source: Source, survey: Survey) -> None:
-        self._surplus, self._wanted, self._survey = _surplus_rows(groups), source.wanted, survey
-        self._cuts_files = source.npz_layout != "whole"
-        self._chosen = source.sentences
+        self._source = source
+        self._survey = survey
+        self._surplus = _surplus_rows(groups)
         self._is_alone = len(groups) == 1
 
     def episodes(self, group: Group, more_values: Mapping[str, Any], files: KeptOpen) -> list[SourceEpisode]:
@@ -45,30 +47,26 @@ class EpisodeMaker:
         if not group.steps:
             raise ShardError(f"{group.where} has no steps")
         in_time = {name: array for name, array in group.arrays.items() if name in self._surplus}
-        length = group.steps + max((self._surplus[n] for n, a in in_time.items() if a.field), default=0)
+        length = group.steps + max(
+            (self._surplus[name] for name in in_time if in_time[name].field), default=0
+        )
         fields = list(self._fields(group, in_time, length))
         constants = {name: read(name) for name in self._constants(group)}
         own = {**more_values, **group.values, **small_values(constants, self._survey.not_carried)}
-        named = (sentence_in(found, self._chosen) for found in (constants, group.shared_values))
+        named = (sentence_in(found, self._source.sentences) for found in (constants, group.shared_values))
         sentence, origin = group.sentence or next(filter(None, named), ("", ""))
+        texts = self._texts(in_time, read)
         sentences: list[str] = []
-        for name in sentence_names(in_time, self._chosen):
-            if len(in_time[name].shape) < 3 and (sentences := as_sentences(read(name))):
-                origin = name
-                break
-        self._survey.lost_arrays.update(n for n, array in in_time.items() if not array.field and n != origin)
+        if candidates := sentence_names(texts, self._source.sentences):
+            origin = candidates[0]
+            sentences = texts[origin]
+        texts = {name: rows for name, rows in texts.items() if name != origin and not in_time[name].field}
 
-        starts, markers = list[int](), list[str]()
-        if self._cuts_files and not group.path and not group.is_numbered:
-            shapes = {name: array.shape for name, array in group.arrays.items()}
-            found, markers = episode_starts(shapes, read, group.steps, group.where)
-            starts = found.tolist()
-        if starts and any(field.short for field in fields):
-            raise ShardError(f"{group.where} marks resets in {markers[0]}, but its arrays differ in length")
-        whole = BY_NUMBERS if group.is_numbered else f"one for each {'group' if group.path else 'file'}"
-        self._survey.cuts.add(cut_by(markers) if starts else whole)
+        starts = self._starts(group, read, fields)
         moved = {name: array.path for name, array in in_time.items() if group.is_numbered}
-        columns = [n for n in constants if starts and group.arrays[n].shape[:1] == (len(starts) + 1,)]
+        columns = [
+            name for name in constants if starts and group.arrays[name].shape[:1] == (len(starts) + 1,)
+        ]
         return [
             SourceEpisode(
                 f"{group.where}, from row {first}" if starts else group.where,
@@ -78,13 +76,47 @@ class EpisodeMaker:
                 sentences[first:end] or sentence,
                 own | {name: constants[name][number] for name in columns},
                 origin,
+                {name: runs_of(rows[first:end]) for name, rows in texts.items()},
             )
             for number, (first, end) in enumerate(pairwise([0, *starts, length]))
         ]
 
+    def _texts(self, in_time: Mapping[str, Array], read: Callable[[str], Any]) -> dict[str, list[str]]:
+        """The arrays with a text for each step. Numbers are taken for text only under a sentence's name."""
+        candidates = sentence_names(in_time, self._source.sentences)
+        texts = {}
+        for name, array in in_time.items():
+            may_be_text = name in candidates or (not array.field and array.is_text)
+            if may_be_text and len(array.shape) < 3 and (rows := as_sentences(read(name))):
+                texts[name] = rows
+            elif not array.field:
+                self._survey.lost_arrays.add(name)
+        return texts
+
+    def _starts(self, group: Group, read: Callable[[str], Any], fields: Sequence[Field]) -> list[int]:
+        """The rows after the first at which an episode begins."""
+        if group.is_numbered:
+            self._survey.cuts.add(BY_NUMBERS)
+            return []
+        if group.path:
+            self._survey.cuts.add("one for each group")
+            return []
+        if self._source.npz_layout != "whole":
+            shapes = {name: array.shape for name, array in group.arrays.items()}
+            starts, markers = episode_starts(shapes, read, group.steps, group.where)
+            if len(starts) and any(field.short for field in fields):
+                raise ShardError(
+                    f"{group.where} marks resets in {markers[0]}, but its arrays differ in length"
+                )
+            if len(starts):
+                self._survey.cuts.add(cut_by(markers))
+                return starts.tolist()
+        self._survey.cuts.add("one for each file")
+        return []
+
     def _fields(self, group: Group, in_time: Mapping[str, Array], length: int) -> Iterator[Field]:
-        for name, (shape, field, unwritten, _) in in_time.items():
-            if field and self._is_wanted(name):
+        for name, (shape, field, unwritten, *_) in in_time.items():
+            if field and self._source.wants(name):
                 if isinstance(field, ShardError):
                     raise field
                 if shape[0] != group.steps + self._surplus[name] or shape[0] < length - 1:
@@ -100,7 +132,7 @@ class EpisodeMaker:
                         f"RoboMIND's do, --channels {name}=bgr is right"
                     )
             if isinstance(field, Field):
-                yield replace(field, short=True) if shape[0] < length else field
+                yield replace(field, short=shape[0] < length)
 
     def _constants(self, group: Group) -> Iterator[str]:
         """The arrays to keep as values of the episode."""
@@ -111,7 +143,7 @@ class EpisodeMaker:
             is_series = len(shape) > 1 and (shape[0] > 16 or (len(shape) > 3 and shape[0] > 1))
             holds_files = isinstance(field, Field) and field.codec != LOSSLESS
             is_series = (is_series and not is_picture) or holds_files
-            if is_series and self._is_alone and self._is_wanted(name):  # another rate, or cut short
+            if is_series and self._is_alone and self._source.wants(name):  # another rate, or cut short
                 raise _unequal(group, name)
             if name == _PICTURE_SIZES or not all(shape):
                 self._survey.not_carried.add(name)
@@ -121,9 +153,6 @@ class EpisodeMaker:
                 if shape[:1] > (1,):
                     self._survey.note(f"{name} has no row for each step, and is a value of its episode")
                 yield name
-
-    def _is_wanted(self, name: str) -> bool:
-        return not self._wanted or name in self._wanted
 
 
 def _surplus_rows(groups: Sequence[Group]) -> dict[str, int]:
@@ -140,7 +169,8 @@ def _surplus_rows(groups: Sequence[Group]) -> dict[str, int]:
         usual = max(near, key=lambda difference: (near[difference], difference == 0), default=0)
         never_changes = len({shape for shape, _ in cases}) == 1
         is_tiny = never_changes and math.prod(cases[0][0]) <= 16  # as a pose is; a tie goes against time
-        if 2 * (near[usual] if never_changes else near.total()) >= len(cases) + is_tiny:
+        votes = near[usual] if never_changes else near.total()
+        if 2 * votes >= len(cases) + is_tiny:
             surplus[name] = usual
     return surplus
 

@@ -14,9 +14,10 @@ from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.extras import require
 from playshards.shard_tools.fields import Field, Frame
 from playshards.shard_tools.format.conventions import ACTION_NAMES, LAST_ACTIONS, is_from_opencv
+from playshards.shard_tools.sizes import ceil_div
 from playshards.shard_tools.sources.archives import SourceFile
 from playshards.shard_tools.sources.array_stores.arrays import RowReader, field_of, sentence_in, small_values
-from playshards.shard_tools.sources.episode_list import KeptOpen
+from playshards.shard_tools.sources.episode_frames import KeptOpen
 from playshards.shard_tools.sources.resets import numbered_episodes
 from playshards.shard_tools.sources.source import Source
 from playshards.shard_tools.sources.tree import Tree, reading
@@ -41,13 +42,20 @@ class Hdf5File(NamedTuple):
     def where(self) -> str:
         return self.tree.where(self.member.name)
 
+    def place(self, group: str) -> str:
+        """How messages name one of its groups, or the whole file for the empty path."""
+        if not group:
+            return self.where
+        return f"{self.where}:{group}"
+
 
 @contextmanager
 def opened(file: Hdf5File) -> Iterator[Any]:
     with ExitStack() as stack:
-        content = stack.enter_context(file.tree.open(file.member))
+        target: Any = stack.enter_context(file.tree.open(file.member))
+        if not file.tree.zipped and not file.tree.is_remote:
+            target = file.where  # links to other files need a path
         with reading(file.where):
-            target = content if file.tree.zipped else file.where  # links to other files need a path
             root = stack.enter_context(h5py().File(target, "r"))
         yield root
 
@@ -57,6 +65,7 @@ class Array(NamedTuple):
     field: Field | ShardError | None  # what it would be as a field, if its first axis is time
     unwritten: bool  # in part or whole, so that it reads as its fill value there
     path: str
+    is_text: bool = False
 
 
 @dataclass(frozen=True)
@@ -94,26 +103,31 @@ def episode_groups(root: Any, where: str) -> tuple[list[str], dict[str, Any]]:
                 search(group[name], f"{path}{name}/")
 
     search(root, "")
-    return (paths, outside) if paths else ([""], {})
+    if not paths:
+        return [""], {}
+    return paths, outside
 
 
 def groups_in(
     source: Source, file: Hdf5File, root: Any, path: str, shared: Mapping[str, Any], not_carried: set[str]
 ) -> Iterator[Group]:
     """Read the headers of a group's episodes. `shared` has the values of the groups above it."""
-    where = f"{file.where}:{path}" if path else file.where
+    where = file.place(path)
     with reading(where):
         group = root[path or "/"]
-        datasets, found = {}, attributes(group)
+        datasets = {}
+        found = attributes(group)
         for count, (name, entry) in enumerate(_entries(group, "", where)):
             _check_nesting(name, count, where)
             found.update(attributes(entry, f"{name}/"))
             if isinstance(entry, h5py().Dataset):
                 datasets[name] = entry
-        own, sentence = small_values(found, not_carried), sentence_in(found, source.sentences)
+        own = small_values(found, not_carried)
+        sentence = sentence_in(found, source.sentences)
         shapes = {name: dataset.shape or () for name, dataset in datasets.items()}
-        may_cut = not path and source.npz_layout != "whole"
-        numbered = numbered_episodes(shapes, source.wanted or ()) if may_cut else {}
+        numbered = {}
+        if not path and source.npz_layout != "whole":
+            numbered = numbered_episodes(shapes, source.wanted or ())
         for number, names in numbered.items() or [(0, dict(zip(shapes, shapes)))]:
             place = f"{where}, episode {number}" if numbered else where
             arrays = {n: _describe(n, datasets[s], f"{path}/{s}", names, place) for n, s in names.items()}
@@ -141,7 +155,8 @@ def _entries(group: Any, path: str, where: str) -> Iterator[tuple[str, Any]]:
     for name in group:
         if group.get(name) is None:
             raise ShardError(f"{where}: {path}{name} is a link to something that is not there")
-        yield path + name, (entry := group[name])
+        entry = group[name]
+        yield path + name, entry
         if isinstance(entry, h5py().Group):
             yield from _entries(entry, f"{path}{name}/", where)
 
@@ -157,15 +172,17 @@ def _describe(name: str, dataset: Any, path: str, beside: Collection[str], where
         home = Path(dataset.file.filename).parent
         unwritten = not all((home / part.file_name).exists() for part in dataset.virtual_sources())
     elif dataset.chunks:
-        unwritten = dataset.id.get_num_chunks() < math.prod(-(-n // c) for n, c in zip(shape, dataset.chunks))
+        unwritten = dataset.id.get_num_chunks() < math.prod(map(ceil_div, shape, dataset.chunks))
     else:
         unwritten = bool(dataset.size) and not dataset.id.get_storage_size()
+    if not all(shape):
+        return Array(shape, None, unwritten, path)
     try:
         with reading(f"{where}: {name}"):
-            field = field_of(name, dataset, where, bgr=is_from_opencv(name, beside)) if all(shape) else None
+            field = field_of(name, dataset, where, bgr=is_from_opencv(name, beside))
     except ShardError as error:  # which matters only if the array is wanted
         return Array(shape, error, unwritten, path)
-    return Array(shape, field, unwritten, path)
+    return Array(shape, field, unwritten, path, is_text=bool(h5py().check_string_dtype(dataset.dtype)))
 
 
 class GroupSteps(NamedTuple):
@@ -178,14 +195,21 @@ class GroupSteps(NamedTuple):
     last: int
 
     def read(self, fields: Sequence[Field], start: int, stop: int, files: KeptOpen) -> Iterator[Frame]:
-        root, where = files.get(opened, self.file), f"{self.file.where}:{self.path}".rstrip(":")
+        root = files.get(opened, self.file)
+        where = self.file.place(self.path)
         paths = (self.moved.get(field.name, f"{self.path}/{field.name}") for field in fields)
         rows = {field.name: files.get(_rows, root, path, field, where) for field, path in zip(fields, paths)}
         for row in range(self.first + start, self.first + stop):
             yield {f.name: rows[f.name][row] for f in fields if not (f.short and row == self.last)}
 
     def stamp(self) -> Any:
-        return [self.path, self.first, self.last, self.file.tree.stamp(self.file.member)]
+        return [
+            self.path,
+            sorted(self.moved.values()),
+            self.first,
+            self.last,
+            self.file.tree.stamp(self.file.member),
+        ]
 
 
 def _rows(root: Any, path: str, field: Field, where: str) -> AbstractContextManager[RowReader]:

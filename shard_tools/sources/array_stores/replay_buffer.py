@@ -19,31 +19,46 @@ from playshards.shard_tools.sources.array_stores import zarr_store
 from playshards.shard_tools.sources.array_stores.arrays import is_small, rate_in, sentence_in, small_values
 from playshards.shard_tools.sources.array_stores.zarr_store import StoredArray, StoreSteps, ZarrStore
 from playshards.shard_tools.sources.browser import Browser
-from playshards.shard_tools.sources.episode_list import SourceEpisode, Survey, as_sentences
+from playshards.shard_tools.sources.episode_list import Fault, SourceEpisode, Survey, as_sentences
+from playshards.shard_tools.sources.frame_texts import runs_of
 from playshards.shard_tools.sources.source import Source, SourceSplit
 from playshards.shard_tools.sources.tree import reading
 
 _ENDS = "meta/episode_ends"
+_DATA = "data/"
 
 
 def find_splits(source: Source) -> list[SourceSplit]:
-    browser, survey = source.browser, Survey(cuts={f"as {_ENDS} lists them"})
-    if not (names := _stores(browser)):
+    browser = source.browser
+    names = _stores(browser)
+    if not names:
         return []
+    if browser.tree.is_remote:
+        raise ShardError(
+            f"{browser.where} holds a Zarr store, which is read only from a local disk. The zarr library "
+            "fetches its chunks by itself, without our retries and checks. Download it first."
+        )
     require("zarr", "zarr")
     if browser.tree.zipped and not zipfile.is_zipfile(browser.tree.path):
-        raise ShardError(f"{browser.path} holds a Zarr store, which zarr cannot read there: unpack it first")
+        raise ShardError(f"{browser.where} holds a Zarr store, which zarr cannot read there: unpack it first")
     # Beside replay buffers, a store without their groups holds something else, such as statistics.
-    names = [n for n in names if not _is_folder(n) or browser[n].folders & {"data", "meta"}] or names
+    names = [
+        name for name in names if not _is_folder(name) or browser[name].folders & {"data", "meta"}
+    ] or names
+    survey = Survey(cuts={f"as {_ENDS} lists them"})
     for name in names:
         split = split_in(name) if len(names) > 1 else ""
         try:
-            inner = browser if _is_folder(name) else Browser(browser.tree.path / name)
-            for folder in [name] if _is_folder(name) else _stores(inner) or [""]:
-                _add_episodes(inner, ZarrStore(inner.tree, folder), source, survey, split)
+            if _is_folder(name):
+                _add_episodes(browser, ZarrStore(browser.tree, name), source, survey, split)
+            else:
+                zipped = Browser(browser.tree.path / name)
+                for folder in _stores(zipped) or [""]:
+                    _add_episodes(zipped, ZarrStore(zipped.tree, folder), source, survey, split)
         except ShardError as error:
-            survey.faults[split].append(str(error))
-    survey.not_carried.update(others := set(browser.leftovers(set(names))))
+            survey.faults[split].append(Fault(str(error), browser.tree.where(name)))
+    others = set(browser.leftovers(set(names)))
+    survey.not_carried.update(others)
     if any(name.endswith("videos/") for name in others):
         survey.note("the videos beside the store have another rate than its steps, and are left out")
     return survey.splits(source)
@@ -68,46 +83,45 @@ def _is_folder(name: str) -> bool:
 
 
 def _add_episodes(browser: Browser, store: ZarrStore, source: Source, survey: Survey, split: str) -> None:
-    faults = survey.faults[split]
-    folders, wanted = browser[store.folder].folders, source.wanted
-    arrays = {a.name: a for group in sorted(folders) for a in zarr_store.arrays_in(browser, store, group)}
-    survey.lost_arrays.update(name for name, array in arrays.items() if not array.is_readable)
-    arrays = {name: array for name, array in arrays.items() if array.is_readable}
-    if _ENDS not in arrays:
-        raise ShardError(f"{store.where} is a Zarr store, but has no {_ENDS} to say where its episodes end")
+    arrays = _readable_arrays(browser, store, survey)
     ends = _read_ends(arrays.pop(_ENDS))
-    timed = {p[5:]: a for p, a in arrays.items() if p[:5] == "data/" and a.array.shape[:1] == (ends[-1],)}
-    texts = (name for name in sentence_names(timed, source.sentences) if timed[name].array.ndim < 3)
-    sentences, origin = next(((rows, n) for n in texts if (rows := as_sentences(timed[n].read()))), ([], ""))
+    texts = _texts(arrays, ends[-1], source.sentences)
+    origin = next(iter(sentence_names(texts, source.sentences)), "")
     fields, columns, constants = _sort_arrays(arrays, ends, survey)
-    survey.lost_arrays.discard(f"data/{origin}")
-    used = {name: arrays[f"data/{name}"] for name in fields if not wanted or name in wanted}
+    survey.lost_arrays -= {_DATA + name for name in texts}
+    used = {name: arrays[_DATA + name] for name in fields if source.wants(name)}
     holes = {name: _holes(array, fields[name], survey) for name, array in used.items()}
-    for array in (array for array in used.values() if array.array.shape[0] > ends[-1]):
+    faults = survey.faults[split]
+    for name, array in used.items():
         rows = array.array.shape[0]
-        faults.append(f"{array.where} has {rows:,} rows, but {_ENDS} accounts for {ends[-1]:,}")
-    header = zarr_store.read_header(browser, store.folder, (".zattrs", "zarr.json"))
-    constants |= header.get("attributes", {}) if "node_type" in header else header
-    shared = small_values(constants, survey.not_carried)
+        if rows > ends[-1]:
+            faults.append(Fault(f"{array.where} has {rows:,} rows, but {_ENDS} accounts for {ends[-1]:,}"))
+        if array.uses_imagecodecs and fields[name].codec == LOSSLESS:
+            survey.note(
+                f"{name} is in a picture format that shards cannot hold. Without --codec {name}=jpeg:95 it "
+                "is stored decoded, with no further loss, and takes several times the space"
+            )
+    shared = small_values(constants | _attributes(browser, store), survey.not_carried)
     survey.metadata |= {name: value for name, value in shared.items() if name not in ("fps", "names")}
     if rate := rate_in(shared):
         survey.metadata["fps"] = rate
-    sentence = sentence_in(shared, source.sentences) or ("", "")
-    for name in (name for name in used if used[name].uses_imagecodecs and fields[name].codec == LOSSLESS):
-        survey.note(
-            f"{name} is in a picture format that shards cannot hold. Without --codec {name}=jpeg:95 it is "
-            "stored decoded, with no further loss, and takes several times the space"
-        )
+    shared_sentence = sentence_in(shared, source.sentences) or ("", "")
+
     uses_imagecodecs = any(array.uses_imagecodecs for array in used.values())
-    all_fields, falls, reached = list(fields.values()), np.flatnonzero(np.diff([0, *ends]) < 0), 0
+    all_fields = list(fields.values())
+    falls = np.flatnonzero(np.diff([0, *ends]) < 0)
+    reached = 0
     for number, (first, end) in enumerate(pairwise([0, *ends])):
         where = f"{store.where}, episode {number}"
         if first < reached or (abs(falls - number) <= 1).any():  # either end of a fall may be the wrong one
-            faults.append(f"{where} has no sure bounds: {_ENDS} must not fall, as at {listed(falls, 5)}")
+            cause = f"{_ENDS} must not fall, as at {listed(falls, 5)}"
+            faults.append(Fault(f"{where} has no sure bounds: {cause}", where, 1))
             continue
         reached = end
-        if fault := next(filter(None, (_fault(used[name], holes[name], first, end) for name in used)), None):
-            faults.append(f"{where} (rows {first:,} to {end - 1:,}) is incomplete: {fault}")
+        if causes := [cause for name in used if (cause := _fault(used[name], holes[name], first, end))]:
+            faults.append(
+                Fault(f"{where} (rows {first:,} to {end - 1:,}) is incomplete: {causes[0]}", where, 1)
+            )
             continue
         pictures = {
             name: {row: array.chunks[row][0] for row in range(first, end)}
@@ -115,13 +129,53 @@ def _add_episodes(browser: Browser, store: ZarrStore, source: Source, survey: Su
             if fields[name].codec != LOSSLESS and array.holds_picture_files
         }
         stamp = sum(array.stamp(first, end - 1) for array in used.values())
-        own = small_values({name: column[number] for name, column in columns.items()}, survey.not_carried)
         steps = StoreSteps(store, uses_imagecodecs, first, pictures, stamp)
-        text: str | list[str]
-        text, name = sentence_in(own, source.sentences) or sentence
-        text = sentences[first:end] or text
-        episode = SourceEpisode(where, end - first, all_fields, steps, text, own, origin or name)
+        own = small_values({name: column[number] for name, column in columns.items()}, survey.not_carried)
+        sentence: str | list[str]
+        sentence, sentence_from = sentence_in(own, source.sentences) or shared_sentence
+        if origin:
+            sentence = texts[origin][first:end]
+            sentence_from = origin
+        runs = {
+            name: runs_of(rows[first:end]) for name, rows in texts.items() if name not in (origin, *fields)
+        }
+        episode = SourceEpisode(where, end - first, all_fields, steps, sentence, own, sentence_from, runs)
         survey.episodes[split].append(episode)
+
+
+def _readable_arrays(browser: Browser, store: ZarrStore, survey: Survey) -> dict[str, StoredArray]:
+    """By their paths. A store that lacks what every replay buffer has is refused."""
+    groups = sorted(browser[store.folder].folders)
+    found = [array for group in groups for array in zarr_store.arrays_in(browser, store, group)]
+    survey.lost_arrays.update(array.name for array in found if not array.is_readable)
+    arrays = {array.name: array for array in found if array.is_readable}
+    if _ENDS not in arrays:
+        raise ShardError(f"{store.where} is a Zarr store, but has no {_ENDS} to say where its episodes end")
+    if "data" not in groups:
+        raise ShardError(f"{store.where} has no steps: {_DATA} is absent. Was the store copied whole?")
+    if not any(array.name.startswith(_DATA) for array in found):
+        raise ShardError(f"{store.where} has no steps: {_DATA} holds no arrays. Was the store copied whole?")
+    return arrays
+
+
+def _texts(arrays: Mapping[str, StoredArray], steps: int, chosen: str | None) -> dict[str, list[str]]:
+    """The arrays with a text for each step. Numbers are taken for text only under a sentence's name."""
+    timed = {
+        path.removeprefix(_DATA): stored
+        for path, stored in arrays.items()
+        if path.startswith(_DATA) and stored.array.shape[:1] == (steps,) and stored.array.ndim < 3
+    }
+    candidates = sentence_names(timed, chosen)
+    names = [name for name in timed if name in candidates or timed[name].is_text]
+    texts = {name: as_sentences(timed[name].read()) for name in names}
+    return {name: rows for name, rows in texts.items() if rows}
+
+
+def _attributes(browser: Browser, store: ZarrStore) -> dict[str, Any]:
+    header = zarr_store.read_header(browser, store.folder, (".zattrs", "zarr.json"))
+    if "node_type" in header:  # format 3 keeps them in the group's own header
+        return header.get("attributes", {})
+    return header
 
 
 def _read_ends(stored: StoredArray) -> list[int]:
@@ -140,15 +194,19 @@ def _sort_arrays(
     arrays: Mapping[str, StoredArray], ends: list[int], survey: Survey
 ) -> tuple[dict[str, Field], dict[str, Any], dict[str, Any]]:
     """The fields, the arrays with a value for each episode, and other small ones."""
-    fields, columns, constants = {}, {}, {}
+    fields = {}
+    columns = {}
+    constants = {}
     for path, stored in arrays.items():
-        name, shape = path.partition("/")[2] or path, stored.array.shape
-        is_per_episode = shape[:1] == (len(ends),) and (path[:5] != "data/" or len(ends) != ends[-1])
+        name = path.partition("/")[2] or path
+        shape = stored.array.shape
+        is_data = path.startswith(_DATA)
+        is_per_episode = shape[:1] == (len(ends),) and (not is_data or len(ends) != ends[-1])
         if is_per_episode and is_small(shape[1:]):
             columns[name] = stored.read()
-        elif not path.startswith("data/") and is_small(shape):
+        elif not is_data and is_small(shape):
             constants[name] = stored.read()
-        elif path.startswith("data/") and not is_per_episode and (field := stored.field(name)):
+        elif is_data and not is_per_episode and (field := stored.field(name)):
             fields[name] = field
         else:
             survey.lost_arrays.add(path)

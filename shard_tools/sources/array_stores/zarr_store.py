@@ -18,14 +18,16 @@ from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.extras import require
 from playshards.shard_tools.fields import Field, Frame
 from playshards.shard_tools.format.manifest import checksum_of
+from playshards.shard_tools.sizes import ceil_div
 from playshards.shard_tools.sources.archives import SourceFile
 from playshards.shard_tools.sources.array_stores.arrays import RowReader, chunk_bytes, field_of
 from playshards.shard_tools.sources.browser import Browser, read_json
-from playshards.shard_tools.sources.episode_list import KeptOpen
+from playshards.shard_tools.sources.episode_frames import KeptOpen
 from playshards.shard_tools.sources.tree import Tree, file_stamp, reading
 
 _HEADERS = (".zarray", "zarr.json")  # of formats 2 and 3
 _CHUNK_NAME = re.compile(r"(?:c[./])?(\d+(?:[./]\d+)*)")
+_POINTER_SIZES = range(120, 140)  # of what Git LFS leaves in place of a file
 _PICTURE_CODECS = ("imagecodecs_jpeg", "imagecodecs_png")
 
 
@@ -42,8 +44,9 @@ class ZarrStore(NamedTuple):
         if uses_imagecodecs:  # UMI's cameras are JPEG XL
             _register_imagecodecs()
         with reading(f"{self.where}/{name}"):
-            path = str(self.tree.path)
-            store = _zip_store(path, os.getpid(), *file_stamp(self.tree.path)) if self.tree.zipped else path
+            store = str(self.tree.path)
+            if self.tree.zipped:
+                store = _zip_store(store, os.getpid(), *file_stamp(self.tree.path))
             return zarr.open_array(store=store, path=self.folder + name, mode="r")
 
 
@@ -62,8 +65,11 @@ class StoredArray:
     """An array of a store, and the files that hold it."""
 
     def __init__(self, browser: Browser, store: ZarrStore, name: str, header: Mapping[str, Any]) -> None:
-        self.name, self.where = name, f"{store.where}/{name}"
-        self._browser, self._store, self._header = browser, store, header
+        self.name = name
+        self.where = f"{store.where}/{name}"
+        self._browser = browser
+        self._store = store
+        self._header = header
         self.uses_imagecodecs = '"imagecodecs_' in json.dumps(header)
         # Reading an array of pickles would run whatever code they hold.
         self.is_pickled = re.search(r'"(id|name)": "(numcodecs\.)?pickle"', json.dumps(header)) is not None
@@ -80,13 +86,19 @@ class StoredArray:
         is_text = "vlen-" in json.dumps(self._header.get("filters"))
         return not self.is_pickled and (is_text or self._header.get("dtype") != "|O")
 
+    @property
+    def is_text(self) -> bool:
+        return np.dtype(self.array.dtype).kind in "UT" or "vlen-utf8" in json.dumps(self._header)
+
     def read(self) -> np.ndarray:
         size = math.prod(self.array.shape) * np.dtype(self.array.dtype).itemsize
         limits.check_size(size, limits.METADATA_BYTES, self.where)
+        self._check_files()
         with reading(self.where):
             return np.asarray(self.array[...])
 
     def field(self, name: str) -> Field | None:
+        self._check_files()
         if self.holds_picture_files and self.chunks:
             first = _picture(self._store.tree, self.chunks[min(self.chunks)][0], self.array.shape[1:])
             if (first.dtype, first.shape) == (self.array.dtype, self.array.shape[1:]):
@@ -97,7 +109,8 @@ class StoredArray:
     @property
     def holds_picture_files(self) -> bool:
         """Whether each chunk is one step's JPEG or PNG file."""
-        compressor, array = self._header.get("compressor") or {}, self.array
+        compressor = self._header.get("compressor") or {}
+        array = self.array
         is_plain = not self._header.get("filters") and self._header.get("order") == "C"
         is_colour = array.dtype == np.uint8 and array.shape[3:] == (3,)
         is_whole = self._grid[1:] == [1] * 3 and self.rows == 1
@@ -111,7 +124,8 @@ class StoredArray:
     @cached_property
     def chunks(self) -> dict[int, list[SourceFile]]:
         """The files that are there, by their place along the first axis."""
-        found, home = defaultdict(list), f"{self._store.folder}{self.name}/"
+        found = defaultdict(list)
+        home = f"{self._store.folder}{self.name}/"
         for folder in self._browser.walk(home, lambda at: at.count("/", len(home)) <= len(self._grid)):
             for member in sorted(self._browser[folder].files.values()):
                 if named := _CHUNK_NAME.fullmatch(member.name.removeprefix(home)):
@@ -135,6 +149,14 @@ class StoredArray:
         places = range(first // self.rows, last // self.rows + 1)
         return sum(self._stamps.get(place, 0) for place in places)
 
+    def _check_files(self) -> None:
+        """zarr would take a Git LFS pointer for a chunk. A look at it refuses it by its name."""
+        tree = self._store.tree
+        for files in self.chunks.values():
+            for member in files:
+                if tree.size(member) in _POINTER_SIZES:
+                    tree.head(member)
+
     @cached_property
     def _stamps(self) -> dict[int, int]:
         stamp = self._store.tree.stamp
@@ -143,20 +165,24 @@ class StoredArray:
     @cached_property
     def _grid(self) -> list[int]:
         spans = getattr(self.array, "shards", None) or self.array.chunks
-        return [-(-size // span) for size, span in zip(self.array.shape, spans)]
+        return list(map(ceil_div, self.array.shape, spans))
 
 
 def read_header(browser: Browser, folder: str, names: Sequence[str] = _HEADERS) -> dict[str, Any]:
     present = [folder + name for name in names if name in browser[folder].files]
+    if not present:
+        return {}
     with reading(browser.tree.where(folder)):
-        return dict(read_json(browser, present[0], limits.YAML_BYTES)) if present else {}
+        return dict(read_json(browser, present[0], limits.YAML_BYTES))
 
 
 def arrays_in(browser: Browser, store: ZarrStore, group: str) -> Iterator[StoredArray]:
     """The arrays at any depth below a group."""
-    waiting, count = [group], 0
+    waiting = [group]
+    count = 0
     while waiting:
-        name, count = waiting.pop(), count + 1
+        name = waiting.pop()
+        count += 1
         limits.check_count(count, 4 * limits.FIELDS, f"groups and arrays under {group}", store.where)
         listing = browser[f"{store.folder}{name}/"]
         if "shape" in (header := read_header(browser, f"{store.folder}{name}/")):

@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,29 +11,10 @@ from playshards.shard_tools.codecs.video_file import VideoFile
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.fields import Field, Frame
 from playshards.shard_tools.sources.archives import SourceFile
-from playshards.shard_tools.sources.episode_list import KeptOpen
-from playshards.shard_tools.sources.lerobot.parquet_rows import open_file, open_rows
+from playshards.shard_tools.sources.episode_frames import KeptOpen
+from playshards.shard_tools.sources.lerobot.parquet_rows import open_rows
+from playshards.shard_tools.sources.lerobot.videos import VideoSpan, open_video
 from playshards.shard_tools.sources.tree import Tree
-
-
-class VideoSpan(NamedTuple):
-    """What meta says of an episode's place in a video file, in seconds."""
-
-    begin: float = 0.0
-    end: float = math.inf  # some recorders give the last frame's time, and LeRobot never reads it
-    next_begin: float = math.inf  # of the next episode in the file
-    file_begin: float = 0.0  # of the first episode in the file
-    file_end: float = math.inf  # of the last
-
-
-@contextmanager
-def open_video(tree: Tree, member: SourceFile, depth: bool) -> Iterator[VideoFile]:
-    where = tree.where(member.name)
-    # Given a path, FFmpeg reads by itself, and the file's index is remembered from shard to shard.
-    with open_file(tree, member) as file:
-        content = file if tree.zipped else where
-        with closing(VideoFile(content, where, depth)) as video:
-            yield video
 
 
 @dataclass(frozen=True)
@@ -57,7 +37,7 @@ class LeRobotSteps:
 
     def stamp(self) -> Any:
         videos = [[self.tree.stamp(member), span.begin] for member, span in self.videos.values()]
-        return [self.tree.stamp(self.table), videos]
+        return [self.tree.stamp(self.table), self.rows.start, self.rows.stop, self.fps, videos]
 
     def _camera(self, field: Field, files: KeptOpen) -> tuple[VideoFile, np.ndarray]:
         member, span = self.videos[field.name]
@@ -67,7 +47,9 @@ class LeRobotSteps:
                 f"{video.where} has frames of {video.shape}, but other videos {field.shape}. "
                 "--resize gives them all one size."
             )
-        seconds = np.arange(len(self.rows)) / self.fps if self.timestamps is None else self.timestamps
+        seconds = self.timestamps
+        if seconds is None:
+            seconds = np.arange(len(self.rows)) / self.fps
         where = f"{video.where}: episode {self.index}"
         return video, frame_numbers(video.times, span, seconds, self.fps, where)
 
@@ -80,7 +62,8 @@ def frame_numbers(
     As in LeRobot, it is the frame nearest to the timestamp. Timestamps that miss the frames or stand still
     say nothing; then the episode must have exactly one frame for each step.
     """
-    steps, half = len(seconds), 0.5 / fps
+    steps = len(seconds)
+    half = 0.5 / fps
     starts_late = times[0] - span.file_begin > half
     late = f"the video starts {times[0] - span.file_begin:.3f} s late, as after a stream copy"
     is_shared = span.begin > span.file_begin or span.next_begin < math.inf
@@ -99,7 +82,7 @@ def frame_numbers(
     first, *stops = np.searchsorted(times, [span.begin - half, *ends]).tolist()
     # Where further frames follow, a gap or another rate could make the count fit by chance.
     is_even = (np.abs(np.diff(times[first : first + steps]) - 1 / fps) < half / 2).all()
-    if first + steps in (stops if is_even else stops[-1:]):
+    if first + steps == stops[-1] or (is_even and first + steps in stops):
         return np.arange(first, first + steps)
     # A camera that is slower than the steps shows each of its frames to a few of them.
     if found.all() and most_repeats <= min(fps, steps - 1) and (np.diff(nearest) >= 0).all():

@@ -16,7 +16,8 @@ from playshards.shard_tools.format.conventions import HYDRA_FOLDER, RANGES_FILE,
 from playshards.shard_tools.format.manifest import SPLITS, check_name, checksum_of
 from playshards.shard_tools.format.split import ROOT_SET
 from playshards.shard_tools.sources.archives import SourceFile
-from playshards.shard_tools.sources.browser import Browser, Listing, NumberedFiles, read_json
+from playshards.shard_tools.sources.browser import Browser, Listing, NumberedFiles, files_below, read_json
+from playshards.shard_tools.sources.episode_list import TRAINING_NAMES
 from playshards.shard_tools.sources.npz.npy_format import array_members, load_npy, load_npz
 from playshards.shard_tools.sources.source import Source, SourceSplit, check_wanted
 from playshards.shard_tools.sources.tree import Tree
@@ -32,7 +33,8 @@ def has_ranges(listing: Listing) -> bool:
 
 def frame_splits(source: Source, folder: str, name: str, subfolder: str) -> list[SourceSplit]:
     """The split of this name or, for the source's top folder, each that its split.json lists."""
-    browser, files = source.browser, source.browser[folder].files
+    browser = source.browser
+    files = browser[folder].files
     if source.npz_layout != "auto":
         raise ValueError(f"npz_layout={source.npz_layout!r} is for files of episodes, but these are frames")
     faults: dict[str, list[str]] = defaultdict(list)
@@ -41,41 +43,86 @@ def frame_splits(source: Source, folder: str, name: str, subfolder: str) -> list
         episodes = {name: ranges.parse_ranges(content, where, faults[name])}
     else:
         where = browser.tree.where(folder + SPLIT_FILE)
-        if not isinstance(lists := read_json(browser, folder + SPLIT_FILE), dict) or not any(lists.values()):
+        lists = read_json(browser, folder + SPLIT_FILE)
+        if not isinstance(lists, dict) or not any(lists.values()):
             raise ShardError(f"{where}: expected lists of [first, last] under 'training' and 'validation'")
         filled = [check_name(own, where) for own in lists if lists[own]]
         episodes = {own: ranges.parse_ranges(lists[own], where, faults[own]) for own in filled}
-    is_whole = not subfolder and where.endswith(SPLIT_FILE)
-    if not is_whole and not len(episodes.get(name, ())):
+    everything = np.concatenate(list(episodes.values()))
+    episodes, notes = _without_shared_frames(episodes)
+    if not subfolder and where.endswith(SPLIT_FILE):
+        homes = {own: own for own in sorted(episodes)}
+    elif len(episodes.get(name, ())):
+        homes = {name: subfolder}
+    else:
         raise ShardError(f"{where} lists no episodes for {name}")
     cut = f"as {where.rpartition('/')[2]} lists them"
-    homes = {own: own for own in sorted(episodes)} if is_whole else {name: subfolder}
-    splits = (_split(source, folder, own, home, episodes) for own, home in homes.items())
-    return [replace(split, bad_files=faults[split.name], cut=cut) for split in splits]
+    splits = [_split(source, folder, own, home, episodes[own], everything) for own, home in homes.items()]
+    return [
+        replace(split, bad_files=faults[split.name], cut=cut, notes=split.notes + notes) for split in splits
+    ]
+
+
+def _without_shared_frames(episodes: dict[str, np.ndarray]) -> tuple[dict[str, np.ndarray], list[str]]:
+    """The splits with no frame that is both trained on and held out, by `kept_apart`'s rule, and a note."""
+    training = [name for name in episodes if name in TRAINING_NAMES]
+    others = [name for name in episodes if name not in TRAINING_NAMES]
+    if not training or not others:
+        return episodes, []
+    trained = ranges.union(np.concatenate([episodes[name] for name in training]))
+    shared = ranges.intersect(trained, ranges.union(np.concatenate([episodes[name] for name in others])))
+    if not len(shared):
+        return episodes, []
+    losing = training if len(ranges.subtract(trained, shared)) else others
+    apart = episodes | {name: ranges.subtract(episodes[name], shared) for name in losing}
+    note = (
+        f"the source lists frames {listed(ranges.described(shared), 10)} under both {listed(training)} and "
+        f"{listed(others)}. So that nothing is both trained and validated on, they are left out of "
+        f"{listed(losing)}"
+    )
+    return {name: own for name, own in apart.items() if len(own) or name not in losing}, [note]
 
 
 def _split(
-    source: Source, folder: str, name: str, subfolder: str, by_split: dict[str, np.ndarray]
+    source: Source, folder: str, name: str, subfolder: str, episodes: np.ndarray, everything: np.ndarray
 ) -> SourceSplit:
-    browser, listing, where = source.browser, source.browser[folder], source.browser.tree.where(folder)
-    episodes, everything = by_split[name], np.concatenate(list(by_split.values()))
+    """`everything` has the episodes of all the splits that share the folder."""
+    browser = source.browser
+    listing = browser[folder]
+    where = browser.tree.where(folder)
     limits.check_count(len(episodes), limits.EPISODES, "episodes", where)
     files = find_frames(browser.tree, listing, episodes, where)
-    present, needed, digits = ranges.runs(files.numbers), ranges.union(episodes), int(files.rows[0, 1])
+    present = ranges.runs(files.numbers)
+    needed = ranges.union(episodes)
     missing = ranges.subtract(needed, present)
+    digits = int(files.rows[0, 1])
     missing_names = [
         " to ".join(files.name(frame_id, digits).removeprefix(folder) for frame_id in sorted(set(run)))
         for run in missing.tolist()
     ]
     notes = []
-    if len(stray := ranges.subtract(present, everything)):
-        count, shown = ranges.lengths(stray).sum(), listed(ranges.described(stray), 10)
-        notes.append(f"{counted(count, 'frame')} outside every episode, not converted: {shown}")
+    stray = ranges.subtract(present, everything)
+    if len(stray):
+        count = counted(ranges.lengths(stray).sum(), "frame")
+        notes.append(f"{count} outside every episode, not converted: {listed(ranges.described(stray), 10)}")
     frames, unread = FrameFiles.sampled(browser.tree, files, needed, source.wanted)
-    split = SourceSplit(name, subfolder, where, episodes, frames, missing, missing_names)
-    split = replace(split, other_fields=unread, notes=notes)
-    series = [g for g in listing.numbered() if (g.stem, g.suffix) != (files.stem, files.suffix)]
-    unused = [*(m.name for g in series for m in g), *listing.files, *(f"{f}/" for f in listing.folders)]
+    split = SourceSplit(
+        name,
+        subfolder,
+        where,
+        episodes,
+        frames,
+        missing,
+        missing_names,
+        meaning={"include_last_frame": False},
+        other_fields=unread,
+        notes=notes,
+    )
+    other_series = [
+        group for group in listing.numbered() if (group.stem, group.suffix) != (files.stem, files.suffix)
+    ]
+    unused = [member.name for group in other_series for member in group]
+    unused += [*listing.files, *(f"{inner}/" for inner in listing.folders)]
     return with_side_files(split, browser, folder, unused, everything)
 
 
@@ -97,7 +144,8 @@ class FrameFiles:
         candidates = cls(tree, files, [], wanted).part(needed).files
         rows = np.unique(np.linspace(0, len(candidates.rows) - 1, 7).astype(np.int64))
         votes: Counter[tuple[Field, ...]] = Counter()
-        faults, present = [], set[str]()
+        faults = []
+        present: set[str] = set()
         for member in candidates.take(rows):
             where = tree.where(member.name)
             try:
@@ -119,17 +167,20 @@ class FrameFiles:
         return replace(self, files=self.files.take(ranges.frame_ids(rows)))
 
     def frames(self) -> Iterator[tuple[int, Frame | ShardError]]:
-        for frame_id, member in zip(self.files.numbers.tolist(), self.files):
-            try:
-                where = self.tree.where(member.name)
-                frame = load_npz(self.tree.read(member, FILE_BYTES), where, self.wanted)
-                check_frame(frame, self.fields, where)
-                yield frame_id, frame
-            except ShardError as error:
-                yield frame_id, error
+        return zip(self.files.numbers.tolist(), self.tree.map(self._frame, self.files))
 
     def stamp(self) -> int:
         return checksum_of([self.tree.stamp(member) for member in self.files])
+
+    def _frame(self, member: SourceFile) -> Frame | ShardError:
+        where = self.tree.where(member.name)
+        try:
+            frame = load_npz(self.tree.read(member, FILE_BYTES), where, self.wanted)
+            check_frame(frame, self.fields, where)
+        except ShardError as error:
+            self.tree.check_reachable()
+            return error
+        return frame
 
 
 def find_frames(tree: Tree, listing: Listing, episodes: np.ndarray, where: str) -> NumberedFiles:
@@ -150,15 +201,18 @@ def find_frames(tree: Tree, listing: Listing, episodes: np.ndarray, where: str) 
         if tree.read(one, FILE_BYTES) != tree.read(other, FILE_BYTES):
             both = f"{tree.where(one.name)} and {other.name}"
             raise ShardError(f"{both} are different files for the same frame")
-    rows = np.delete(files.rows, doubled, axis=0) if len(doubled) else files.rows
-    return replace(files, rows=np.asfortranarray(rows))  # so that searching the ids copies nothing
+    if len(doubled):
+        files = replace(files, rows=np.delete(files.rows, doubled, axis=0))
+    return replace(files, rows=np.asfortranarray(files.rows))  # so that searching the ids copies nothing
 
 
 def read_annotation_set(tree: Tree, sentences: SourceFile | None, goals: SourceFile | None) -> AnnotationSet:
-    return AnnotationSet(
-        Annotations.from_calvin(*read_npy(tree, sentences)) if sentences else None,
-        annotations.goals_from_calvin(*read_npy(tree, goals)) if goals else None,
-    )
+    found = AnnotationSet(None, None)
+    if sentences:
+        found = replace(found, sentences=Annotations.from_calvin(*read_npy(tree, sentences)))
+    if goals:
+        found = replace(found, goals=annotations.goals_from_calvin(*read_npy(tree, goals)))
+    return found
 
 
 def read_npy(tree: Tree, member: SourceFile) -> tuple[object, str]:
@@ -176,16 +230,17 @@ def with_side_files(
     for name in sets.keys() & browser[folder].folders:
         names.discard(f"{name}/")
         names |= {f"{name}/{file}" for file in browser[f"{folder}{name}/"].files.keys() - _KNOWN}
+    notes = list(split.notes)
+    if names:
+        notes.append(f"not carried over: {listed(sorted(names), 10)}")
+    homes = {name: f"{folder}{name}/" for name in sets} | {ROOT_SET: folder}
     return replace(
         split,
         scenes=_scenes(browser, folder),
         annotations=split.annotations | sets,
-        annotation_files={
-            name: browser.tree.where(folder + ("" if name == ROOT_SET else f"{name}/") + SENTENCES_FILE)
-            for name in sets
-        },
+        annotation_files={name: browser.tree.where(homes[name] + SENTENCES_FILE) for name in sets},
         side_files=dict(_copied_files(browser, folder)),
-        notes=[*split.notes, *([f"not carried over: {listed(sorted(names), 10)}"] if names else [])],
+        notes=notes,
     )
 
 
@@ -217,10 +272,13 @@ def _scenes(browser: Browser, folder: str) -> dict[str, list[int]]:
 
 
 def _copied_files(browser: Browser, folder: str) -> Iterator[tuple[str, bytes]]:
-    tree, listing, where = browser.tree, browser[folder], browser.tree.where(folder)
-    members = [listing.files[STATISTICS_FILE]] if STATISTICS_FILE in listing.files else []
-    for inner in browser.walk(f"{folder}{HYDRA_FOLDER}/") if HYDRA_FOLDER in listing.folders else ():
-        members += browser[inner].files.values()
+    tree = browser.tree
+    where = tree.where(folder)
+    members = []
+    if statistics := browser[folder].files.get(STATISTICS_FILE):
+        members.append(statistics)
+    for member in files_below(browser, folder, HYDRA_FOLDER):
+        members.append(member)
         limits.check_count(len(members), limits.SIDE_FILES, f"files or more in {HYDRA_FOLDER}", where)
     what = f"{where}: {STATISTICS_FILE} with {HYDRA_FOLDER}"
     limits.check_size(sum(map(tree.size, members)), limits.SIDE_BYTES, what)

@@ -18,12 +18,13 @@ from playshards.shard_tools.format.conventions import MARKER, RANGES_FILE, SPLIT
 from playshards.shard_tools.format.manifest import checksum_of
 from playshards.shard_tools.sources.archives import SourceFile
 from playshards.shard_tools.sources.browser import NumberedFiles
-from playshards.shard_tools.sources.episode_list import KeptOpen, SourceEpisode, Survey, natural_key
+from playshards.shard_tools.sources.episode_frames import KeptOpen
+from playshards.shard_tools.sources.episode_list import Fault, SourceEpisode, Survey, natural_key
 from playshards.shard_tools.sources.npz import episode_file
 from playshards.shard_tools.sources.npz.calvin import FILE_BYTES
-from playshards.shard_tools.sources.npz.episode_file import NotAnEpisodeError
 from playshards.shard_tools.sources.npz.npy_format import array_members, load_npz
 from playshards.shard_tools.sources.npz.npz_file import open_arrays
+from playshards.shard_tools.sources.npz.timeline import NotAnEpisodeError
 from playshards.shard_tools.sources.source import Source, SourceSplit
 from playshards.shard_tools.sources.tree import Tree, reading
 
@@ -32,8 +33,13 @@ class EpisodeFolder:
     """The npz files in and below a folder."""
 
     def __init__(self, source: Source, top: str) -> None:
-        self._source, self._browser, self._tree, self._top = source, source.browser, source.browser.tree, top
-        self._where = str(self._browser.path) if self._browser.lone else self._tree.where(top)
+        self._source = source
+        self._browser = source.browser
+        self._tree = source.browser.tree
+        self._top = top
+        self._where = self._tree.where(top)
+        if self._browser.lone:
+            self._where = self._browser.where
         self._no_ranges = (
             f"{self._tree.where(top + RANGES_FILE)} is missing, and the npz files are not episodes"
         )
@@ -45,9 +51,10 @@ class EpisodeFolder:
 
     def splits(self, name: str, subfolder: str) -> list[SourceSplit]:
         """One split, unless the names of files or folders divide them."""
-        groups = self._by_split() if not subfolder and self._source.npz_layout != "whole" else {}
-        if len(groups) > 1:
-            return [self._split(label, label, groups[label]) for label in sorted(groups)]
+        if not subfolder and self._source.npz_layout != "whole":
+            groups = self._by_split()
+            if len(groups) > 1:
+                return [self._split(label, label, groups[label]) for label in sorted(groups)]
         return [self._split(name, subfolder, list(self._units_by_name))]
 
     def unused(self) -> Iterator[str]:
@@ -70,8 +77,11 @@ class EpisodeFolder:
 
     def _units(self, folder: str) -> Iterator[tuple[str, Callable[[], Survey]]]:
         """What to inspect in a folder, by name: each file, or the folder if it is one episode."""
-        listing, nested = self._browser[folder], folder != self._top
-        values = {"folder": folder.removeprefix(self._top)[:-1]} if nested else {}
+        listing = self._browser[folder]
+        nested = folder != self._top
+        values = {}
+        if nested:
+            values["folder"] = folder.removeprefix(self._top)[:-1]
         inspect = partial(episode_file.inspect, self._source, values=values)
         if groups := listing.numbered():
             series = max(groups, key=lambda group: len(group.rows))
@@ -82,7 +92,9 @@ class EpisodeFolder:
                 yield folder, partial(_inspect_steps, self._source, folder, series, values)
                 return
             self._series.update((member.name, group.stem) for group in groups for member in group)
-        members = list(listing.files.values()) if self._browser.lone else listing.npz()
+        members = listing.npz()
+        if self._browser.lone:
+            members = list(listing.files.values())
         if nested and not groups and self._complete_each_other(members):
             self._used.update(member.name for member in members)
             yield folder, partial(inspect, members)
@@ -131,17 +143,22 @@ class EpisodeFolder:
         groups.pop("", None)  # beside a split for training, it is named as not carried over
         return groups
 
+    def _inspected(self, unit: str) -> Survey | ShardError:
+        try:
+            return self._units_by_name[unit]()
+        except ShardError as error:
+            return error
+
     def _split(self, name: str, subfolder: str, units: list[str]) -> SourceSplit:
         found: dict[str, Survey] = {}
         faults: dict[str, ShardError] = {}
         count = 0
-        for unit in units:
-            try:
-                found[unit] = self._units_by_name[unit]()
-            except ShardError as error:
-                faults[unit] = error
+        for unit, findings in zip(units, self._tree.map(self._inspected, units)):
+            if isinstance(findings, ShardError):
+                faults[unit] = findings
             else:
-                count += len(found[unit].episodes[""])
+                found[unit] = findings
+                count += len(findings.episodes[""])
                 limits.check_count(count, limits.EPISODES, "episodes", self._where)
         kinds = {unit: frozenset(findings.episodes[""][0].fields) for unit, findings in found.items()}
         acting = [kind for kind in kinds.values() if any(is_action(field.name) for field in kind)]
@@ -165,12 +182,14 @@ class EpisodeFolder:
             return any(field.name in tables for field in usual)
 
         survey = Survey()
+        lost_count = 1 if count == len(found) else None  # the episodes that a bad file stands for
         for unit in filter(is_episode, units):
-            self._used.update([] if unit.endswith("/") else [unit])
+            if not unit.endswith("/"):
+                self._used.add(unit)
             if unit in found:
                 survey.add(found[unit])
             else:
-                survey.faults[""].append(str(faults[unit]))
+                survey.faults[""].append(Fault(str(faults[unit]), self._tree.where(unit), lost_count))
         return survey.split(self._source, "", name, subfolder, self._where)
 
 
@@ -181,9 +200,10 @@ class FileSteps:
     known: frozenset[str]  # the first step's arrays
 
     def read(self, fields: Sequence[Field], start: int, stop: int, files: KeptOpen) -> Iterator[Frame]:
+        unread = self.known - {field.name for field in fields}
         for member in self.files.take(np.arange(start, stop)):
             where = self.tree.where(member.name)
-            content, unread = self.tree.read(member, FILE_BYTES), self.known - {f.name for f in fields}
+            content = self.tree.read(member, FILE_BYTES)
             with reading(where):
                 frame = load_npz(content, where, array_members(io.BytesIO(content)).keys() - unread)
             check_frame(frame, fields, where)
@@ -195,7 +215,8 @@ class FileSteps:
 
 def _inspect_steps(source: Source, folder: str, files: NumberedFiles, values: Mapping[str, Any]) -> Survey:
     """A folder with an npz for each step of one episode. The first gives the fields and the sentence."""
-    tree, where = source.browser.tree, source.browser.tree.where(folder)
+    tree = source.browser.tree
+    where = tree.where(folder)
     files = files.take(np.argsort(files.numbers))
     gaps = np.diff(files.numbers)
     for row in np.flatnonzero((gaps != gaps.min(initial=1 << 62)) | (gaps == 0)):
@@ -208,6 +229,8 @@ def _inspect_steps(source: Source, folder: str, files: NumberedFiles, values: Ma
         fields = fields_of({name: arrays.whole(name) for name in arrays.shapes}, arrays.where)
     steps = FileSteps(tree, files, frozenset(arrays.headers))
     found = Survey(arrays=set(arrays.shapes), lost_arrays=arrays.headers.keys() - {*arrays.shapes, *texts})
-    found.episodes[""] = [SourceEpisode(where, len(files.rows), fields, steps, sentence, values, *texts)]
+    found.episodes[""] = [
+        SourceEpisode(where, len(files.rows), fields, steps, sentence, values, "".join(texts))
+    ]
     found.cuts.add("one for each folder, with a file per step, of which the first gives any sentence")
     return found

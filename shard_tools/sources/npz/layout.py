@@ -9,11 +9,12 @@ from playshards.shard_tools import limits, ranges
 from playshards.shard_tools.errors import ShardError, listed
 from playshards.shard_tools.format.conventions import SPLIT_NAMES
 from playshards.shard_tools.format.manifest import MANIFEST, SPLITS
-from playshards.shard_tools.sources.archives import unsupported_kind
+from playshards.shard_tools.sources.archives import SourceFile, unsupported_kind
 from playshards.shard_tools.sources.browser import Browser, Listing
 from playshards.shard_tools.sources.npz import calvin
 from playshards.shard_tools.sources.npz.episode_folder import EpisodeFolder
 from playshards.shard_tools.sources.source import Source, SourceSplit
+from playshards.shard_tools.sources.tree import Tree
 
 _MAIN_SPLITS = (*SPLITS, "train")  # a fault in another split does not keep these from being converted
 
@@ -25,9 +26,23 @@ def find_splits(source: Source) -> list[SourceSplit]:
     top = _descend(browser, "")
     if named := _split_folders(browser[top]):
         return _named_splits(source, top, named)
-    name = PurePosixPath(top).name or (browser.path.name if browser.path.is_dir() else browser.path.stem)
-    splits = _splits_in(source, top, name.lower() if name.lower() in SPLITS else name, "")
-    return _with_surroundings(splits, browser, top[: top.rfind("/", 0, -1) + 1], [], []) if top else splits
+    splits = _splits_in(source, top, _split_name(browser, top), "")
+    if not top:
+        return splits
+    parent = top[: top.rfind("/", 0, -1) + 1]
+    return _with_surroundings(splits, browser, parent, [], [])
+
+
+def _split_name(browser: Browser, folder: str) -> str:
+    if folder:
+        name = PurePosixPath(folder).name
+    elif browser.is_folder:
+        name = browser.path.name
+    else:
+        name = browser.path.stem
+    if name.lower() in SPLITS:
+        return name.lower()
+    return name
 
 
 def _holds_data(listing: Listing) -> bool:
@@ -38,7 +53,9 @@ def _split_folders(listing: Listing) -> list[str]:
     """The folders that are splits by their names. A lone train/ or test/ is only a wrapper or a task."""
     named = sorted((name for name in listing.folders if name.lower() in SPLIT_NAMES), key=str.lower)
     usual = any(name.lower() in SPLITS for name in named)
-    return named if usual or (len(named) > 1 and not listing.numbered()) else []
+    if usual or (len(named) > 1 and not listing.numbered()):
+        return named
+    return []
 
 
 def _descend(browser: Browser, folder: str, *, in_split: bool = False) -> str:
@@ -56,10 +73,12 @@ def _named_splits(source: Source, top: str, named: list[str]) -> list[SourceSpli
     """Every folder that is a split, by its name or because it holds the same fields."""
     browser = source.browser
     splits: dict[str, SourceSplit] = {}
-    gaps, unused = [], []
+    gaps = []
+    unused = []
     first = sorted(named, key=lambda name: name.lower() not in _MAIN_SPLITS)
     for name in first + sorted(browser[top].folders - set(named)):
-        label, folder = name.lower(), _descend(browser, f"{top}{name}/", in_split=True)
+        label = name.lower()
+        folder = _descend(browser, f"{top}{name}/", in_split=True)
         if name not in named and (name.startswith(".") or not _holds_data(browser[folder])):
             unused.append(f"{top}{name}/")
             continue
@@ -81,7 +100,8 @@ def _named_splits(source: Source, top: str, named: list[str]) -> list[SourceSpli
 
 
 def _splits_in(source: Source, folder: str, name: str, subfolder: str) -> list[SourceSplit]:
-    browser, listing = source.browser, source.browser[folder]
+    browser = source.browser
+    listing = browser[folder]
     if calvin.has_ranges(listing):
         return calvin.frame_splits(source, folder, name, subfolder)
     if MANIFEST in listing.files and "tables" in listing.folders:
@@ -106,21 +126,28 @@ def _with_surroundings(
                 gaps.append(f"{name} was not converted: it is a link to {path.readlink()}, which is missing")
             else:
                 unused.append(name)
-    notes = [f"not carried over from around the splits: {listed(sorted(unused), 10)}"] if unused else []
+    notes = []
+    if unused:
+        notes.append(f"not carried over from around the splits: {listed(sorted(unused), 10)}")
     first = splits[0]
     return [replace(first, notes=first.notes + notes, gaps=first.gaps + gaps), *splits[1:]]
 
 
 def _refusal(browser: Browser, folder: str) -> ShardError:
     """The error for a lone file, or a folder, in which no format finds a dataset."""
-    listing, tree = browser[folder], browser.tree
+    listing = browser[folder]
+    tree = browser.tree
     inside = (file for at in islice(browser.walk(folder), 20) for file in sorted(browser[at].files.values()))
     for member in islice(inside, 100):
-        if member.size < limits.FRAME_BYTES if tree.zipped else (tree.path / member.name).is_file():
-            with tree.open(member) as file:
-                if kind := unsupported_kind(file.read(64)):
-                    return ShardError(f"{tree.where(member.name)} is {kind}")
+        if _is_worth_a_look(tree, member) and (kind := unsupported_kind(tree.head(member))):
+            return ShardError(f"{tree.where(member.name)} is {kind}")
     if browser.lone:
-        return ShardError(f"{browser.path} is no archive, and no dataset of a format that can be converted")
+        return ShardError(f"{browser.where} is no archive, and no dataset of a format that can be converted")
     found = listed(sorted([*listing.folders, *listing.files]), 10)
     return ShardError(f"{tree.where(folder)} holds neither npz files nor another known format: {found}")
+
+
+def _is_worth_a_look(tree: Tree, member: SourceFile) -> bool:
+    if tree.zipped:  # there a look means unpacking it
+        return member.size < limits.FRAME_BYTES
+    return tree.is_remote or (tree.path / member.name).is_file()

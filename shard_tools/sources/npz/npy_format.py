@@ -32,8 +32,10 @@ class Header(NamedTuple):
 
 
 def parse_header(content: bytes | memoryview) -> Header:
+    if not content:
+        raise ValueError("it is empty")
     if len(content) < 12 or content[:6] != b"\x93NUMPY":
-        raise ValueError("it is empty" if not content else "it is not in NumPy's npy format")
+        raise ValueError("it is not in NumPy's npy format")
     width = 2 if content[6] == 1 else 4
     return _parse_header(bytes(content[: 8 + width + int.from_bytes(content[8 : 8 + width], "little")]))
 
@@ -42,7 +44,9 @@ def parse_header(content: bytes | memoryview) -> Header:
 def _parse_header(header: bytes) -> Header:
     stream = io.BytesIO(header)
     major, _ = np.lib.format.read_magic(stream)
-    read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
+    read = np.lib.format.read_array_header_2_0
+    if major == 1:
+        read = np.lib.format.read_array_header_1_0
     try:
         parsed = Header(*read(stream), len(header))
     except (TokenError, SyntaxError, TypeError):
@@ -55,7 +59,9 @@ def _parse_header(header: bytes) -> Header:
 
 
 def native(array: np.ndarray) -> np.ndarray:
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    if array.dtype.isnative:
+        return array
+    return array.astype(array.dtype.newbyteorder("="))
 
 
 def parse_array(content: bytes | memoryview) -> np.ndarray:
@@ -71,7 +77,9 @@ def load_npy(content: bytes, where: str) -> Any:
     """An array, or the plain data of a pickled one."""
     with reading(where):
         header = parse_header(content)
-        return safe_pickle.loads(content[header.length :]) if header.dtype.hasobject else parse_array(content)
+        if header.dtype.hasobject:
+            return safe_pickle.loads(content[header.length :])
+        return parse_array(content)
 
 
 def array_members(archive: Any) -> dict[str, archives.SourceFile]:

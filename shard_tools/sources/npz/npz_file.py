@@ -22,7 +22,7 @@ from playshards.shard_tools import limits
 from playshards.shard_tools.fields import Field, Frame
 from playshards.shard_tools.sources import archives
 from playshards.shard_tools.sources.archives import SourceFile
-from playshards.shard_tools.sources.episode_list import KeptOpen
+from playshards.shard_tools.sources.episode_frames import KeptOpen
 from playshards.shard_tools.sources.npz import npy_format
 from playshards.shard_tools.sources.npz.npy_format import HEADER_SLACK, Header, native, parse_header
 from playshards.shard_tools.sources.tree import Tree, file_stamp, reading
@@ -44,7 +44,9 @@ class _Content:
     """Reads the unpacked bytes of one array, quickest when each read starts where the last ended."""
 
     def __init__(self, file: BinaryIO, member: SourceFile, bookmarks: Sequence[_Bookmark] = ()) -> None:
-        self._file, self._member, self._bookmarks = file, member, bookmarks or [_Bookmark()]
+        self._file = file
+        self._member = member
+        self._bookmarks = bookmarks or [_Bookmark()]
         self._data_offset = archives.seek_data(file, member)
         self._resume(_Bookmark())
 
@@ -67,7 +69,9 @@ class _Content:
         return _Bookmark(self._position + len(self._buffer), self._packed_position, self._inflater.copy())
 
     def _resume(self, place: _Bookmark) -> None:
-        self._position, self._packed_position, self._buffer = *place[:2], bytearray()
+        self._position = place.position
+        self._packed_position = place.packed_position
+        self._buffer = bytearray()
         self._inflater: Any = place.inflater.copy() if place.inflater else zlib_ng.decompressobj(-15)
         self._pieces: Iterator[bytes] | None = None
 
@@ -100,10 +104,13 @@ class NpzFile:
     """The arrays of an open npz. `headers` has the shape and dtype of each."""
 
     def __init__(self, file: BinaryIO, where: str, stamp: Any) -> None:
-        self._file, self._where, self._stamp = file, where, stamp
+        self._file = file
+        self._where = where
+        self._stamp = stamp
         self._members = dict(sorted(npy_format.array_members(file).items()))
         limits.check_count(len(self._members), limits.ARRAYS, "arrays", where)
-        for member in (members := list(archives.zip_members(file))):
+        members = list(archives.zip_members(file))
+        for member in members:
             archives.check_entry(file, member)
         self.other_files = [member.name for member in members if not member.name.endswith(".npy")]
         self.headers = {name: self._header(member) for name, member in self._members.items()}
@@ -113,7 +120,8 @@ class NpzFile:
     def whole(self, name: str) -> Any:
         """An array that fits in memory, or the plain data of a pickled one."""
         if name not in self._whole:
-            member, where = self._members[name], f"{name} of {self._where}"
+            member = self._members[name]
+            where = f"{name} of {self._where}"
             limits.check_size(member.size, limits.METADATA_BYTES, where)
             limits.check_unpacked(member.size, member.packed_size, where)
             with reading(where):
@@ -132,7 +140,8 @@ class NpzFile:
             whole = self.whole(name)
             yield from (np.asarray(whole[np.unravel_index(row, header.shape[:axes])]) for row in rows)
         else:
-            content, size = self._checked_content(name), math.prod(shape) * header.dtype.itemsize
+            content = self._checked_content(name)
+            size = math.prod(shape) * header.dtype.itemsize
             for row in rows:
                 yield native(np.ndarray(shape, header.dtype, content.read(header.length + row * size, size)))
         raise ValueError(f"{name} has fewer rows than it had when the conversion began")
@@ -147,14 +156,18 @@ class NpzFile:
         """A zip's checksum comes at the end, too late to take frames back, so check before reading."""
         if name not in self._contents:
             member = self._members[name]
-            bookmarks = _bookmarks_of(self._where, self._stamp, member) if member.size > _PIECE else []
+            bookmarks = []
+            if member.size > _PIECE:
+                bookmarks = _bookmarks_of(self._where, self._stamp, member)
             if not bookmarks:
                 bookmarks[:] = self._check(member)
             self._contents[name] = _Content(self._file, member, bookmarks)
         return self._contents[name]
 
     def _check(self, member: SourceFile) -> list[_Bookmark]:
-        content, bookmarks, running = _Content(self._file, member), [_Bookmark()], 0
+        content = _Content(self._file, member)
+        bookmarks = [_Bookmark()]
+        running = 0
         spacing = max(_PIECE, member.size // _MOST_BOOKMARKS)
         for position in range(0, member.size, _PIECE):
             if member.method == zipfile.ZIP_DEFLATED and position >= bookmarks[-1].position + spacing:
@@ -219,8 +232,11 @@ def open_arrays(tree: Tree, members: Sequence[SourceFile]) -> Iterator[Arrays]:
         homes = {name: (member, name) for member, name in held}
         if len(homes) < len(held):
             homes = {f"{PurePosixPath(member.name).stem}/{name}": (member, name) for member, name in held}
+        place = members[0].name
+        if len(members) > 1:
+            place = place.rpartition("/")[0]
         yield Arrays(
-            tree.where(members[0].name.rpartition("/")[0] if members[1:] else members[0].name),
+            tree.where(place),
             homes,
             {key: files[member].headers[name] for key, (member, name) in homes.items()},
             lambda key: files[homes[key][0]].whole(homes[key][1]),
@@ -244,7 +260,9 @@ class ArraySteps:
         for field in fields:
             member, name = self.homes[field.name]
             file = files.get(open_npz, self.tree, member)
-            row = self.first_row + start + (0 if field.short else self.earlier)
+            row = self.first_row + start
+            if not field.short:
+                row += self.earlier
             if self.stack_row is None:
                 columns.append((field, file.rows(name, row)))
             else:
@@ -255,4 +273,5 @@ class ArraySteps:
 
     def stamp(self) -> Any:
         members = sorted({member for member, _ in self.homes.values()})
-        return [number for member in members for number in self.tree.stamp(member)]
+        arrays = sorted(name for _, name in self.homes.values())
+        return [[self.tree.stamp(member) for member in members], arrays, self.first_row, self.stack_row]

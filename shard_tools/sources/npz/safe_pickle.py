@@ -107,7 +107,8 @@ class _Resolver:
     """Turns stand-ins into plain data. A shared part is converted once, but counts each time it is used."""
 
     def __init__(self, pickle_bytes: int) -> None:
-        self._pickle_bytes, self._unfolded = pickle_bytes, 0
+        self._pickle_bytes = pickle_bytes
+        self._unfolded = 0
         self._seen: dict[int, tuple[Any, int]] = {}
 
     def plain(self, value: Any) -> Any:
@@ -117,8 +118,10 @@ class _Resolver:
         before = self._unfolded
         if id(value) not in self._seen:
             result = self._converted(value)
-            own = result.itemsize * math.prod(filter(None, result.shape)) if type(result) is np.ndarray else 0
-            self._seen[id(value)] = result, self._unfolded - before + own + _CONTAINER_BYTES
+            size = self._unfolded - before + _CONTAINER_BYTES
+            if type(result) is np.ndarray:
+                size += result.itemsize * math.prod(filter(None, result.shape))
+            self._seen[id(value)] = result, size
         result, size = self._seen[id(value)]
         self._unfolded = before + size
         limits.check_unpacked(self._unfolded, self._pickle_bytes, "its content")
@@ -132,7 +135,10 @@ class _Resolver:
         if isinstance(value, _Config):
             return self.plain(value.state["_content" if "_content" in value.state else "_val"])
         if isinstance(value, _Scalar):
-            return self.plain(_array(value.args[1], value.args[0], (), "C").item() if value.args[1] else "")
+            dtype, data = value.args[:2]
+            if not data:  # an empty string has no bytes
+                return self.plain("")
+            return self.plain(_array(data, dtype, (), "C").item())
         if isinstance(value, _BufferArray):
             return _array(*value.args[:4])
         if not isinstance(value, _PickledArray):
@@ -142,11 +148,14 @@ class _Resolver:
             return _array(data, dtype, shape, "F" if fortran else "C")
         if math.prod(map(int, shape)) != len(data):
             raise pickle.UnpicklingError("an array's shape does not match its content")
+        if not data:
+            return []
         items = np.fromiter(self.plain(data), dtype=object, count=len(data))
-        return items.reshape(shape).tolist() if data else []
+        return items.reshape(shape).tolist()
 
 
 def _array(data: Any, dtype: _Dtype, shape: tuple[int, ...], order: Any) -> np.ndarray:
-    content = _latin1(data) if isinstance(data, str) else data
+    if isinstance(data, str):
+        data = _latin1(data)
     # frombuffer refuses object dtypes, so bytes from the file never become pointers.
-    return np.frombuffer(content, np.dtype(dtype.state[1] + dtype.args[0])).reshape(shape, order=order)
+    return np.frombuffer(data, np.dtype(dtype.state[1] + dtype.args[0])).reshape(shape, order=order)

@@ -232,3 +232,13 @@ def test_cameras_of_two_sizes_convert_once_they_are_resized(tmp_path, stored):
         convert(tmp_path / "in", dest := tmp_path / str(size), resize={"image": size})
         assert np.abs(Split(dest).read("image", range(80)) - RED[0, 0].astype(int)).max() < 4
         assert verify(dest, tmp_path / "in") == []
+
+
+@pytest.mark.parametrize("suffix", [".npz", ".hdf5"])
+def test_floats_of_several_widths_are_stored_in_the_widest(tmp_path, suffix):
+    episodes = [STEPS.astype("f4") / 3, STEPS / 3, STEPS.astype("f4") / 7]
+    for number, actions in enumerate(episodes):
+        write(tmp_path / f"source/episode_{number}{suffix}", {"action": actions})
+    convert(tmp_path / "source", tmp_path / "dest")
+    found = Split(tmp_path / "dest").read("action", range(120))
+    np.testing.assert_array_equal(found, np.concatenate(episodes), strict=True)

@@ -103,10 +103,9 @@ class TestLookUp:
         assert set(hub.fetched) == expected == contents(found).keys()
 
 
-def test_a_dataset_is_downloaded_once_and_converted(hub, run, tmp_path):
-    for _ in range(2):
-        run("convert", "hf://datasets/lab/toy", tmp_path / "shards", "--jobs", 1)
-    assert len(hub.fetched) == len(set(hub.fetched)) == 6
+def test_a_dataset_is_converted_without_a_copy_on_this_machine(run, tmp_path):
+    run("convert", "hf://datasets/lab/toy", tmp_path / "shards", "--jobs", 1)
+    assert not list((tmp_path / "home").rglob("*.mp4"))
     camera = "observation.images.top"
     expected = np.load(WRITTEN / "lerobot-v3.0.npz")[camera]
     assert np.array_equal(Split(tmp_path / "shards/train").read(camera, np.arange(26)), expected)
@@ -122,7 +121,7 @@ def test_a_revision_and_a_folder_can_be_named(hub, run, tmp_path):
     ("source", "cause"),
     [
         ("hf://datasets/lab/other", "cannot download hf://datasets/lab/other"),
-        ("hf://datasets/lab/toy/other", "hf://datasets/lab/toy/other does not exist"),
+        ("hf://datasets/lab/toy/other", "/other does not exist"),
         ("hf://toy", "expected hf://datasets/OWNER/NAME"),
     ],
 )
@@ -139,7 +138,25 @@ def test_the_tag_that_lerobot_takes_is_taken_and_recorded(hub, run, tmp_path):
     origin = {"repository": "lab/toy", "revision": "v3.0", "commit": hub.commit("v3.0")}
     assert Split(tmp_path / "shards/train").metadata["hub"] == origin
     assert "data/chunk-000/file-000.parquet" in hub.fetched
+
+
+def test_a_dataset_that_the_hubs_cache_holds_is_read_from_there(hub, python, run, tmp_path):
+    python("-c", "import huggingface_hub as hub; hub.snapshot_download('lab/toy', repo_type='dataset')")
+    hub.fetched.clear()
+    run("convert", "hf://lab/toy", tmp_path / "shards", "--jobs", 1)
+    assert not hub.fetched
     run("verify", tmp_path / "shards", "hf://lab/toy", "--jobs", 1, HF_HUB_OFFLINE="1")
+
+
+def test_rlds_is_read_on_the_hub_and_other_formats_are_downloaded(hub, run, tmp_path):
+    (tmp_path / "npz").mkdir()
+    np.savez(tmp_path / "npz/episode.npz", actions=np.ones((20, 3)))
+    hub.revisions = {"main": WRITTEN / "rlds", "npz": tmp_path / "npz"}
+    run("convert", "hf://lab/toy", tmp_path / "rlds", "--jobs", 1)
+    assert len(Split(tmp_path / "rlds/train").episodes) == 4
+    assert not list((tmp_path / "home").rglob("*.tfrecord*"))
+    run("convert", "hf://lab/toy@npz", tmp_path / "shards", "--jobs", 1)
+    assert Split(tmp_path / "shards").episodes.tolist() == [[0, 19]]
 
 
 def test_only_the_videos_of_the_chosen_fields_are_fetched(hub, run, tmp_path):

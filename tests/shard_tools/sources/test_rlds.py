@@ -74,7 +74,7 @@ def test_values_and_what_is_left_out_are_reported(toy):
         "episode_metadata/tags": [[], ["new"]],
         "operator": ["left seat"] * 2,
     }
-    assert split.gaps == ["not carried over: episode_metadata/goal_image, remark, sound, words"]
+    assert split.gaps == ["not carried over: episode_metadata/goal_image, sound, words"]
 
 
 @pytest.mark.slow
@@ -247,10 +247,8 @@ def test_optional_values_and_tensors_of_varying_length_are_left_out_and_named(tm
     assert "score is optional" in notes
 
 
-def test_the_action_on_the_last_step_is_not_recommended(toy):
-    notes = " ".join(convert(toy, toy.parent / "shards", fields=["action"])[0].notes)
-    assert "is not valid" in notes
-    assert "include_last_frame=True" not in notes
+def test_the_action_on_the_last_step_is_not_valid_even_without_the_flag(toy):
+    assert [split.meaning for split in find_splits(toy, ["action"])] == [{"last_action_valid": False}] * 2
 
 
 def test_a_bad_entry_of_the_description_is_named_or_done_without(toy):

@@ -213,7 +213,8 @@ def half_written(file, name):
 
 SPOILED = {
     "truncated file": truncate,
-    "signature not found": lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"),
+    "signature not found": lambda path: path.write_text("<html>Not found</html>"),
+    "only a Git LFS pointer": lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"),
     "has 12 rows, but actions has 20": replace_camera(lambda file, name: file.update({name: camera(12)})),
     r"\(8, 16, 3\) where others have": replace_camera(lambda file, name: file.update({name: camera(20, 8)})),
     "was not written to its end": replace_camera(half_written),
@@ -283,3 +284,20 @@ def test_the_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "h5py", None)
     with pytest.raises(ShardError, match=r"pip install .*\[hdf5\]"):
         convert(path, tmp_path / "dest")
+
+
+@pytest.mark.parametrize(
+    ("valid", "expected"),
+    [([2, 3], {"train": [0, 1], "valid": [2, 3]}), ([0, 1, 2, 3], {"train": [0, 1, 2, 3]})],
+)
+def test_no_demonstration_is_both_trained_and_validated_on(tmp_path, valid, expected):
+    demos = {number: demo(5 + number) for number in range(4)}
+    names = np.array([f"demo_{number}" for number in demos], "S")
+    path = write(
+        write_demos(tmp_path / "demos.hdf5", demos), {"mask/train": names, "mask/valid": names[valid]}
+    )
+    reports = convert(path, tmp_path / "dest")
+    assert len(reports) == len(expected)
+    for name, numbers in expected.items():
+        assert_holds(tmp_path / "dest" / name, [demos[number] for number in numbers])
+    assert f"{len(valid)} episodes under both train and valid: demo_{valid[0]}" in " ".join(reports[0].notes)

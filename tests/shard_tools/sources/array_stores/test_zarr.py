@@ -172,3 +172,13 @@ def test_one_bad_end_spoils_only_the_episodes_around_it(tmp_path, wrong):
     split = Split(tmp_path / "out")
     assert (split.read("action", split.episodes)[..., 0] % 10).tolist() == [[1, 0]] * 4
     assert [entry["cause"].count("must not fall") for entry in split.manifest.left_out] == [1] * 3
+
+
+@pytest.mark.parametrize("cause", ["data/ is absent", "data/ holds no arrays"])
+def test_a_store_without_steps_says_so(tmp_path, cause):
+    root = zarr.open_group(str(tmp_path / "buffer.zarr"), mode="w")
+    root["meta/episode_ends"] = np.array([5, 9])
+    if "no arrays" in cause:
+        root.create_group("data")
+    with pytest.raises(ShardError, match=cause):
+        find_splits(tmp_path / "buffer.zarr")

@@ -72,7 +72,59 @@ def test_values_names_and_what_is_left_out_are_reported():
     assert split.metadata["names"] == {"observation.state": ["hip", "knee", "toe"], "action": ["x", "y"]}
     assert split.episode_values["episode_index"] == [0, 1, 2]
     assert split.episode_values["seat"] == ["seat 0", "seat 1", "seat 2"]
-    assert split.notes == ["not carried over: meta/stats.json"]
+    assert split.notes == []
+
+
+@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
+def test_shards_keep_the_declared_features_and_the_own_statistics(version, tmp_path):
+    source = WRITTEN / f"lerobot-{version}"
+    convert(source, tmp_path)
+    declared = Split(tmp_path / "train").metadata["lerobot"]
+    info = json.loads((source / "meta/info.json").read_text())
+    assert declared["info"] == info
+    assert list(declared["info"]["features"]) == list(info["features"])
+    actions = np.load(WRITTEN / f"lerobot-{version}.npz")["action"]
+    for kind in ("min", "max", "mean", "std"):
+        np.testing.assert_allclose(
+            declared["statistics"]["action"][kind], getattr(actions, kind)(0), atol=1e-5
+        )
+    assert declared["statistics"]["action"]["count"] == [26]
+    assert declared["videos"][CAMERA]["degrees"] == 0
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [('{"action": {"std": [NaN]}}', {"action": {"std": [None]}}), ('{"action": {"st', {})],
+)
+def test_bad_statistics_keep_nothing_from_being_converted(v3, content, expected):
+    (v3 / "meta/stats.json").write_text(content)
+    for _ in range(2):
+        assert converted(v3).metadata["lerobot"]["statistics"] == expected
+
+
+def test_what_an_export_says_of_its_action_is_taken(v3):
+    (v3 / "meta/playshards.json").write_text('{"relative_actions": {"action": true}}')
+    (split,) = find_splits(v3)
+    assert split.metadata["relative_actions"] == {"action": True}
+    assert split.notes == []
+
+
+def test_overlapping_splits_share_no_episode(v2):
+    set_info(v2, splits={"train": "0:3", "val": "2:3"})
+    found = {split.name: split.episode_values["episode_index"] for split in find_splits(v2)}
+    assert found == {"train": [0, 1], "val": [2]}
+
+
+@pytest.mark.parametrize("odd", [[0], [1, 2]])
+@pytest.mark.parametrize("cells", [[0.1], 0.1, [3]], ids=["float64", "no list", "int64"])
+def test_files_of_another_dtype_are_stored_as_declared(v2, odd, cells):
+    expected = [-np.arange(length, dtype="f4") for length in LENGTHS]
+    for number in odd:
+        set_columns(sorted(v2.rglob("*.parquet"))[number], action=[cells] * LENGTHS[number])
+        expected[number][:] = cells
+    split = converted(v2)
+    np.testing.assert_array_equal(whole(split, "action").ravel(), np.concatenate(expected), strict=True)
+    assert "action comes as float32 and as" in " ".join(find_splits(v2)[0].notes)
 
 
 @pytest.mark.slow
@@ -128,7 +180,7 @@ def test_the_files_are_trusted_over_the_declared_types(v2):
             "episode_index": [0] * length,
         }
         set_columns(path, **columns, remark=list(map(str, range(length))))
-    assert find_splits(v2)[0].gaps[0].endswith(": absent, remark")
+    assert find_splits(v2)[0].gaps[0].endswith(": absent")
     split = converted(v2)
     assert split.fields[CAMERA].shape == (32, 48, 3)
     assert whole(split, "action").tolist() == [[0.1, 0.2]] * sum(LENGTHS)
@@ -247,7 +299,8 @@ SPOILED_EPISODES = {
     "other size": (VIDEO, lambda path: path.write_bytes(video_bytes(13, (16, 16), 10)), r"\(16, 16, 3\)"),
     "few rows": (DATA, lambda path: pq.write_table(pq.read_table(path)[:5], path), "5 rows .* lists 13"),
     "unknown task": (DATA, lambda path: set_columns(path, task_index=[4] * 13), "task_index 4"),
-    "other type": (DATA, lambda path: set_columns(path, action=[[1.0]] * 13), "float64"),
+    "other shape": (DATA, lambda path: set_columns(path, action=[[1.0, 2.0]] * 13), r"\(2,\) where others"),
+    "beyond its type": (DATA, lambda path: set_columns(path, action=[[1e300]] * 13), "float32, cannot hold"),
     "empty cell": (DATA, lambda path: set_columns(path, task_index=[0] * 12 + [None]), "empty cells"),
     "ragged": (
         DATA,

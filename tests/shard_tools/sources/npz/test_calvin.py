@@ -303,3 +303,15 @@ def test_zip_names_without_the_utf8_flag(tmp_path):
     convert(archive, tmp_path / "out")
     texts = [Split(tmp_path / "out").annotations(name).texts for name in ("lang_ä", "lang_ö")]
     assert texts == [["A thing 0"], ["O thing 0"]]
+
+
+def test_frames_that_split_json_lists_twice_are_only_validated_on(tmp_path):
+    for frame_id in range(30):
+        np.savez(tmp_path / f"episode_{frame_id:07d}.npz", actions=np.full(7, frame_id))
+    (tmp_path / "split.json").write_text(
+        json.dumps({"training": [[0, 9], [10, 29]], "validation": [[20, 29]]})
+    )
+    training, validation = convert(tmp_path, tmp_path / "shards")
+    assert Split(training.destination).episodes.tolist() == [[0, 9], [10, 19]]
+    assert Split(validation.destination).episodes.tolist() == [[20, 29]]
+    assert "frames 20-29 under both training and validation" in " ".join(training.notes)

@@ -288,12 +288,15 @@ def test_a_truncated_tar_is_refused(tmp_path, mode, size):
 
 @pytest.mark.parametrize(
     ("head", "kind"),
-    [(b"7z\xbc\xaf\x27\x1c", "7z archive"), (b"version https://git-lfs.github.com", "Git LFS pointer")],
+    [
+        (b"7z\xbc\xaf\x27\x1c", "a 7z archive"),
+        (b"version https://git-lfs.github.com", "only a Git LFS pointer"),
+    ],
 )
 def test_an_unsupported_file_is_called_by_its_name(tmp_path, head, kind):
     (tmp_path / "data.npz").write_bytes(head + bytes(99))
     for source in (tmp_path / "data.npz", tmp_path):
-        with pytest.raises(ShardError, match=f"data.npz.* is a {kind}"):
+        with pytest.raises(ShardError, match=f"data.npz.* is {kind}"):
             find_splits(source)
 
 
@@ -387,3 +390,37 @@ def test_minaris_arrow_storage_is_called_by_its_name(tmp_path, zipped):
         find_splits(
             datasets.zipped(tmp_path / "pen-v2", tmp_path / "a.zip") if zipped else tmp_path / "pen-v2"
         )
+
+
+@pytest.mark.parametrize("lengths", [(100, 58, 70), (29, 28, 30, 7, 6, 12)])
+def test_start_poses_are_values_also_without_an_action(tmp_path, lengths):
+    for number, length in enumerate(lengths):
+        tables = {
+            "time": np.arange(length) / 50,
+            "robot": np.ones((length, 29)),
+            "object": np.ones((length, 7)),
+        }
+        saved(
+            tmp_path / f"eps/lift_{number}.npz",
+            **tables,
+            robot_init=np.full(29, number),
+            object_init=np.ones(7),
+        )
+    convert(tmp_path / "eps", tmp_path / "dest")
+    split = Split(tmp_path / "dest")
+    assert list(split.fields) == ["object", "robot", "time"]
+    assert (np.diff(split.episodes).ravel() + 1).tolist() == list(lengths)
+    assert split.episode_values["robot_init"].tolist() == [[number] * 29 for number in range(len(lengths))]
+
+
+@pytest.mark.parametrize(
+    ("arrays", "value"),
+    [
+        ({"robot": np.ones((20, 29)), "q0": np.ones(29)}, "q0"),
+        ({"time": np.arange(50.0), "robot": np.ones((50, 6)), "intrinsics": np.eye(3)}, "intrinsics"),
+    ],
+)
+def test_small_arrays_under_any_name_are_values(tmp_path, arrays, value):
+    (split,) = find_splits(saved(tmp_path / "episode.npz", **arrays))
+    assert split.episode_values == {value: [arrays[value].tolist()]}
+    assert split.episodes.tolist() == [[0, len(arrays["robot"]) - 1]]
