@@ -41,7 +41,7 @@ def served(folder: Path) -> Iterator[str]:
 
 def rate(url: str, budget: int) -> float:
     """Windows per second over a first epoch."""
-    loader = WindowLoader(measuring.design_windows(url), decoded_bytes=budget)
+    loader = WindowLoader(measuring.design_windows(url), decoded_bytes=budget, frame_cache_bytes=0)
     windows_per_second = measuring.windows_per_second(loader)
     measuring.require_waves(loader)
     return windows_per_second

@@ -30,14 +30,19 @@ def megabytes_in_flight(shards: Path, step_ms: float) -> float:
     """What loading adds to the peak when there is next to no room for decoded frames."""
     windows = measuring.design_windows(shards)
     before = peak_megabytes()
-    step_seconds(WindowLoader(windows, shuffle="global", decoded_bytes="1MiB", batches_per_epoch=50), step_ms)
+    step_seconds(
+        WindowLoader(
+            windows, shuffle="global", decoded_bytes="1MiB", frame_cache_bytes=0, batches_per_epoch=50
+        ),
+        step_ms,
+    )
     return peak_megabytes() - before
 
 
 def epoch_in_waves(shards: Path, budget: int, step_ms: float) -> Epoch:
     windows = measuring.design_windows(shards)
     before = peak_megabytes()
-    loader = WindowLoader(windows, decoded_bytes=budget)
+    loader = WindowLoader(windows, decoded_bytes=budget, frame_cache_bytes=0)
     steps = step_seconds(loader, step_ms)
     return Epoch(peak_megabytes() - before, steps, measuring.require_waves(loader))
 

@@ -22,7 +22,8 @@ class _Lease:
     __slots__ = ("__array_interface__", "__del__", "_block")
 
     def __init__(self, block: np.ndarray, when_released: Callable[[], object]) -> None:
-        self.__array_interface__, self._block = block.__array_interface__, block
+        self.__array_interface__ = block.__array_interface__
+        self._block = block
         self.__del__ = when_released
 
 
@@ -40,10 +41,15 @@ def stacked_strides(item: torch.Tensor) -> tuple[int, ...]:
 
 
 class BufferPool:
-    """Without a `batch_size`, blocks come in sizes that double. A copy begins empty."""
+    """Keeps up to `spare` free blocks of each size. Without a `batch_size`, the sizes double.
+
+    A pickled copy begins empty.
+    """
 
     def __init__(self, batch_size: int | None, spare: int, pinned: bool = False) -> None:
-        self._batch_size, self._spare, self._pinned = batch_size, spare, pinned
+        self._batch_size = batch_size
+        self._spare = spare
+        self._pinned = pinned
         self._free: dict[int, deque[np.ndarray]] = defaultdict(partial(deque, maxlen=spare))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -52,7 +58,8 @@ class BufferPool:
     def lease(self, shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         """An uninitialised array whose first axis is the batch. A short last batch uses a full block."""
         window_bytes = math.prod(shape[1:]) * np.dtype(dtype).itemsize
-        capacity = max(shape[0], self._batch_size or 1 << int(shape[0] - 1).bit_length()) * window_bytes
+        next_power_of_two = 1 << int(shape[0] - 1).bit_length()
+        capacity = max(shape[0], self._batch_size or next_power_of_two) * window_bytes
         free = self._free[capacity]
         try:
             block = free.pop()

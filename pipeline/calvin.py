@@ -7,14 +7,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from torch.utils.data import get_worker_info
 
 from playshards.pipeline.arguments import at_least, check_choice
 from playshards.pipeline.datasets.local_files import local_files
 from playshards.pipeline.datasets.settings import LANGUAGE_DEFAULTS, read_only
 from playshards.pipeline.datasets.window_dataset import WindowDataset
 from playshards.pipeline.loading.planner import check_fits
-from playshards.pipeline.reading.decoded_cache import DecodedCache
 from playshards.pipeline.transforms.base import Transforms
 from playshards.pipeline.windows.offsets import Goal, Windows
 from playshards.pipeline.windows.outputs import ObsSpace, listed_fields
@@ -93,7 +91,8 @@ class ShardDataset(WindowDataset):
         num_workers: Kept for the data module, which builds the DataLoader.
         batch_size: The same.
         save_format: The source's format, "npz" or "pkl". Shards read the same either way.
-        decoded_bytes: The memory for a cache of decoded frames, per rank, which forked workers share.
+        decoded_bytes: Memory for decoded frames. The frame cache, which all workers and ranks share, may
+            hold at least this much, and a `WindowLoader` takes it as its own `decoded_bytes`.
         obs_seq_len: The number of observed frames.
         action_seq_len: The number of actions.
         img_gen_frame_diff: How many frames after the last observed one the future images are. With -1 it is
@@ -190,29 +189,15 @@ class ShardDataset(WindowDataset):
         self._save_format = save_format
 
         self._decoded_bytes = None
-        self._decoded: DecodedCache | None = None
         if decoded_bytes is not None:
             self._decoded_bytes = parse_size(decoded_bytes, "decoded_bytes")
             frame = sum(field.frame_bytes for field in self.stored_frames.fields.values())
             check_fits(at_least(frame * max_window_size, "decoded_bytes", self.decoded_bytes))
-            self._decoded_cache()  # made now, so that the workers that are forked later share it
+            self.frame_cache = self.frame_cache.with_at_least(self._decoded_bytes)
 
     def _reads_in_groups(self) -> bool:
         """Window by window, FLOWER's augmentations draw from torch's generator in the original's order."""
         return super()._reads_in_groups() and not (self._chunks and self.transforms)
-
-    def _decoded_cache(self) -> DecodedCache | None:
-        if not self.decoded_bytes:
-            return None
-        batch_spec = self.batch_spec().resizing_early(self.stored_frames)
-        if self._decoded is None or self._decoded.steps != batch_spec.stored.steps:
-            worker = get_worker_info()  # one that was spawned has a cache of its own
-            budget = self.decoded_bytes // (worker.num_workers if worker else 1)
-            self._decoded = DecodedCache(batch_spec.spec, batch_spec.stored, budget, shared=True)
-        return self._decoded
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_decoded": None}
 
     @property
     def abs_datasets_dir(self) -> Path:

@@ -1,10 +1,12 @@
 """Moving a batch to the device it is wanted on, beside the training step."""
 
 import copy
+import gc
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, is_dataclass
-from types import SimpleNamespace
+from types import FrameType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -26,24 +28,60 @@ def with_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
             return changed
         for name, item in changed.items():
             value[name] = item
-    elif isinstance(value, list | tuple):
+        return value
+    if isinstance(value, list | tuple | deque):
         items = [with_tensors(item, change) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    elif isinstance(value, SimpleNamespace) or (is_dataclass(value) and not isinstance(value, type)):
-        value = copy.copy(value)
-        for name in [field.name for field in fields(value)] if is_dataclass(value) else list(vars(value)):
-            object.__setattr__(value, name, with_tensors(getattr(value, name), change))  # it may be frozen
+        if isinstance(value, deque):
+            return deque(items, value.maxlen)
+        if hasattr(value, "_fields"):  # a named tuple
+            return type(value)(*items)
+        return type(value)(items)
+    if isinstance(value, SimpleNamespace):
+        return _with_attributes(value, list(vars(value)), change)
+    if is_dataclass(value) and not isinstance(value, type):
+        return _with_attributes(value, [field.name for field in fields(value)], change)
     return value
 
 
+def _with_attributes(record: Any, names: list[str], change: Callable[[torch.Tensor], Any]) -> Any:
+    record = copy.copy(record)
+    for name in names:
+        object.__setattr__(record, name, with_tensors(getattr(record, name), change))  # it may be frozen
+    return record
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    """Every tensor that a value keeps alive, in objects of any kind, but not through classes or modules."""
+    seen = set()
+    waiting = [value]
+    while waiting:
+        item = waiting.pop()
+        if id(item) in seen or isinstance(item, str | type | ModuleType | FrameType):
+            continue
+        seen.add(id(item))
+        if isinstance(item, torch.Tensor):
+            yield item
+        elif isinstance(item, FunctionType):  # without its globals, which lead to the whole program
+            waiting += [item.__closure__, item.__defaults__, item.__kwdefaults__]
+        elif isinstance(item, np.ndarray) and item.dtype == object:
+            waiting += item.ravel().tolist()
+        else:
+            waiting += gc.get_referents(item)
+
+
 class Device:
-    """A device that tensors reach by a plain, finished copy, or by none if it is the CPU."""
+    """A device that tensors reach by a plain, finished copy, or by none if it is the CPU.
+
+    Attributes:
+        suits_threads: Whether a loader's threads may use it. torch crashes if two threads use MPS.
+    """
 
     pinned = False
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.is_cpu = device.type == "cpu"
+        self.suits_threads = device.type in ("cpu", "cuda")
         self.staging = BufferPool(None, _SPARE_STAGING, pinned=self.pinned)
 
     def move(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -89,9 +127,9 @@ class CudaDevice(Device):
         if not torch.cuda.is_available():
             raise ValueError(f"device={str(device)!r} was asked for, but torch finds no CUDA device")
         # Threads do not inherit the current device, so it is fixed here.
-        super().__init__(
-            torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
-        )
+        if device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device())
+        super().__init__(device)
         self._stream = torch.cuda.Stream(self.device)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -112,12 +150,11 @@ class CudaDevice(Device):
                 done.synchronize()
 
     def hand_over(self, batch: Any) -> None:
-        def record(tensor: torch.Tensor) -> torch.Tensor:
-            # Otherwise our stream could reuse the memory while the consumer's kernels still read it.
-            tensor.record_stream(torch.cuda.current_stream(self.device))
-            return tensor
-
-        with_tensors(batch, record)
+        # Otherwise our stream could reuse the memory while the consumer's kernels still read it.
+        consumers_stream = torch.cuda.current_stream(self.device)
+        for tensor in tensors_in(batch):
+            if tensor.device == self.device:
+                tensor.record_stream(consumers_stream)
 
 
 HOST = Device(torch.device("cpu"))
@@ -125,7 +162,9 @@ HOST = Device(torch.device("cpu"))
 
 def open_device(device: str | int | torch.device | None) -> Device:
     target = torch.device("cpu" if device is None else device)
-    return CudaDevice(target) if target.type == "cuda" else Device(target)
+    if target.type == "cuda":
+        return CudaDevice(target)
+    return Device(target)
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,8 @@ class ThreadJob(Generic[T]):
     """Work that is done once, by the first thread to try. Calling it waits for the result."""
 
     def __init__(self, work: Callable[[], T], pool: "ThreadPool") -> None:
-        self._work, self._pool = [work], pool
+        self._work = [work]  # popping is atomic, so only one thread gets it
+        self._pool = pool
         self._outcome: tuple[Any, BaseException | None] | None = None
         self._unfinished = threading.Lock()
         self._unfinished.acquire()
@@ -35,10 +36,10 @@ class ThreadJob(Generic[T]):
         except IndexError:
             return
         try:
-            self._outcome = work(), None
+            self._outcome = (work(), None)
             self._pool.unsettled.discard(self)
         except BaseException as error:
-            self._outcome = None, error
+            self._outcome = (None, error)
             if not self._pool.size:  # this is the caller's own thread, so it may be a Ctrl-C
                 raise
         finally:
@@ -66,7 +67,9 @@ class ThreadPool:
     """Its threads are daemons, started as needed. With none, a job runs when its result is asked for."""
 
     def __init__(self, name: str, size: int) -> None:
-        self._name, self.size, self._process = name, size, os.getpid()
+        self.size = size
+        self._name = name
+        self._process = os.getpid()
         self._jobs: SimpleQueue[ThreadJob[Any] | None] = SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._unstarted = [None] * size  # popping is atomic, so any thread may start jobs

@@ -5,7 +5,6 @@ A single window is a batch of one, so there is one path.
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -17,9 +16,10 @@ from playshards.pipeline.batching.batch_spec import BatchSpec
 from playshards.pipeline.batching.casts import image_tensor, joined_state
 from playshards.pipeline.buffers import stacked_strides
 from playshards.pipeline.devices import PLAIN, Workspace
-from playshards.pipeline.reading.decoded_cache import CachedSource, DecodedCache
-from playshards.pipeline.reading.frames import Frames, FrameSource, fetching_threads, filling, is_on_device
-from playshards.pipeline.threads import NO_THREADS, Task
+from playshards.pipeline.reading.frame_cache import FrameCache
+from playshards.pipeline.reading.frames import Frames, filling, is_on_device
+from playshards.pipeline.reading.source import frames_now
+from playshards.pipeline.threads import Task
 from playshards.pipeline.transforms.actions import standing_still
 from playshards.pipeline.transforms.base import (
     WindowContext,
@@ -95,13 +95,11 @@ class BatchRequest:
 
 
 def read_now(
-    batch_spec: BatchSpec, windows: Windows, workspace: Workspace = PLAIN, cache: DecodedCache | None = None
+    batch_spec: BatchSpec, windows: Windows, workspace: Workspace = PLAIN, cache: FrameCache | None = None
 ) -> Batch:
     """A batch outside any pass."""
-    stored = batch_spec.stored
-    with closing(fetching_threads([stored.split])) as fetching:
-        source = CachedSource(stored, fetching, cache, NO_THREADS) if cache else FrameSource(stored, fetching)
-        return BatchRequest(batch_spec, windows, source.request).batch(slice(0, len(windows.idx)), workspace)
+    with frames_now(batch_spec.stored, batch_spec.spec, cache) as frames:
+        return BatchRequest(batch_spec, windows, frames).batch(slice(0, len(windows.idx)), workspace)
 
 
 class Assembly:

@@ -25,7 +25,7 @@ from playshards.pipeline.datasets.local_files import local_files
 from playshards.pipeline.datasets.settings import LANGUAGE_DEFAULTS as LANGUAGE_DEFAULTS
 from playshards.pipeline.datasets.settings import read_only
 from playshards.pipeline.devices import PLAIN, Workspace
-from playshards.pipeline.reading.decoded_cache import DecodedCache
+from playshards.pipeline.reading.frame_cache import FrameCache
 from playshards.pipeline.reading.frames import ShardFrames
 from playshards.pipeline.transforms.base import Transforms
 from playshards.pipeline.transforms.fitting import fitted_transforms
@@ -125,6 +125,9 @@ class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):
         retries: How often a failed remote read is tried again.
         cache_dir: A local folder in which to keep remote bytes.
         cache_bytes: The most to keep there.
+        frame_cache_bytes: The most that the machine's cache of decoded frames may hold, or 0 for no cache.
+            By default it is half of the job's memory. A loader follows it, unless it has its own.
+        frame_cache_dir: A local folder in which that cache lasts from run to run. A loader follows it too.
 
     Attributes:
         split: The open `Split`.
@@ -218,6 +221,8 @@ class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):
         retries: int = 4,
         cache_dir: Location | None = None,
         cache_bytes: int | str = 50 << 30,
+        frame_cache_bytes: int | str | None = None,
+        frame_cache_dir: Location | None = None,
     ) -> None:
         check_choice("key", key, ("vis", "lang"))
         check_choice("window_hash", window_hash, tuple(WINDOW_HASHES))
@@ -265,6 +270,7 @@ class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):
         self._pad_with = pad_with
         self._prepare_casts(outputs)
         self.stored_frames = ShardFrames(split, outputs.fields, resident_bytes)
+        self.frame_cache = FrameCache(frame_cache_bytes, frame_cache_dir)
 
         # The ranges that windows lie in.
         chosen = chosen_episodes(split, episodes, lang_folder)
@@ -572,10 +578,7 @@ class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):
         if sizes.any():
             indexing.check_given_sizes(self._split, spec, windows)
         batch_spec = self.batch_spec().resizing_early(self.stored_frames)
-        return separated(read_now(batch_spec, windows, workspace, self._decoded_cache()))
-
-    def _decoded_cache(self) -> DecodedCache | None:
-        return None
+        return separated(read_now(batch_spec, windows, workspace, self.frame_cache))
 
     def _checked_index(self, index: Index) -> tuple[int, int]:
         """The window and its size, or 0 for a size that is to be drawn."""

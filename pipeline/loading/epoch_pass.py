@@ -8,9 +8,9 @@ once never share it.
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
 
 import numpy as np
+from torch.utils.data import get_worker_info
 
 from playshards.pipeline.batching.assembly import Batch, BatchRequest, BatchSpec
 from playshards.pipeline.batching.mixed_request import MixedRequest, shared_cameras
@@ -18,13 +18,16 @@ from playshards.pipeline.devices import HOST, Device, Workspace
 from playshards.pipeline.loading.planner import Planner
 from playshards.pipeline.ordering.order import Order
 from playshards.pipeline.ordering.plan import Plan, Share
-from playshards.pipeline.reading.decoded_cache import CachedSource, DecodedCache
-from playshards.pipeline.reading.decoded_waves import DecodedWaves, WaveMemory
-from playshards.pipeline.reading.frames import FrameSource, fetching_threads
+from playshards.pipeline.ordering.ranks import host_bytes
+from playshards.pipeline.reading.fetching import fetching_threads
+from playshards.pipeline.reading.frame_cache import CachedFrames
+from playshards.pipeline.reading.rank_memory import RankMemory
+from playshards.pipeline.reading.source import FrameSource, Holdings
 from playshards.pipeline.threads import ThreadPool
 from playshards.shard_tools.sizes import ceil_div
 
-Shelf = list[dict[object, tuple[object, Any]]]
+Shelf = list[dict[int, tuple[object, RankMemory]]]
+"""Empty, or one item: for each part, its memory and what that was made for."""
 
 # Requesting costs the same few array operations for one batch or for many, all under the GIL.
 _REQUESTED_WINDOWS = 256
@@ -34,7 +37,10 @@ _REQUESTED_BATCHES = 4
 class EpochPass:
     """The steps of a plan, which are asked for in order. It lasts until the stack closes.
 
-    `device` is where the decoded frames are to be held.
+    `device` is where the rank's own decoded frames are to be held.
+
+    Attributes:
+        holdings: Where each part's frames are.
     """
 
     def __init__(
@@ -53,17 +59,18 @@ class EpochPass:
         self._cameras = shared_cameras(planner.layout, self.batch_specs) if planner.layout else {}
         self._device = device
 
-        self._kept = shelf.pop() if shelf else {}
+        self._shelved = shelf.pop() if shelf else {}
         self.threads = ThreadPool("playshards-assemble", threads)
         self._fetching = fetching_threads([stored.split for stored in planner.stored])
-        stack.callback(shelf.__setitem__, slice(None), [self._kept])
+        stack.callback(shelf.__setitem__, slice(None), [self._shelved])
         for step in (self.threads.join, self.threads.close, self._fetching.close):
             stack.callback(step)
 
-        self._sources = [
-            self._source(number, budget, order.wave_bytes(number))
-            for number, budget in enumerate(order.budgets)
-        ]
+        self.holdings = []
+        for part, cached in enumerate(self._open_caches(planner)):
+            memory = self._memory(planner, order, part, cached)
+            self.holdings.append(Holdings(self.batch_specs[part].stored, cached, memory))
+        self._sources = [self._source(part) for part in range(len(plan.shares))]
         self._requested = [0] * len(plan.shares)  # of each part's windows
         self._done = [0] * len(plan.shares)
         self._done_steps = 0
@@ -120,38 +127,70 @@ class EpochPass:
             return requests[0]
         return MixedRequest(self._layout, self._cameras, self.plan.sources[steps], requests)
 
-    def _source(self, number: int, budget: int, wave_bytes: int) -> FrameSource:
-        """Where a part's frames come from. What its waves leave of the budget keeps frames for later."""
-        share = self.plan.shares[number]
-        batch_spec = self.batch_specs[number]
+    def _open_caches(self, planner: Planner) -> list[CachedFrames]:
+        """The parts whose windows come most often get their room first."""
+        parts = planner.parts()
+        draws_per_window = [part.quota / max(1, len(part.spec)) for part in parts]
+        cached = [CachedFrames() for _ in parts]
+        for part in np.argsort(np.negative(draws_per_window), kind="stable"):
+            if len(self.plan.shares[part]):
+                batch_spec = self.batch_specs[part]
+                cached[part] = planner.frame_caches[part].open(batch_spec.stored, batch_spec.spec)
+        return cached
+
+    def _memory(self, planner: Planner, order: Order, part: int, cached: CachedFrames) -> RankMemory:
+        """A part's memory from the shelf. It is made anew if its purpose has changed."""
+        if not len(self.plan.shares[part]):
+            return RankMemory(0)
+        batch_spec = self.batch_specs[part]
         stored = batch_spec.stored
-        if not len(share) or not budget:
-            return FrameSource(stored, self._fetching)
-        on_device = frozenset(() if self._device.is_cpu else batch_spec.device_fields())
-        cache, memory = self._keep(
-            number,
-            (budget, wave_bytes, on_device, stored.steps),
-            lambda: (
-                DecodedCache(batch_spec.spec, stored, budget - wave_bytes, self._device, on_device),
-                WaveMemory(wave_bytes, self._device, on_device),
-            ),
-        )
-        edges = share.wave_edges()
-        if not edges or not wave_bytes:
-            return CachedSource(stored, self._fetching, cache, self.threads)
-        rows_read = partial(_rows_read, batch_spec, share)
-        return DecodedWaves(stored, self._fetching, cache, self.threads, memory, edges, rows_read, True)
+        wave_bytes, kept_bytes = _own_bytes(planner, order, part)
+        device_fields = set() if self._device.is_cpu else batch_spec.device_fields()
+        cached_rows = [field.file.usable for field in cached.fields.values()]
+        purpose = (wave_bytes, kept_bytes, device_fields, stored.steps, cached_rows)
+        if part in self._shelved and self._shelved[part][0] == purpose:
+            return self._shelved[part][1]
 
-    def held_bytes(self) -> int:
-        """The decoded frames in memory."""
-        return sum(memory.held_bytes() for _, own in self._kept.values() for memory in own)
+        self._shelved.pop(part, None)
+        memory = RankMemory(wave_bytes, self._device, device_fields)
+        names = [
+            name for name in stored.large_fields() if name in device_fields or not cached.holds_all(name)
+        ]
+        if names:
+            reached = stored.rows_reached(batch_spec.spec)
+            rows = {name: reached[name] for name in names}
+            for name in rows.keys() - device_fields:
+                rows[name] = cached.lacking(name, rows[name])
+            memory.keep(stored, rows, kept_bytes)
+        self._shelved[part] = (purpose, memory)
+        return memory
 
-    def _keep(self, owner: object, purpose: object, make: Callable[[], Any]) -> Any:
-        """Memory that outlives the pass. It is made anew if its purpose has changed."""
-        if owner not in self._kept or self._kept[owner][0] != purpose:
-            self._kept.pop(owner, None)
-            self._kept[owner] = (purpose, make())
-        return self._kept[owner][1]
+    def _source(self, part: int) -> FrameSource:
+        share = self.plan.shares[part]
+        batch_spec = self.batch_specs[part]
+        holdings = self.holdings[part]
+        source = FrameSource(holdings, self._fetching, self.threads)
+        if len(share.waves) and holdings.memory.wave_bytes:
+            source.use_waves(batch_spec.spec, share.wave_edges(), partial(_rows_read, batch_spec, share))
+        return source
+
+
+def _own_bytes(planner: Planner, order: Order, part: int) -> tuple[int, int]:
+    """A reader's memory for a part's waves, and for the frames that it keeps.
+
+    The default budget is the same on every machine, because it shapes the order. A small machine leaves some
+    of it unused: waves get at most half of the rank's memory, and no frames are kept beyond a quarter.
+    """
+    budget = order.budgets[part]
+    wave_bytes = order.wave_bytes(part)
+    if not planner.budget_given:
+        worker = get_worker_info()
+        readers = worker.num_workers if worker else 1
+        share_of_memory = host_bytes() // readers * budget // max(1, sum(order.budgets))
+        budget = min(budget, share_of_memory // 4)
+        if wave_bytes > share_of_memory // 2:
+            wave_bytes = 0
+    return wave_bytes, max(0, budget - wave_bytes)
 
 
 def _rows_read(batch_spec: BatchSpec, share: Share, begin: int, end: int) -> dict[str, np.ndarray]:

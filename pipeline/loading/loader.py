@@ -1,8 +1,8 @@
 """`WindowLoader`: the fast path from windows to batches.
 
 The training loop's thread requests each batch. A thread of the pool reads it, helped by those that are idle,
-then moves it to the device and transforms it. The threads belong to one pass, and have ended when it does,
-however it ends. Buffers belong to the loader: see buffers.py.
+then moves it to a CUDA device and transforms it. Any other device is used from the loop's thread alone. The
+threads belong to one pass, and have ended when it does, however it ends. Buffers belong to the loader.
 """
 
 import atexit
@@ -25,19 +25,22 @@ from playshards.pipeline.batching.assembly import Batch
 from playshards.pipeline.buffers import BufferPool
 from playshards.pipeline.datasets.mixture import Mixture
 from playshards.pipeline.datasets.window_dataset import WindowDataset
-from playshards.pipeline.devices import HOST, Workspace, open_device, with_tensors
+from playshards.pipeline.devices import HOST, Device, Workspace, open_device, with_tensors
+from playshards.pipeline.loading import advice, progress
 from playshards.pipeline.loading.cursor import Cursor
 from playshards.pipeline.loading.epoch_pass import EpochPass, Shelf
-from playshards.pipeline.loading.explanation import Explanation, PassRecord, explained
+from playshards.pipeline.loading.explanation import Explanation, explained
 from playshards.pipeline.loading.planner import Planner, check_fits
 from playshards.pipeline.loading.stream import WindowStream
 from playshards.pipeline.ordering.order import Order
 from playshards.pipeline.ordering.part import Shuffle
 from playshards.pipeline.ordering.plan import Plan
 from playshards.pipeline.ordering.ranks import ranks_on_node
+from playshards.pipeline.reading.source import Holdings
 from playshards.pipeline.threads import ThreadPool
 from playshards.shard_tools.limits import available_cores
 from playshards.shard_tools.sizes import ceil_div, describe_size
+from playshards.shard_tools.storage.locations import Location
 
 _MOST_THREADS = 16  # by default; memory bandwidth runs out before that
 
@@ -49,6 +52,9 @@ _GROUPS_PER_BUDGET = 12  # so that the groups in flight span less than a wave, a
 # A long pass is planned piece by piece, and its first piece is short, so that it starts at once.
 _FIRST_PLANNED_STEPS = 1 << 15
 _MOST_PLANNED_STEPS = 1 << 21
+
+_Made = tuple[Any, ...]
+"""A batch, and then what `on_batch` made of it, if that has run. The loop may reach the tensors of both."""
 
 
 class WindowLoader:
@@ -62,10 +68,11 @@ class WindowLoader:
 
     Args:
         windows: A `WindowDataset` or a `Mixture`. It may also be a `WindowStream`, which then has the
-            keywords from `shuffle` to `decoded_bytes`.
+            keywords from `shuffle` to `frame_cache_dir`.
         batch_size: Windows per batch and rank.
         threads: By default, this rank's share of the cores, up to 16. With 0, the caller does all the work.
-        device: Where the batches are wanted. They are moved and transformed there beside the training step.
+        device: Where the batches are wanted. On CUDA they are moved and transformed beside the training step.
+            For any other device they are transformed on the CPU, and moved as the loop takes them.
         drop_last: Whether to leave out a short last batch.
         shuffle: `"auto"` mixes about as a global shuffle does, and decodes each frame once as far as that
             allows. `"global"` permutes single windows. `"streaming"` keeps long stretches together, and so
@@ -73,13 +80,19 @@ class WindowLoader:
         seed: The same on all ranks.
         rank: This process's number. By default it comes from `torch.distributed` or the launcher.
         world_size: The number of ranks, found in the same way.
-        decoded_bytes: A rank's own memory for decoded frames, such as "8GiB", on the device if there is one.
-            By default it is 2 GiB of the host's. It shapes the order, so give all ranks the same.
+        decoded_bytes: A rank's own memory, such as "8GiB", for frames that the frame cache does not hold. By
+            default it is 2 GiB of the host's. If it is given, it is on the CUDA device if there is one. It
+            shapes the order, so give all ranks the same.
+        frame_cache_bytes: The most that the machine's cache of decoded frames may hold, or 0 for no cache.
+            All ranks share it, and it changes no batch. By default it is the dataset's setting, or else half
+            of the job's memory and half of the free space.
+        frame_cache_dir: A local folder in which that cache lasts from run to run. By default it is the
+            dataset's setting, or else the cache lies in the temporary folder and ends with the job.
         batches_per_epoch: Gives every epoch this length. Each goes on where the one before has ended.
         prefetch: How many batches are made ahead. Small batches count as one per 40 MiB.
         on_batch: A function that gets each batch and returns what the loop should get, such as the batch
-            with tokens added. It runs on a loader thread, for one batch at a time but not always in their
-            order. Tensors that it returns are moved to `device`.
+            with tokens added. It gets one batch at a time, but not always in their order, and on a loader
+            thread if the device is the CPU or CUDA. Tensors that it returns are moved to `device`.
         numpy: Whether batches hold NumPy arrays in place of tensors, for JAX. `on_batch` then gets arrays.
         frames_on_host: Keep the decoded frames on the host, and leave the device's memory alone.
 
@@ -113,6 +126,8 @@ class WindowLoader:
         rank: int | None = None,
         world_size: int | None = None,
         decoded_bytes: int | str | None = None,
+        frame_cache_bytes: int | str | None = None,
+        frame_cache_dir: Location | None = None,
         batches_per_epoch: int | None = None,
         prefetch: int = 3,
         on_batch: Callable[[Batch], Any] | None = None,
@@ -120,10 +135,11 @@ class WindowLoader:
         frames_on_host: bool = False,
     ) -> None:
         batch_size = at_least(1, "batch_size", batch_size)
+        settings = (shuffle, seed, rank, world_size, decoded_bytes, frame_cache_bytes, frame_cache_dir)
         if isinstance(windows, WindowStream):
-            if (shuffle, seed, rank, world_size, decoded_bytes) != ("auto", 0, None, None, None):
+            if settings != ("auto", 0, None, None, None, None, None):
                 raise TypeError(
-                    "a stream has its own shuffle, seed, ranks and budget: give the dataset itself"
+                    "a stream has its own shuffle, seed, ranks, budget and cache: give the dataset itself"
                 )
             if windows.batch_size not in (None, batch_size):
                 raise ValueError(
@@ -131,7 +147,7 @@ class WindowLoader:
                 )
             self.planner = windows.planner
         else:
-            self.planner = Planner(windows, shuffle, seed, rank, world_size, decoded_bytes)
+            self.planner = Planner(windows, *settings)
         if batches_per_epoch is not None:
             batches_per_epoch = at_least(1, "batches_per_epoch", batches_per_epoch)
         if on_batch is not None and not callable(on_batch):
@@ -161,7 +177,10 @@ class WindowLoader:
         block = None if self.planner.layout else self._group
         self._buffers = BufferPool(block, (self._prefetch + 2) * large_fields, pinned=self._device.pinned)
         self._shelf: Shelf = []
-        self._record: PassRecord | None = None
+        self._latest: tuple[Plan, list[Holdings]] | None = None  # of the current or latest pass
+        self._first_wait = 0.0
+        self._pass_seconds = 0.0
+        self._has_spoken = False
 
     def __repr__(self) -> str:
         rank, ranks = self.planner.rank()
@@ -229,7 +248,7 @@ class WindowLoader:
         return self.batches()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_shelf": [], "_record": None}
+        return {**vars(self), "_shelf": [], "_latest": None}
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches handed out so far: plain JSON, the same on every rank."""
@@ -260,36 +279,55 @@ class WindowLoader:
         Raises:
             RuntimeError: No pass has begun.
         """
-        if self._record is None:
+        if self._latest is None:
             raise RuntimeError("there is nothing to explain yet: take some batches first")
-        return explained(self.planner, self._record, self.batch_size)
+        waited = self.wait_seconds - self._first_wait
+        return explained(
+            self.planner, *self._latest, self.batch_size, waited, self._pass_seconds - self._first_wait
+        )
 
     def batches(self, total: int | None = None) -> Generator[Batch, None, None]:
         """One pass, as `iter` gives it, or one that is lengthened to `total` batches by further shuffles."""
         began = time.perf_counter()
         asked = began
-        first_wait = None
         self.wait_seconds = 0.0
-        position = self.cursor.begin_pass()
-        order = self.cursor.order()
-        rank = self.planner.rank()[0]
-        for steps in self._pieces(self.cursor.steps_left(position, total), order):
-            with closing(self._batches_of(order, order.plan(position, steps, rank))) as batches:
-                for batch in batches:
-                    position.step = min(position.step + self.batch_size, steps.stop)
-                    position.batches += 1
-                    now = time.perf_counter()
-                    self.wait_seconds += now - asked
-                    self.wait_fraction = self.wait_seconds / (now - began)
-                    if first_wait is None:
-                        first_wait = self.wait_seconds
-                    assert self._record is not None
-                    self._record.waited = self.wait_seconds - first_wait
-                    self._record.seconds = now - began - first_wait
-                    yield batch
-                    del batch  # its buffer is free as soon as the loop lets go of it
-                    asked = time.perf_counter()
+        self._first_wait = 0.0
+        self._latest = None
+        with ExitStack() as until_first_batch:
+            until_first_batch.enter_context(progress.explaining_the_wait(self._cause_of_wait))
+            position = self.cursor.begin_pass()
+            order = self.cursor.order()
+            rank = self.planner.rank()[0]
+            for steps in self._pieces(self.cursor.steps_left(position, total), order):
+                with closing(self._batches_of(order, order.plan(position, steps, rank))) as batches:
+                    for batch in batches:
+                        if not self._first_wait:
+                            until_first_batch.close()
+                        position.step = min(position.step + self.batch_size, steps.stop)
+                        position.batches += 1
+                        self._count_wait(began, asked)
+                        yield batch
+                        del batch  # its buffer is free as soon as the loop lets go of it
+                        asked = time.perf_counter()
         self.cursor.finish_pass(position)
+
+    def _count_wait(self, began: float, asked: float) -> None:
+        """The loop gets its batch now. These are the times at which it began the pass, and asked."""
+        now = time.perf_counter()
+        self._pass_seconds = now - began
+        self.wait_seconds += now - asked
+        self.wait_fraction = self.wait_seconds / self._pass_seconds
+        self._first_wait = self._first_wait or self.wait_seconds
+
+    def _cause_of_wait(self) -> str:
+        return advice.cause_of_wait(self._latest and self._latest[1])
+
+    def _say_what_fits(self, parts: list[Holdings]) -> None:
+        """Once, on the first rank, and only if there are frames to decode."""
+        has_frames = any(part.stored.large_fields() for part in parts)
+        if has_frames and not self._has_spoken and self.planner.rank()[0] == 0:
+            progress.say(advice.opening_line(self.planner, parts))
+        self._has_spoken = True
 
     def _pieces(self, steps: range, order: Order) -> Iterator[range]:
         """The steps in pieces of whole batches. Each cut splits a wave, so a usual epoch stays whole."""
@@ -306,13 +344,13 @@ class WindowLoader:
         groups = (
             range(begin, min(begin + self._group, len(plan))) for begin in range(0, len(plan), self._group)
         )
-        holder = HOST if self._frames_on_host else self._device
+        holder = HOST if self._frames_on_host else self._device_of_threads
         with _closing_pass() as stack:
             walk = EpochPass(stack, self.planner, order, plan, self._shelf, self._threads, holder)
-            self._record = PassRecord(plan, [each.stored for each in walk.batch_specs], walk.held_bytes)
-            stack.callback(self._record.end)
+            self._latest = (plan, walk.holdings)
+            self._say_what_fits(walk.holdings)
             make = partial(self._make, walk.threads, threading.Lock())
-            in_flight: deque[tuple[range, Callable[[], deque[Batch]]]] = deque()
+            in_flight: deque[tuple[range, Callable[[], deque[_Made]]]] = deque()
 
             def top_up() -> None:
                 while len(in_flight) < self._prefetch and (group := next(groups, None)):
@@ -327,8 +365,18 @@ class WindowLoader:
                 walk.done_before(group.stop)
                 top_up()
                 while made:
-                    self._device.hand_over(made[0])
-                    yield made.popleft()
+                    yield self._handed_over(made.popleft())
+
+    @property
+    def _device_of_threads(self) -> Device:
+        return self._device if self._device.suits_threads else HOST
+
+    def _handed_over(self, made: _Made) -> Any:
+        """What the loop gets. This runs on its thread."""
+        if not self._device.suits_threads:
+            return self._finished(with_tensors(made[0], self._device.move))
+        self._device.hand_over(made)
+        return made[-1]
 
     def _check_batches(self) -> None:
         specs = [each.spec for each in self.planner.batch_specs()]
@@ -340,7 +388,7 @@ class WindowLoader:
 
     def _frames_fit_on_device(self) -> bool:
         """The default budget is the host's, so that a model keeps all of the device's memory."""
-        if not self.planner.budget_given:
+        if not self.planner.budget_given or not self._device.suits_threads:
             return False
         free = self._device.free_bytes()
         needed = min(self.decoded_bytes, sum(part.all_bytes for part in self.planner.parts()))
@@ -372,7 +420,7 @@ class WindowLoader:
         window_bytes = max(1, *(each.window_bytes() for each in batch_specs))
         return max(1, min(_GROUP_WINDOWS, room // window_bytes) // self.batch_size)
 
-    def _make(self, threads: ThreadPool, hook_lock: Any, maker: Callable[[Workspace], Batch]) -> deque[Batch]:
+    def _make(self, threads: ThreadPool, hook_lock: Any, maker: Callable[[Workspace], Batch]) -> deque[_Made]:
         """A group's batches. This runs on one of the pool's threads."""
         leased: list[np.ndarray] = []  # outlives the copies to the device, so no buffer is reused under one
 
@@ -380,19 +428,22 @@ class WindowLoader:
             leased.append(self._buffers.lease(shape, dtype))
             return leased[-1]
 
-        with self._device.preparing():
-            group = maker(Workspace(allocate, threads, self._device))
+        device = self._device_of_threads
+        with device.preparing():
+            group = maker(Workspace(allocate, threads, device))
             count = ceil_div(len(group["idx"]), self.batch_size)
             batches = [group] if count == 1 else _cut(group, self.batch_size, count)
-            return deque(self._finished(batch, hook_lock) for batch in batches)
+            if not self._device.suits_threads or not (self._numpy or self._on_batch):
+                return deque((batch,) for batch in batches)
+            with hook_lock:  # tokenizers, for one, fail when two threads call them
+                return deque((batch, self._finished(batch)) for batch in batches)
 
-    def _finished(self, batch: Batch, hook_lock: Any) -> Any:
+    def _finished(self, batch: Batch) -> Any:
         if self._numpy:
             batch = with_tensors(batch, _array)
         if self._on_batch is None:
             return batch
-        with hook_lock:  # tokenizers, for one, fail when two threads call them
-            result = self._on_batch(batch)
+        result = self._on_batch(batch)
         if result is None:
             raise TypeError("on_batch returned None: it must return the batch")
         return with_tensors(result, _array if self._numpy else self._device.move)

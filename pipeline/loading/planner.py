@@ -16,6 +16,7 @@ from playshards.pipeline.ordering.part import SHUFFLES, Part, Shuffle
 from playshards.pipeline.ordering.ranks import host_bytes, resolve_rank
 from playshards.pipeline.reading.frames import ShardFrames
 from playshards.shard_tools.sizes import parse_size
+from playshards.shard_tools.storage.locations import Location
 
 DECODED_BYTES = 2 << 30  # the order depends on it, so the default is the same on every machine
 
@@ -40,6 +41,7 @@ class Planner:
     Attributes:
         datasets: Each part's dataset, by name.
         stored: Each part's frames in the shards.
+        frame_caches: Each part's way into the machine's frame cache.
         layout: What a mixture's batch holds, or None for a lone dataset.
         epoch_requests: The epochs that a stream's `set_epoch` has asked for, which its loaders follow.
     """
@@ -52,6 +54,8 @@ class Planner:
         rank: int | None,
         world_size: int | None,
         decoded_bytes: int | str | None,
+        frame_cache_bytes: int | str | None = None,
+        frame_cache_dir: Location | None = None,
     ) -> None:
         check_choice("shuffle", shuffle, SHUFFLES)
         _check_data(data)
@@ -68,6 +72,10 @@ class Planner:
             self.layout = None
             self._quotas = [data.drawn_windows]
             self.stored = [data.stored_frames]
+        self.frame_caches = [
+            dataset.frame_cache.with_settings(frame_cache_bytes, frame_cache_dir)
+            for dataset in self.datasets.values()
+        ]
 
         self._given_rank = (rank, world_size)
         self._owners_rank = resolve_rank(rank, world_size)

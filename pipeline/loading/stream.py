@@ -24,6 +24,7 @@ from playshards.pipeline.ordering.order import Order
 from playshards.pipeline.ordering.part import Shuffle
 from playshards.pipeline.ordering.plan import Plan, Share
 from playshards.shard_tools.sizes import describe_size
+from playshards.shard_tools.storage.locations import Location
 
 _REMOTE_LOOKAHEAD = 32  # windows
 
@@ -41,6 +42,8 @@ class WindowStream(IterableDataset[dict[str, Any]]):
         rank: As for `WindowLoader`.
         world_size: As for `WindowLoader`.
         decoded_bytes: As for `WindowLoader`. A rank's workers divide it among them.
+        frame_cache_bytes: As for `WindowLoader`. All workers share the one cache.
+        frame_cache_dir: As for `WindowLoader`.
         batch_size: The size of the batches that are made of the windows. Several workers need it, since
             they take turns a batch at a time, and torch does not tell them.
 
@@ -63,9 +66,13 @@ class WindowStream(IterableDataset[dict[str, Any]]):
         world_size: int | None = None,
         *,
         decoded_bytes: int | str | None = None,
+        frame_cache_bytes: int | str | None = None,
+        frame_cache_dir: Location | None = None,
         batch_size: int | None = None,
     ) -> None:
-        self.planner = Planner(dataset, shuffle, seed, rank, world_size, decoded_bytes)
+        self.planner = Planner(
+            dataset, shuffle, seed, rank, world_size, decoded_bytes, frame_cache_bytes, frame_cache_dir
+        )
         self.batch_size = None if batch_size is None else at_least(1, "batch_size", batch_size)
         self.clock = EpochClock()
         self._shelf: Shelf = []

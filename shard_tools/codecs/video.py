@@ -8,8 +8,10 @@ import io
 import json
 import threading
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from fractions import Fraction
 from functools import lru_cache
+from itertools import accumulate
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
@@ -17,7 +19,13 @@ from zlib_ng.zlib_ng import crc32
 from playshards.shard_tools import ranges
 from playshards.shard_tools.codecs import interface, video_decoding
 from playshards.shard_tools.codecs.interface import CHUNK, Codec, Decoder, Encoder, Member, Piece, Slots
-from playshards.shard_tools.codecs.video_decoding import PacketDecoder, check_whole, pyav, settings_of
+from playshards.shard_tools.codecs.video_decoding import (
+    PacketDecoder,
+    Picture,
+    check_whole,
+    pyav,
+    settings_of,
+)
 from playshards.shard_tools.codecs.video_file import Mp4Writer, TimedPacket, VideoFile, VideoFrame
 from playshards.shard_tools.errors import ShardError, UndecodableError
 from playshards.shard_tools.fields import Field, Value
@@ -78,7 +86,8 @@ class VideoEncoder(Encoder):
         self._frames.append(value.packet)
 
     def _start(self, video: VideoFile) -> None:
-        self._video, self._file = video, io.BytesIO()
+        self._video = video
+        self._file = io.BytesIO()
         self._tick = 1 / Fraction(video.stream.average_rate or 30).limit_denominator(1001)
         try:
             self._mp4 = Mp4Writer(video, self._file, self._tick)
@@ -89,7 +98,8 @@ class VideoEncoder(Encoder):
             ) from None
 
     def finish(self) -> Member:
-        av, packets = pyav(), self._video.packets
+        av = pyav()
+        packets = self._video.packets
         content = self._muxed()
         # The muxer may rewrite packets and settings, so the index describes what it wrote.
         options = {"ignore_editlist": "1", "skip_frame": "all"}
@@ -105,14 +115,17 @@ class VideoEncoder(Encoder):
         if len(written) != len(numbers):
             raise ShardError(fault)
         uses = Counter(self._frames)
-        rows, shown = np.zeros(len(numbers), PACKET), [uses[number] for number in numbers.tolist()]
+        shown = [uses[number] for number in numbers.tolist()]
+        rows = np.zeros(len(numbers), PACKET)
         chunks = interface.chunk_rows(zip(shown, (data for _, data in written)), written[0][0])
         rows[list(CHUNK.names or ())] = chunks
         used, firsts = np.unique(self._frames, return_index=True)
         rows["first"][used - self._first] = firsts
         rows["lead"] = numbers - np.maximum(packets.entries[numbers], self._first)
-        rows["stream"] = key = crc32(json.dumps(settings, sort_keys=True).encode())
-        self._frames, self._copied = [], []
+        key = crc32(json.dumps(settings, sort_keys=True).encode())
+        rows["stream"] = key
+        self._frames = []
+        self._copied = []
         return Member([content], rows, {stream_key(key): settings})
 
     def _muxed(self) -> bytes:
@@ -146,50 +159,64 @@ class VideoDecoder(Decoder):
 
     def decode(self, data: memoryview | None, pieces: list[Piece], slots: Slots) -> None:
         assert data is not None
-        [(settings, sizes, wanted)] = pieces
-        decoder = _per_thread.decoder(tuple(settings.items()))
-        decoder.restart()
-        waiting = dict(wanted)
-        begin = 0
-        whole = False  # frames that are shown before the key frame lack what they refer to
-        suspect = 0  # the packet that is being decoded, or whose frame is being checked
-        try:
-            for number, size in enumerate([*sizes, 0]):
-                suspect = number
-                for frame in decoder.decode(data[begin : begin + size] if size else None, number):
-                    suspect = frame.pts or 0
-                    targets = waiting.pop(frame.pts, None)
-                    if whole := whole or bool(targets) or not frame.pts:
-                        check_whole(frame)
-                    if targets:
-                        first = targets[0] - slots.first
-                        # Freed at once: with two RGB frames alive, malloc keeps refaulting pages.
-                        slots.put(first, decoder.pixels(frame))
-                        for slot in targets[1:]:
-                            slots.frames[slot - slots.first] = slots.frames[first]
-                begin += size
-            if waiting:
-                suspect = min(waiting)
-                raise UndecodableError("a frame of the video is damaged: its packet gives no picture")
-        except UndecodableError as error:
-            spoilt = min((packet for packet in wanted if packet >= suspect), default=max(wanted))
-            error.slot = wanted[spoilt][0]
-            raise
+        for targets, picture in pictures_in(data, pieces):
+            first = targets[0] - slots.first
+            # Freed at once: with two RGB frames alive, malloc keeps refaulting pages.
+            slots.put(first, picture.pixels())
+            for slot in targets[1:]:
+                slots.frames[slot - slots.first] = slots.frames[first]
+
+
+def pictures_in(data: memoryview, pieces: list[Piece]) -> Iterator[tuple[list[int], Picture]]:
+    """Decode the packets of one read, and give each wanted picture with the slots that it is for."""
+    [(settings, sizes, wanted)] = pieces
+    decoder = _per_thread.decoder(tuple(settings.items()))
+    decoder.restart()
+    ends = accumulate(sizes)
+    packets = [data[end - size : end] for end, size in zip(ends, sizes)]
+    waiting = dict(wanted)
+    whole = False  # frames that are shown before the key frame lack what they refer to
+    suspect = 0  # the packet that is being decoded, or whose frame is being checked
+    try:
+        for number, packet in enumerate([*packets, None]):
+            suspect = number
+            for frame in decoder.decode(packet or None, number):
+                suspect = frame.pts or 0
+                targets = waiting.pop(frame.pts, None)
+                if targets or not frame.pts:
+                    whole = True
+                if whole:
+                    check_whole(frame)
+                if targets:
+                    decoder.check_size(frame)
+                    yield targets, Picture(frame, decoder)
+        if waiting:
+            suspect = min(waiting)
+            raise UndecodableError("a frame of the video is damaged: its packet gives no picture")
+    except UndecodableError as error:
+        spoilt = min((number for number in wanted if number >= suspect), default=max(wanted))
+        error.slot = wanted[spoilt][0]
+        raise
 
 
 def _decode_member(content: bytes) -> np.ndarray:
     with pyav().open(io.BytesIO(content), "r", "mp4") as mp4:
-        notes, stream = json.loads(mp4.metadata["comment"]), mp4.streams.video[0]
-        scale, settings = stream.time_base / Fraction(notes["tick"]), settings_of(stream)
+        notes = json.loads(mp4.metadata["comment"])
+        stream = mp4.streams.video[0]
+        scale = stream.time_base / Fraction(notes["tick"])
+        settings = settings_of(stream)
         packets = [(round(packet.pts * scale), bytes(packet)) for packet in mp4.demux(stream) if packet.size]
     times = [time for time, _ in packets]
     depth = int(np.max(np.arange(len(times)) - np.argsort(np.argsort(times))))
-    numbers, wanted = {time: number for number, time in enumerate(times)}, defaultdict(list)
-    for slot, time in enumerate(shown := ranges.frame_ids(np.array(notes.pop("frames"))).tolist()):
+    numbers = {time: number for number, time in enumerate(times)}
+    shown = ranges.frame_ids(np.array(notes.pop("frames"))).tolist()
+    wanted = defaultdict(list)
+    for slot, time in enumerate(shown):
         wanted[numbers[time]].append(slot)
     settings |= {**notes, "reorder_depth": depth}
     dtype, shape = video_decoding.frame_kind(settings)
-    frames, packed = np.empty((len(shown), *shape), dtype), memoryview(b"".join(data for _, data in packets))
+    frames = np.empty((len(shown), *shape), dtype)
+    packed = memoryview(b"".join(data for _, data in packets))
     piece = [settings, [len(data) for _, data in packets], wanted]
     try:
         VideoDecoder(Field("", dtype, shape)).decode(packed, [piece], Slots(frames, frames.data, 0, 0))

@@ -9,34 +9,38 @@ import tarfile
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 from operator import itemgetter
-from typing import Protocol
 
 import numpy as np
 from zlib_ng.zlib_ng import crc32
 
 from playshards.shard_tools import limits
 from playshards.shard_tools.codecs.images import StoredImage, height_axis
-from playshards.shard_tools.codecs.interface import FrameSteps, Scratch, Slots
+from playshards.shard_tools.codecs.interface import FrameSteps, Piece, Scratch, Slots
 from playshards.shard_tools.codecs.table import CODECS
+from playshards.shard_tools.codecs.video import pictures_in
+from playshards.shard_tools.codecs.video_decoding import Picture
 from playshards.shard_tools.codecs.video_file import VideoFile, VideoFrame
 from playshards.shard_tools.errors import ShardError, UndecodableError, UndecodableFrameError
 from playshards.shard_tools.fields import LOSSLESS, Field, Value
 from playshards.shard_tools.format.chunk_index import OFFSET_BITS, OFFSET_MASK, ChunkIndex, Clips, ReadPlan
-from playshards.shard_tools.format.manifest import Manifest
+from playshards.shard_tools.format.manifest import Manifest, Shard
 from playshards.shard_tools.format.packet_index import Columns, PacketIndex
 from playshards.shard_tools.storage.store import Buffer, Store
 
 _COPIED_BYTES = 32 * limits.MIB  # of frames, read at once
 _LONG_RUN = 64  # rows; shorter runs are read at once
 _LOCAL_READ_BYTES = limits.MIB  # still in the CPU's cache when it is checked and decoded
-_BYTE, _scratch = np.dtype(np.uint8), Scratch()
+_BYTE = np.dtype(np.uint8)
+_scratch = Scratch()
 
 Pending = Callable[[], Buffer]
+Fetcher = Callable[[int, int], Pending]
+"""Starts getting the bytes at an address, of a size, and returns a function that waits for them."""
 
 
-class Fetcher(Protocol):
-    def fetch(self, address: int, size: int) -> Pending:
-        """Start getting these bytes, and return a function that waits for them."""
+def locate(shards: list[Shard], address: int) -> tuple[Shard, int]:
+    """The shard that an address lies in, and the offset there."""
+    return shards[address >> OFFSET_BITS], address & OFFSET_MASK
 
 
 class FieldReader:
@@ -52,14 +56,17 @@ class FieldReader:
         name_row: Callable[[int], str],
     ) -> None:
         self.name_row = name_row  # gives a row's episode and frame, for messages
-        self.store, self.shards, self.field = store, manifest.shards, field
-        self.decoder, self._clips = CODECS[field.codec].decoder(field), clips
+        self.store = store
+        self.shards = manifest.shards
+        self.field = field
+        self.decoder = CODECS[field.codec].decoder(field)
+        self._clips = clips
+        self.index: PacketIndex | ChunkIndex
         try:
-            self.index = (
-                PacketIndex(parts, clips, manifest.streams)
-                if field.codec == "video"
-                else ChunkIndex(next(iter(parts)), clips, join_chunks=self.decoder.joins_chunks)
-            )
+            if field.codec == "video":
+                self.index = PacketIndex(parts, clips, manifest.streams)
+            else:
+                self.index = ChunkIndex(next(iter(parts)), clips, join_chunks=self.decoder.joins_chunks)
         except (ValueError, KeyError, IndexError):
             raise ShardError(
                 f"{store.where('')} is damaged: the index of {field.name!r} does not fit the clips"
@@ -100,7 +107,8 @@ class FieldReader:
             clips = self._clips.first_rows.searchsorted(rows, "right") - 1
             for clip, own in groupby(zip(clips.tolist(), rows.tolist()), itemgetter(0)):
                 read, settings, packets = self.index.clip_packets(clip)
-                video, first = self._member(read, settings), self._clips.first_rows[clip]
+                video = self._member(read, settings)
+                first = self._clips.first_rows[clip]
                 yield from (VideoFrame(video, int(packets[row - first])) for _, row in own)
             return
         step = max(8, _COPIED_BYTES // max(1, self.field.frame_bytes) // 8 * 8)
@@ -113,9 +121,10 @@ class FieldReader:
                 yield from self._pictures(self.index.plan(part))
 
     def _pictures(self, plan: ReadPlan) -> Iterator[StoredImage]:
-        channels, bgr = next(iter(self.field.shape[2:]), None), self.field.codec.endswith("_bgr")
+        channels = next(iter(self.field.shape[2:]), None)
+        bgr = self.field.codec.endswith("_bgr")
         for address, size, seed, checksum, first_piece, end_piece in plan.reads:
-            shard, offset = self.shards[address >> OFFSET_BITS], address & OFFSET_MASK
+            shard, offset = locate(self.shards, address)
             data = bytes(self.store.read_checked(shard, offset, size, seed, checksum))
             for begin, end, *_, repeats in plan.pieces[first_piece:end_piece]:
                 picture = StoredImage(data[begin:end], self.store.where(""), channels, bgr, upright=False)
@@ -124,7 +133,7 @@ class FieldReader:
     def _member(self, read: list[int], settings: dict) -> VideoFile:
         """The MP4 that holds a clip's packets. They begin within its first block, after its tar header."""
         address, size, _, checksum = read
-        shard, offset = self.shards[address >> OFFSET_BITS], address & OFFSET_MASK
+        shard, offset = locate(self.shards, address)
         where = f"{self.store.where(shard.name)}: field {self.field.name!r}"
         inner = offset % tarfile.BLOCKSIZE
         try:
@@ -148,14 +157,21 @@ class FrameRequest:
         self, reader: FieldReader, rows: np.ndarray, fetcher: Fetcher | None, steps: FrameSteps | None = None
     ) -> None:
         # Not the index, so that a request is small enough to send to another process.
-        self._store, self._shards, self._decoder = reader.store, reader.shards, reader.decoder
-        self.shape, self._steps = (*rows.shape, *(steps.shape if steps else reader.field.shape)), steps
-        self._rows = rows
+        self._store = reader.store
+        self._shards = reader.shards
+        self._decoder = reader.decoder
         self._name_row = reader.name_row
-        in_steps = rows.shape[1] > _LONG_RUN and reader.store.direct and not fetcher
-        self._plan = plan = reader.index.plan(rows, _LOCAL_READ_BYTES if in_steps else None)
-        self.decoded_frames = plan.decoded_frames
-        self._pending = [fetcher.fetch(address, size) for address, size, *_ in plan.reads] if fetcher else []
+        self._rows = rows
+        self._steps = steps
+        self.shape = (*rows.shape, *(steps or reader.field).shape)
+        if rows.shape[1] > _LONG_RUN and reader.store.direct and not fetcher:
+            self._plan = reader.index.plan(rows, _LOCAL_READ_BYTES)
+        else:
+            self._plan = reader.index.plan(rows)
+        self.decoded_frames = self._plan.decoded_frames
+        self._pending: list[Pending] = []
+        if fetcher:
+            self._pending = [fetcher(address, size) for address, size, *_ in self._plan.reads]
 
     def result(self, windows: slice | None = None) -> np.ndarray:
         """All windows, or a slice of them, in a new array."""
@@ -171,16 +187,19 @@ class FrameRequest:
         """
         if not out.size:
             return
-        plan, decoder, field = self._plan, self._decoder, self._decoder.field
+        plan = self._plan
+        store = self._store
+        decoder = self._decoder
         memory = out.reshape(-1).view(np.uint8).data
-        frames = np.frombuffer(memory, field.dtype).reshape(-1, *self.shape[2:])
-        slots = Slots(frames, memory, field.frame_bytes, (first_window - spare) * self.shape[1], self._steps)
+        frames = np.frombuffer(memory, decoder.field.dtype).reshape(-1, *self.shape[2:])
+        first_slot = (first_window - spare) * self.shape[1]
+        slots = Slots(frames, memory, decoder.field.frame_bytes, first_slot, self._steps)
         numbers = range(plan.window_reads[first_window], plan.window_reads[first_window + len(out) - spare])
-        store, scratch = self._store, _scratch.array((0 if self._pending else plan.largest_read,), _BYTE).data
+        scratch = _scratch.array((0 if self._pending else plan.largest_read,), _BYTE).data
         cold = False  # whether the page cache has missed
         for number in reversed(numbers):
             address, size, seed, checksum, first_piece, end_piece = plan.reads[number]
-            shard, offset = self._shards[address >> OFFSET_BITS], address & OFFSET_MASK
+            shard, offset = locate(self._shards, address)
             pieces = plan.pieces[first_piece:end_piece]
             data: memoryview | None
             if self._pending:
@@ -196,7 +215,7 @@ class FrameRequest:
                 if not (cold or store.read_into(shard, offset, size, [data], wait=False)):
                     cold = True
                     for later, length, *_ in reversed(plan.reads[numbers.start : number + 1]):
-                        store.announce(self._shards[later >> OFFSET_BITS], later & OFFSET_MASK, length)
+                        store.announce(*locate(self._shards, later), length)
                 if cold and not store.read_into(shard, offset, size, [data], wait=True):
                     data = memoryview(store.read(shard, offset, size))
             if data is not None and crc32(data, seed) != checksum:
@@ -204,10 +223,26 @@ class FrameRequest:
             try:
                 decoder.decode(data, pieces, slots)
             except UndecodableError as error:
-                slot = pieces[0][5] if error.slot is None else error.slot
-                raise self._undecodable(shard.name, slot, error) from None
+                raise self._undecodable(shard.name, pieces, error) from None
 
-    def _undecodable(self, shard: str, slot: int, cause: UndecodableError) -> UndecodableFrameError:
+    def pictures(self) -> Iterator[tuple[list[int], Picture]]:
+        """A video's frames one at a time, without the `steps`, each with its places among the rows."""
+        for number, (address, size, seed, checksum, first_piece, end_piece) in enumerate(self._plan.reads):
+            shard, offset = locate(self._shards, address)
+            pieces = self._plan.pieces[first_piece:end_piece]
+            if self._pending:
+                data = self._pending[number]()
+            else:
+                data = self._store.read(shard, offset, size)
+            if crc32(data, seed) != checksum:
+                data = self._store.read_again(shard, offset, size, seed, checksum)
+            try:
+                yield from pictures_in(memoryview(data), pieces)
+            except UndecodableError as error:
+                raise self._undecodable(shard.name, pieces, error) from None
+
+    def _undecodable(self, shard: str, pieces: list[Piece], cause: UndecodableError) -> UndecodableFrameError:
+        slot = pieces[0][5] if cause.slot is None else cause.slot
         frame = self._name_row(int(self._rows.flat[slot]))
         folder = self._store.where("")[:-1]
         return UndecodableFrameError(

@@ -21,6 +21,7 @@ from filelock import FileLock
 from zlib_ng.zlib_ng import crc32
 
 from playshards.shard_tools.sizes import parse_size
+from playshards.shard_tools.storage import kept
 from playshards.shard_tools.storage.open_files import OpenFile
 
 BLOCK_BYTES = 256 << 10
@@ -29,6 +30,7 @@ BLOCK_BYTES = 256 << 10
 _MOST_EVICTIONS = 256
 _MOST_REPRIEVES = 16
 _BLOCK_NAME = re.compile(r"([\w-]{1,48})\.block", re.ASCII)
+_OWN_FILES = [_BLOCK_NAME.pattern, "older", "newer", "lock"]
 _RECORD = struct.Struct("<48sqq")  # key, time, running total. Record 0 has the count taken in place of a time
 _warned: dict[Path, Warning] = {}
 
@@ -54,12 +56,13 @@ class EvictionQueue:
 
     @property
     def bytes(self) -> int:
-        older, newer = self._older, self._newer
-        return _total(older, _count(older)) - _total(older, self._taken()) + _total(newer, _count(newer))
+        left_in_older = _total(self._older, _count(self._older)) - _total(self._older, self._taken())
+        return left_in_older + _total(self._newer, _count(self._newer))
 
     def extend(self, entries: Iterable[Entry]) -> None:
         count = _count(self._newer)
-        total, records = _total(self._newer, count), bytearray()
+        total = _total(self._newer, count)
+        records = bytearray()
         for entry in entries:
             total += entry.size
             records += _RECORD.pack(entry.key.encode(), entry.seconds, total)
@@ -97,7 +100,9 @@ def _record(file: OpenFile, number: int) -> tuple[bytes, int, int]:
 
 
 def _total(file: OpenFile, number: int) -> int:
-    return _record(file, number)[2] if number else 0
+    if not number:
+        return 0
+    return _record(file, number)[2]
 
 
 class DiskCache:
@@ -111,6 +116,8 @@ class DiskCache:
             self._folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             self._warn(f"cannot be made ({error.strerror})")
+        with suppress(OSError):  # it may be another user's, and still be worth reading
+            kept.keep(self._folder, "remote blocks", "any dataset with this cache_dir", _OWN_FILES)
 
     def get(self, key: str) -> memoryview | None:
         path = self._path(key)
@@ -143,7 +150,8 @@ class DiskCache:
             self._path(key).unlink()
 
     def _write(self, key: str, block: memoryview) -> None:
-        path, entry = self._path(key), _entry(key, len(block))
+        path = self._path(key)
+        entry = _entry(key, len(block))
         with FileLock(self._folder / "lock").acquire(timeout=5, poll_interval=0.002):
             if not path.exists():  # else it is counted already: damaged, or another reader got there first
                 queue = self._queue()

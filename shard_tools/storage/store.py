@@ -14,6 +14,7 @@ from zlib_ng.zlib_ng import crc32
 
 from playshards.shard_tools import limits
 from playshards.shard_tools.errors import ShardError
+from playshards.shard_tools.sizes import ceil_div
 from playshards.shard_tools.storage.disk_cache import BLOCK_BYTES, DiskCache
 from playshards.shard_tools.storage.locations import Location, is_web, local_path, shown, without_credentials
 from playshards.shard_tools.storage.open_files import OpenFiles
@@ -63,8 +64,11 @@ class Store:
         self.folder = local_path(location)
         self.location = str(self.folder or location)
         self.options = dict(storage_options or {})
-        self._timeout, self._retries, self._cache = timeout, retries, cache
+        self._timeout = timeout
+        self._retries = retries
+        self._cache = cache
         self.direct = self.folder is not None and cache is None  # reads go straight to a local file
+        self.fetches_every_read = self.folder is None and cache is None
         self._forget_handles()
 
     def _forget_handles(self) -> None:
@@ -109,7 +113,9 @@ class Store:
     def size(self, name: str) -> int:
         def size() -> int:
             try:
-                return (self.folder / name).stat().st_size if self.folder else self._connection().size(name)
+                if self.folder:
+                    return (self.folder / name).stat().st_size
+                return self._connection().size(name)
             except RefusedError as error:
                 raise MissingFileError(f"{self.where(name)} is missing or forbidden: {error}") from None
 
@@ -122,7 +128,9 @@ class Store:
 
     def read_checked(self, file: StoredFile, offset: int, size: int, seed: int, checksum: int) -> Buffer:
         data = self.read(file, offset, size)
-        return data if crc32(data, seed) == checksum else self.read_again(file, offset, size, seed, checksum)
+        if crc32(data, seed) == checksum:
+            return data
+        return self.read_again(file, offset, size, seed, checksum)
 
     def read_again(self, file: StoredFile, offset: int, size: int, seed: int, checksum: int) -> Buffer:
         """A second and last attempt at bytes that failed their checksum."""
@@ -148,7 +156,8 @@ class Store:
         for absent, group in groupby(keys, key=lambda number: blocks[number] is None):
             if absent:
                 numbers = list(group)
-                begin, end = numbers[0] * BLOCK_BYTES, min(file.size, (numbers[-1] + 1) * BLOCK_BYTES)
+                begin = numbers[0] * BLOCK_BYTES
+                end = min(file.size, (numbers[-1] + 1) * BLOCK_BYTES)
                 data = memoryview(self._read_through(file, begin, end - begin, stop))
                 fresh = {n: data[n * BLOCK_BYTES - begin :][:BLOCK_BYTES] for n in numbers}
                 self._cache.put({keys[number]: block for number, block in fresh.items()})
@@ -197,7 +206,7 @@ class Store:
     @staticmethod
     def _block_keys(file: StoredFile, offset: int, size: int) -> dict[int, str]:
         # Keyed by content, so that a dataset replaced under the same URL never meets stale blocks.
-        numbers = range(offset // BLOCK_BYTES, -(-(offset + size) // BLOCK_BYTES))
+        numbers = range(offset // BLOCK_BYTES, ceil_div(offset + size, BLOCK_BYTES))
         return {number: f"{file.crc32:08x}-{file.size:x}-{number}" for number in numbers}
 
     def _read_through(self, file: StoredFile, offset: int, size: int, stop: threading.Event | None) -> bytes:
@@ -253,4 +262,6 @@ class Store:
         text = without_credentials(str(error), self.location)
         if not text and "Timeout" in type(error).__name__:
             return f"no answer within timeout={self._timeout:g} seconds"
-        return text if isinstance(error, OSError) and text else f"{type(error).__name__}: {text}"
+        if isinstance(error, OSError) and text:
+            return text
+        return f"{type(error).__name__}: {text}"

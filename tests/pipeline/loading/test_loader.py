@@ -23,9 +23,10 @@ from torch.utils.data import DataLoader
 
 from playshards import JointLoader, Mixture, ShardError, WindowDataset, WindowLoader, WindowStream, collate
 from playshards.pipeline.devices import Device
-from playshards.pipeline.reading.decoded_field import DecodedField
+from playshards.pipeline.reading.frame_table import FrameTable
 from tests import datasets
 from tests.datasets import STATE_ONLY, assert_same, seen
+from tests.pipeline.reading.test_decoded import on_device
 
 STORAGE = "untyped_storage" if hasattr(torch.Tensor, "untyped_storage") else "storage"  # before torch 2
 
@@ -408,12 +409,13 @@ def test_an_iterator_that_is_continued_after_a_fork_raises_and_a_new_one_works(s
 @pytest.mark.parametrize("threads", [0, 3])
 @pytest.mark.parametrize("shuffle", ["streaming", "global", None])
 def test_a_dropped_loader_frees_its_frames_at_once(dataset, monkeypatch, shuffle, threads, ending):
-    tables, make = [], DecodedField.__init__
-    monkeypatch.setattr(DecodedField, "__init__", lambda t, *a: tables.append(weakref.ref(t)) or make(t, *a))
+    tables = []
+    make = FrameTable.__init__
+    monkeypatch.setattr(FrameTable, "__init__", lambda t, *a: tables.append(weakref.ref(t)) or make(t, *a))
     calls = iter(range(3))
 
     def consume():
-        stream = WindowStream(dataset, shuffle, decoded_bytes=150_000)
+        stream = WindowStream(dataset, shuffle, decoded_bytes=150_000, frame_cache_bytes=0)
         hook = (lambda batch: (batch, 1 / (2 - next(calls, 2)))) if ending == "error" else None
         for number, _ in enumerate(WindowLoader(stream, 8, threads, on_batch=hook)):
             if number == 5:
@@ -431,7 +433,7 @@ def test_a_dropped_loader_frees_its_frames_at_once(dataset, monkeypatch, shuffle
 
 @pytest.mark.parametrize("shuffle", ["streaming", "global", None])
 def test_decoded_frames_reach_a_device_in_inference_mode_and_after_it(dataset, shuffle):
-    loader = WindowLoader(WindowStream(dataset, shuffle, decoded_bytes=150_000), 64, 2, device="meta")
+    loader = on_device(WindowLoader(WindowStream(dataset, shuffle, decoded_bytes=150_000), 64, 2))
     with torch.inference_mode():
         assert sum(len(batch["idx"]) for batch in loader) == len(dataset)
     assert sum(len(batch["idx"]) for batch in loader) == len(dataset)
@@ -453,15 +455,14 @@ def test_the_tensors_in_a_hooks_records_are_moved(dataset, kind):
 
 
 def test_frames_stay_on_the_host_if_asked_or_if_the_device_is_full(dataset, monkeypatch):
-    places, empty = set(), Device.empty
-    monkeypatch.setattr(Device, "empty", lambda own, size: places.add(own.device.type) or empty(own, size))
     stream = WindowStream(dataset, "streaming", decoded_bytes=150_000)
-    loaders = [WindowLoader(stream, device="meta", frames_on_host=True)]
+    loaders = [WindowLoader(stream), WindowLoader(stream, frames_on_host=True)]
     monkeypatch.setattr(Device, "free_bytes", lambda _: 1000)
-    with pytest.warns(UserWarning, match="only 1000 B of meta are free"):
-        loaders.append(WindowLoader(stream, device="meta"))
-    assert all(next(iter(loader))["rgb_obs"]["rgb_static"].is_meta for loader in loaders)
-    assert places == {"cpu"}
+    with pytest.warns(UserWarning, match="only 1000 B of cpu are free"):
+        loaders.append(WindowLoader(stream))
+    for loader in loaders:
+        next(iter(on_device(loader)))
+    assert [bool(loader._device.bytes_copied) for loader in loaders] == [True, False, False]
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])

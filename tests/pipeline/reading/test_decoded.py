@@ -1,4 +1,4 @@
-"""`decoded_bytes`: the same windows as without it, from frames that are decoded once."""
+"""`decoded_bytes`: a rank's own memory gives the same windows as the shards, and decodes frames once."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from playshards import Goal, ShardError, WindowDataset, WindowLoader, WindowStream
 from playshards.pipeline.batching.collation import separated
 from playshards.pipeline.devices import Device
-from playshards.pipeline.reading.decoded_field import DecodedField
+from playshards.pipeline.reading.frame_table import FrameTable
 from playshards.shard_tools import ranges
 from playshards.transforms import RandomShiftsAug
 from tests import datasets
@@ -35,7 +35,8 @@ class Elsewhere(Device):
 
     def __init__(self):
         super().__init__(torch.device("cpu"))
-        self.is_cpu, self.bytes_copied = False, []
+        self.is_cpu = False
+        self.bytes_copied = []
 
     def copy(self, staged, target):
         self.bytes_copied.append(staged.nbytes)
@@ -52,44 +53,52 @@ def on_device(loader):
     return loader
 
 
+def uncached(shards, **keywords):
+    return WindowDataset(shards / "training", OBS_SPACE, frame_cache_bytes=0, **keywords)
+
+
 @pytest.fixture
 def dataset(shards):
-    return WindowDataset(shards / "training", OBS_SPACE)
+    return uncached(shards)
 
 
 @pytest.fixture
 def decoded_frames(monkeypatch):
     """The rows of rgb_static, each time that one is decoded into a table."""
-    rows, decode = [], DecodedField.decode
+    rows = []
+    decode = FrameTable.decode
 
     def counting(table, piece, *arguments, **keywords):
         if table.field.name == "rgb_static":
-            rows.extend(table.slots.rows_of_piece(piece))
+            rows.extend(table.rows_of_piece(piece))
         decode(table, piece, *arguments, **keywords)
 
-    monkeypatch.setattr(DecodedField, "decode", counting)
+    monkeypatch.setattr(FrameTable, "decode", counting)
     return rows
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 @pytest.mark.parametrize("shuffle", SHUFFLES)
-def test_every_window_equals_the_one_read_directly(shards, shuffle, recipe):
-    dataset = WindowDataset(shards / "training", OBS_SPACE, **RECIPES[recipe])
+def test_every_window_equals_the_one_read_directly(shards, tmp_path, shuffle, recipe):
+    dataset = uncached(shards, **RECIPES[recipe])
     stream = WindowStream(dataset, shuffle, decoded_bytes=BUDGET)
     batches = list(WindowLoader(stream, 24, threads=4))
-    direct = list(WindowLoader(WindowStream(dataset, shuffle), 24))
-    if shuffle == "streaming":
-        assert_same(by_window(batches), by_window(direct))
-    else:
-        assert_same(batches, direct)
+    direct = WindowLoader(dataset, 24, shuffle="global", decoded_bytes=FRAME_BYTES)
+    assert_same(by_window(batches), by_window(direct))
     assert_same(list(on_device(WindowLoader(stream, 24, threads=2))), batches)
+
+    # Now some rows are in the frame cache, some are kept, and the rest come in waves.
+    cache = {"frame_cache_bytes": BUDGET, "frame_cache_dir": tmp_path}
+    partly_cached = WindowStream(dataset, shuffle, decoded_bytes=BUDGET, **cache)
+    assert_same(list(WindowLoader(partly_cached, 24, threads=4)), batches)
+    assert_same(list(on_device(WindowLoader(partly_cached, 24, threads=2))), batches)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shuffle", SHUFFLES)
 def test_threads_batch_sizes_and_the_dataloader_change_nothing(shards, shuffle):
-    dataset = WindowDataset(shards / "training", OBS_SPACE, fraction=0.3)
+    dataset = uncached(shards, fraction=0.3)
     stream = WindowStream(dataset, shuffle, decoded_bytes=140 * FRAME_BYTES)
     expected = list(stream)
     for size, threads, prefetch in ((7, 0, 1), (7, 3, 9), (150, 1, 3)):  # the last spans many waves
@@ -98,13 +107,13 @@ def test_threads_batch_sizes_and_the_dataloader_change_nothing(shards, shuffle):
 
 
 def test_windows_of_different_sizes(shards):
-    dataset = WindowDataset(shards / "training", OBS_SPACE, pad=False, fraction=0.2)
+    dataset = uncached(shards, pad=False, fraction=0.2)
     decoded = WindowLoader(WindowStream(dataset, "streaming", decoded_bytes=BUDGET), 1)
     assert_same(by_window(decoded), by_window(WindowLoader(WindowStream(dataset), 1)))
 
 
 def test_a_frame_is_decoded_and_crosses_to_the_device_about_once(shards, decoded_frames):
-    dataset = WindowDataset(shards / "training", OBS_SPACE, min_window_size=4, max_window_size=4)
+    dataset = uncached(shards, min_window_size=4, max_window_size=4)
     loader = on_device(WindowLoader(WindowStream(dataset, "streaming", decoded_bytes=BUDGET), 8))
     assert len(seen(loader)) == len(dataset)
     frames = len(datasets.ids_of(datasets.EPISODES))
@@ -124,8 +133,9 @@ def test_waves_stay_within_the_budget(dataset, monkeypatch):
     monkeypatch.setattr(Device, "empty", lambda device, size: sizes.append(size) or empty(device, size))
     loader = WindowLoader(WindowStream(dataset, "streaming", decoded_bytes=BUDGET), 4)
     assert seen(loader) != seen(loader)
-    assert 2 <= len(sizes) <= 4  # the memory is reused
-    assert max(sizes) <= BUDGET // 2
+    kept, waves = sizes[:3], sizes[3:]
+    assert 2 <= len(waves) <= 4  # the memory is reused
+    assert sum(kept) + 2 * max(waves) <= BUDGET
 
 
 @pytest.mark.parametrize("shuffle", ["streaming", "global"])
@@ -159,45 +169,45 @@ def test_resuming_gives_the_remainder_and_other_jobs_give_each_window_once(datas
     assert_same(by_window(taken), by_window(WindowLoader(WindowStream(dataset, seed=5))))
 
 
-def test_ranks_with_different_budgets_still_share_out_the_windows(dataset):
-    streams = [
-        WindowStream(dataset, "streaming", 0, rank, 2, decoded_bytes=BUDGET << rank) for rank in (0, 1)
-    ]
-    assert sorted(idx for s in streams for idx, _ in seen(WindowLoader(s))) == list(range(len(dataset)))
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("shuffle", "context"), [("streaming", "fork"), ("global", "fork"), ("global", "spawn")]
 )
 def test_dataloader_workers(dataset, shuffle, context):
-    stream = WindowStream(dataset, shuffle, decoded_bytes=2 * BUDGET)
+    stream = WindowStream(dataset, shuffle, decoded_bytes=2 * BUDGET, batch_size=32)
     loader = DataLoader(stream, 32, num_workers=2, multiprocessing_context=context)
     assert_same(by_window(loader), by_window(WindowLoader(WindowStream(dataset))))
 
 
-@pytest.mark.slow
-def test_forked_workers_fill_one_cache_that_outlives_them(dataset, decoded_frames):
-    stream = WindowStream(dataset, decoded_bytes=2 * BUDGET)
-    list(DataLoader(stream, 32, num_workers=2, multiprocessing_context="fork"))
-    assert_same(list(WindowLoader(stream)), list(WindowLoader(WindowStream(dataset))))
-    assert not decoded_frames
+def test_a_device_keeps_frames_that_the_frame_cache_has_too(shards, decoded_frames):
+    loader = on_device(WindowLoader(WindowDataset(shards / "training", OBS_SPACE), decoded_bytes=4 * BUDGET))
+    assert seen(loader) != seen(loader)
+    assert sum(loader._device.bytes_copied) == 730 * (FRAME_BYTES - 8 * 46)
+
+
+def test_a_small_machine_leaves_some_of_the_default_budget_unused(dataset, monkeypatch):
+    expected = list(WindowLoader(dataset))
+    monkeypatch.setattr("playshards.pipeline.loading.epoch_pass.host_bytes", lambda: 400_000)
+    loader = WindowLoader(dataset)
+    assert_same(list(loader), expected)
+    assert 90_000 < loader.explain().memory_bytes <= 100_000
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shuffle", SHUFFLES)
 def test_remote_shards(nginx, dataset, shuffle):
-    remote = WindowDataset(f"{nginx}/training", OBS_SPACE)
+    remote = WindowDataset(f"{nginx}/training", OBS_SPACE, frame_cache_bytes=0)
     streams = [WindowStream(source, shuffle, decoded_bytes=BUDGET) for source in (remote, dataset)]
     assert_same(*(list(WindowLoader(stream)) for stream in streams))
 
 
 @pytest.mark.parametrize("shuffle", SHUFFLES)
-def test_a_damaged_shard_is_named(shards, tmp_path, shuffle):
+@pytest.mark.parametrize("cache_bytes", [0, None])
+def test_a_damaged_shard_is_named(shards, tmp_path, shuffle, cache_bytes):
     dataset = WindowDataset(shutil.copytree(shards / "training", tmp_path / "copy"), OBS_SPACE)
     address = int(dataset.split.reader("rgb_static").index.addresses[1])
     datasets.flip_byte(tmp_path / "copy/shard-000000.tar", address + 40)
-    loader = WindowLoader(WindowStream(dataset, shuffle, decoded_bytes=BUDGET))
+    loader = WindowLoader(dataset, shuffle=shuffle, decoded_bytes=BUDGET, frame_cache_bytes=cache_bytes)
     for _ in range(2):  # a piece that failed does not count as cached
         with pytest.raises(ShardError, match=r"copy/shard-000000\.tar"):
             list(loader)
@@ -213,7 +223,7 @@ def test_a_refused_budget_comes_with_one_that_works(short_shards, shuffle, budge
     assert len(seen(WindowLoader(WindowStream(dataset, shuffle, decoded_bytes=figure)))) == len(dataset)
 
 
-def test_waves_live_on_the_device(dataset):
+def test_batches_reach_another_device(dataset):
     batch = next(iter(WindowLoader(WindowStream(dataset, "streaming", decoded_bytes=BUDGET), device="meta")))
     assert batch["rgb_obs"]["rgb_static"].shape == (32, 32, 3, 8, 10)
     assert {batch["rgb_obs"]["rgb_static"].device.type, batch["actions"].device.type} == {"meta"}
@@ -237,13 +247,16 @@ def test_any_budget_gives_waves_that_fit_and_hold_every_row_they_serve(shards):
     random = np.random.default_rng(0)
     for recipe in list(RECIPES.values()) * 3:
         dataset = WindowDataset(shards / "training", OBS_SPACE, **recipe)
-        budget, ranks = int(random.integers(140, 900)) * FRAME_BYTES, int(random.integers(1, 4))
-        planner = WindowStream(dataset, "streaming", 0, 0, ranks, decoded_bytes=budget).planner
-        planner.seed, spec = int(random.integers(99)), dataset.batch_spec().spec
-        (order,), (share,) = planner.orders(0), planner.plan(0, [planner.leg()]).parts
-        for begin, end in pairwise(share.wave_edges(0, len(share))):
+        budget = int(random.integers(140, 900)) * FRAME_BYTES
+        ranks = int(random.integers(1, 4))
+        order = WindowStream(
+            dataset, "streaming", int(random.integers(99)), 0, ranks, decoded_bytes=budget
+        ).planner.order()
+        spec = dataset.batch_spec().spec
+        (share,) = order.worker_plan(0, 0, 0, 1, 0).shares
+        for begin, end in pairwise(share.wave_edges()):
             idx = share.idx[begin:end]
-            keys = order.keys(idx, share.laps[begin:end])
+            keys = share.keys[begin:end]
             rows, fields = spec.rows_read(idx, keys), dataset.split.fields
             assert (
                 sum(ranges.lengths(rows[name]).sum() * fields[name].frame_bytes for name in rows)

@@ -1,5 +1,6 @@
 """Real servers, sound and unsound, and the disk cache."""
 
+import multiprocessing
 import subprocess
 import sys
 import time
@@ -8,13 +9,15 @@ import numpy as np
 import pytest
 from torch.utils.data import DataLoader
 
-from playshards import ShardError, Split, WindowDataset, WindowLoader, WindowStream, verify
+from playshards import ShardError, Split, WindowDataset, WindowLoader, WindowStream, convert, verify
 from playshards.shard_tools.storage.disk_cache import BLOCK_BYTES, DiskCache
 from tests import datasets
 from tests.datasets import assert_same
-from tests.servers import FaultyProxy
+from tests.servers import FaultyProxy, WebServer
 
 FAULTS = ["drop", "5xx", "short", "short, and says so", "stall"]
+# Without a cache of frames, only the cache of blocks spares the server.
+BLOCKS_ALONE = {"frame_cache_bytes": 0}
 SPARSE = {"offsets": {"rgb_obs": [0], "depth_obs": [0]}, "fraction": 0.1}
 
 
@@ -44,7 +47,7 @@ def remote(request):
 
 
 def batches(shuffle="global", **keywords):
-    return list(WindowLoader(WindowStream(WindowDataset(**keywords), shuffle)))
+    return list(WindowLoader(WindowDataset(**keywords), shuffle=shuffle))
 
 
 @pytest.mark.slow
@@ -63,7 +66,9 @@ def test_random_access_and_workers(remote, shards, context):
     _, keywords = remote
     there, here = WindowDataset(**keywords, **SPARSE), WindowDataset(shards / "training", **SPARSE)
     assert_same(there[3, 20], here[3, 20])
-    found = DataLoader(WindowStream(there), 16, num_workers=2, multiprocessing_context=context, timeout=60)
+    found = DataLoader(
+        WindowStream(there, batch_size=16), 16, num_workers=2, multiprocessing_context=context, timeout=60
+    )
     assert_same(list(found), list(WindowLoader(WindowStream(here), 16)))
     assert (there.abs_datasets_dir / ".hydra/merged_config.yaml").read_text() == "env: {}\n"
 
@@ -106,9 +111,9 @@ def test_a_server_that_ignores_range_is_refused(nginx):
 @pytest.mark.slow
 def test_a_stalled_server_holds_up_neither_a_break_nor_the_exit(nginx):
     program = """
-import sys, os, signal, threading; from pipeline import *
+import sys, os, signal, threading; from playshards import WindowDataset, WindowLoader
 signal.signal(signal.SIGINT, signal.default_int_handler)
-loader = WindowLoader(WindowStream(WindowDataset(sys.argv[1], timeout=3600)))
+loader = WindowLoader(WindowDataset(sys.argv[1], timeout=3600))
 threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
 try: list(loader)
 except KeyboardInterrupt: print("stopped")"""
@@ -118,24 +123,49 @@ except KeyboardInterrupt: print("stopped")"""
     assert output == b"stopped\n"
 
 
-@pytest.mark.slow
-def test_streaming_fetches_the_wanted_fields_about_once(nginx, shards):
-    space = {**datasets.STATE_ONLY, "rgb_obs": ["rgb_gripper"]}
-    with FaultyProxy(nginx) as proxy:
-        dataset = WindowDataset(f"{proxy.url}/training", space)
-        for rank in range(2):
-            list(WindowLoader(WindowStream(dataset, "streaming", 0, rank, 2, pool_bytes=300_000)))
+def fetched_bytes(proxy):
     spans = [span.removeprefix("bytes=").split("-") for _, span in proxy.shard_requests]
-    stored = sum(reader.index.total_bytes for reader in dataset.stored_frames.readers.values())
-    assert sum(int(last) + 1 - int(first) for first, last in spans) <= 1.3 * stored
-    assert len(spans) <= 4 * 10
+    return sum(int(last) + 1 - int(first) for first, last in spans)
+
+
+def load_as_rank(url, space, rank):
+    loader = WindowLoader(WindowDataset(url, space), rank=rank, world_size=4, decoded_bytes="200kB")
+    for _ in range(2):
+        list(loader)
+
+
+@pytest.mark.slow
+def test_four_ranks_fetch_the_wanted_fields_once_and_no_others(tmp_path):
+    convert(datasets.write_split(tmp_path / "npz/training", [(0, 199)], side=64), tmp_path / "training")
+    space = {**datasets.STATE_ONLY, "rgb_obs": ["rgb_static"]}
+    with WebServer(tmp_path) as server, FaultyProxy(server.url) as proxy:
+        url = f"{proxy.url}/training"
+        readers = WindowDataset(url, space).stored_frames.readers
+        fork = multiprocessing.get_context("fork")
+        ranks = [fork.Process(target=load_as_rank, args=(url, space, rank)) for rank in range(4)]
+        for rank in ranks:
+            rank.start()
+        for rank in ranks:
+            rank.join()
+    assert [rank.exitcode for rank in ranks] == [0] * 4
+    stored = sum(reader.index.total_bytes for reader in readers.values())
+    assert stored <= fetched_bytes(proxy) <= 1.05 * stored
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("room", [0, 60_000, 400_000])
+def test_remote_batches_are_the_same_whatever_the_cache_holds(nginx, shards, tmp_path, room):
+    settings = {"frame_cache_bytes": room, "frame_cache_dir": tmp_path}
+    assert_same(
+        batches(datasets_dir=f"{nginx}/training", **settings), batches(datasets_dir=shards / "training")
+    )
 
 
 @pytest.mark.slow
 def test_a_warm_cache_needs_no_shard_requests_and_heals(nginx, shards, tmp_path):
     expected = batches(datasets_dir=shards / "training", **SPARSE)
     with FaultyProxy(nginx) as proxy:
-        keywords = {"datasets_dir": f"{proxy.url}/training", "cache_dir": tmp_path, **SPARSE}
+        keywords = {"datasets_dir": f"{proxy.url}/training", "cache_dir": tmp_path, **SPARSE, **BLOCKS_ALONE}
         assert_same(batches(**keywords), expected)
         proxy.shard_requests.clear()
         assert_same(batches(**keywords), expected)
