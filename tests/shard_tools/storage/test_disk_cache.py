@@ -22,7 +22,7 @@ def test_a_full_cache_warns_once(shards, expected, tmp_path):
     ):
         found = batches(shards / "training", cache_dir=tmp_path)
     assert_same(found, expected)
-    assert len(caught) == 1
+    assert [each.category for each in caught].count(RuntimeWarning) == 1
 
 
 @pytest.mark.slow
