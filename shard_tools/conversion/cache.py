@@ -18,6 +18,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from playshards.shard_tools import limits
 from playshards.shard_tools.conversion.backends import workers
 from playshards.shard_tools.conversion.cache_update import (
     WORK_PATTERNS,
@@ -29,12 +30,13 @@ from playshards.shard_tools.conversion.cache_update import (
 from playshards.shard_tools.conversion.plan import SKIP_HINT
 from playshards.shard_tools.conversion.report import notes_on
 from playshards.shard_tools.errors import MALFORMED, ShardError
-from playshards.shard_tools.format.manifest import MANIFEST, checksum_of
+from playshards.shard_tools.format.manifest import MANIFEST, PLAN_FILE, checksum_of, shard_name
 from playshards.shard_tools.format.split import Split, split_locations
 from playshards.shard_tools.sizes import describe_size
+from playshards.shard_tools.sources.lerobot.description import INFO
 from playshards.shard_tools.storage import kept
 from playshards.shard_tools.storage.destination import Destination
-from playshards.shard_tools.storage.locations import Location, absolute_path, local_path
+from playshards.shard_tools.storage.locations import Location, absolute_path, is_web, local_path
 from playshards.shard_tools.writing.ownership import listed_names
 
 _KIND = "converted shards"
@@ -90,12 +92,10 @@ def shards_of(
             source's order, and unless they are all there, `manifest.choices["episodes"]` has their numbers.
     """
     path = local_path(source)
-    if path is None:
-        return split_locations(source)
-    if not path.exists():
+    if path and not path.exists():
         raise ShardError(f"{path} does not exist")
-    if own := shard_folders(path):
-        return list(own)
+    if path is None or not is_source(source):
+        return split_locations(source)
 
     path = path.resolve()
     cache = absolute_path(cache_dir or kept.cache_home() / "converted")
@@ -115,12 +115,30 @@ def shards_of(
     return list(folders)
 
 
-def shard_folders(path: Path) -> list[Path]:
-    """The splits at or just below a local path. There are none if it is a source of another format."""
-    manifests = sorted(path.glob(f"*/{MANIFEST}"))
-    if (path / MANIFEST).is_file():
-        manifests = [path / MANIFEST]
-    return [file.parent for file in manifests if b'"playshards"' in file.read_bytes()]
+def is_source(location: Location) -> bool:
+    """Whether a location holds something other than shards, be those finished, unfinished or damaged."""
+    if is_web(location):  # a web server need not list its files, so it serves only shards
+        return False
+    if Destination(location).exists(INFO):
+        return True
+    path = local_path(location)
+    if path is None:
+        folders = split_locations(location)
+    elif path.is_dir():
+        with os.scandir(path) as entries:  # it needs no call for each of a million files
+            folders = [path, *(entry.path for entry in entries if entry.is_dir())]
+    else:
+        return path.exists()
+    return not any(_holds_shards(Destination(folder)) for folder in folders)
+
+
+def _holds_shards(folder: Destination) -> bool:
+    if folder.exists(shard_name(0)) or folder.exists(PLAN_FILE):
+        return True
+    # Other tools write files of this name too.
+    return folder.exists(MANIFEST) and b'"playshards"' in folder.read_unlisted(
+        MANIFEST, limits.MANIFEST_BYTES
+    )
 
 
 def is_cached(location: Location) -> bool:

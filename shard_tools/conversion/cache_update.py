@@ -25,7 +25,6 @@ from playshards.shard_tools.conversion.shard_builder import ShardBuilder
 from playshards.shard_tools.conversion.split_conversion import SplitConversion
 from playshards.shard_tools.errors import MALFORMED, ShardError, listed
 from playshards.shard_tools.fields import Field
-from playshards.shard_tools.format.annotations import AnnotationSet
 from playshards.shard_tools.format.contents import Contents, ShardRecord
 from playshards.shard_tools.format.conventions import MARKER
 from playshards.shard_tools.format.manifest import checksum_of
@@ -231,14 +230,17 @@ def _overlaps(spans: np.ndarray, disjoint: np.ndarray) -> np.ndarray:
 
 def _moved(stored: Sequence[StoredShard], whole: Plan, numbers: np.ndarray) -> Iterator[StoredShard]:
     """The split's tars with the ids that their frames would have now, if the source has such frames."""
-    first_frames = dict(zip(numbers.tolist(), whole.source.episodes[:, 0].tolist()))
+    episodes = dict(zip(numbers.tolist(), whole.source.episodes.tolist()))
     frames = ranges.union(np.concatenate(whole.shards))
     fields = _checksum(whole.fields)
     for shard in stored:
         origin = shard.origin
-        if origin.split != whole.source.name or origin.fields != fields or origin.episode not in first_frames:
+        if origin.split != whole.source.name or origin.fields != fields or origin.episode not in episodes:
             continue
-        shift = first_frames[origin.episode] + origin.step - shard.record.clips[0, 0]
+        first, last = episodes[origin.episode]
+        if first + origin.step > last:
+            continue
+        shift = first + origin.step - shard.record.clips[0, 0]
         moved = replace(shard, record=replace(shard.record, clips=shard.record.clips + shift))
         extent = ranges.as_ranges([moved.spans[0, 0], moved.spans[-1, 1]])
         if np.array_equal(ranges.intersect(extent, frames), moved.spans):
@@ -259,7 +261,7 @@ def _still_valid(
     for shard in candidates:
         part = whole.source.frames.part(shard.spans)
         stamp = part.stamp()
-        if stamp == shard.origin.stamp and not _overlaps(shard.spans, needed).any():
+        if stamp == shard.origin.stamp:
             valid.append(shard)
         elif _overlaps(shard.spans, needed).any():
             doubtful.append(replace(shard, origin=replace(shard.origin, stamp=stamp)))
@@ -300,16 +302,4 @@ def _only(source: SourceSplit, rows: np.ndarray, numbers: np.ndarray) -> SourceS
     """The split with only the episodes in these rows."""
     if len(rows) == len(numbers):
         return source
-    episodes = source.episodes[rows]
-    annotations = dict(source.annotations)
-    for name, found in source.annotations.items():
-        if found.sentences:
-            inside = ranges.covered(found.sentences.ranges, episodes)
-            annotations[name] = AnnotationSet(found.sentences.select(inside), found.goals)
-    return replace(
-        source.needing(ranges.union(episodes)),
-        episodes=episodes,
-        annotations=annotations,
-        episode_values={key: [column[row] for row in rows] for key, column in source.episode_values.items()},
-        choices=source.choices | {"episodes": numbers[rows].tolist()},
-    )
+    return replace(source.only(rows.tolist()), choices=source.choices | {"episodes": numbers[rows].tolist()})
