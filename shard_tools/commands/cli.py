@@ -8,7 +8,9 @@ from typing import Any
 import click
 
 from playshards.shard_tools.codecs.lossless import PROFILES
+from playshards.shard_tools.commands.cache import cache_command
 from playshards.shard_tools.commands.check import check_command
+from playshards.shard_tools.commands.exclude import exclude_command
 from playshards.shard_tools.commands.export import export_command
 from playshards.shard_tools.commands.info import info_command
 from playshards.shard_tools.commands.options import is_given, jobs_option, parse_names
@@ -152,5 +154,12 @@ def annotate_command(dest: str, annotations: Path, name: str | None, replace: bo
     click.echo(f"{shown(dest)} now has the annotation set {name}")
 
 
-for _command in (check_command, export_command, info_command, preview_command):
+for _command in (
+    cache_command,
+    check_command,
+    exclude_command,
+    export_command,
+    info_command,
+    preview_command,
+):
     main.add_command(_command)

@@ -4,14 +4,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import click
 
+from playshards.shard_tools.commands.export_contents import ExportContents
 from playshards.shard_tools.commands.lerobot_export import LeRobotExport
+from playshards.shard_tools.commands.opening import open_splits
+from playshards.shard_tools.conversion.cache import is_source
 from playshards.shard_tools.errors import ShardError, listed
 from playshards.shard_tools.format import calvin_files
 from playshards.shard_tools.format.split import Split, split_locations
+from playshards.shard_tools.limits import available_cores
 from playshards.shard_tools.storage.destination import Destination
 from playshards.shard_tools.storage.locations import is_url
 
@@ -19,7 +22,7 @@ _RECORD = "unfinished-export.txt"  # lists the files that a running or killed ex
 
 
 @click.command("export")
-@click.argument("dest")
+@click.argument("dataset")
 @click.argument("out")
 @click.option(
     "--format",
@@ -29,31 +32,47 @@ _RECORD = "unfinished-export.txt"  # lists the files that a running or killed ex
     help="A whole LeRobot v3.0 dataset, or CALVIN's annotations, goals and ranges without the frames.",
 )
 @click.option("--episodes", metavar="0,3,5-9", help="Only these episodes, counted from 0.")
-@click.option("--fps", type=click.FloatRange(0.01, 1e4), help="Steps per second. [default: the source's]")
+@click.option("--fps", type=click.FloatRange(0.01, 1e4), help="Steps per second. [default: the dataset's]")
 @click.option("--video", is_flag=True, help="Encode cameras of pictures as video, which is small but lossy.")
-def export_command(dest: str, out: str, kind: str, **options: Any) -> None:
-    """Write a dataset for other tools, into the local folder OUT."""
+def export_command(
+    dataset: str, out: str, kind: str, episodes: str | None, fps: float | None, video: bool
+) -> None:
+    """Write a dataset for other tools, into the local folder OUT.
+
+    DATASET is a folder of shards, or any source that `convert` reads.
+    """
     if is_url(out):
         raise click.BadParameter("OUT must be a local folder")
-    if kind == "calvin" and any(options.values()):
+    if kind == "calvin" and (episodes is not None or fps or video):
         raise click.BadParameter("--episodes, --fps and --video need --format lerobot")
-    locations = split_locations(dest)
-    splits = {Path(split.store.where("")).name: split for split in map(Split, locations)}
+    splits = {Path(split.store.where("")).name: split for split in open_splits(dataset, available_cores())}
     if kind == "calvin":
-        for name, split in splits.items():
-            calvin_files.export(split, folder := Path(out, "" if locations == [dest] else name))
-            click.echo(f"wrote {folder}")
+        _export_calvin(
+            splits, Path(out), in_folders=not is_source(dataset) and split_locations(dataset) != [dataset]
+        )
         return
-    if options["episodes"] is not None and len(splits) > 1:
+    if episodes is not None and len(splits) > 1:
         raise ShardError(f"--episodes counts within one split: give the folder of one of {listed(splits)}")
     # LeRobot trains on all of a dataset, so each split must be one of its own.
-    exports = {f"{name}/" * (len(splits) > 1): LeRobotExport(s, **options) for name, s in splits.items()}
+    exports = {}
+    for name, split in splits.items():
+        folder = f"{name}/" if len(splits) > 1 else ""
+        exports[folder] = LeRobotExport(ExportContents(split, episodes, fps, video))
     with _claimed(Path(out)) as new_file:
-        infos = [export.write(partial(new_file, prefix)) for prefix, export in exports.items()]
-        for prefix, info in zip(exports, infos):  # without it, nothing takes the folder for a dataset
-            info.rename(new_file(prefix, "meta/info.json"))
-    for prefix, export in exports.items():
-        click.echo(f"wrote {Path(out, prefix)}: " + "\n  ".join(export.summary()))
+        infos = [export.write(partial(new_file, folder)) for folder, export in exports.items()]
+        for folder, info in zip(exports, infos):  # without it, nothing takes the folder for a dataset
+            info.rename(new_file(folder, "meta/info.json"))
+    for folder, export in exports.items():
+        click.echo(f"wrote {Path(out, folder)}: " + "\n  ".join(export.summary()))
+
+
+def _export_calvin(splits: dict[str, Split], out: Path, in_folders: bool) -> None:
+    for name, split in splits.items():
+        folder = out / name if in_folders or len(splits) > 1 else out
+        calvin_files.export(split, folder)
+        click.echo(f"wrote {folder}")
+        if split.exclusions:
+            click.echo("  these files have no place for exclusions, and still list the excluded frames")
 
 
 @contextmanager
@@ -63,7 +82,9 @@ def _claimed(out: Path) -> Iterator[Callable[[str, str], Path]]:
     with Destination(out).locked():
         record = out / _RECORD
         found = {path for path in out.rglob("*") if path.is_symlink() or not path.is_dir()} - {record}
-        ours = {out / name for name in record.read_text("utf-8").splitlines()} if record.exists() else set()
+        ours = set()
+        if record.exists():
+            ours = {out / name for name in record.read_text("utf-8").splitlines()}
         if others := found - ours:
             raise ShardError(f"{out} already holds {listed(sorted(map(str, others)), 3)}. Give a new folder.")
         for path in found:
@@ -72,7 +93,8 @@ def _claimed(out: Path) -> Iterator[Callable[[str, str], Path]]:
 
             def new_file(folder: str, name: str) -> Path:
                 print(folder + name, file=names, flush=True)
-                (path := out / folder / name).parent.mkdir(parents=True, exist_ok=True)
+                path = out / folder / name
+                path.parent.mkdir(parents=True, exist_ok=True)
                 return path
 
             yield new_file

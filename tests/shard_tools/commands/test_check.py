@@ -6,9 +6,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from playshards import ShardWriter, Split, add_field, annotate, convert, verify
-from playshards.shard_tools.commands import check
+from playshards import ShardWriter, Split, annotate, convert, verify
+from playshards.shard_tools.commands import episode_checks
+from playshards.shard_tools.commands.findings import KINDS
+from playshards.shard_tools.format.exclusion_table import BLANK_CAMERA
 from tests import datasets
+from tests.lerobot_files import CAMERA, VIDEO, converted, spelling
 
 EPISODES, STEPS = 16, 120
 PLANTED = {  # (kind, episode, field): the first and last step
@@ -96,14 +99,14 @@ def faulty(tmp_path):
 def test_each_planted_fault_is_found_and_none_in_the_clean_twin(tmp_path, command, seed):
     found = findings(command, write(tmp_path / "faulty", seed, True))
     assert found == PLANTED
-    assert [kind for kind, _, _ in found] == sorted((kind for kind, _, _ in found), key=check.KINDS.index)
+    assert [kind for kind, _, _ in found] == sorted((kind for kind, _, _ in found), key=KINDS.index)
     assert findings(command, clean := write(tmp_path / "clean", seed, False)) == {}
     assert "no findings in 16 episodes" in command("check", clean)
 
 
 @pytest.mark.slow
 def test_processes_and_flags_choose_among_the_same_findings(faulty, command, monkeypatch):
-    monkeypatch.setattr(check, "_TASK_FRAMES", 300)
+    monkeypatch.setattr(episode_checks, "_TASK_FRAMES", 300)
     assert findings(command, faulty, "--jobs", 2) == PLANTED
     fewer = {
         key: span for key, span in PLANTED.items() if key[2] not in ("camera", "depth") and key[0] != "gap"
@@ -113,42 +116,139 @@ def test_processes_and_flags_choose_among_the_same_findings(faulty, command, mon
     assert table[2].split()[:2] == ["nan", "depth"]
     assert any("frozen" in row and " 8, 7 " in row for row in table)
     assert "holds no pictures" in command("check", faulty, "--cameras", "state", fails=True)
-    assert "without --mark" in command("check", faulty, "--window", 5, fails=True)
 
 
 @pytest.mark.slow
-def test_no_window_from_a_kept_frame_holds_a_fault(faulty, command):
+def test_exactly_the_faulty_frames_are_excluded_in_the_field_at_fault(faulty, command):
     tars = {path: stamp for path, stamp in datasets.stamps(faulty).items() if path.suffix == ".tar"}
-    command("check", faulty, "--mark", "keep", "--window", 10, "--history", 1)
-    split, expected = Split(faulty), np.ones((EPISODES, STEPS), np.uint8)
-    for (kind, number, _), (first, last) in PLANTED.items():
-        for start in range(STEPS):
-            held = [start] if "idle" in kind or kind == "pause" else range(start - 1, start + 10)
-            expected[number, start] &= not any(first <= step <= last for step in held)
-    frames = split.episodes[-1, 1] + 1
-    assert split.read("keep", range(frames)).tolist() == expected.ravel()[:frames].tolist()
+    assert "--exclude would keep" in command("check", faulty, "--jobs", 1)
+    assert Split(faulty).exclusions == []
+    command("check", faulty, "--exclude", "--jobs", 1)
+    split = Split(faulty)
+    for name in split.fields:
+        expected = set()
+        for (kind, number, field), (first, last) in PLANTED.items():
+            if field in (None, name) or kind == "gap":
+                expected.update(range(number * STEPS + first, number * STEPS + last + 1))
+        assert set(datasets.ids_of(split.excluded(name))) == expected, name
     assert tars.items() <= datasets.stamps(faulty).items()
     assert verify(faulty) == []
-
-    add_field(faulty, "mine", lambda _, ids: ids)
-    assert "--replace" in command("check", faulty, "--mark", "mine", fails=True)
-    assert "another name" in command("check", faulty, "--mark", "state", "--replace", fails=True)
-    command("check", faulty, "--mark", "keep", "--replace", "--ignore", "missing_sentence")
-    assert Split(faulty).read("keep", 14 * STEPS) == 1
+    assert "excluded already" in command("check", faulty, "--exclude", "--jobs", 1)
+    assert Split(faulty).manifest == split.manifest
 
 
-def test_a_camera_that_is_always_black_is_found_but_marks_nothing(tmp_path, command):
-    ShardWriter(tmp_path).add_episode(
-        episode(np.random.default_rng(0)) | {"camera": np.zeros((STEPS, 8, 8, 3), "u1")}
-    )
-    assert findings(command, tmp_path, "--mark", "keep") == {("black", 0, "camera"): (0, STEPS - 1)}
-    assert Split(tmp_path).read("keep", range(STEPS)).all()
+def recorded(folder, change, episodes=6):
+    """A clean dataset, after `change(number, arrays)` has edited each episode."""
+    random = np.random.default_rng(0)
+    with ShardWriter(folder) as writer:
+        for number in range(episodes):
+            arrays = episode(random)
+            change(number, arrays)
+            writer.add_episode(arrays)
+    return folder
+
+
+def test_sound_frames_between_two_faulty_ones_are_kept(tmp_path, command):
+    def spoil(number, arrays):
+        if number == 0:
+            arrays["action"][[20, 23]] = np.nan
+
+    assert findings(command, recorded(tmp_path, spoil), "--exclude") == {("nan", 0, "action"): (20, 23)}
+    assert Split(tmp_path).excluded("action").tolist() == [[20, 20], [23, 23]]
+
+
+def test_a_placeholder_on_the_last_step_is_no_fault_and_an_unused_field_costs_nothing(tmp_path, command):
+    def spoil(_, arrays):
+        arrays["action"][-1] = np.nan
+        arrays["unused"] = np.full(STEPS, np.nan, np.float16)
+
+    assert {field for _, _, field in findings(command, recorded(tmp_path, spoil), "--exclude")} == {"unused"}
+    assert {exclusion.field for exclusion in Split(tmp_path).exclusions} == {"unused"}
+
+
+def test_an_action_that_rlds_calls_invalid_is_no_outlier(tmp_path, command):
+    (tmp_path / "source").mkdir()
+    random = np.random.default_rng(0)
+    for number in range(6):
+        arrays = episode(random)
+        arrays["action"][-1] = 999
+        np.savez(tmp_path / f"source/{number}x.npz", is_last=np.arange(STEPS) == STEPS - 1, **arrays)
+    assert json.loads(command("check", tmp_path / "source", "--json", "--jobs", 1)) == []
+
+
+@pytest.mark.parametrize("blank", [[1, 4], range(6)], ids=["some", "all"])
+def test_a_camera_that_is_black_for_whole_episodes_is_excluded_as_blank(tmp_path, command, blank):
+    def spoil(number, arrays):
+        arrays["camera"] *= number not in blank
+
+    found = findings(command, recorded(tmp_path, spoil), "--exclude")
+    assert found == {("black", number, "camera"): (0, STEPS - 1) for number in blank}
+    expected = [("camera", n * STEPS, n * STEPS + STEPS - 1, BLANK_CAMERA) for n in blank if len(blank) < 6]
+    assert Split(tmp_path).exclusions == expected
+
+
+def test_black_is_judged_by_a_float_cameras_own_range(tmp_path, command):
+    def spoil(number, arrays):
+        arrays["camera"] = arrays["camera"].astype(np.float32) / 127.5 - 1
+        if number == 2:
+            arrays["camera"][30:33] = -1
+
+    assert findings(command, recorded(tmp_path, spoil)) == {("black", 2, "camera"): (30, 32)}
+
+
+@pytest.mark.parametrize(
+    ("action", "note"),
+    [
+        (lambda state: state, "every action equals its step's state, so"),
+        (lambda state: state[:, :3] * [1, 1, 2], "state in action[0], action[1], so"),
+        (lambda state: state[::-1, :3] * [1, 0, 1], "the action's action[1] never changes"),
+    ],
+)
+def test_what_is_odd_about_the_whole_dataset_is_a_note_and_excludes_nothing(tmp_path, command, action, note):
+    recorded(tmp_path, lambda _, arrays: arrays.update(action=action(arrays["state"])))
+    output = command("check", tmp_path, "--exclude", "--jobs", 1)
+    assert note in output and "1 note on the dataset" in output
+    assert Split(tmp_path).exclusions == []
+
+
+@pytest.mark.slow
+def test_a_frame_that_does_not_decode_is_a_finding(tmp_path, command):
+    av = pytest.importorskip("av")
+    path = spelling(tmp_path / "source", [40] * 3, options={"g": "2"}) / VIDEO
+    with av.open(str(path)) as file:
+        start, size = [(packet.pos, packet.size) for packet in file.demux(video=0) if packet.size][60]
+    content = bytearray(path.read_bytes())
+    content[start + 5 : start + size] = bytes(size - 5)
+    path.write_bytes(content)
+    folder = converted(tmp_path / "source").store.folder
+    found = findings(command, folder, "--exclude", "--jobs", 1)
+    assert found["undecodable", 1, CAMERA] == (20, 21)  # the second is coded as a change of the first
+    assert [kind for kind, _, field in found if field == CAMERA] == ["undecodable"]
+    assert Split(folder).excluded(CAMERA).tolist() == [[60, 61]]
+    command("preview", folder, "--episode", 1, "--out", tmp_path / "p.png")
+
+
+def test_a_source_is_checked_through_the_cache_but_takes_no_exclusion(source, tmp_path, command):
+    convert(source, tmp_path / "shards")
+    before = datasets.stamps(source)
+    assert command("check", source, "--json") == command("check", tmp_path / "shards", "--json")
+    cached = command("preview", source, "--out", tmp_path / "p.png").split("from ")[-1].strip()
+    for folder in (source, cached):
+        for arguments in (["check", folder, "--exclude"], ["exclude", folder, "--episodes", 0]):
+            refusal = command(*arguments, fails=True)
+            assert "playshards convert" in refusal and "exclude_episodes" in refusal
+    assert datasets.stamps(source) == before
+
+
+def test_an_unfinished_conversion_is_not_taken_for_a_source(out, command):
+    (out / "manifest.json").unlink()
+    assert "manifest.json is missing" in command("check", out, fails=True)
 
 
 @pytest.mark.slow
 def test_a_frozen_camera_is_found_through_a_video_codec(tmp_path, command):
     av = pytest.importorskip("av")
-    from benchmarks.generated_lerobot import CAMERA, write_lerobot
+    from benchmarks.generated_lerobot import write_lerobot
 
     source, random = write_lerobot(tmp_path / "source", [60] * 3, size=(64, 96)), np.random.default_rng(0)
     for number, path in enumerate(sorted(source.rglob("*.mp4"))):
@@ -171,7 +271,7 @@ def test_a_frozen_camera_is_found_through_a_video_codec(tmp_path, command):
 
 def test_a_language_only_split_is_checked_where_it_is_stored(source, tmp_path, command):
     convert(source, tmp_path / "out", language_only=True)
-    command("check", tmp_path / "out", "--mark", "keep")
+    command("check", tmp_path / "out", "--exclude")
     assert "language-only" in command(
         "preview", tmp_path / "out", "--episode", 0, "-o", tmp_path / "p.png", fails=True
     )

@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 from PIL import Image
 
-from playshards import ShardWriter, Split, convert
+from playshards import ShardError, ShardWriter, Split, WindowDataset, convert
 from playshards.shard_tools.codecs.images import StoredImage
 from playshards.shard_tools.codecs.video_file import VideoFile
 from playshards.shard_tools.commands import lerobot_export
@@ -20,8 +20,11 @@ from tests.lerobot_files import CAMERA, SPAN, VIDEO, converted, spelling, whole
 B_FRAMES = "bframes=3:b-adapt=0:scenecut=0"
 
 
-def export(shards, out, *flags):
-    result = CliRunner().invoke(export_command, [*map(str, (shards, out, *flags)), "--format", "lerobot"])
+def export(shards, out, *flags, fps=None):
+    arguments = [shards, out, *flags, "--format", "lerobot"]
+    if fps:
+        arguments += ["--fps", fps]
+    result = CliRunner().invoke(export_command, list(map(str, arguments)))
     if result.exception:
         raise result.exception
     return result.stdout
@@ -45,8 +48,7 @@ def video_frames(folder, key=CAMERA):
 
 
 def test_calvin_gets_lerobots_names_with_every_value_unchanged(shards, tmp_path):
-    output = export(shards, tmp_path / "out")
-    assert "30 steps a second are stated" in output and "encoded anew without loss" in output
+    assert "encoded anew without loss" in export(shards, tmp_path / "out", fps=30)
     for name in ("training", "validation"):
         split, (info, rows, episodes) = Split(shards / name), read(tmp_path / "out" / name)
         ids = np.concatenate([np.arange(first, last + 1) for first, last in split.episodes])
@@ -73,7 +75,7 @@ def test_a_jpeg_is_copied_unless_lerobot_would_read_it_otherwise(tmp_path):
     files = [picture(frame, "JPEG") for frame in moving_scene(3)]
     frames = [{"a": StoredImage(data, ""), "b": StoredImage(data, "", bgr=True)} for data in files]
     split = write_split(tmp_path / "shards", frames, episode_values={"success": [True], "about": [{"x": 1}]})
-    assert "there is no action" in export(tmp_path / "shards", tmp_path / "out", "--fps", 5)
+    assert "there is no action" in export(tmp_path / "shards", tmp_path / "out", fps=5)
     info, rows, [episode] = read(tmp_path / "out")
     assert [row["observation.images.a"]["bytes"] for row in rows] == files
     swapped = [Image.open(io.BytesIO(row["observation.images.b"]["bytes"])) for row in rows]
@@ -99,7 +101,9 @@ def test_video_is_copied_wherever_episodes_and_clips_begin(tmp_path, encoding, c
     video, episodes = VideoFile(path, "a"), np.array([[0, 12], [13, 33], [34, 50], [51, 69]])
     frames = [{CAMERA: video[n]} for n in range(70)]
     write_split(tmp_path / "shards", frames, forced=[7, 34, 41], shards=[22, 23], episodes=episodes)
-    output = export(tmp_path / "shards", tmp_path / "out", "--episodes", ",".join(map(str, chosen)))
+    output = export(
+        tmp_path / "shards", tmp_path / "out", "--fps", 30, "--episodes", ",".join(map(str, chosen))
+    )
     expected = np.concatenate([plain_decode(path)[first : last + 1] for first, last in episodes[chosen]])
     assert np.array_equal(video_frames(tmp_path / "out"), expected)
     assert f"{len(expected)} frames copied" in output and "anew" not in output
@@ -149,37 +153,105 @@ def recorded(tmp_path):
 
 def test_pictures_can_become_video(recorded, tmp_path):
     pytest.importorskip("av")
-    assert "5 frames encoded anew as H.264" in export(recorded, tmp_path / "out", "--video")
+    assert "5 frames encoded anew as H.264" in export(recorded, tmp_path / "out", "--video", fps=10)
     assert spelt(video_frames(tmp_path / "out", "observation.images.image")) == list(range(5))
 
 
-def test_statistics_leave_out_the_step_that_a_field_lacks_and_a_nan_is_named(tmp_path):
+def test_the_step_that_an_input_lacks_is_left_out_and_a_nan_is_named(tmp_path):
     (tmp_path / "source").mkdir()
     for number in range(2):
         short = {"action": np.full((4, 2), 3.0 + 2 * number), "image": np.full((4, 8, 8, 3), 51, np.uint8)}
         np.savez(tmp_path / f"source/{number}.npz", state=np.full((5, 2), np.nan), **short)
     convert(tmp_path / "source", tmp_path / "shards")
-    assert "spoils the statistics of observation.state:" in export(tmp_path / "shards", tmp_path / "out")
+    assert "spoils the statistics of observation.state:" in export(
+        tmp_path / "shards", tmp_path / "out", "--fps", 5
+    )
+    assert [row["action"][0] for row in read(tmp_path / "out")[1]] == [3] * 4 + [5] * 4
     statistics = json.loads((tmp_path / "out/meta/stats.json").read_text())
     assert statistics["action"]["mean"] == pytest.approx([4, 4])
     assert np.ravel(statistics["observation.images.image"]["mean"]) == pytest.approx([0.2] * 3)
     assert [episode["stats/action/min"] for episode in read(tmp_path / "out")[2]] == [[3, 3], [5, 5]]
 
 
+def numbered_steps(folder, change=lambda number, arrays: None):
+    """Shards of three episodes of ten steps, in which the state is the frame's id."""
+    (folder / "source").mkdir()
+    for number in range(3):
+        ids = np.arange(10.0 * number, 10 * number + 10)[:, None].repeat(2, axis=1)
+        arrays = {"state": ids, "action": -ids, "reward": ids[:, 0], "image": np.zeros((10, 8, 8, 3), "u1")}
+        change(number, arrays)
+        np.savez(folder / f"source/{number}x.npz", **arrays)
+    convert(folder / "source", folder / "shards")
+    return folder / "shards"
+
+
+def test_excluded_frames_are_in_no_row_and_no_statistic(tmp_path, command):
+    shards = numbered_steps(tmp_path)
+    command("exclude", shards, "--episodes", 0)
+    command("exclude", shards, "--frames", "14-15", "--fields", "action")
+    command("exclude", shards, "--frames", 29, "--fields", "image")
+    command("exclude", shards, "--frames", "3,14", "--fields", "reward")
+    assert "13 excluded frames" in export(shards, tmp_path / "out", fps=10)
+    _, rows, episodes = read(tmp_path / "out")
+    kept = [*range(10, 14), *range(16, 29)]
+    assert [row["observation.state"][0] for row in rows] == [row["reward"] for row in rows] == kept
+    assert [(each["source_episode_index"], each["length"]) for each in episodes] == [(1, 4), (1, 4), (2, 9)]
+    statistics = json.loads((tmp_path / "out/meta/stats.json").read_text())["action"]
+    assert (statistics["max"], statistics["count"]) == ([-10, -10], [17])
+    assert statistics["std"] == pytest.approx([np.std(kept)] * 2)
+
+    command("exclude", shards, "--frames", 20, "--fields", "reward")
+    assert "no input and having excluded frames: reward" in export(shards, tmp_path / "fewer", fps=10)
+    assert len(read(tmp_path / "fewer")[1]) == 17 and "reward" not in read(tmp_path / "fewer")[1][0]
+    with pytest.raises(ShardError, match="every frame of these episodes is excluded"):
+        export(shards, tmp_path / "none", "--episodes", 0, fps=10)
+
+
+@pytest.mark.parametrize("placeholder", [np.nan, 999], ids=["nan", "rlds"])
+def test_an_invalid_last_action_is_in_no_row_and_no_statistic(tmp_path, placeholder):
+    def spoil(_, arrays):
+        arrays["action"][-1] = placeholder
+        if placeholder == 999:
+            arrays["is_last"] = np.arange(10) == 9
+
+    export(numbered_steps(tmp_path, spoil), tmp_path / "out", fps=10)
+    _, rows, episodes = read(tmp_path / "out")
+    assert [-row["action"][0] for row in rows] == [number for number in range(30) if number % 10 != 9]
+    assert [episode["stats/action/max"][0] for episode in episodes] == [0, -10, -20]
+    assert json.loads((tmp_path / "out/meta/stats.json").read_text())["action"]["max"] == [0, 0]
+
+
+def test_no_frame_rate_is_guessed(tmp_path):
+    with ShardWriter(tmp_path / "shards") as writer:
+        writer.add_episode({"action": np.ones((5, 2))})
+    with pytest.raises(ShardError, match="Give it with --fps"):
+        export(tmp_path / "shards", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_float_camera_is_a_camera(tmp_path):
+    def ramp(_, arrays):
+        arrays["image"] = np.broadcast_to(np.linspace(-1, 1, 6, dtype="f4")[:, None], (10, 8, 6, 3))
+
+    assert "rounded from -1..1" in export(numbered_steps(tmp_path, ramp), tmp_path / "out", fps=10)
+    picture = Image.open(io.BytesIO(read(tmp_path / "out")[1][0]["observation.images.image"]["bytes"]))
+    assert np.asarray(picture)[0, :, 0].tolist() == [0, 51, 102, 153, 204, 255]
+
+
 def test_a_killed_export_is_no_dataset_and_only_its_own_files_are_replaced(recorded, tmp_path, monkeypatch):
     out = tmp_path / "out"
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(lerobot_export.LeRobotExport, "_write_meta", lambda *_: 1 / 0)
-        export(recorded, out)
+        export(recorded, out, fps=10)
     assert list(out.glob("data/*/*")) and not (out / "meta/info.json").exists()
     (out / "data/notes.txt").write_text("mine")
     with pytest.raises(Exception, match=r"already holds .*notes\.txt"):
-        export(recorded, out)
+        export(recorded, out, fps=10)
     (out / "data/notes.txt").rename(tmp_path / "notes.txt")
-    export(recorded, out)
+    export(recorded, out, fps=10)
     assert sorted(path.name for path in out.iterdir()) == ["data", "meta"]
     with pytest.raises(Exception, match="already holds"):
-        export(recorded, out)
+        export(recorded, out, fps=10)
     assert len(read(out)[1]) == 5
 
 
