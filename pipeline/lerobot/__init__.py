@@ -1,1 +1,1 @@
-"""Any data as LeRobot's samples, for its trainer or for a loop of one's own."""
+"""LeRobot's trainer on our loader, and the same batches for a loop of one's own."""

@@ -1,169 +1,169 @@
-"""The one file that touches LeRobot's internals: it replaces four functions of its training script."""
+"""LeRobot's training script, with our functions in place of those that concern the data."""
 
-import dataclasses
 import importlib.metadata
-import json
 import re
 import sys
-import traceback
 from collections.abc import Iterator, Sequence
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
 
-from playshards.pipeline.lerobot.cache import find_source, say
-from playshards.pipeline.lerobot.corpus import Corpus
-from playshards.pipeline.lerobot.loader import LeRobotLoader, frame_offsets
-from playshards.pipeline.lerobot.view import is_depth
-from playshards.shard_tools.errors import ShardError, listed
+from playshards.pipeline.lerobot.flags import changed_flags, check_flags
+from playshards.pipeline.lerobot.metadata import dataset_metadata
+from playshards.pipeline.lerobot.run_data import RunData
+from playshards.pipeline.training.features import is_depth
+from playshards.pipeline.training.keys import ACTION, STATE
+from playshards.pipeline.training.launching import foreign_tracebacks
+from playshards.pipeline.training.loader import LeRobotLoader
+from playshards.pipeline.training.messages import say
+from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.extras import require
-from playshards.shard_tools.limits import available_cores
 
-OLDEST, TOO_NEW = (0, 7, 1), (0, 8)
-STATE_FILE = "training_state/playshards.json"
-_REFUSED = r"dataset\.(streaming.*|repo_type|storage_options)"
-_IDLE = r"dataset\.video_.*|persistent_workers|dataloader_multiprocessing_context|tolerance_s"
+OLDEST = (0, 7, 1)
+TOO_NEW = (0, 8)
+REPLACED = (
+    "submit_to_hf",
+    "make_accelerator",
+    "make_train_eval_datasets",
+    "make_pre_post_processors",
+    "make_reward_pre_post_processors",
+    "make_dataloaders",
+    "save_checkpoint",
+)
 _EVALUATION_BYTES = 1 << 30
 _NO_REPO = "local"  # LeRobot needs a repo id, and this one cannot be on the Hub
 
 
 def train(flags: Sequence[str], options: dict[str, Any]) -> None:
-    require("lerobot", "lerobot")
-    version = importlib.metadata.version("lerobot")
-    if not OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:3])) < TOO_NEW:
-        wanted = ">={},<{}".format(*(".".join(map(str, bound)) for bound in (OLDEST, TOO_NEW)))
-        raise ShardError(
-            f"this needs lerobot{wanted}, not {version}: run pip install 'lerobot[training]{wanted}'"
-        )
+    """Runs `lerobot-train` with its own `flags`, and with our `options`."""
+    _require_lerobot()
     from lerobot.configs.parser import parse_arg
     from lerobot.scripts import lerobot_train as script
 
-    named = {name: parse_arg(name, flags) for name in ("dataset.root", "dataset.repo_id", "config_path")}
-    unnamed = named["dataset.root"] and not (named["dataset.repo_id"] or named["config_path"])
-    sys.argv = ["lerobot-train", *flags, *([f"--dataset.repo_id={_NO_REPO}"] if unnamed else [])]
-    run = TrainerHooks(script.make_accelerator, script.save_checkpoint, options)
-    script.make_accelerator, script.make_train_eval_datasets = run.make_accelerator, run.make_datasets
-    script.make_dataloaders, script.save_checkpoint = run.make_loaders, run.save_checkpoint
-    script.submit_to_hf = _refuse_remote_job
-    try:
+    flags = list(flags)
+    has_repo_id = parse_arg("dataset.repo_id", flags) or parse_arg("config_path", flags)
+    if parse_arg("dataset.root", flags) and not has_repo_id:
+        flags.append(f"--dataset.repo_id={_NO_REPO}")
+    sys.argv = ["lerobot-train", *flags]  # LeRobot's parser takes them from nowhere else
+
+    hooks = TrainerHooks(SimpleNamespace(**{name: getattr(script, name) for name in REPLACED}), options)
+    for name in REPLACED:
+        setattr(script, name, getattr(hooks, name))
+    with foreign_tracebacks():
         script.main()
-    except (OSError, ValueError) as error:
-        *_, (frame, _line) = traceback.walk_tb(error.__traceback__)
-        if frame.f_globals["__name__"].startswith("playshards."):
-            raise
-        traceback.print_exc()  # the command would cut the errors of LeRobot and of the policy to one line
-        sys.exit(1)
 
 
-def _refuse_remote_job(cfg: Any) -> None:
-    raise ValueError("--job.target is not supported, since the remote job would run without playshards")
+def _require_lerobot() -> None:
+    require("lerobot", "lerobot")
+    version = importlib.metadata.version("lerobot")
+    numbers = tuple(map(int, re.findall(r"\d+", version)[:3]))
+    if not OLDEST <= numbers < TOO_NEW:
+        wanted = f">={'.'.join(map(str, OLDEST))},<{'.'.join(map(str, TOO_NEW))}"
+        raise ShardError(
+            f"this needs lerobot{wanted}, not {version}: run pip install 'lerobot[training]{wanted}'"
+        )
 
 
 class TrainerHooks:
-    """The trainer calls these in the order in which they stand."""
+    """The functions in `REPLACED`, in the order in which they are called. `stock` has LeRobot's own."""
 
-    def __init__(self, make_accelerator: Any, save_checkpoint: Any, options: dict[str, Any]) -> None:
-        self._make_accelerator, self._save_checkpoint = make_accelerator, save_checkpoint
+    def __init__(self, stock: Any, options: dict[str, Any]) -> None:
+        self._stock = stock
         self._options = options
+
+    def submit_to_hf(self, cfg: Any) -> None:
+        raise ValueError("--job.target is not supported, since the remote job would run without playshards")
 
     def make_accelerator(self, cfg: Any) -> Any:
         """The data opens before the ranks meet, since a long conversion would time out their barrier."""
-        if refused := _changed_flags(cfg, _REFUSED):
-            raise ValueError(f"playshards cannot honour {listed(refused)}. Leave that out")
-        if idle := _changed_flags(cfg, _IDLE):
-            say(f"these concern LeRobot's own loader, and have no effect: {listed(idle)}")
-        saved = cfg.checkpoint_path / STATE_FILE if cfg.resume else None
-        self._saved = json.loads(saved.read_bytes()) if saved and saved.exists() else {}
-        self._options = options = self._saved.get("options", {}) | self._options
-        data = cfg.dataset
-        self._corpus = corpus = Corpus(
-            find_source(data.root, data.repo_id, data.revision, data.subfolder),
-            options.get("resize"),
-            data.depth_output_unit,
-            options.get("fps"),
-            options.get("cache_dir"),
-            available_cores(),
-        )
-        self._training = corpus.chosen(data.episodes, set(data.exclude_episodes or ()))
-        self._evaluation = None
-        if data.eval_split:
-            self._training, self._evaluation = corpus.held_out(self._training, data.eval_split)
-        self._meta = _metadata(cfg, corpus)
-        if not corpus.knows_fps:
-            say(f"the data records no frame rate, so {corpus.fps} is assumed. --fps gives another")
-        if cfg.resume and not cfg.parallelism.is_sharded and "--parallelism." not in " ".join(sys.argv):
-            cfg.parallelism.dp_replicate = 1  # it holds the old number of ranks, and LeRobot fills in the new
-        self._accelerator = self._make_accelerator(cfg)
+        check_flags(cfg)
+        self._run = RunData(cfg, self._options)
+        self._meta = dataset_metadata(cfg, self._run.training, self._run.statistics)
+        _set_camera_sizes(cfg.trainable_config, self._run.camera_sizes())
+        if cfg.resume:
+            _forget_number_of_ranks(cfg)
+        self._accelerator = self._stock.make_accelerator(cfg)
         return self._accelerator
 
-    def make_datasets(self, cfg: Any) -> tuple[Any, None]:
+    def make_train_eval_datasets(self, cfg: Any) -> tuple[Any, None]:
         """Beside the loaders, the trainer and its sample weighters only ask a dataset about itself."""
-        corpus, meta = self._corpus, self._meta
-        episodes = [first + n for first, own in zip(corpus.first_episodes, self._training) for n in own]
-        return SimpleNamespace(
-            meta=meta,
-            repo_id=meta.repo_id,
-            root=meta.root,
-            revision=meta.revision,
+        data = self._run.data
+        episodes = []
+        frames = 0
+        for dataset, first, numbers in zip(data.datasets, data.first_episodes, self._run.training.episodes):
+            episodes += [first + number for number in numbers]
+            frames += sum(dataset.episodes[number].length for number in numbers)
+        stand_in = SimpleNamespace(
+            meta=self._meta,
+            repo_id=self._meta.repo_id,
+            root=self._meta.root,
+            revision=self._meta.revision,
             image_transforms=None,
             episodes=episodes,
             num_episodes=len(episodes),
-            num_frames=int(corpus.lengths[episodes].sum()),
-        ), None
-
-    def make_loaders(self, cfg: Any, _: Any, __: Any, step: int, ranks: Any) -> tuple[Any, Any]:
-        from lerobot.datasets.factory import resolve_delta_timestamps
-        from lerobot.transforms.transforms import ImageTransforms, PerSampleTransform
-
-        corpus, policy, pictures = self._corpus, cfg.trainable_config, cfg.dataset.image_transforms
-        offsets = frame_offsets(resolve_delta_timestamps(policy, self._meta, cfg.rename_map), corpus.fps)
-        augment = ImageTransforms(pictures) if pictures.enable and pictures.backend == "dataloader" else None
-        # These reseed torch's global generator, which on a loader thread would disturb the policy's draws.
-        in_loop = augment and any(isinstance(step, PerSampleTransform) for step in augment.modules())
-        given_workers = _changed_flags(cfg, "num_workers") or "--num_workers" in " ".join(sys.argv)
-        shared = {
-            "rank": ranks.dp_rank,
-            "world_size": ranks.dp_world_size,
-            "device": self._accelerator.device,
-            "threads": cfg.num_workers if given_workers else None,
-            "prefetch": cfg.prefetch_factor or 1,
-            **{name: getattr(policy, name, 0) for name in ("drop_n_first_frames", "drop_n_last_frames")},
-        }
-        self._loader = loader = TrainingLoader(
-            corpus,
-            self._training,
-            offsets,
-            cfg.batch_size,
-            seed=cfg.seed or 0,
-            image_transforms=None if in_loop else augment,
-            decoded_bytes=self._options.get("decoded_bytes"),
-            **shared,
+            num_frames=frames,
         )
-        loader.augment = augment if in_loop else None
-        if self._saved:
-            loader.load_state_dict(self._saved["loader"])
-        elif step:
-            loader.set_epoch(step // len(loader))
-            say("the checkpoint was written without playshards, so its epoch begins again, in another order")
-        return loader, self._evaluation and LeRobotLoader(
-            corpus,
-            self._evaluation,
-            offsets,
-            cfg.batch_size,
-            shuffle=False,
-            max_samples=cfg.max_eval_samples,
-            decoded_bytes=_EVALUATION_BYTES,
-            **shared,
+        return stand_in, None
+
+    def make_pre_post_processors(self, policy_cfg: Any, **others: Any) -> tuple[Any, Any]:
+        from playshards.pipeline.lerobot import robot_steps
+
+        before, after = self._stock.make_pre_post_processors(policy_cfg=policy_cfg, **others)
+        robot_steps.resize_cameras(before, policy_cfg.type, self._run.camera_sizes())
+        robot_steps.widen_state(before, policy_cfg.type, *self._run.widths(STATE))
+        robot_steps.narrow_action(after, policy_cfg.type, *self._run.widths(ACTION))
+        return before, after
+
+    def make_reward_pre_post_processors(self, reward_cfg: Any, **others: Any) -> tuple[Any, Any]:
+        from playshards.pipeline.lerobot import robot_steps
+
+        before, after = self._stock.make_reward_pre_post_processors(reward_cfg, **others)
+        robot_steps.resize_cameras(before, reward_cfg.type, self._run.camera_sizes())
+        robot_steps.widen_state(before, reward_cfg.type, *self._run.widths(STATE))
+        return before, after
+
+    def make_dataloaders(self, cfg: Any, _: Any, __: Any, step: int, ranks: Any) -> tuple[Any, Any]:
+        run = self._run
+        if run.data.mixed:
+            draws = cfg.steps * cfg.batch_size * ranks.dp_world_size
+            say("the mixture", *run.training.describe(draws).splitlines())
+            say(f"the checkpoint will be right for the robot {next(iter(run.statistics.robots))}")
+        make = partial(
+            TrainingLoader,
+            batch_size=cfg.batch_size,
+            statistics=run.statistics,
+            map_robots=run.maps_robots,
+            rank=ranks.dp_rank,
+            world_size=ranks.dp_world_size,
+            device=self._accelerator.device,
+            threads=cfg.num_workers if "--num_workers" in changed_flags(cfg) else None,
+            prefetch=cfg.prefetch_factor or 1,
+            frame_cache_bytes=run.options.get("frame_cache_bytes"),
+            frame_cache_dir=run.options.get("frame_cache_dir"),
         )
+        self._loader = make(run.training, seed=cfg.seed or 0, decoded_bytes=run.options.get("decoded_bytes"))
+        self._loader.augment = run.augment_in_loop
+        self._restore_position(step)
+        if run.evaluation is None:
+            return self._loader, None
+        return self._loader, make(run.evaluation, decoded_bytes=_EVALUATION_BYTES)
 
     def save_checkpoint(self, *, checkpoint_dir: Any, **others: Any) -> None:
-        """Our file comes first, so that no finished checkpoint lacks it."""
+        """Our files come first, so that no finished checkpoint lacks them."""
         if self._accelerator.is_main_process:
-            (file := checkpoint_dir / STATE_FILE).parent.mkdir(parents=True, exist_ok=True)
-            file.write_text(json.dumps({"options": self._options, "loader": self._loader.state_dict()}))
-        self._save_checkpoint(checkpoint_dir=checkpoint_dir, **others)
+            self._run.save(checkpoint_dir, self._loader.state_dict())
+        self._stock.save_checkpoint(checkpoint_dir=checkpoint_dir, **others)
+
+    def _restore_position(self, step: int) -> None:
+        if self._run.saved:
+            changes = self._loader.load_state_dict(self._run.saved["loader"], restart_changed=True)
+            if changes:
+                say("this data has changed since the checkpoint, so it begins a new epoch", *changes)
+        elif step:
+            self._loader.set_epoch(step // len(self._loader))
+            say("the checkpoint was written without playshards, so its epoch begins again, in another order")
 
 
 class TrainingLoader(LeRobotLoader):
@@ -177,71 +177,29 @@ class TrainingLoader(LeRobotLoader):
         return self
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        colour = [key for key in self.meta.camera_keys if not is_depth(self.meta.features[key])]
+        cameras = []
+        if self.augment:
+            cameras = [key for key in self.meta.camera_keys if not is_depth(self.meta.features[key])]
         for batch in super().__iter__():
-            for key in colour if self.augment else ():
+            for key in cameras:
                 frames = batch[key]
                 batch[key] = torch.stack([self.augment(one) for one in frames.cpu()]).to(frames.device)
             yield batch
 
 
-def _changed_flags(config: Any, pattern: str, prefix: str = "") -> list[str]:
-    """Of the trainer's and the dataset's flags that match, those that differ from their defaults."""
-    changed = [] if prefix else _changed_flags(config.dataset, pattern, "dataset.")
-    for each in (each for each in dataclasses.fields(config) if re.fullmatch(pattern, prefix + each.name)):
-        default = each.default_factory() if callable(each.default_factory) else each.default
-        changed += [f"--{prefix}{each.name}"] * (getattr(config, each.name) != default)
-    return changed
+def _set_camera_sizes(policy: Any, sizes: dict[str, tuple[int, int]]) -> None:
+    """A pretrained policy brings its input features along, and LeRobot would save their old sizes."""
+    from lerobot.configs import PolicyFeature
+
+    for key, feature in (policy.input_features or {}).items():
+        if key in sizes:
+            policy.input_features[key] = PolicyFeature(feature.type, (feature.shape[0], *sizes[key]))
 
 
-def _metadata(cfg: Any, corpus: Corpus) -> Any:
-    """A real `LeRobotDatasetMetadata`, filled from the corpus in place of a folder."""
-    import datasets
-    import pandas
-    from lerobot.datasets import LeRobotDatasetMetadata
-    from lerobot.datasets.utils import DatasetInfo
-    from lerobot.utils.constants import IMAGENET_STATS
+def _forget_number_of_ranks(cfg: Any) -> None:
+    """The saved configuration holds the earlier job's, and without it LeRobot fills in this job's."""
+    from lerobot.common.train_utils import load_training_metadata
 
-    view, policy = corpus.views[0], cfg.trainable_config
-    if not corpus.mixed and view.info.get("codebase_version") == "v3.0":
-        meta = LeRobotDatasetMetadata(cfg.dataset.repo_id, view.folder, cfg.dataset.revision)
-    else:
-        readers = {
-            "--sample_weighting.type=rabc": getattr(cfg.sample_weighting, "type", "") == "rabc",
-            "--reward_model.type=sarm": policy.type == "sarm",
-            "--policy.use_relative_actions": policy.type == "groot" and policy.use_relative_actions,
-            "--policy.auto_fit_fast_tokenizer": getattr(policy, "auto_fit_fast_tokenizer", False)
-            and policy.enable_fast_action_loss,
-        }
-        if refused := [flag for flag, used in readers.items() if used]:
-            raise ValueError(f"{listed(refused)} reads files itself, so it needs one LeRobot v3.0 dataset")
-        meta = LeRobotDatasetMetadata.__new__(LeRobotDatasetMetadata)
-        meta.repo_id, meta.revision, meta.root, meta.subfolder = cfg.dataset.repo_id, None, None, None
-        robots = {each.metadata.get("robot_type") for each in corpus.views}
-        meta.info = DatasetInfo(
-            "v3.0",
-            corpus.fps,
-            {},
-            len(corpus.lengths),
-            int(corpus.lengths.sum()),
-            len(corpus.tasks),
-            robot_type=robots.pop() if len(robots) == 1 else None,
-        )
-        stored = (each.episodes.get(n) for each in corpus.views for n in range(each.total_episodes))
-        tasks = [episode.tasks if episode else [] for episode in stored]
-        ends = np.cumsum(corpus.lengths)
-        meta.episodes = datasets.Dataset.from_dict(
-            {
-                "episode_index": np.arange(len(ends)),
-                "tasks": tasks,
-                "length": corpus.lengths,
-                "dataset_from_index": ends - corpus.lengths,
-                "dataset_to_index": ends,
-            }
-        )
-        sentences = pandas.Index(corpus.tasks, name="task")
-        meta.tasks = pandas.DataFrame({"task_index": range(len(sentences))}, sentences)
-    meta.info.features, meta.stats = corpus.features, {key: dict(own) for key, own in corpus.stats.items()}
-    for key in set(meta.camera_keys) - set(meta.depth_keys) if cfg.dataset.use_imagenet_stats else ():
-        meta.stats[key] |= {kind: torch.tensor(values) for kind, values in IMAGENET_STATS.items()}
-    return meta
+    saved_ranks = load_training_metadata(cfg.checkpoint_path / "training_state")["dp_world_size"]
+    if not cfg.parallelism.is_sharded and saved_ranks in (None, cfg.parallelism.dp_replicate):
+        cfg.parallelism.dp_replicate = 1

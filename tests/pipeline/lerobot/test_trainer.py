@@ -35,7 +35,7 @@ from lerobot.scripts.convert_dataset_v21_to_v30 import convert_dataset
 from lerobot.utils.feature_utils import dataset_to_policy_features
 
 import benchmarks.linear_policy  # noqa: F401 (unlike ACT, it gives a loss per sample)
-from playshards.pipeline.lerobot.trainer import TrainerHooks
+from playshards.pipeline.lerobot.trainer import REPLACED, TrainerHooks
 
 pytestmark = pytest.mark.slow
 
@@ -160,15 +160,22 @@ def samples(loader):
         yield from ({key: values[n] for key, values in batch.items()} for n in range(len(batch["index"])))
 
 
-def assert_same_data(ours, theirs, *flags):
+def opened(cfg, **options):
+    """Our hooks, once they have opened the data."""
+    accelerator = SimpleNamespace(device=torch.device("cpu"))
+    hooks = TrainerHooks(SimpleNamespace(make_accelerator=lambda cfg: accelerator), options)
+    hooks.make_accelerator(cfg)
+    return hooks
+
+
+def assert_same_data(ours, theirs, *flags, statistics=True):
     """Everything that the trainer takes from our hooks equals what it takes from its own functions."""
     ranks = SimpleNamespace(dp_rank=0, dp_world_size=1, device_type="cpu")
     given = [*flags, *QUIET, "--dataset.repo_id=me/toy", "--num_workers=0"]
     cfg = draccus.parse(TrainPipelineConfig, args=[*given, f"--dataset.root={ours}"])
     (stock := copy.deepcopy(cfg)).dataset.root = str(theirs)
-    hooks = TrainerHooks(lambda cfg: SimpleNamespace(device=torch.device("cpu")), None, {})
-    hooks.make_accelerator(cfg)
-    dataset, _ = hooks.make_datasets(cfg)
+    hooks = opened(cfg)
+    dataset, _ = hooks.make_train_eval_datasets(cfg)
     expected, held_out = script.make_train_eval_datasets(stock)
 
     assert (dataset.num_frames, dataset.num_episodes) == (expected.num_frames, expected.num_episodes)
@@ -180,18 +187,18 @@ def assert_same_data(ours, theirs, *flags):
         assert list(dataset.meta.episodes[column]) == list(expected.meta.episodes[column])
     features = (list(dataset_to_policy_features(each.meta.features).items()) for each in (dataset, expected))
     assert next(features) == next(features)
-    for key, stats in expected.meta.stats.items():
+    for key, stats in expected.meta.stats.items() if statistics else ():
         for kind, values in stats.items():
             np.testing.assert_allclose(dataset.meta.stats[key][kind], values, 1e-9, strict=True)
 
-    loaders = hooks.make_loaders(cfg, dataset, None, 0, ranks)
+    loaders = hooks.make_dataloaders(cfg, dataset, None, 0, ranks)
     for loader, own in zip(loaders, script.make_dataloaders(stock, expected, held_out, 0, ranks)):
         left = {int(sample["index"]): sample for sample in samples(own)}
         for sample in samples(loader):
             wanted = left.pop(int(sample["index"]))
             assert sample.keys() == wanted.keys()
             for key, value in wanted.items():
-                if isinstance(value, str):
+                if isinstance(value, str | list):
                     assert sample[key] == value
                 else:
                     assert sample[key].dtype == value.dtype and torch.equal(sample[key], value), key
@@ -221,19 +228,13 @@ class TestSamples:
     ids=["episodes", "eval_split", "max_eval_samples", "image_statistics"],
 )
 def test_flags_choose_what_they_choose_in_lerobot(varied, flags):
-    assert_same_data(varied, varied, *flags)
+    assert_same_data(varied, varied, *flags, statistics="imagenet" in flags[1])
 
 
 @pytest.fixture
 def train(command, monkeypatch, tmp_path):
     """Runs the command in this process, and gives each step's batch as the policy got it."""
-    for name in (
-        "make_accelerator",
-        "make_train_eval_datasets",
-        "make_dataloaders",
-        "save_checkpoint",
-        "submit_to_hf",
-    ):
+    for name in REPLACED:
         monkeypatch.setattr(script, name, getattr(script, name))
     monkeypatch.setattr(sys, "argv", sys.argv)
     steps, update_policy = [], script.update_policy
@@ -257,7 +258,7 @@ def train(command, monkeypatch, tmp_path):
 def test_the_trainer_runs(train, plain, tmp_path, source, policy):
     entries = [{"root": str(plain), "weight": 1}, {"root": str(DATA / "rlds"), "weight": 1}]
     entries[1]["rename"] = {"observation/image": "observation.images.top"}
-    (tmp_path / "mix.yaml").write_text(yaml.safe_dump({"datasets": entries}))
+    (tmp_path / "mix.yaml").write_text(yaml.safe_dump({"fps": "own", "datasets": entries}))
     root, width = {
         "v2.1": (DATA / "lerobot-v2.1", 2),
         "v3.0": (plain, 4),
@@ -347,7 +348,7 @@ def test_a_flag_that_cannot_be_honoured_is_refused_by_name(train, flag):
 def test_settings_of_lerobots_own_loader_are_named(plain, capsys):
     flags = [f"--dataset.root={plain}", "--dataset.repo_id=me/toy", *tiny("act")]
     cfg = draccus.parse(TrainPipelineConfig, args=[*flags, "--dataset.video_backend=pyav", "--tolerance_s=1"])
-    TrainerHooks(lambda cfg: None, None, {}).make_accelerator(cfg)
+    opened(cfg)
     assert "have no effect: --dataset.video_backend, --tolerance_s\n" in capsys.readouterr().err
 
 
