@@ -26,7 +26,7 @@ def three_parts(shards: Path) -> dict[str, WindowDataset]:
 
 def loader_in_waves(data: WindowDataset | Mixture, budget: int) -> WindowLoader:
     """A loader that decodes every wave anew, as it must when the data outgrows the memory."""
-    loader = WindowLoader(data, BATCH_SIZE, decoded_bytes=budget)
+    loader = WindowLoader(data, BATCH_SIZE, decoded_bytes=budget, frame_cache_bytes=0)
     order = loader.planner.order()
     if not all(order.wave_bytes(part) for part in range(len(loader.planner.datasets))):
         raise click.ClickException(

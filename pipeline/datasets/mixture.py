@@ -31,6 +31,7 @@ from playshards.pipeline.datasets.mixture_robots import (
 from playshards.pipeline.datasets.mixture_units import check_units
 from playshards.pipeline.datasets.window_dataset import WindowDataset
 from playshards.pipeline.devices import PLAIN
+from playshards.pipeline.reading.source import frames_now
 from playshards.shard_tools.errors import listed
 
 _SAME_RATE = 0.005  # relative, so that 29.97 frames a second pass for 30
@@ -190,10 +191,9 @@ class Mixture(torch.utils.data.Dataset[dict[str, Any]]):
 
         batch_spec = part.batch_spec().resizing_early(part.stored_frames)
         windows = batch_spec.spec.windows(idx, np.random.randint(1 << 63, size=1, dtype=np.uint64))
-        request = BatchRequest(batch_spec, windows, batch_spec.stored.request, np.zeros(1, bool))
-        batch = MixedRequest(self._layout, {}, np.array([source]), {source: request}).batch(
-            slice(0, 1), PLAIN
-        )
+        with frames_now(batch_spec.stored, batch_spec.spec, part.frame_cache) as frames:
+            requests = {source: BatchRequest(batch_spec, windows, frames, np.zeros(1, bool))}
+            batch = MixedRequest(self._layout, {}, np.array([source]), requests).batch(slice(0, 1), PLAIN)
         del batch["is_repeat"]
         return separated(batch)[0]
 

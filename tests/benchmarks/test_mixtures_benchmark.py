@@ -15,7 +15,7 @@ def test_the_ratio_is_that_of_the_two_rates(source, tmp_path, monkeypatch):
     monkeypatch.setattr(mixtures, "BUDGET_FRAMES", 3400)
     result = run(source, tmp_path, 9000)
     assert result.exit_code == 0, result.output
-    figures = [float(line.split()[-1].replace(",", "")) for line in result.output.splitlines()[-4:]]
+    figures = [float(line.split()[-1].replace(",", "")) for line in result.stdout.splitlines()[-4:]]
     predicted, measured, ratio, _ = figures
     assert ratio == pytest.approx(measured / predicted, abs=0.01)
 

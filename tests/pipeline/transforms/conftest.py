@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from playshards import convert
+from playshards import WindowLoader, convert
 
 
 @pytest.fixture(scope="session")
@@ -57,3 +57,15 @@ def arm_episodes():
 @pytest.fixture(scope="session")
 def arm(make_arm, arm_episodes):
     return make_arm(arm_episodes)
+
+
+@pytest.fixture
+def first_batch_on_meta():
+    """The transforms run on the device, as they do on CUDA."""
+
+    def first_batch(dataset):
+        loader = WindowLoader(dataset, 8, device="meta")
+        loader._device.suits_threads = True
+        return next(iter(loader))
+
+    return first_batch

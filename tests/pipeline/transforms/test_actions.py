@@ -29,7 +29,7 @@ def chunks(folder, transforms, steps=range(8), **keywords):
         {"actions": t.Compose([lambda pair: pair[0], JOINTS, torch.clone])},
     ],
 )
-def test_chunks_are_relative_to_the_state_at_the_start(arm, arm_episodes, transforms):
+def test_chunks_are_relative_to_the_state_at_the_start(arm, arm_episodes, transforms, first_batch_on_meta):
     dataset, episode = chunks(arm, transforms, range(2, 8), episodes=[0]), arm_episodes[0]
     for batch in WindowLoader(WindowStream(dataset), 32):
         start = batch["idx"].numpy()
@@ -38,7 +38,7 @@ def test_chunks_are_relative_to_the_state_at_the_start(arm, arm_episodes, transf
         assert np.array_equal(batch["actions"], expected)
     whole = process_actions(episode, dataset.observation_space, dataset.transforms)["actions"]
     assert torch.equal(whole[2:8], dataset[0]["actions"])
-    assert next(iter(WindowLoader(WindowStream(dataset), device="meta")))["actions"].is_meta
+    assert first_batch_on_meta(dataset)["actions"].is_meta
 
 
 def test_a_callable_gets_the_state_whatever_it_is_called(arm, arm_episodes):

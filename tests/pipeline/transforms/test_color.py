@@ -43,7 +43,7 @@ def test_colour_jitter_refuses_what_it_would_ruin():
 
 
 @pytest.mark.slow
-def test_windows_and_whole_batches_agree_on_any_device(shards):
+def test_windows_and_whole_batches_agree_on_any_device(shards, first_batch_on_meta):
     jitter = {
         "_target_": "torchvision.transforms.ColorJitter",
         "brightness": 0.4,
@@ -54,7 +54,7 @@ def test_windows_and_whole_batches_agree_on_any_device(shards):
     stream = WindowStream(WindowDataset(shards / "training", OBS_SPACE, transforms=transforms))
     expected = next(iter(DataLoader(stream, 8)))
     assert_same(next(iter(WindowLoader(stream, 8))), expected)
-    elsewhere = next(iter(WindowLoader(stream, 8, device="meta")))
+    elsewhere = first_batch_on_meta(stream)
     assert elsewhere["actions"].is_meta
     assert elsewhere["rgb_obs"]["rgb_static"].is_meta
     frames, keys = expected["rgb_obs"]["rgb_static"], np.arange(8, dtype=np.uint64)

@@ -187,7 +187,8 @@ def test_history_and_strides_clamp_at_both_ends(shards, files):
 
 
 def test_only_the_chunks_that_are_needed_are_read(shards, monkeypatch):
-    dataset = WindowDataset(shards / "training", offsets={"rgb_obs": [0, 30], "depth_obs": [0]})
+    offsets = {"rgb_obs": [0, 30], "depth_obs": [0]}
+    dataset = WindowDataset(shards / "training", offsets=offsets, frame_cache_bytes=0)
     dataset[3, 16]  # loads the low-dimensional fields
     store, sizes = dataset.split.store, []
     read_into = store.read_into

@@ -54,9 +54,9 @@ def test_the_whole_batch_path_of_a_gpu_equals_the_stream(shards, config):
         assert_same(list(loader), expected)
 
 
-def test_every_tensor_reaches_the_device(shards):
+def test_every_tensor_reaches_the_device(shards, first_batch_on_meta):
     config = {**DETERMINISTIC, "rgb_gripper": RANDOM["rgb_gripper"], "depth_static": RANDOM["depth_static"]}
-    batch = next(iter(WindowLoader(WindowStream(open_with(shards, config, offsets={})), device="meta")))
+    batch = first_batch_on_meta(open_with(shards, config, offsets={}))
     values = [
         leaf for value in batch.values() for leaf in (value.values() if isinstance(value, dict) else [value])
     ]
