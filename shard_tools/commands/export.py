@@ -10,7 +10,7 @@ import click
 from playshards.shard_tools.commands.export_contents import ExportContents
 from playshards.shard_tools.commands.lerobot_export import LeRobotExport
 from playshards.shard_tools.commands.opening import open_splits
-from playshards.shard_tools.conversion.cache import is_source
+from playshards.shard_tools.conversion.cache_source import is_source
 from playshards.shard_tools.errors import ShardError, listed
 from playshards.shard_tools.format import calvin_files
 from playshards.shard_tools.format.split import Split, split_locations

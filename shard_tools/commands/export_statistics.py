@@ -23,8 +23,6 @@ def of_rows(rows: np.ndarray, frames: int, shape: tuple[int, ...] = (-1,)) -> St
     """The statistics of each column of a sample that stands for this many frames."""
     with np.errstate(invalid="ignore"):  # the summary names the features that hold NaN or infinity
         found = feature_statistics([rows], [1])
-    if rows.dtype.kind != "f":
-        found |= {bound: found[bound].astype(rows.dtype) for bound in ("min", "max")}
     return {name: values.reshape(shape).tolist() for name, values in found.items()} | {"count": [frames]}
 
 
@@ -51,3 +49,14 @@ def of_feature(
         black, white = split.meaning.pixel_range(feature.names[0])
         pixels = ((pixels - black) / (white - black)).clip(0, 1)
     return of_rows(pixels, frames, (-1, 1, 1))
+
+
+def typed_as_declared(split: Split, key: str, found: Statistics) -> Statistics:
+    """Some versions of LeRobot give bounds as whole numbers or booleans, and it merges only equal types."""
+    declared = split.metadata.get("lerobot", {}).get("statistics", {}).get(key, {})
+    for bound in ("min", "max"):
+        dtype = np.array(declared.get(bound, 0.0)).dtype
+        values = np.array(found[bound])
+        if dtype.kind in "bi" and key in split.fields and split.fields[key].dtype.kind in "biu":
+            found = found | {bound: values.astype(dtype).tolist()}
+    return found

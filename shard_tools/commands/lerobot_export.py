@@ -164,7 +164,7 @@ class LeRobotExport:
             found[key] = export_statistics.of_feature(self._split, feature, spans, origins, pictures)
         for key, values in counters.items():
             found[key] = export_statistics.of_rows(values[:, None], len(values))
-        return found
+        return {key: export_statistics.typed_as_declared(self._split, key, own) for key, own in found.items()}
 
     def _write_meta(self, new_file: NewFile, episodes: pa.Table, counters: dict[str, np.ndarray]) -> Path:
         path = new_file(f"meta/episodes/{_PLACE.format(**_place(0))}.parquet")

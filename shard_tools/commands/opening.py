@@ -2,22 +2,23 @@
 
 import shlex
 
-from playshards.shard_tools.conversion.cache import is_cached, is_source, shards_of
+from playshards.shard_tools.conversion.cache import is_cached, shards_of
+from playshards.shard_tools.conversion.cache_source import is_source
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.format.split import Split, split_locations
-from playshards.shard_tools.sources import hub
-from playshards.shard_tools.storage.locations import Location, shown
+from playshards.shard_tools.storage.locations import Location, local_path, shown
 
 
 def open_splits(dataset: Location, jobs: int = 1) -> list[Split]:
     """Each split, to be read. A source of another format is converted on `jobs` processes."""
-    if hub.is_on_hub(dataset) and is_source(dataset):
-        dataset = hub.find_source(dataset, None)
     return [Split(location) for location in shards_of(dataset, jobs=jobs)]
 
 
 def open_own_splits(dataset: Location) -> list[Split]:
     """Each split, for exclusions. Those need shards that last, so a source is refused."""
+    path = local_path(dataset)
+    if path and not path.exists():
+        raise ShardError(f"{path} does not exist")
     if is_cached(dataset):
         problem = f"{shown(dataset)} lies in the cache, which is rebuilt when its source changes"
         source = "SOURCE"

@@ -6,7 +6,6 @@ is removed once no job uses it.
 """
 
 import fcntl
-import hashlib
 import json
 import math
 import os
@@ -18,8 +17,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from playshards.shard_tools import limits
 from playshards.shard_tools.conversion.backends import workers
+from playshards.shard_tools.conversion.cache_source import is_lerobot_folder, is_source, prefix_of, stamp_of
 from playshards.shard_tools.conversion.cache_update import (
     WORK_PATTERNS,
     SplitUpdate,
@@ -30,22 +29,22 @@ from playshards.shard_tools.conversion.cache_update import (
 from playshards.shard_tools.conversion.plan import SKIP_HINT
 from playshards.shard_tools.conversion.report import notes_on
 from playshards.shard_tools.errors import MALFORMED, ShardError
-from playshards.shard_tools.format.manifest import MANIFEST, PLAN_FILE, checksum_of, shard_name
+from playshards.shard_tools.format.manifest import checksum_of
 from playshards.shard_tools.format.split import Split, split_locations
 from playshards.shard_tools.sizes import describe_size
-from playshards.shard_tools.sources.lerobot.description import INFO
+from playshards.shard_tools.sources import hub
+from playshards.shard_tools.sources.source import SourceSplit
+from playshards.shard_tools.sources.table import find_splits
 from playshards.shard_tools.storage import kept
 from playshards.shard_tools.storage.destination import Destination
-from playshards.shard_tools.storage.locations import Location, absolute_path, is_web, local_path
+from playshards.shard_tools.storage.locations import Location, absolute_path, local_path, shown
 from playshards.shard_tools.writing.ownership import listed_names
 
 _KIND = "converted shards"
 _RECORD = "source.json"
 _UNFINISHED = ".unfinished"
-_BOOKKEEPING = (".git", ".cache")  # of Git and of the Hub's client, which change them without the data
-_HUB_REVISION = re.compile(r"(?<=/snapshots)/[0-9a-f]{40}(?=/|$)")
-# Notes on CALVIN's rule for windows, and on LeRobot's statistics, which are read from the source.
-_OF_NO_CONCERN = re.compile(r"last step|step shorter|^not carried over: .*meta/\w*stats\.json")
+# Notes on what the loaders see to by themselves.
+_OF_NO_CONCERN = re.compile(r"last step|step shorter|not chosen$|^not carried over: .*meta/\w*stats\.json")
 _BAD_FRAMES_HINT = (
     "Fix the source, choose the episodes without it, or run `playshards convert --skip-bad-frames` "
     "and give those shards."
@@ -91,54 +90,31 @@ def shards_of(
             The shards may hold others too, and lack those that the source does not have. They are in the
             source's order, and unless they are all there, `manifest.choices["episodes"]` has their numbers.
     """
+    wanted = None if episodes is None else {int(number) for number in episodes}
+    if hub.is_on_hub(source) and is_source(source):
+        source = hub.find_source(source, None, episodes=wanted)
     path = local_path(source)
     if path and not path.exists():
         raise ShardError(f"{path} does not exist")
-    if path is None or not is_source(source):
+    if not is_source(source):
         return split_locations(source)
 
-    path = path.resolve()
     cache = absolute_path(cache_dir or kept.cache_home() / "converted")
-    if cache.resolve().is_relative_to(path):
-        raise ValueError(f"the cache {cache} lies in the source {path}: choose another cache folder")
-    wanted = None if episodes is None else {int(number) for number in episodes}
-    prefix = cache / _prefix(path)
-    with _one_at_a_time(prefix, path):
-        entry, record = _current_entry(path, prefix, wanted, jobs)
+    if path:
+        source = path.resolve()
+        if cache.resolve().is_relative_to(source):
+            raise ValueError(f"the cache {cache} lies in the source {source}: choose another cache folder")
+    prefix = cache / prefix_of(source)
+    with _one_at_a_time(prefix, source):
+        entry, record = _current_entry(source, prefix, wanted, jobs)
         for other in _entries(prefix):
             if other != entry and (old := kept.KeptFolder.at(other)):
                 old.remove()
 
     folders = [entry / name for name in record.splits]
     size = describe_size(sum(Split(folder).manifest.stored_bytes for folder in folders))
-    _say("\n  ".join([f"the shards of {path} lie in {entry}, and take {size}", *record.notes]))
+    _say("\n  ".join([f"the shards of {shown(source)} lie in {entry}, and take {size}", *record.notes]))
     return list(folders)
-
-
-def is_source(location: Location) -> bool:
-    """Whether a location holds something other than shards, be those finished, unfinished or damaged."""
-    if is_web(location):  # a web server need not list its files, so it serves only shards
-        return False
-    if Destination(location).exists(INFO):
-        return True
-    path = local_path(location)
-    if path is None:
-        folders = split_locations(location)
-    elif path.is_dir():
-        with os.scandir(path) as entries:  # it needs no call for each of a million files
-            folders = [path, *(entry.path for entry in entries if entry.is_dir())]
-    else:
-        return path.exists()
-    return not any(_holds_shards(Destination(folder)) for folder in folders)
-
-
-def _holds_shards(folder: Destination) -> bool:
-    if folder.exists(shard_name(0)) or folder.exists(PLAN_FILE):
-        return True
-    # Other tools write files of this name too.
-    return folder.exists(MANIFEST) and b'"playshards"' in folder.read_unlisted(
-        MANIFEST, limits.MANIFEST_BYTES
-    )
 
 
 def is_cached(location: Location) -> bool:
@@ -149,9 +125,11 @@ def is_cached(location: Location) -> bool:
     return any((folder / kept.NOTE).is_file() for folder in path.resolve().parents)
 
 
-def _current_entry(source: Path, prefix: Path, wanted: set[int] | None, jobs: int) -> tuple[Path, _Record]:
+def _current_entry(
+    source: Location, prefix: Path, wanted: set[int] | None, jobs: int
+) -> tuple[Path, _Record]:
     """An entry with the wanted episodes as the source has them now, which this process then holds."""
-    stamp = _stamp(source)
+    stamp = stamp_of(source)
     records = {entry: record for entry in _entries(prefix) if (record := _read_record(entry))}
     fullest_first = sorted(records.items(), key=lambda item: item[1].breadth, reverse=True)
     for entry, record in fullest_first:
@@ -161,7 +139,12 @@ def _current_entry(source: Path, prefix: Path, wanted: set[int] | None, jobs: in
 
 
 def _new_entry(
-    source: Path, prefix: Path, stamp: str, wanted: set[int] | None, earlier: dict[Path, _Record], jobs: int
+    source: Location,
+    prefix: Path,
+    stamp: str,
+    wanted: set[int] | None,
+    earlier: dict[Path, _Record],
+    jobs: int,
 ) -> tuple[Path, _Record]:
     stored = [
         shard
@@ -170,18 +153,18 @@ def _new_entry(
         for shard in stored_shards(entry / name)
     ]
     if stored:
-        _say(f"bringing the shards of {source} up to date")
+        _say(f"bringing the shards of {shown(source)} up to date")
     else:
-        _say(f"converting {source}")
+        _say(f"converting {shown(source)}")
     try:
         with workers("local", jobs, progress=True) as pool:
-            updates = plan_updates(source, wanted, stored, pool)
+            updates = plan_updates(_survey(source, wanted, earlier.values()), wanted, stored, pool)
             # The same work gets the same folder, so that it goes on after a kill.
             work = checksum_of([stamp, *(update.identity for update in updates)])
             draft = Path(f"{prefix}{work:08x}{_UNFINISHED}")
             side_files = [name for update in updates for name in update.plan.source.side_files]
             patterns = [*WORK_PATTERNS, _RECORD, *map(re.escape, side_files)]
-            kept.keep(draft, _KIND, str(source), [f"(.*/)?({pattern})" for pattern in patterns])
+            kept.keep(draft, _KIND, shown(source), [f"(.*/)?({pattern})" for pattern in patterns])
             try:
                 for update in updates:
                     update.run(draft / _folder_of(update), pool)
@@ -194,9 +177,24 @@ def _new_entry(
     record = _record_of(updates, stamp, wanted)
     Destination(draft).write(_RECORD, json.dumps(asdict(record), indent=1).encode())
     entry = draft.rename(f"{prefix}{secrets.token_hex(4)}")
-    kept.keep(entry, _KIND, str(source), map(re.escape, _file_names(entry, record)))
+    kept.keep(entry, _KIND, shown(source), map(re.escape, _file_names(entry, record)))
     kept.release(draft)
     return entry, record
+
+
+def _survey(source: Location, wanted: set[int] | None, earlier: Iterable[_Record]) -> list[SourceSplit]:
+    """The source's splits. Of a LeRobot dataset, only the files of wanted and stored episodes are opened."""
+    choices = [wanted, *(record.episodes for record in earlier)]
+    if wanted and None not in choices and is_lerobot_folder(source):
+        numbers = sorted({number for choice in choices for number in choice or ()})
+        with suppress(ShardError):  # some are absent; the whole survey says why
+            splits = find_splits(source, choices={"episodes": numbers})
+            # The reader counts places, which are LeRobot's numbers unless those have gaps.
+            if {number for split in splits for number in split.episode_values["episode_index"]} == set(
+                numbers
+            ):
+                return splits
+    return find_splits(source)
 
 
 def _folder_of(update: SplitUpdate) -> str:
@@ -245,19 +243,12 @@ def _is_intact(entry: Path, record: _Record) -> bool:
     return True
 
 
-def _prefix(source: Path) -> str:
-    """How the names of a source's entries begin. The revisions of a download from the Hub share it."""
-    lasting = Path(_HUB_REVISION.sub("", str(source)))
-    name = re.sub(r"[^\w.-]", "_", lasting.name, flags=re.ASCII)[:80]
-    return f"{name}-{hashlib.sha256(os.fsencode(lasting)).hexdigest()[:12]}-"
-
-
 def _entries(prefix: Path) -> list[Path]:
     return sorted(path for path in prefix.parent.glob(f"{prefix.name}*") if path.is_dir())
 
 
 @contextmanager
-def _one_at_a_time(prefix: Path, source: Path) -> Iterator[None]:
+def _one_at_a_time(prefix: Path, source: Location) -> Iterator[None]:
     """Keep other processes from a source's entries. The lock's file is removed with it."""
     path = Path(f"{prefix}lock")
     while True:
@@ -267,7 +258,7 @@ def _one_at_a_time(prefix: Path, source: Path) -> Iterator[None]:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                _say(f"waiting for another process, which is looking at or converting {source}")
+                _say(f"waiting for another process, which is looking at or converting {shown(source)}")
                 fcntl.flock(lock, fcntl.LOCK_EX)
         except OSError as error:
             raise ShardError(
@@ -281,20 +272,6 @@ def _one_at_a_time(prefix: Path, source: Path) -> Iterator[None]:
             yield
         finally:
             path.unlink(missing_ok=True)
-
-
-def _stamp(source: Path) -> str:
-    """Changes with any file. Copying tools can keep the time of modification, but not that of change."""
-    files = [str(source)] if source.is_file() else []
-    for folder, below, names in os.walk(source, followlinks=True):
-        below[:] = sorted(name for name in below if name not in _BOOKKEEPING)
-        files += [f"{folder}/{name}" for name in sorted(names)]
-    digest = hashlib.sha256()
-    for file in files:
-        with suppress(OSError):  # a link to nothing
-            status = os.stat(file)  # noqa: PTH116 (there may be millions)
-            digest.update(ascii((file, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
-    return digest.hexdigest()
 
 
 def _say(message: str) -> None:

@@ -30,9 +30,7 @@ from playshards.shard_tools.format.conventions import MARKER
 from playshards.shard_tools.format.manifest import checksum_of
 from playshards.shard_tools.sources.npz.npy_format import load_npz
 from playshards.shard_tools.sources.source import SourceFrames, SourceSplit
-from playshards.shard_tools.sources.table import find_splits
 from playshards.shard_tools.storage.destination import Destination
-from playshards.shard_tools.storage.locations import Location
 from playshards.shard_tools.writing.ownership import find_manifest
 from playshards.shard_tools.writing.shard_file import continued_content
 
@@ -167,10 +165,9 @@ def _link(old: Path, new: Path) -> None:
 
 
 def plan_updates(
-    source: Location, wanted: set[int] | None, stored: Sequence[StoredShard], workers: Workers
+    splits: list[SourceSplit], wanted: set[int] | None, stored: Sequence[StoredShard], workers: Workers
 ) -> list[SplitUpdate]:
     """What to convert and what to take over, for each split. `wanted` is None for all episodes."""
-    splits = find_splits(source)
     updates = [_plan_update(split, wanted, stored, workers) for split in splits]
     if not any(update.held for update in updates):
         faults = condensed(fault for split in splits for fault in split.bad_files)
@@ -199,8 +196,12 @@ def _plan_update(
     new_frames = ranges.subtract(ranges.union(source.episodes[rows]), reused_frames)
 
     shards = [shard.record.clips for shard in reused]
+    # A tar must not reach over episodes that may be wanted later, or they could not be put between.
+    skipped = ranges.subtract(np.concatenate(whole.shards), new_frames)[:, 0]
+    if wanted is not None:  # also over those that were not surveyed, or not downloaded
+        skipped = np.union1d(skipped, source.episodes[1:, 0][np.diff(numbers) != 1])
     for clips in whole.shards:
-        shards += _unbroken_runs(clips, new_frames)
+        shards += _cut_before(ranges.intersect(clips, new_frames), skipped)
     order = sorted(range(len(shards)), key=lambda place: shards[place][0, 0])
     plan = replace(whole, source=_only(source, rows, numbers), shards=[shards[place] for place in order])
     by_number = {number: reused[place] for number, place in enumerate(order) if place < len(reused)}
@@ -288,18 +289,16 @@ def _content(part: SourceFrames, fields: list[Field], shift: int) -> int | None:
     return content
 
 
-def _unbroken_runs(clips: np.ndarray, chosen: np.ndarray) -> list[np.ndarray]:
-    """The chosen parts of a shard's clips, cut wherever frames are skipped, so that those fit in later."""
-    parts = ranges.intersect(clips, chosen)
-    if not len(parts):
+def _cut_before(clips: np.ndarray, frame_ids: np.ndarray) -> list[np.ndarray]:
+    """The clips in groups, of which none reaches from before one of these sorted ids to it or past it."""
+    if not len(clips):
         return []
-    skipped = ranges.subtract(clips, parts)
-    gaps_before = np.searchsorted(skipped[:, 0], parts[:, 0])
-    return np.split(parts, np.flatnonzero(np.diff(gaps_before)) + 1)
+    groups = np.searchsorted(frame_ids, clips[:, 0], side="right")
+    return np.split(clips, np.flatnonzero(np.diff(groups)) + 1)
 
 
 def _only(source: SourceSplit, rows: np.ndarray, numbers: np.ndarray) -> SourceSplit:
     """The split with only the episodes in these rows."""
-    if len(rows) == len(numbers):
+    if len(rows) == len(numbers) and "episodes" not in source.choices:
         return source
     return replace(source.only(rows.tolist()), choices=source.choices | {"episodes": numbers[rows].tolist()})

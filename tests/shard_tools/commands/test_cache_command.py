@@ -13,6 +13,9 @@ from tests.shard_tools.helpers import small_split
 JOB = """
 import sys
 from playshards.shard_tools.conversion.cache import shards_of
+from playshards.shard_tools.storage import job_folder
+job_folder.join(job_folder.job_folder())
+(job_folder.job_folder() / f"{0:032x}.data").write_bytes(bytes(5000))
 print(*shards_of(sys.argv[1]), flush=True)
 sys.stdin.read()
 """
@@ -21,6 +24,9 @@ sys.stdin.read()
 @pytest.fixture(autouse=True)
 def own_home(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv(
+        "TMPDIR", str(tmp_path)
+    )  # other jobs on this machine have their frames in the usual one
 
 
 def cached(source, cache_dir=None):
@@ -73,9 +79,11 @@ def test_a_running_job_keeps_its_entry_until_it_is_killed(tmp_path, command):
     arguments = [sys.executable, "-c", JOB, small_split(tmp_path / "a")]
     with subprocess.Popen(arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as job:
         folder = tmp_path / job.stdout.readline().strip()
-        assert "in use" in command("cache").splitlines()[1]
-        assert "a running job uses them" in command("cache", "--clear")
+        frames, shards = command("cache").splitlines()[1:3]
+        assert frames.split()[:6] == ["decoded", "frames", "5.0", "kB", "in", "use"]
+        assert shards.startswith("converted shards") and " in use " in shards
+        assert command("cache", "--clear").count("a running job uses them") == 2
         assert (folder / "manifest.json").exists()
         job.kill()
-    assert "removed" in command("cache", "--clear")
-    assert not folder.exists()
+    assert command("cache", "--clear").count("removed") == 2
+    assert not folder.exists() and not list(tmp_path.glob("playshards-job-*"))

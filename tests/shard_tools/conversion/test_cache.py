@@ -4,12 +4,14 @@ import os
 import subprocess
 import sys
 
+import fsspec
 import h5py
 import numpy as np
 import pytest
 
 from playshards import ShardError, Split
 from playshards.shard_tools.conversion.cache import is_cached, shards_of
+from playshards.shard_tools.conversion.shard_builder import ShardTask
 from playshards.shard_tools.storage import kept
 from tests.lerobot_files import CAMERA, converted, whole
 
@@ -169,6 +171,50 @@ def test_only_the_chosen_episodes_need_their_files(tmp_path):
     split = opened(source, episodes=[0])
     assert inodes(split)[1:] == before
     assert whole(split, "observation.state")[:, 0].tolist() == [0] * 30 + [2] * 25
+
+
+def test_episodes_that_are_downloaded_later_rewrite_no_tar(tmp_path):
+    source = lerobot(tmp_path / "source", [30, 40, 25])
+    absent = {path: path.rename(tmp_path / path.name) for path in list(source.rglob("episode_000001.*"))}
+    before = inodes(opened(source, episodes=[0, 2]))
+    for path, aside in absent.items():
+        aside.rename(path)
+    split = opened(source)
+    assert inodes(split)[::2] == before
+    assert whole(split, "observation.state")[:, 0].tolist() == [0] * 30 + [1] * 40 + [2] * 25
+
+
+def test_a_source_at_a_url_is_followed_too(source, tmp_path):
+    memory = fsspec.filesystem("memory")
+    url = f"memory://{tmp_path.name}/source"
+    seen = []
+    for count in (2, 3):
+        for path in sorted(source.iterdir())[:count]:
+            memory.pipe_file(f"{url}/{path.name}", path.read_bytes())
+        (folder,) = shards_of(url, tmp_path / "cache")
+        assert whole(Split(folder), "action")[::20, 0].tolist() == list(range(count))
+        assert inodes(Split(folder))[:-1] == seen
+        seen = inodes(Split(folder))
+    assert shards_of(url, tmp_path / "cache") == [folder]
+
+
+def test_a_conversion_that_fails_goes_on_where_it_was(tmp_path, monkeypatch):
+    source = tmp_path / "source"
+    actions = [save(source, number, 256) for number in range(3)]
+    convert = ShardTask.convert
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(ShardTask, "convert", lambda task: convert(task) and stop_at(task.name))
+        opened(source)
+    finished = {path.stat().st_ino for path in tmp_path.rglob("*.tar")}
+    split = opened(source)
+    assert len(finished) == 2 and finished < set(inodes(split))
+    assert np.array_equal(whole(split, "action"), np.concatenate(actions))
+
+
+def stop_at(name):
+    if name == "shard-000001.tar":
+        raise KeyboardInterrupt
+    return True
 
 
 @pytest.mark.parametrize("seed", range(3))
