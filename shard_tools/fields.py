@@ -93,7 +93,7 @@ class Field:
         return f"{text}, resized from {'x'.join(map(str, self.resized_from))}"
 
     def to_json(self) -> dict[str, Any]:
-        """The manifest's entry. A field that version 1 can hold has only the keys that version 1 knows."""
+        """The manifest's entry. That of a plain, lossless field leaves the keys of its codec out."""
         entry = {"name": self.name, "dtype": self.dtype.name, "shape": list(self.shape), "short": self.short}
         if self.codec == LOSSLESS and not self.lossy:
             return entry

@@ -30,6 +30,10 @@ def parse_size(value: int | str, name: str) -> int:
 
 def describe_size(count: float, *, binary: bool = False) -> str:
     """Such as "8.6 GB", or with `binary` "8.0 GiB". `parse_size` reads both."""
-    base, units = (1024, "B KiB MiB GiB TiB") if binary else (1000, "B kB MB GB TB")
+    base = 1000
+    units = "B kB MB GB TB"
+    if binary:
+        base = 1024
+        units = "B KiB MiB GiB TiB"
     power = sum(count >= base**step for step in range(1, 5))
     return f"{count / base**power:.{1 if power else 0}f} {units.split()[power]}"

@@ -67,8 +67,10 @@ class StoredImage(StoredFrame):
             if turned:
                 with _opened(data) as image:
                     picture = ImageOps.exif_transpose(image)
-                    picture = picture.convert("RGB") if picture.mode == "CMYK" else picture
-                    picture.save(file := io.BytesIO(), "PNG", exif=b"")
+                    if picture.mode == "CMYK":
+                        picture = picture.convert("RGB")
+                    file = io.BytesIO()
+                    picture.save(file, "PNG", exif=b"")
                 self.data = file.getvalue()
                 width, height = picture.size
         except UndecodableError as error:
@@ -79,9 +81,13 @@ class StoredImage(StoredFrame):
                 f"{where} is a 16-bit PNG with several channels, of which Pillow would lose bits"
             )
         self.dtype = np.dtype(np.uint16 if deep else np.uint8)
-        self.shape = (height, width) if own == 1 and not channels else (height, width, channels or own)
+        self.shape = (height, width, channels or own)
+        if own == 1 and not channels:
+            self.shape = (height, width)
         self.bgr = bgr and (channels or own) >= 3
-        self.codec = ("png" if is_png else "jpeg") + ("_bgr" if self.bgr else "")
+        self.codec = "png" if is_png else "jpeg"
+        if self.bgr:
+            self.codec += "_bgr"
 
     def pixels(self) -> np.ndarray:
         return _decoded(self.data, self.shape, self.bgr).astype(self.dtype, copy=False)
@@ -106,7 +112,9 @@ def resized(field: Field, value: Value) -> Value:
     axis = height_axis(value.shape)
     height, width = field.shape[axis : axis + 2]
     array = np.asarray(value)
-    planes = array if axis else np.moveaxis(np.atleast_3d(array), 2, 0)
+    planes = array
+    if not axis:
+        planes = np.moveaxis(np.atleast_3d(array), 2, 0)
     if array.dtype == np.uint8 or (array.dtype.kind == "f" and len(planes) == 3):
         exact = planes if array.dtype == np.uint8 else planes.astype(np.float32)
         pictures = (Image.fromarray(one).resize((width, height), Image.Resampling.BILINEAR) for one in exact)
@@ -116,7 +124,9 @@ def resized(field: Field, value: Value) -> Value:
             (2 * np.arange(new) + 1) * old // (2 * new) for new, old in zip((height, width), planes.shape[1:])
         )
         planes = planes[:, rows[:, None], columns]
-    return (planes if axis else np.moveaxis(planes, 0, 2)).reshape(field.shape)
+    if not axis:
+        planes = np.moveaxis(planes, 0, 2)
+    return planes.reshape(field.shape)
 
 
 def after_jpeg(field: Field, array: np.ndarray) -> np.ndarray:
@@ -151,7 +161,8 @@ def _decoded(data: bytes | memoryview, shape: tuple[int, ...], bgr: bool) -> np.
         if image.size[::-1] != shape[axis : axis + 2]:
             raise ValueError(f"a picture of {image.height}x{image.width} is in a field of shape {shape}")
         array = np.asarray(image if image.mode in (mode, "I", "I;16") else image.convert(mode))
-    array = swapped(array) if bgr else array
+    if bgr:
+        array = swapped(array)
     if axis:
         return np.moveaxis(np.atleast_3d(array), 2, 0)
     return array.reshape(shape)
@@ -160,7 +171,11 @@ def _decoded(data: bytes | memoryview, shape: tuple[int, ...], bgr: bool) -> np.
 def encode_image(array: np.ndarray, quality: int | None, bgr: bool) -> bytes:
     """A JPEG of this quality, or without one a PNG, which loses nothing."""
     array = np.moveaxis(array, 0, 2) if height_axis(array.shape) else np.atleast_3d(array)
-    image = Image.fromarray(array[..., 0] if array.shape[2] == 1 else swapped(array) if bgr else array)
+    if array.shape[2] == 1:
+        array = array[..., 0]
+    elif bgr:
+        array = swapped(array)
+    image = Image.fromarray(array)
     file = io.BytesIO()
     if quality is None:
         image.save(file, "PNG")
@@ -202,9 +217,14 @@ class ImageDecoder(Decoder):
         super().__init__(field)
         self._bgr = bgr
         grey = _channels(field.shape) == 1
-        self._order = "GRAY" if grey else "BGR" if bgr else "RGB"
-        plain = fits_jpeg(field) and not height_axis(field.shape)
-        self._ordinary = (*field.shape[:2], "Gray" if grey else "YCbCr") if plain else None
+        self._order = "BGR" if bgr else "RGB"
+        colours = "YCbCr"
+        if grey:
+            self._order = "GRAY"
+            colours = "Gray"
+        self._ordinary = None  # the header of a JPEG that can be decoded straight into a slot
+        if fits_jpeg(field) and not height_axis(field.shape):
+            self._ordinary = (*field.shape[:2], colours)
 
     def decode(self, data: memoryview | None, pieces: list[Piece], slots: Slots) -> None:
         assert data is not None

@@ -75,8 +75,14 @@ def stored_fields(
             )
     codec = codec or {}
     resize = resize or {}
-    sized = [_with_size(field, resize[field.name]) if field.name in resize else field for field in fields]
-    return [_with_codec(field, codec[field.name]) if field.name in codec else field for field in sized]
+    stored = []
+    for field in fields:
+        if field.name in resize:
+            field = _with_size(field, resize[field.name])
+        if field.name in codec:
+            field = _with_codec(field, codec[field.name])
+        stored.append(field)
+    return stored
 
 
 def _with_size(field: Field, size: Size) -> Field:

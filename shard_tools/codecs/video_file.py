@@ -281,7 +281,8 @@ def _check_boxes(file: BinaryIO, begin: int, end: int, where: str, level: int = 
     while begin + 16 <= end:
         file.seek(begin)
         size, kind, rest = struct.unpack(">L4sQ", file.read(16))
-        size = rest if size == 1 else size
+        if size == 1:  # the real size follows, in 64 bits
+            size = rest
         if size < 8 or not kind.isalnum():
             return
         if kind in (b"mdat", b"moov") and begin + size > end:
@@ -378,7 +379,9 @@ def encode_video(frames: Iterable[np.ndarray], fps: float, lossless: bool) -> Vi
         encoder = "libx264"
         options = {"crf": "15", "preset": "veryfast"}
     height, width = first.shape[:2]
-    stored = given if encoder != "libx264" else "yuv444p" if height % 2 or width % 2 else "yuv420p"
+    stored = given
+    if encoder == "libx264":
+        stored = "yuv444p" if height % 2 or width % 2 else "yuv420p"
     try:
         with av.open(file, "w", "mp4", container_options={"fflags": "+bitexact"}) as mp4:
             stream = mp4.add_stream(encoder, Fraction(fps).limit_denominator(1001), options)

@@ -94,6 +94,16 @@ def main() -> None:
     metavar="FIELD=rgb|bgr",
     help="The order of a camera's colours in the source.",
 )
+@click.option("--fps", type=float, help="The frames a second that were recorded. Nothing is resampled.")
+@click.option("--relative-actions", is_flag=True, help="State that the action holds deltas.")
+@click.option("--absolute-actions", is_flag=True, help="State that the action holds targets.")
+@click.option(
+    "--pixel-range",
+    multiple=True,
+    callback=_parse_pairs,
+    metavar="FIELD=BLACK:WHITE",
+    help="The range of a float camera, such as -1:1.",
+)
 @jobs_option
 @click.option("--part", default="0/1", callback=_parse_part, metavar="I/N", help="Do share I of N, from 0.")
 @click.option("--backend", type=click.Choice(BACKENDS), default="local", help="Ray uses RAY_ADDRESS.")
@@ -101,21 +111,33 @@ def main() -> None:
 @click.option("--skip-bad-frames", is_flag=True, help="Convert around bad frames, and list them.")
 @click.option("--overwrite", is_flag=True, help="Replace a conversion of other data or with other options.")
 @click.option("--append", is_flag=True, help="Add the episodes that DEST does not hold yet.")
-def convert_command(source: str, dest: str, **options: Any) -> None:
-    """Convert a dataset of any known format. Run it again to carry on or to repair."""
+def convert_command(
+    source: str, dest: str, relative_actions: bool, absolute_actions: bool, **options: Any
+) -> None:
+    """Convert a dataset of any known format. Run it again to carry on or to repair.
+
+    To state the rate, the kind of actions or a camera's range of finished shards, give them as both SOURCE
+    and DEST.
+    """
     began = time.monotonic()
+    if relative_actions and absolute_actions:
+        raise click.UsageError("give --relative-actions or --absolute-actions, not both")
+    if relative_actions or absolute_actions:
+        options["relative_actions"] = relative_actions
     if options["backend"] == "ray" and not is_given("jobs"):
         options["jobs"] = 1
     options["channels"] = options["channels"] or None
     if options["sentences"] == "none":
         options["sentences"] = ""
     for report in convert(source, dest, progress=True, **options):
-        state = describe_size(report.stored_bytes) if report.finished else "waiting for other parts"
+        state = "waiting for other parts"
+        if report.finished:
+            state = describe_size(report.stored_bytes)
         click.echo(
             f"{report.destination}: {counted(report.frames, 'frame')} in {counted(report.shards, 'shard')} "
             f"({report.shards_written:,} written now), {state}"
         )
-        for line in (*report.chosen, *report.notes, *left_out_lines(report.left_out)):
+        for line in (*report.chosen, *report.meaning, *report.notes, *left_out_lines(report.left_out)):
             click.echo(f"  {line}")
     click.echo(f"took {time.monotonic() - began:.1f} s")
 
@@ -137,8 +159,10 @@ def verify_command(dest: str, source: str | None, source_option: str | None, **o
         raise ShardError("\n".join([*faults, *remarks]))
     if faults.gaps:
         verdict = ", and what both sides hold agrees. But the shards are not a plain copy of the source:"
+    elif source:
+        verdict = ", and every frame equals the source"
     else:
-        verdict = ", and every frame equals the source" if source else "; no source was compared"
+        verdict = "; no source was compared"
     click.echo("\n".join([f"every file is intact{verdict}", *remarks]))
 
 

@@ -49,6 +49,7 @@ def verify(
     npz_layout: str = "auto",
     jobs: int = 1,
     storage_options: Mapping[str, Any] | None = None,
+    source_options: Mapping[str, Any] | None = None,
     progress: bool = False,
 ) -> Faults:
     """Check every file's checksum and, given the source, compare every stored frame with it.
@@ -59,6 +60,7 @@ def verify(
         npz_layout: As it was given to `convert`.
         jobs: The number of processes.
         storage_options: Passed to fsspec for `dest`.
+        source_options: Passed to fsspec for `source`.
         progress: Show progress bars.
 
     Returns:
@@ -87,11 +89,15 @@ def verify(
     origins = []
     alone = locations == [dest]
     if source is not None and splits:
-        origins = _splits_as_converted(source, splits[0], npz_layout)
+        origins = _splits_as_converted(source, splits[0], npz_layout, source_options)
     if len(splits) == len(locations):
         converted = {split.manifest.split for split in splits}
         lacking = [origin.name for origin in origins if origin.subfolder and origin.name not in converted]
-        (faults.gaps if alone else faults).extend(f"{shown(dest)} lacks the split {name}" for name in lacking)
+        messages = [f"{shown(dest)} lacks the split {name}" for name in lacking]
+        if alone:
+            faults.gaps += messages
+        else:
+            faults += messages
     with workers("local", jobs, progress) as pool:
         for split in splits:
             folder = Destination(split.store.location, storage_options)
@@ -111,20 +117,24 @@ def verify(
                 faults.gaps.append(f"{folder.where('')} is damaged, so it was not compared with the source")
             elif origin:
                 check = SourceCheck(split, origin, pool)
-                faults += (differing := check.faults())
-                faults.notes += [_WHY_THEY_DIFFER] * bool(differing)
+                if differing := check.faults():
+                    faults += differing
+                    faults.notes.append(_WHY_THEY_DIFFER)
                 faults.gaps += check.gaps()
                 faults.notes += check.notes()
     return faults
 
 
-def _splits_as_converted(source: Location, split: Split, npz_layout: str) -> list[SourceSplit]:
+def _splits_as_converted(
+    source: Location, split: Split, npz_layout: str, options: Mapping[str, Any] | None
+) -> list[SourceSplit]:
     manifest = split.manifest
     fields = [field for field in manifest.fields if field.name not in manifest.added_fields]
     choices = remembered(manifest, same_source=not manifest.extras.get(APPENDED))
     choices = {name: value for name, value in choices.items() if name not in ROLES}
     choices["resized"] = [field.name for field in fields if len(field.shape) > 1]
-    return find_splits(source, [field.name for field in fields], npz_layout=npz_layout, choices=choices)
+    names = [field.name for field in fields]
+    return find_splits(source, names, npz_layout=npz_layout, choices=choices, storage_options=options)
 
 
 def _damaged_files(split: Split, folder: Destination, pool: Workers) -> list[str]:
@@ -139,7 +149,9 @@ class SourceCheck:
 
     def __init__(self, split: Split, source: SourceSplit, workers: Workers) -> None:
         manifest = self._manifest = split.manifest
-        self._source = source = source.needing(annotated_frames(source)) if manifest.language_only else source
+        if manifest.language_only:
+            source = source.needing(annotated_frames(source))
+        self._source = source
         self._split = split
         self._where = split.store.where("")
         self._plan = Plan(source, manifest.fields, manifest.profile, manifest.language_only, [])
@@ -158,7 +170,10 @@ class SourceCheck:
             return [self._differ(f"their fields: {ours} is {theirs} in the source")]
         faults: list[str] = []
         try:
-            faults += self._held_somewhere() if self._manifest.extras.get(APPENDED) else self._held_in_place()
+            if self._manifest.extras.get(APPENDED):
+                faults += self._held_somewhere()
+            else:
+                faults += self._held_in_place()
         except ShardError as error:
             faults.append(str(error))
         return faults
@@ -207,7 +222,9 @@ class SourceCheck:
         yield from (self._differ(name) for name in same if not same[name])
 
         present = ranges.subtract(ranges.union(source.episodes), source.missing)
-        wanted = ranges.intersect(present, annotated_frames(source)) if manifest.language_only else present
+        wanted = present
+        if manifest.language_only:
+            wanted = ranges.intersect(present, annotated_frames(source))
         lacking = ranges.subtract(wanted, split.clips.ranges)
         if len(lacking := ranges.subtract(lacking, self._comparison.unreadable(lacking))):
             yield self._lacks(counted(ranges.lengths(lacking).sum(), "frame"), lacking, "--overwrite")

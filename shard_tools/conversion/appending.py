@@ -34,8 +34,17 @@ from playshards.shard_tools.editing.new_episodes import (
 from playshards.shard_tools.errors import ShardError, counted
 from playshards.shard_tools.format.annotations import DEFAULT_SET, AnnotationSet
 from playshards.shard_tools.format.contents import Contents
+from playshards.shard_tools.format.exclusion_table import add_exclusions, moved
 from playshards.shard_tools.format.manifest import Manifest
+from playshards.shard_tools.format.meaning import (
+    ACTION_KINDS,
+    STATED,
+    check_ranges_are_clear,
+    check_same_scale,
+    declared_action_kinds,
+)
 from playshards.shard_tools.format.split import Split
+from playshards.shard_tools.format.statement import Statement
 from playshards.shard_tools.format.tables import Files
 from playshards.shard_tools.sources.source import SourceFrames, SourceSplit
 from playshards.shard_tools.writing.ownership import Ownership
@@ -45,69 +54,91 @@ _ROBOT = "robot"  # in a manifest's extras: what the appended sources said of th
 
 
 class SplitAppend:
-    def __init__(self, job: ShardBuilder, roles: list[str], may_add: bool) -> None:
+    def __init__(self, job: ShardBuilder, roles: list[str], may_add: bool, statement: Statement) -> None:
         """Repairs, and finds the new episodes, but adds nothing yet. `job` would convert the whole source."""
-        self._job = job
-        self._ownership = Ownership(job.destination)
         split = Split.of(job.destination)
         source = job.plan.source
+        self._job = job
+        self._statement = statement
+        self._ownership = Ownership(job.destination)
         self._report = SplitReport(job.where, 0, 0, notes=notes_on(source))
         self._choices = split.manifest.choices | {role: source.choices[role] for role in roles}
         if not job.whole:
             raise ShardError(f"{job.where} was recorded into or appended to: convert without --part")
         check_takes_episodes(split.store, split.manifest, job.plan.fields, source.where)
+        statement.applied(replace(split.manifest, choices=self._choices), job.where)  # refuses now if at all
         self._robot = _same_robot(split, source)
 
         episodes, annotations, self._report.left_out = job.readable()
-        comparison = Comparison(split, source.frames, job.workers)
-        rows = None
-        with suppress(ShardError):  # a source with something to add does not wait for every shard to be read
-            rows = comparison.find(episodes) if may_add else None
-        if rows is None or (rows >= 0).all():
-            repair_in_place(job, self._ownership, split, self._report)
-        if rows is None:
-            rows = comparison.find(episodes)
+        rows = self._find_and_repair(split, episodes, may_add)
         new = episodes[rows < 0]
-        notes = self._report.notes
         if len(new) and not may_add:
             raise ShardError(
                 f"{job.where} lacks {counted(len(new), 'episode')} of {source.where}, and has others that "
                 "were recorded or appended. Pass --append to add the new ones, or choose another destination."
             )
+        notes = self._report.notes
         if may_add:
             there = len(episodes) - len(new)
             notes.append(f"appended {counted(len(new), 'episode')}; {there:,} of the source's were there")
         unlike = [name for name, content in source.side_files.items() if split.side_file(name) != content]
-        unlike += [name for name in annotations if not len(new) and name not in split.annotation_sets]
+        if not len(new):
+            unlike += [name for name in annotations if name not in split.annotation_sets]
         notes += [f"not carried over: {name}; the dataset keeps its own files" for name in unlike]
-        self._frames = self._plan_addition(split, new, annotations) if len(new) else None
+
+        places = split.episodes[rows]
+        self._frames = None
+        if len(new):
+            statement.check_agrees(split)
+            self._frames = self._plan_addition(split, new, annotations)
+            places[rows < 0] = new + self._frames.shift
+        self._exclusions = moved(source.exclusions, episodes, places)
 
     def run(self) -> SplitReport:
         job = self._job
-        ownership = self._ownership
-        files = Files()
+        files: Files = {}
         with job.destination.locked():
-            check_unchanged(ownership)
-            settle(ownership)
+            check_unchanged(self._ownership)
+            settle(self._ownership)
             split = Split.of(job.destination)
-            manifest = self._added(split, self._frames, files) if self._frames else split.manifest
-            publish_edit(ownership, replace(manifest, choices=self._choices), files)
+            manifest = split.manifest
+            if self._frames:
+                manifest = self._added(split, self._frames, files)
+            manifest = self._statement.applied(replace(manifest, choices=self._choices), job.where)
+            if self._frames:
+                check_ranges_are_clear(manifest, job.where)
+            if self._exclusions:
+                table = add_exclusions(files, split.exclusions + self._exclusions)
+                manifest = replace(manifest, exclusions=table)
+            publish_edit(self._ownership, manifest, files)
             return finish(self._report, Split.of(job.destination))
 
+    def _find_and_repair(self, split: Split, episodes: np.ndarray, may_add: bool) -> np.ndarray:
+        """For each of the source's episodes its row in the split, or -1."""
+        job = self._job
+        comparison = Comparison(split, job.plan.source.frames, job.workers)
+        rows = None
+        if may_add:
+            with suppress(ShardError):  # a damaged shard is repaired below
+                rows = comparison.find(episodes, trust_checksums=True)
+        if rows is not None and (rows < 0).any():
+            return rows  # a source with something to add does not wait for every shard to be read
+        repair_in_place(job, self._ownership, split, self._report)
+        if rows is None:
+            rows = comparison.find(episodes, trust_checksums=True)
+        return rows
+
     def _plan_addition(self, split: Split, new: np.ndarray, sets: dict[str, AnnotationSet]) -> FittedFrames:
+        """Narrow the job to the new episodes. Returns their frames, as they will be stored."""
         plan = self._job.plan
-        source = self._job.plan.source
-        notes = self._report.notes
+        source = plan.source
         shift = max(0, next_frame_id(split, source.scenes) - int(new.min()))
-        notes += [f"their frame ids are {shift:,} higher than in the source"] * (shift > 0)
         values = plan.episode_values(new)
-        own = {f.name for f in plan.fields}
         offsets, tasks = _new_numbers(split, source.frames, new, sets, values)
-        notes += [f"their {name} is {offset:,} higher than in the source" for name, offset in offsets.items()]
-        notes += [f"their {TASK} follows the dataset's numbers for the same sentences"] * bool(tasks)
-        lacking = [field for field in split.fields.values() if field.name not in own]
+        given = {field.name for field in plan.fields}
+        lacking = [field for field in split.fields.values() if field.name not in given]
         filled = [(field.to_json(), default_of(split.manifest, field.name)) for field in lacking]
-        notes += [default_note(entry["name"], default) for entry, default in filled]
+        self._report.notes += _notes_on(FittedFrames(source.frames, shift, offsets, tasks, filled))
         if EPISODE in offsets and EPISODE in values:
             values[EPISODE] = [n + offsets[EPISODE] if type(n) is int else n for n in values[EPISODE]]
         offsets = {name: offsets[name] for name in counters(plan.fields) if name in offsets}
@@ -135,6 +166,7 @@ class SplitAppend:
         earlier = split.manifest
         self._report.shards_written += self._job.build(self._ownership)
         self._job.gather(contents)
+        check_same_scale(earlier, contents.added_scales, self._job.where)
         lost = [entry for entry in map(_without_ids, self._report.left_out) if entry not in earlier.left_out]
         manifest = extended_manifest(
             split,
@@ -166,6 +198,18 @@ class SplitAppend:
         return scenes
 
 
+def _notes_on(frames: FittedFrames) -> list[str]:
+    """How the new episodes are changed to fit the dataset."""
+    notes = []
+    if frames.shift:
+        notes.append(f"their frame ids are {frames.shift:,} higher than in the source")
+    for name, offset in frames.offsets.items():
+        notes.append(f"their {name} is {offset:,} higher than in the source")
+    if frames.tasks:
+        notes.append(f"their {TASK} follows the dataset's numbers for the same sentences")
+    return notes + [default_note(entry["name"], default) for entry, default in frames.filled]
+
+
 def _new_numbers(
     split: Split,
     source: SourceFrames,
@@ -175,14 +219,16 @@ def _new_numbers(
 ) -> tuple[dict[str, int], dict[str, int]]:
     """The offsets and the numbers of tasks that keep the counters of new episodes apart from the split's."""
     numbering = Numbering(split.fields.values(), split)
+    sentences = {}  # by the id of their first frame
     found = _within(sets, new, 0).get(DEFAULT_SET)
-    said = found.sentences if found else None
-    sentences = dict(zip(said.ranges[:, 0].tolist(), said.texts)) if said else {}
+    if found and found.sentences:
+        sentences = dict(zip(found.sentences.ranges[:, 0].tolist(), found.sentences.texts))
     seen = {EPISODE: [n for n in values.get(EPISODE, ()) if type(n) is int]}
-    tasks = dict[int, str]()
+    tasks: dict[int, str] = {}
     names = counters(source.fields)
     firsts = ranges.runs(np.unique([*new[:, 0], *sentences]))
-    for frame_id, frame in source.part(firsts).frames() if names else ():
+    frames = source.part(firsts).frames() if names else ()
+    for frame_id, frame in frames:
         if isinstance(frame, ShardError):
             raise ShardError(f"{frame}\n{SKIP_HINT}")
         for name in names:
@@ -197,13 +243,21 @@ def _new_numbers(
 def _same_robot(split: Split, source: SourceSplit) -> dict[str, Any]:
     """All that is known of the robot with this source, which is refused if it says otherwise."""
 
-    def facts(metadata: Mapping[str, Any]) -> dict[str, Any]:
-        found = {"the robot": metadata.get("robot_type"), "frames a second": metadata.get("fps")}
-        found |= {f"the columns of {name}": (metadata.get("names") or {}).get(name) for name in split.fields}
+    def facts(metadata: Mapping[str, Any], meaning: Mapping[str, Any]) -> dict[str, Any]:
+        stated = meaning.get(STATED, {})
+        found = {"the robot": metadata.get("robot_type")}
+        found["frames a second"] = stated.get("fps") or metadata.get("fps")
+        kinds = declared_action_kinds(metadata) | stated.get("relative_actions", {})
+        for name in split.fields:
+            found[f"the columns of {name}"] = (metadata.get("names") or {}).get(name)
+            found[f"the values of {name}"] = ACTION_KINDS[kinds.get(name)]
         return {what: value for what, value in found.items() if value and value != "unknown"}
 
-    ours = split.manifest.extras.get(_ROBOT, {}) | facts(split.metadata)
-    theirs = facts(source.metadata)
+    ours = split.manifest.extras.get(_ROBOT, {}) | facts(split.metadata, split.manifest.meaning)
+    theirs = facts(source.metadata, source.meaning)
+    # What the user has corrected in the dataset, its own source still gets wrong.
+    uncorrected = facts(split.metadata, {})
+    theirs = {what: value for what, value in theirs.items() if value != uncorrected.get(what)}
     if unlike := [what for what in theirs if what in ours and ours[what] != theirs[what]]:
         lines = (
             f"  {what}: {theirs[what]} in the source, but {ours[what]} in the dataset" for what in unlike

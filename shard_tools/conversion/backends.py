@@ -9,6 +9,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wai
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
@@ -73,13 +74,39 @@ def _exit_with_parent(lifeline: Connection) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
+def _submit(pool: ProcessPoolExecutor, call: Callable[[], Any]) -> Future:
+    """Submitting may start a worker, which Ctrl-C would end with a traceback until it ignores that signal."""
+    with _ctrl_c_deferred():
+        return pool.submit(call)
+
+
+@contextmanager
+def _ctrl_c_deferred() -> Iterator[None]:
+    """Hold Ctrl-C back until the block ends. A process that starts meanwhile never gets it."""
+    pressed = []
+    handler = signal.getsignal(signal.SIGINT)
+    # Another thread may take the signal that this one blocks, and Python then calls the handler here.
+    swaps_handler = callable(handler) and threading.current_thread() is threading.main_thread()
+    if swaps_handler:
+        signal.signal(signal.SIGINT, lambda *_: pressed.append(True))
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        if swaps_handler:
+            signal.signal(signal.SIGINT, handler)
+        if pressed:
+            signal.raise_signal(signal.SIGINT)
+
+
 @contextmanager
 def _process_workers(jobs: int, progress: bool) -> Iterator[Workers]:
     context = multiprocessing.get_context("spawn")  # a fork would hand each worker the whole listing
     lifeline, held_end = context.Pipe(duplex=False)
     with lifeline, held_end, ProcessPoolExecutor(jobs, context, _exit_with_parent, (lifeline,)) as pool:
         try:
-            yield Workers(pool.submit, 2 * jobs, progress)
+            yield Workers(partial(_submit, pool), 2 * jobs, progress)
         except BrokenProcessPool:
             raise ShardError(
                 "a worker died, perhaps for lack of memory. Run the same command again."
@@ -109,7 +136,9 @@ def _ray_workers(progress: bool) -> Iterator[Workers]:
         yield Workers(submit, 4096, progress)
     except ray.exceptions.RayError as error:
         cause = getattr(error, "cause", error)
-        raise cause if isinstance(cause, ShardError) else ShardError(f"a Ray task failed: {error}") from None
+        if isinstance(cause, ShardError):
+            raise cause from None
+        raise ShardError(f"a Ray task failed: {error}") from None
     finally:
         for reference in references:
             ray.cancel(reference)

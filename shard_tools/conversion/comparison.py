@@ -14,15 +14,20 @@ from playshards.shard_tools.codecs.table import as_stored
 from playshards.shard_tools.conversion.backends import Workers
 from playshards.shard_tools.editing.new_episodes import counters
 from playshards.shard_tools.errors import ShardError, listed
-from playshards.shard_tools.fields import Field
+from playshards.shard_tools.fields import Field, Frame
 from playshards.shard_tools.format.field_reader import FrameRequest
 from playshards.shard_tools.format.split import Split
 from playshards.shard_tools.sources.source import SourceFrames
+from playshards.shard_tools.writing.shard_file import continued_content
 
 _STEP_BYTES = 192 * limits.MIB  # decoded at once
 _TASK_FRAMES = 1024
+_FIRST_FRAME = [0, 0]  # the columns of an episode's range that make up the range to compare
+_LAST_FRAME = [1, 1]
+_ALL_FRAMES = [0, 1]
 
 Values = dict[str, np.ndarray]
+Keys = dict[int, bytes]  # for each episode's row, a digest of all that has been read of it
 
 
 @dataclass(frozen=True)
@@ -36,8 +41,10 @@ class DatasetFrames:
     @classmethod
     def of(cls, split: Split, fields: Sequence[Field], spans: np.ndarray) -> "DatasetFrames":
         ids = ranges.frame_ids(spans)
-        step = min(len(ids), 256, max(8, _STEP_BYTES // max(1, sum(f.frame_bytes for f in fields)) // 8 * 8))
-        rows = split.clips.rows(np.pad(ids, (0, -len(ids) % step), "edge")).reshape(-1, step)
+        fitting = _STEP_BYTES // max(1, sum(field.frame_bytes for field in fields))
+        step = min(len(ids), 256, max(8, fitting // 8 * 8))
+        padded = np.pad(ids, (0, -len(ids) % step), "edge")
+        rows = split.clips.rows(padded).reshape(-1, step)
         return cls(ids, {field.name: split.reader(field.name).request(rows) for field in fields}, step)
 
     def frames(self) -> Iterator[tuple[int, Values]]:
@@ -57,17 +64,22 @@ class ExpectedFrames:
 
     def frames(self) -> Iterator[tuple[int, Values | ShardError]]:
         for frame_id, frame in self.source.frames():
-            try:
-                if isinstance(frame, ShardError):
-                    raise frame
-                values = {
-                    f.name: as_stored(f, frame[f.name]) if f.name in frame else np.zeros(f.shape, f.dtype)
-                    for f in self.fields
-                }
-            except ShardError as error:
-                yield frame_id, error
+            if isinstance(frame, ShardError):
+                yield frame_id, frame
             else:
-                yield frame_id, values
+                yield frame_id, self._as_stored(frame)
+
+    def _as_stored(self, frame: Frame) -> Values | ShardError:
+        values = {}
+        for field in self.fields:
+            if field.name not in frame:
+                values[field.name] = np.zeros(field.shape, field.dtype)
+                continue
+            try:
+                values[field.name] = as_stored(field, frame[field.name])
+            except ShardError as error:
+                return error
+        return values
 
 
 Part = Callable[[np.ndarray], DatasetFrames | ExpectedFrames]
@@ -90,11 +102,24 @@ def _digests(part: DatasetFrames | ExpectedFrames) -> bytearray:
     """64 bits for each frame, which are 0 if it cannot be read."""
     digests = bytearray()
     for _, frame in part.frames():
+        if isinstance(frame, ShardError):
+            digests += bytes(8)
+            continue
         digest = hashlib.sha256()
-        for value in () if isinstance(frame, ShardError) else frame.values():
+        for value in frame.values():
             digest.update(value.tobytes())
-        digests += bytes(8) if isinstance(frame, ShardError) else digest.digest()[:8]
+        digests += digest.digest()[:8]
     return digests
+
+
+def _content(part: SourceFrames, fields: Sequence[Field]) -> int | None:
+    """The checksum that a shard of these frames has. None if one of them cannot be read."""
+    content = 0
+    for frame_id, frame in part.frames():
+        if isinstance(frame, ShardError):
+            return None
+        content = continued_content(content, frame_id, frame, fields)
+    return content
 
 
 class Comparison:
@@ -110,60 +135,113 @@ class Comparison:
     def differences(self, within: np.ndarray) -> list[str]:
         """A message for each stored frame in these ranges that differs, or that the source cannot give."""
         split = self._split
-        clips = self._split.clips
-        parts = {
-            split.store.where(shard.name): part
-            for number, shard in enumerate(split.manifest.frame_shards)
-            if len(part := ranges.intersect(clips.ranges[clips.shards == number], within))
-        }
-        calls = (partial(_differences, self._stored(p), self._expected(p), w) for w, p in parts.items())
+        parts = {}
+        for shard, clips in zip(split.manifest.frame_shards, split.clips.by_shard()):
+            if len(part := ranges.intersect(clips, within)):
+                parts[split.store.where(shard.name)] = part
+        calls = (
+            partial(_differences, self._stored(self.fields, part), self._expected(self.fields, part), where)
+            for where, part in parts.items()
+        )
         found = self._workers.map(f"comparing {split.manifest.split}", calls, [1] * len(parts), "shard")
         return list(chain.from_iterable(found))
 
     def unreadable(self, spans: np.ndarray) -> np.ndarray:
         """The ranges within these that the source cannot give."""
-        ids, digests = self._read(self._expected, spans)
+        ids, digests = self._read(partial(self._expected, self.fields), spans)
         return ranges.runs(ids[digests == 0])
 
     def differing(self, spans: np.ndarray) -> np.ndarray:
         """The ranges within these whose frames are not the same on both sides."""
-        ids, digests = self._read(self._stored, spans)
-        return ranges.runs(ids[digests != self._read(self._expected, spans)[1]])
+        ids, ours = self._read(partial(self._stored, self.fields), spans)
+        _, theirs = self._read(partial(self._expected, self.fields), spans)
+        return ranges.runs(ids[ours != theirs])
 
-    def find(self, episodes: np.ndarray) -> np.ndarray:
+    def find(
+        self, episodes: np.ndarray, *, trust_checksums: bool = False, pictures: bool = True
+    ) -> np.ndarray:
         """For each of the source's episodes, the row of a stored one with the same frames, or -1.
 
-        Counters are ignored, since appending changes them. A stored episode answers for one at most. Lengths,
-        and then first frames, rule out most pairs.
+        Counters are ignored, since appending changes them. A stored episode answers for one at most.
+
+        Args:
+            episodes: Ranges of the source's frame ids.
+            trust_checksums: Where the source still gives a shard's checksum, read and decode nothing of it.
+            pictures: Whether to compare them too, and not only the vectors.
         """
-        fields = [field for field in self.fields if field.name not in counters(self.fields)] or self.fields
-        sides: list[tuple[Part, np.ndarray]] = [
-            (partial(DatasetFrames.of, self._split, fields), self._split.episodes),
-            (lambda spans: ExpectedFrames(self._source.part(spans), fields), episodes),
-        ]
-        keys = [dict(enumerate(ranges.lengths(spans).tolist())) for _, spans in sides]
-        for columns in ([0, 0], [0, 1]):
-            common = set(keys[0].values()) & set(keys[1].values())
-            for side, (part, spans) in enumerate(sides):
-                rows = [row for row, key in keys[side].items() if key in common]
-                ids, digests = self._read(part, chosen := spans[rows][:, columns])
-                keys[side] = {
-                    row: _continued(keys[side][row], digests[first : last + 1])
-                    for row, (first, last) in zip(rows, np.searchsorted(ids, chosen).tolist())
-                }
-        holders = defaultdict(list)
-        for row, key in reversed(keys[0].items()):
-            holders[key].append(row)
         found = np.full(len(episodes), -1)
-        for row, key in keys[1].items():
-            found[row] = holders[key].pop() if holders[key] else -1
+        if trust_checksums:
+            found = self._found_in_place(episodes)
+        stored = self._split.episodes
+        ours = _keyed_by_length(stored, np.setdiff1d(np.arange(len(stored)), found))
+        theirs = _keyed_by_length(episodes, np.flatnonzero(found < 0))
+        for fields, columns in self._rounds(pictures):
+            common = set(ours.values()) & set(theirs.values())
+            ours = self._refined(ours, common, partial(self._stored, fields), stored[:, columns])
+            theirs = self._refined(theirs, common, partial(self._expected, fields), episodes[:, columns])
+        holders = defaultdict(list)
+        for row, key in reversed(ours.items()):
+            holders[key].append(row)
+        for row, key in theirs.items():
+            if holders[key]:
+                found[row] = holders[key].pop()
         return found
 
-    def _stored(self, spans: np.ndarray) -> DatasetFrames:
-        return DatasetFrames.of(self._split, self.fields, spans)
+    def _rounds(self, pictures: bool) -> list[tuple[list[Field], list[int]]]:
+        """What to compare, the cheapest first, since each round rules out most of the pairs that are left."""
+        ignored = counters(self.fields)
+        fields = [field for field in self.fields if field.name not in ignored] or self.fields
+        vectors = [field for field in fields if field.low_dimensional]
+        if not pictures:
+            if not vectors:
+                raise ShardError("there are only pictures to compare")
+            fields = vectors
+        if vectors in ([], fields):
+            return [(fields, _FIRST_FRAME), (fields, _ALL_FRAMES)]
+        # Many episodes start from one pose, but few end in one.
+        return [
+            (vectors, _FIRST_FRAME),
+            (vectors, _LAST_FRAME),
+            (fields, _FIRST_FRAME),
+            (fields, _ALL_FRAMES),
+        ]
 
-    def _expected(self, spans: np.ndarray) -> ExpectedFrames:
-        return ExpectedFrames(self._source.part(spans), self.fields)
+    def _found_in_place(self, episodes: np.ndarray) -> np.ndarray:
+        """As `find`, for episodes that have the same ids on both sides and lie in unchanged shards."""
+        split = self._split
+        rows = {(first, last): row for row, (first, last) in enumerate(split.episodes.tolist())}
+        found = np.array([rows.get((first, last), -1) for first, last in episodes.tolist()], np.int64)
+        fields = [field for field in split.manifest.fields if field.name not in split.manifest.added_fields]
+        if not set(fields) <= set(self.fields):
+            return np.full(len(episodes), -1)
+        in_place = ranges.union(episodes[found >= 0])
+        shards = [
+            (shard.content, clips)
+            for shard, clips in zip(split.manifest.frame_shards, split.clips.by_shard())
+            if len(clips) and np.array_equal(ranges.intersect(clips, in_place), clips)
+        ]
+        calls = (partial(_content, self._source.part(clips), fields) for _, clips in shards)
+        sizes = [int(ranges.lengths(clips).sum()) for _, clips in shards]
+        contents = self._workers.map(f"comparing {split.manifest.split}", calls, sizes, "frame")
+        unchanged = [clips for content, (stored, clips) in zip(contents, shards) if content == stored]
+        found[~ranges.covered(episodes, np.concatenate([episodes[:0], *unchanged]))] = -1
+        return found
+
+    def _refined(self, keys: Keys, common: set[bytes], part: Part, spans: np.ndarray) -> Keys:
+        """The keys that both sides have, each continued with the frames of its row of `spans`."""
+        rows = [row for row, key in keys.items() if key in common]
+        ids, digests = self._read(part, spans[rows])
+        places = np.searchsorted(ids, spans[rows]).tolist()
+        return {
+            row: hashlib.sha256(keys[row] + digests[first : last + 1].tobytes()).digest()
+            for row, (first, last) in zip(rows, places)
+        }
+
+    def _stored(self, fields: Sequence[Field], spans: np.ndarray) -> DatasetFrames:
+        return DatasetFrames.of(self._split, fields, spans)
+
+    def _expected(self, fields: Sequence[Field], spans: np.ndarray) -> ExpectedFrames:
+        return ExpectedFrames(self._source.part(spans), fields)
 
     def _read(self, part: Part, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The ids of the frames in these ranges, and a digest of each."""
@@ -174,5 +252,6 @@ class Comparison:
         return ids, np.frombuffer(b"".join(found), np.uint64)
 
 
-def _continued(key: int, digests: np.ndarray) -> int:
-    return int.from_bytes(hashlib.sha256(f"{key} ".encode() + digests.tobytes()).digest()[:16], "little")
+def _keyed_by_length(episodes: np.ndarray, rows: np.ndarray) -> Keys:
+    lengths = ranges.lengths(episodes[rows])
+    return {row: length.to_bytes(8, "little") for row, length in zip(rows.tolist(), lengths.tolist())}

@@ -1,7 +1,6 @@
-"""What a destination holds already: whether it is this conversion, and what must outlive a rebuild."""
+"""What a destination holds already, and whether that is this conversion."""
 
 import re
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -10,29 +9,24 @@ import numpy as np
 from playshards.shard_tools import ranges
 from playshards.shard_tools.conversion.comparison import Comparison
 from playshards.shard_tools.conversion.shard_builder import ShardBuilder
-from playshards.shard_tools.editing.added_fields import RowsOf
-from playshards.shard_tools.editing.new_episodes import APPENDED, default_of, described
+from playshards.shard_tools.editing.new_episodes import APPENDED, described
 from playshards.shard_tools.errors import ShardError, counted, listed
 from playshards.shard_tools.fields import Field
-from playshards.shard_tools.format.annotations import AnnotationSet, read_goals, read_sentences
 from playshards.shard_tools.format.contents import add_episodes
 from playshards.shard_tools.format.manifest import (
     MANIFEST,
     SHARD_NAME,
-    AnnotationEntry,
     Manifest,
     checksum_of,
 )
 from playshards.shard_tools.format.split import Split
-from playshards.shard_tools.format.tables import TABLES, Files, stored_tables
+from playshards.shard_tools.format.tables import TABLES, stored_tables
 from playshards.shard_tools.writing.ownership import Ownership, unfinished_plan
 from playshards.shard_tools.writing.publishing import add_side_files, unstaged
 
 _FINISHED = "a finished conversion"
 _UNFINISHED = "an unfinished conversion"
 _UNLISTED = f"a conversion whose {MANIFEST} is missing or damaged,"
-
-KeptFields = dict[str, tuple[RowsOf, Any]]  # by name, what gives the values, and the default
 
 
 class OtherDataError(ShardError):
@@ -63,10 +57,11 @@ def inspect(job: ShardBuilder, ownership: Ownership) -> list[int]:
 
 
 def _refusal(job: ShardBuilder, state: str, difference: str) -> OtherDataError:
-    appending = " --append to add new episodes to it, or" * (state == _FINISHED and "episodes" in difference)
+    flags = "--overwrite to replace it"
+    if state == _FINISHED and "episodes" in difference:
+        flags = f"--append to add new episodes to it, or {flags}"
     return OtherDataError(
-        f"{job.where} holds {state} with {difference}. "
-        f"Choose another destination, or pass{appending} --overwrite to replace it."
+        f"{job.where} holds {state} with {difference}. Choose another destination, or pass {flags}."
     )
 
 
@@ -155,7 +150,7 @@ def check_no_episode_is_lost(job: ShardBuilder, old: Split) -> None:
     try:
         if not comparison.fields or old.fields.keys() - offered - {*old.manifest.added_fields}:
             raise ShardError("it has other fields")
-        found = comparison.find(job.readable()[0])
+        found = comparison.find(job.readable()[0], trust_checksums=True)
         if not len(lost := np.setdiff1d(np.arange(len(old.episodes)), found)):
             return
         cause = f"lacks {counted(len(lost), 'episode')} of it ({listed(ranges.described(ranges.runs(lost)))})"
@@ -166,105 +161,3 @@ def check_no_episode_is_lost(job: ShardBuilder, old: Split) -> None:
         "deletes no episode that may exist nowhere else. Choose another destination, or leave --overwrite "
         "out to repair this one."
     )
-
-
-class Additions:
-    """The annotation sets and fields that people added to a dataset, where its successor has their frames."""
-
-    def __init__(self, job: ShardBuilder, old: Split, notes: list[str]) -> None:
-        self._job = job
-        self._old = old
-        self._notes = notes
-        self._comparison = Comparison(old, job.plan.source.frames, job.workers)
-        self._planned = ranges.union(np.concatenate(job.plan.shards))
-        self.dropped: list[str] = []  # the files of what people may have labelled by hand, to be saved
-
-    def annotation_sets(self, files: Files) -> dict[str, AnnotationEntry]:
-        old = self._old
-        kept = {}
-        for name, entry in old.manifest.annotations.items():
-            if not entry.attached:
-                continue
-            what = f"the annotation set {name}, which `annotate` had added"
-            try:
-                found = AnnotationSet(old.annotations(name) if entry.sentences else None, old.goals(name))
-                self._check_same(found.sentences.ranges if found.sentences else self._planned[:0])
-            except ShardError as error:
-                self._notes.append(f"dropped {what}: {error}")
-                self.dropped += [file.name for file in (entry.sentences, entry.goals) if file]
-            else:
-                kept[name] = found.entry(files, attached=True)
-                self._notes.append(f"kept {what}")
-        return kept
-
-    def fields(self, *, same_frames: bool = False) -> KeptFields:
-        old = self._old
-        kept = KeptFields()
-        for name in old.manifest.added_fields:
-            what = f"the field {name}, which `add_field` had added"
-            tars = [old.manifest.shards[position] for position in old.manifest.shards_of(name)]
-            default = default_of(old.manifest, name)
-            try:
-                if name.lower() in {field.name.lower() for field in self._job.plan.fields}:
-                    raise ShardError("the source has one of that name")
-                old.reader(name)
-                for fault in filter(None, map(self._job.destination.fault, tars)):
-                    raise ShardError(fault)
-                if not (same_frames or kept):
-                    common = ranges.intersect(old.clips.ranges, self._planned)
-                    self._check_same(common if len(common) else old.clips.ranges)
-            except ShardError as error:
-                self._notes.append(f"dropped {what}: {error}")
-                self.dropped += [tar.name for tar in tars if old.fields[name].low_dimensional]
-            else:
-                kept[name] = partial(self._rows, name, default), default
-                is_whole = same_frames or ranges.covered(self._planned, old.clips.ranges).all()
-                rest = "" if is_whole else f"; new frames have {default} in it"
-                self._notes.append(f"kept {what}{rest}")
-        return kept
-
-    def _check_same(self, spans: np.ndarray) -> None:
-        is_shared = self._comparison.fields and ranges.covered(spans, self._planned).all()
-        if not is_shared or len(self._comparison.differing(spans)):
-            raise ShardError("its frames are not the same")
-
-    def _rows(self, name: str, default: Any, ids: np.ndarray) -> np.ndarray:
-        field = self._old.fields[name]
-        known = ranges.covered(np.stack([ids, ids], 1), self._old.clips.ranges)
-        rows = np.full((len(ids), *field.shape), default, field.dtype)
-        if known.any():
-            rows[known] = self._old.read(name, ids[known])
-        return rows
-
-
-def recovered_sets(ownership: Ownership, files: Files, notes: list[str]) -> dict[str, AnnotationEntry]:
-    """The annotation tables that only a lost manifest knew of. Their names were lost with it."""
-    entries = {}
-    destination = ownership.destination
-    for kind in ("sentences", "goals"):
-        for file in stored_tables(destination, kind):
-            if file.name in {known.name for known in files}:
-                continue
-            if fault := destination.fault(file):
-                notes.append(f"{fault}, so its annotations could not be recovered")
-                continue
-            found = AnnotationSet(
-                read_sentences(destination, file) if kind == "sentences" else None,
-                read_goals(destination, file) if kind == "goals" else None,
-            )
-            name = f"recovered_{kind}_{file.crc32:08x}"
-            entries[name] = found.entry(files, attached=True)
-            notes.append(f"{file.name} is not from the source: kept as the set {name}")
-    return entries
-
-
-def set_aside(ownership: Ownership, names: list[str]) -> Iterator[str]:
-    """Save files that the new dataset will replace or remove under another name. Yields a note for each."""
-    destination = ownership.destination
-    for name in filter(destination.exists, dict.fromkeys(names)):
-        copy = f"{name}.before"
-        while destination.taken([copy]):
-            copy += "~"
-        destination.copy(name, copy)
-        ownership.adopt(name)
-        yield f"{name} may hold your own work, so it was kept as {copy}"

@@ -12,9 +12,11 @@ from playshards.shard_tools import ranges
 from playshards.shard_tools.editing.annotation_sets import stray_annotations
 from playshards.shard_tools.errors import ShardError, counted, listed
 from playshards.shard_tools.fields import Field
-from playshards.shard_tools.format.annotations import AnnotationSet
+from playshards.shard_tools.format.annotations import Annotations, AnnotationSet
+from playshards.shard_tools.format.exclusion_table import Exclusion, moved
 from playshards.shard_tools.format.frame_names import numbered_episodes
 from playshards.shard_tools.format.manifest import checksum_of, shard_name
+from playshards.shard_tools.sizes import ceil_div
 from playshards.shard_tools.sources.source import SourceSplit
 from playshards.shard_tools.writing.shard_file import CLIPS_PER_SHARD, clip_length, fewest_clips
 
@@ -54,7 +56,7 @@ class Plan:
             "fields": [field.to_json() for field in self.fields],
             "episodes": checksum_of(self.source.episodes.tolist()),
             "frames": checksum_of([clips.tolist() for clips in self.shards]),
-            **({"first shard": self.first_shard} if self.first_shard else {}),
+            "first shard": self.first_shard,
         }
 
     @cached_property
@@ -72,13 +74,22 @@ class Plan:
         annotations = dict(source.annotations)
         for name, found in source.annotations.items():
             if found.sentences:
-                intact = ranges.covered(found.sentences.ranges, episodes)
-                annotations[name] = AnnotationSet(found.sentences.select(intact), found.goals)
-                for row in np.flatnonzero(~intact).tolist():
-                    first, last = found.sentences.ranges[row].tolist()
-                    cause = f"number {row} of {name} lacks some of its frames"
-                    left_out.append(left_out_entry("annotation", first, last, cause))
+                sentences, lost = _remaining(found.sentences, name, episodes, holes)
+                annotations[name] = AnnotationSet(sentences, found.goals)
+                left_out += lost
         return episodes, annotations, left_out
+
+    def meaning(self, episodes: np.ndarray) -> dict[str, Any]:
+        """The manifest's `meaning`, as far as the source knows it, once these episodes are stored."""
+        original = self.source.meaning.get("original_episodes", len(episodes))
+        return self.source.meaning | {"original_episodes": min(original, len(episodes))}
+
+    def exclusions(self, bad_frames: LeftOut) -> list[Exclusion]:
+        """The source's exclusions, within the episodes that are stored."""
+        if not self.source.exclusions:
+            return []
+        episodes = self.outcome(bad_frames)[0]
+        return moved(self.source.exclusions, episodes, episodes)
 
     def episode_values(self, episodes: np.ndarray) -> dict[str, list[Any]]:
         """The source's values for some of its episodes, or for pieces of them."""
@@ -89,6 +100,22 @@ class Plan:
     def without_location(self, left_out: Iterable[dict[str, Any]]) -> LeftOut:
         """Where the source lies must not change the stored bytes."""
         return [{**entry, "cause": entry["cause"].replace(f"{self.source.where}/", "")} for entry in left_out]
+
+
+def _remaining(
+    sentences: Annotations, name: str, episodes: np.ndarray, holes: np.ndarray
+) -> tuple[Annotations, LeftOut]:
+    """The annotations that lie in the stored episodes, and an entry for each that is lost."""
+    # Plain text holds for each of its steps. An embedded sentence, as in CALVIN, describes its whole range.
+    if len(holes) and not sentences.embeddings.size:
+        sentences = sentences.without(holes)
+    intact = ranges.covered(sentences.ranges, episodes)
+    lost = []
+    for row in np.flatnonzero(~intact).tolist():
+        first, last = sentences.ranges[row].tolist()
+        cause = f"number {row} of {name} lacks some of its frames"
+        lost.append(left_out_entry("annotation", first, last, cause))
+    return sentences.select(intact), lost
 
 
 def faults_of(source: SourceSplit) -> list[str]:
@@ -107,7 +134,8 @@ def faults_of(source: SourceSplit) -> list[str]:
 def chosen_episodes(episodes: str | Iterable[int], count: int, where: str) -> np.ndarray:
     """The numbers that text such as "0,3,5-9" or a list names, sorted and each once, out of `count`."""
     spans = []
-    for item in episodes.split(",") if isinstance(episodes, str) else episodes:
+    items = episodes.split(",") if isinstance(episodes, str) else episodes
+    for item in items:
         match = re.fullmatch(r"\s*(\d{1,15})\s*(?:-\s*(\d{1,15})\s*)?", str(item))
         if not match or (last := int(match[2] or match[1])) < int(match[1]):
             raise ValueError(f"episodes={episodes!r:.80} must be numbers from 0 and ranges, such as 0,3,5-9")
@@ -140,7 +168,7 @@ def make_plan(
 
 def deal_clips(stored: np.ndarray, clip_frames: int, fewest: int = 1) -> list[np.ndarray]:
     """Cut sorted, disjoint ranges into clips, and group neighbouring clips into shards."""
-    counts = -(-ranges.lengths(stored) // clip_frames)
+    counts = ceil_div(ranges.lengths(stored), clip_frames)
     firsts = np.repeat(stored[:, 0], counts) + ranges.counting(counts) * clip_frames
     clips = np.stack([firsts, np.minimum(firsts + clip_frames - 1, np.repeat(stored[:, 1], counts))], axis=1)
     lengths = ranges.lengths(clips)

@@ -9,11 +9,13 @@ from playshards.shard_tools import ranges
 from playshards.shard_tools.conversion.report import SplitReport
 from playshards.shard_tools.conversion.shard_builder import ShardBuilder
 from playshards.shard_tools.editing.new_episodes import APPENDS, FittedFrames
-from playshards.shard_tools.errors import ShardError
+from playshards.shard_tools.errors import ShardError, counted
 from playshards.shard_tools.format.contents import add_episodes
-from playshards.shard_tools.format.manifest import Manifest
+from playshards.shard_tools.format.exclusion_table import add_exclusions, read_exclusions
+from playshards.shard_tools.format.manifest import Manifest, checksum_of
 from playshards.shard_tools.format.split import Split
 from playshards.shard_tools.format.tables import Files
+from playshards.shard_tools.storage.store import StoredFile
 from playshards.shard_tools.writing.ownership import Ownership
 from playshards.shard_tools.writing.publishing import add_side_files, check_unchanged, current_files, settle
 
@@ -36,7 +38,31 @@ def with_sources_files(job: ShardBuilder, published: Manifest, files: Files, not
     for name in sorted(annotations.keys() - entries.keys()):
         entries[name] = annotations[name].entry(files, attached=False)
         notes.append(f"wrote the annotation set {name}")
-    return replace(published, annotations=entries)
+    metadata = published.metadata | job.plan.source.metadata
+    if checksum_of(metadata) == checksum_of(published.metadata):  # JSON has made lists of its tuples
+        metadata = published.metadata
+    exclusions = _exclusions_table(job, published, files, notes)
+    return replace(published, annotations=entries, metadata=metadata, exclusions=exclusions)
+
+
+def _exclusions_table(
+    job: ShardBuilder, published: Manifest, files: Files, notes: list[str]
+) -> StoredFile | None:
+    """The published table of exclusions, or a new one if the source has gained some."""
+    table = published.exclusions
+    sources = job.plan.exclusions(published.bad_frames)
+    if table and (fault := job.destination.fault(table)):
+        if add_exclusions(files, sources) == table:
+            return table
+        raise ShardError(
+            f"{fault}, and no source has its exclusions. Restore the file from a backup, or call "
+            f"playshards.restore({job.where!r}) to go on without any, and exclude the frames again."
+        )
+    stored = read_exclusions(job.destination, table) if table else []
+    if gained := set(sources) - set(stored):
+        notes.append(f"took {counted(len(gained), 'exclusion')} from the source")
+        return add_exclusions(files, [*stored, *gained])
+    return table
 
 
 def repair_in_place(job: ShardBuilder, ownership: Ownership, split: Split, report: SplitReport) -> None:
@@ -56,8 +82,8 @@ def repair_in_place(job: ShardBuilder, ownership: Ownership, split: Split, repor
         mended = [file for file in faults if file in files]
         for file in mended:
             job.destination.write(file.name, files[file])
-        for number, shard in enumerate(() if manifest.clips in faults else manifest.frame_shards):
-            if shard in faults and _rebuilt(job, split, number):
+        for number, shard in enumerate(manifest.frame_shards):
+            if shard in faults and manifest.clips not in faults and _rebuilt(job, split, number):
                 mended.append(shard)
                 report.shards_written += 1
     report.notes += [f"wrote {file.name}" for file in mended]
@@ -76,7 +102,7 @@ def _rebuilt(job: ShardBuilder, split: Split, number: int) -> bool:
     own = {field.name for field in job.plan.fields}
     shard = manifest.frame_shards[number]
     clips = split.clips.ranges[split.clips.shards == number]
-    # Earlier releases did not record the shift. A source that they appended whole began a shard.
+    # Some stored datasets have no record of the shift. There, a source that was appended began a shard.
     starts = split.clips.ranges[np.unique(split.clips.shards, return_index=True)[1][: number + 1], 0]
     shifts = np.intersect1d(starts, split.episodes[:, 0])[::-1] - source.episodes.min()
     for fitting in ({}, *manifest.extras.get(APPENDS, ()), *({"shift": n} for n in shifts.tolist())):

@@ -11,6 +11,7 @@ import numpy as np
 from playshards.shard_tools import ranges
 from playshards.shard_tools.errors import listed
 from playshards.shard_tools.format.field_roles import choice_lines
+from playshards.shard_tools.format.meaning_summary import meaning_lines
 from playshards.shard_tools.format.split import Split
 from playshards.shard_tools.sources.source import SourceSplit
 
@@ -31,6 +32,7 @@ class SplitReport:
         left_out: What `skip_bad_frames` dropped, as `{"kind", "first", "last", "cause"}`.
         notes: Sentences on all else that was not carried over, or was kept, dropped or repaired.
         chosen: A line each on the cameras, state, action, sentences and episodes that were chosen.
+        meaning: A line each on the rate, the kind of actions, the last step, float cameras and exclusions.
     """
 
     destination: str
@@ -42,6 +44,7 @@ class SplitReport:
     left_out: list[dict[str, Any]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     chosen: list[str] = field(default_factory=list)
+    meaning: list[str] = field(default_factory=list)
 
 
 def finish(report: SplitReport, split: Split) -> SplitReport:
@@ -52,12 +55,15 @@ def finish(report: SplitReport, split: Split) -> SplitReport:
     report.shards = len(manifest.frame_shards)
     report.stored_bytes = manifest.stored_bytes
     report.chosen = choice_lines(manifest)
+    report.meaning = meaning_lines(split)
     return report
 
 
 def left_out_lines(entries: Iterable[dict[str, Any]]) -> list[str]:
     def line(kind: str, first: int | None, last: int | None, cause: str) -> str:
-        return f"left out: {kind}{'' if first is None else f' {first}-{last}'}: {cause}"
+        if first is None:
+            return f"left out: {kind}: {cause}"
+        return f"left out: {kind} {first}-{last}: {cause}"
 
     return condensed(line(**entry) for entry in entries)
 
@@ -66,7 +72,10 @@ def condensed(messages: Iterable[str]) -> list[str]:
     """One message for many episodes with the same fault, of which a partial download has thousands."""
     kinds: dict[object, list[str]] = defaultdict(list)
     for place, message in enumerate(messages):
-        kinds[re.sub(r"\d[\d,]*", "0", message) if _EPISODE.search(message) else place].append(message)
+        if _EPISODE.search(message):
+            kinds[re.sub(r"\d[\d,]*", "0", message)].append(message)
+        else:
+            kinds[place].append(message)
     lines = []
     for first, *others in kinds.values():
         if len(others) < _MOST_ALIKE:
@@ -78,10 +87,12 @@ def condensed(messages: Iterable[str]) -> list[str]:
 
 
 def notes_on(source: SourceSplit) -> list[str]:
-    return [*source.notes, *only_in_source(source), *filter(None, [source.advice])]
+    return [*source.notes, *only_in_source(source)]
 
 
 def only_in_source(source: SourceSplit) -> list[str]:
     """The data that a conversion of this source leaves behind, apart from bad frames."""
-    others = [f"only the source holds the fields {listed(source.other_fields)}"]
-    return [*source.gaps, *(others if source.other_fields else ())]
+    gaps = list(source.gaps)
+    if source.other_fields:
+        gaps.append(f"only the source holds the fields {listed(source.other_fields)}")
+    return gaps

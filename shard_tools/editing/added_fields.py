@@ -100,7 +100,9 @@ def _add(
     manifest = extended_manifest(split, contents, files, ranges.as_ranges([]), {}, {})
     clips = [split.clips.ranges[split.clips.shards == n] for n in range(len(manifest.frame_shards))]
     field, records = write_field(ownership, manifest, clips, name, partial(compute, split), progress)
-    default = default_of(manifest, name) if default is None else np.asarray(default).item()
+    if default is None:
+        default = default_of(manifest, name)
+    default = np.asarray(default).item()
     with np.errstate(invalid="ignore"):
         if field.dtype.kind in "biu" and np.array(default).astype(field.dtype) != default:
             raise ShardError(f"default={default!r} does not fit {field}")

@@ -62,15 +62,19 @@ def _value(value: ArrayLike | bytes, where: str) -> Value:
 class EpisodeInput:
     """Fits one episode after another to a split. Like a `Recording`, it is out of date after an error."""
 
-    def __init__(self, fields: Sequence[Field], split: Split | None) -> None:
+    def __init__(self, fields: Sequence[Field], split: Split | None, fps: float | None) -> None:
         self._fields = fields
         self._split = split
         self._numbering = Numbering(fields, split)
-        self._fps = split.metadata.get("fps") if split else None
-        self._value_names = set(split.episode_values if split else ())
-        added = split.manifest.added_fields if split else []
-        self._defaults = {name: default_of(split.manifest, name) for name in added if split}
-        self.set_name = main_set(split) if split else DEFAULT_SET
+        self._fps = fps
+        self._value_names: set[str] = set()
+        self._defaults = {}
+        self.set_name = DEFAULT_SET
+        if split:
+            self._fps = fps or split.meaning.fps
+            self._value_names = set(split.episode_values)
+            self._defaults = {name: default_of(split.manifest, name) for name in split.manifest.added_fields}
+            self.set_name = main_set(split)
 
     def frames(self, frames: Iterator[dict[str, Value]], sentence: str) -> Iterator[Frame]:
         completed = self._checked(self._filled(frames, sentence))
@@ -96,11 +100,14 @@ class EpisodeInput:
 
     def values(self, given: Mapping[str, Any], sentence: str) -> dict[str, Any]:
         """The episode's values, with those that LeRobot keeps for each. Call it after the last frame."""
-        usual = {"tasks": [sentence]} if sentence and "tasks" in self._value_names else {}
+        usual = {}
+        if sentence and "tasks" in self._value_names:
+            usual["tasks"] = [sentence]
         own = {}
         numbering = self._numbering
         if EPISODE in self._value_names and (EPISODE not in given or numbering.fields):
-            numbering.next[EPISODE] += not numbering.fields  # which the frames would have advanced
+            if not numbering.fields:  # or else the frames have advanced it
+                numbering.next[EPISODE] += 1
             own[EPISODE] = numbering.next[EPISODE] - 1
         self._value_names |= given.keys()
         return {**usual, **given, **own}
@@ -126,9 +133,13 @@ class EpisodeInput:
         if TASK in numbering.fields and TASK not in first:
             fill[TASK] = numbering.task(sentence)
         for number, frame in enumerate(chain([first], frames)):
-            fill |= {name: start + number * (name != EPISODE) for name, start in starts.items()}
+            fill |= {name: start + number for name, start in starts.items()}
+            if EPISODE in starts:
+                fill[EPISODE] = starts[EPISODE]
             if numbering.fields:
-                fill |= {"frame_index": number} | ({"timestamp": number / self._fps} if self._fps else {})
+                fill["frame_index"] = number
+                if self._fps:
+                    fill["timestamp"] = number / self._fps
             own = {n: np.full(fields[n].shape, fill[n], fields[n].dtype) for n in fill.keys() & fields.keys()}
             yield own | renumbered(frame, {name: n for name, n in offsets.items() if name in frame}, {})
 

@@ -5,8 +5,6 @@ from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
-import numpy as np
-
 from playshards.shard_tools import ranges
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.format.exclusion_table import Exclusion, add_exclusions
@@ -73,6 +71,10 @@ def restore(
         restore("shards/training")
     """
     with editing(location, storage_options) as (ownership, split):
+        table = split.manifest.exclusions
+        if exclusions is None and table and split.store.fault(table):  # the way out of a damaged table
+            _publish(ownership, split, [])
+            return []
         kept: list[Exclusion] = []
         undone = list(split.exclusions)
         if exclusions is not None:
@@ -91,22 +93,17 @@ def _divided(rows: list[Exclusion], wanted: list[Exclusion]) -> tuple[list[Exclu
     outside = []
     inside = []
     for row in rows:
-        span = ranges.as_ranges([row.first, row.last])
-        overlap = ranges.intersect(span, wanted_frames[row.field])
-        inside += _over(row, overlap)
-        outside += _over(row, ranges.subtract(span, overlap))
+        overlap = ranges.intersect(row.span, wanted_frames[row.field])
+        inside += row.over(overlap)
+        outside += row.over(ranges.subtract(row.span, overlap))
     return outside, inside
-
-
-def _over(row: Exclusion, spans: np.ndarray) -> list[Exclusion]:
-    return [row._replace(first=first, last=last) for first, last in spans.tolist()]
 
 
 def _checked(exclusions: Iterable[Exclusion], split: Split) -> list[Exclusion]:
     """Each exclusion once, with Python's own numbers."""
     lowest = int(split.episodes.min())
     highest = int(split.episodes.max())
-    rows = {}
+    rows = []
     for given in exclusions:
         if not isinstance(given, tuple | list) or len(given) not in (3, 4):
             raise ValueError(f"{given!r} is not an Exclusion(field, first, last, cause). Give a list.")
@@ -119,8 +116,8 @@ def _checked(exclusions: Iterable[Exclusion], split: Split) -> list[Exclusion]:
             raise ShardError(
                 f"{split.store.where('')} has the frames {lowest} to {highest}, and not {first} to {last}"
             )
-        rows[Exclusion(field, int(first), int(last), str(cause))] = None
-    return list(rows)
+        rows.append(Exclusion(field, int(first), int(last), str(cause)))
+    return list(dict.fromkeys(rows))
 
 
 def _publish(ownership: Ownership, split: Split, exclusions: list[Exclusion]) -> None:

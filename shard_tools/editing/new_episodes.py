@@ -30,7 +30,18 @@ DEFAULTS = "defaults"  # likewise: see `default_of`
 EPISODE = "episode_index"
 TASK = "task_index"
 
-_KEPT = ("split", "profile", "language_only", "scenes", "side_files", "left_out", "metadata")
+_KEPT = (  # the keys of a manifest that new episodes leave as they are
+    "split",
+    "profile",
+    "language_only",
+    "scenes",
+    "side_files",
+    "left_out",
+    "metadata",
+    "choices",
+    "meaning",
+    "exclusions",
+)
 
 
 def default_of(manifest: Manifest, name: str) -> Any:
@@ -58,8 +69,10 @@ def fields_to_append(
     codecs = {}
     sizes = {}
     for field in (field for field in earlier.fields if field.as_given in offered):
-        if field.quality or field.codec == LOSSLESS:
-            codecs[field.name] = f"jpeg:{field.quality}" if field.quality else LOSSLESS
+        if field.quality:
+            codecs[field.name] = f"jpeg:{field.quality}"
+        elif field.codec == LOSSLESS:
+            codecs[field.name] = LOSSLESS
         if field.resized_from:
             sizes[field.name] = field.shape[height_axis(field.resized_from) :][:2]
     return stored_fields(given, {**codecs, **(codec or {})}, {**sizes, **(resize or {})})
@@ -78,7 +91,13 @@ def check_takes_episodes(store: Store, earlier: Manifest, fields: Sequence[Field
 
 
 def described(fields: set[Field]) -> str:
-    return listed(sorted(f"{f} as {f.describe_codec()}{', a step short' * f.short}" for f in fields))
+    texts = []
+    for field in fields:
+        text = f"{field} as {field.describe_codec()}"
+        if field.short:
+            text += ", a step short"
+        texts.append(text)
+    return listed(sorted(texts))
 
 
 def next_frame_id(split: Split, own_scenes: Collection[str]) -> int:
@@ -109,11 +128,12 @@ def extended_manifest(
     after = [None] * len(episodes)
     columns = {k: [*earlier.get(k, before), *values.get(k, after)] for k in sorted({*earlier, *values})}
     kept = {key: getattr(split.manifest, key) for key in _KEPT}
-    kept["exclusions"] = split.manifest.exclusions
     kept["annotations"] = joined_sets(split, annotations, files)
     manifest = contents.manifest(files, np.concatenate([split.episodes, episodes]), columns, **kept)
     extras = {key: value for key, value in split.manifest.extras.items() if key != OPEN_SHARD}
-    return replace(manifest, extras=extras | ({APPENDED: True} if len(episodes) else {}), **changes)
+    if len(episodes):
+        extras[APPENDED] = True
+    return replace(manifest, extras=extras, **changes)
 
 
 def without_journal(split: Split, files: Files) -> Manifest:
@@ -129,14 +149,21 @@ def joined_sets(
 ) -> dict[str, AnnotationEntry]:
     """The split's annotation sets, with those of its journal and then these sentences after their own."""
     entries = dict(split.manifest.annotations)
-    journaled = dict.fromkeys(split.journal.sentences if split.journal else (), AnnotationSet(None, None))
+    journaled = {}
+    if split.journal:
+        journaled = dict.fromkeys(split.journal.sentences, AnnotationSet(None, None))
     for name, found in {**journaled, **additions}.items():
-        if earlier := entries.get(name):
-            sentences = split.annotations(name) if earlier.sentences else None
-            if sentences and found.sentences:
-                sentences = joined(sentences, found.sentences, f"{split.store.where('')}: the set {name}")
-            found = AnnotationSet(sentences or found.sentences, (found.goals or {}) | split.goals(name))
-        entries[name] = found.entry(files, attached=bool(earlier and earlier.attached))
+        earlier = entries.get(name)
+        if not earlier:
+            entries[name] = found.entry(files, attached=False)
+            continue
+        sentences = found.sentences
+        if earlier.sentences and sentences:
+            sentences = joined(split.annotations(name), sentences, f"{split.store.where('')}: the set {name}")
+        elif earlier.sentences:
+            sentences = split.annotations(name)
+        goals = (found.goals or {}) | split.goals(name)
+        entries[name] = AnnotationSet(sentences, goals).entry(files, attached=earlier.attached)
     return entries
 
 
@@ -183,11 +210,18 @@ class Numbering:
     def __init__(self, fields: Iterable[Field], split: Split | None) -> None:
         self.fields = counters(fields)
         self.rising = [name for name in self.fields if name != TASK]
-        self.next = {name: int(split.moments[name].max[0]) + 1 if split else 0 for name in self.fields}
-        listed = split.episode_values.get(EPISODE, np.empty(0)).tolist() if split else []
-        self.next[EPISODE] = max([self.next.get(EPISODE, 0), *(n + 1 for n in listed if type(n) is int)])
+        self.next = dict.fromkeys([*self.fields, EPISODE], 0)
         self._tasks: dict[str, int] = {}
-        if split and TASK in self.fields and (found := sentences_of(split)):
+        if split:
+            self._take_up(split)
+
+    def _take_up(self, split: Split) -> None:
+        for name in self.fields:
+            self.next[name] = int(split.moments[name].max[0]) + 1
+        for number in split.episode_values.get(EPISODE, np.empty(0)).tolist():
+            if type(number) is int:
+                self.next[EPISODE] = max(self.next[EPISODE], number + 1)
+        if TASK in self.fields and (found := sentences_of(split)):
             firsts = dict(zip(found.texts, found.ranges[:, 0]))
             self._tasks = dict(zip(firsts, split.read(TASK, list(firsts.values())).ravel().tolist()))
 

@@ -19,12 +19,15 @@ from playshards.shard_tools.editing.new_episodes import (
     sentences_of,
 )
 from playshards.shard_tools.fields import Field, Frame
+from playshards.shard_tools.format import pixel_scales
 from playshards.shard_tools.format.annotations import Annotations, AnnotationSet
 from playshards.shard_tools.format.contents import Contents, ShardRecord
 from playshards.shard_tools.format.journal import journal_line, journal_name
 from playshards.shard_tools.format.manifest import Manifest, Shard, shard_name
+from playshards.shard_tools.format.meaning import check_same_scale
 from playshards.shard_tools.format.split import Split
-from playshards.shard_tools.format.statistics import merge_into
+from playshards.shard_tools.format.statement import Statement
+from playshards.shard_tools.format.statistics import Moments, merge_into
 from playshards.shard_tools.format.tables import Files
 from playshards.shard_tools.storage.store import StoredFile
 from playshards.shard_tools.writing.ownership import Ownership
@@ -37,7 +40,7 @@ from playshards.shard_tools.writing.publishing import (
 )
 from playshards.shard_tools.writing.shard_file import CLIPS_PER_SHARD, ShardFile, clip_length
 
-EPISODES_WITHOUT_JOURNAL = 16  # tables this short cost no more to rewrite, and keep the split at version 1
+EPISODES_WITHOUT_JOURNAL = 16  # tables this short cost no more to rewrite
 JOURNAL_BYTES = 16 * limits.MIB  # which takes a reader half a second
 REMOTE_SHARD_BYTES = 64 * limits.MIB  # an object store cannot append, so the open shard is uploaded whole
 
@@ -48,22 +51,43 @@ class Recording:
     """What a writer knows of a split. It is out of date after an error, or an edit by anybody else."""
 
     def __init__(
-        self, ownership: Ownership, split: Split | None, fields: Sequence[Field], profile: str, name: str
+        self,
+        ownership: Ownership,
+        split: Split | None,
+        fields: Sequence[Field],
+        profile: str,
+        name: str,
+        statement: Statement,
     ) -> None:
         self._ownership = ownership
         self._destination = ownership.destination
         self._fields = fields
         self._profile = profile
         self._name = name
-        self._open_shard: dict[str, Any] = split.manifest.extras.get(OPEN_SHARD, {}) if split else {}
-        self._next_id = next_frame_id(split, split.scenes) if split else 0
-        self._moments = dict(split.moments) if split else {}
-        self._episodes = len(split.episodes) if split else 0
-        self._journaled = len(split.journal.rows[0]) if split and split.journal else 0
-        self._value_names = set(split.episode_values if split else ())
-        self._sets = {main_set(split)} if split and (found := sentences_of(split)) and found.texts else set()
-        # The checksum of the episodes as a JSON list that is not closed yet.
-        self._episodes_crc = crc32(_text(split.episodes)[:-1]) if split else 0
+        self._statement = statement
+        self._open_shard: dict[str, Any] = {}
+        self._next_id = 0
+        self._moments: dict[str, Moments] = {}
+        self._episodes = 0
+        self._episodes_crc = 0  # of the episodes as a JSON list that is not closed yet
+        self._journaled = 0
+        self._value_names: set[str] = set()
+        self._sets: set[str] = set()
+        if split:
+            self._take_up(split)
+
+    def _take_up(self, split: Split) -> None:
+        self._open_shard = split.manifest.extras.get(OPEN_SHARD, {})
+        self._next_id = next_frame_id(split, split.scenes)
+        self._moments = dict(split.moments)
+        self._episodes = len(split.episodes)
+        self._episodes_crc = crc32(_text(split.episodes)[:-1])
+        self._value_names = set(split.episode_values)
+        if split.journal:
+            self._journaled = len(split.journal.rows[0])
+        sentences = sentences_of(split)
+        if sentences and sentences.texts:
+            self._sets = {main_set(split)}
 
     @property
     def manifest(self) -> Manifest | None:
@@ -81,6 +105,8 @@ class Recording:
         episode = ranges.as_ranges(span)
         for record in self._records:
             merge_into(self._moments, record.moments)
+            if self.manifest:
+                check_same_scale(self.manifest, record.scales, self._destination.where(""))
         self._episodes_crc = crc32((b"," if self._episodes else b"[") + _text(episode[0]), self._episodes_crc)
         self._episodes += 1
         journal = self.manifest and self.manifest.journal
@@ -97,8 +123,11 @@ class Recording:
     def _write_tables(self, episode: np.ndarray, sets: Sets, values: dict[str, Any]) -> None:
         """Publish with every row in the tables, and no journal."""
         files: Files = {}
-        split = Split.of(self._destination) if self.manifest else None
-        contents = Contents.of(split) if split else Contents(self._fields)
+        split = None
+        contents = Contents(self._fields)
+        if self.manifest:
+            split = Split.of(self._destination)
+            contents = Contents.of(split)
         for record in self._records:
             contents.add(record)
         columns = {name: [value] for name, value in values.items()}
@@ -116,8 +145,10 @@ class Recording:
                 scenes={},
                 side_files=add_side_files(files, {}),
                 left_out=[],
+                meaning={"include_last_frame": True},
                 annotations={name: found.entry(files, attached=False) for name, found in whole_sets.items()},
             )
+        manifest = self._statement.applied(manifest, self._destination.where(""))
         publish_edit(self._ownership, replace(manifest, extras=self._extras(manifest)), files)
         self._journaled = 0
 
@@ -129,7 +160,9 @@ class Recording:
         shards = list(earlier.shards)
         field_shards = dict(earlier.field_shards)
         clips = []
+        scales = earlier.pixel_scales
         for record in records:
+            scales = pixel_scales.added(scales, record.scales)
             if record.file.name == shards[-1].name:
                 shards[-1] = record.file
             else:
@@ -154,7 +187,9 @@ class Recording:
             extras=self._extras(earlier),
             episodes_content=crc32(b"]", self._episodes_crc),
             streams={**earlier.streams, **streams},
+            pixel_scales=scales,
         )
+        manifest = self._statement.applied(manifest, self._destination.where(""))
         publish(self._ownership, manifest, files)
         self._journaled += 1
 
@@ -166,7 +201,9 @@ class Recording:
         clip_frames = clip_length(self._fields)
         destination = self._destination
         room = CLIPS_PER_SHARD * clip_frames - self._open_shard.get("frames", 0)
-        last = self.manifest.shards[-1] if self.manifest and self._open_shard and not earlier else None
+        last = None
+        if self.manifest and self._open_shard and not earlier:
+            last = self.manifest.shards[-1]
         if last and room > 0 and (destination.folder or last.size < REMOTE_SHARD_BYTES):
             fitting = islice(frames, room + -room % clip_frames)
             with destination.draft(last.name) as (file, _):  # an error must not reach the shard

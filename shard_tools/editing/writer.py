@@ -1,7 +1,7 @@
 """Appending episodes to a shard folder from Python, without files in between."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import PurePosixPath
@@ -22,13 +22,15 @@ from playshards.shard_tools.editing.recording import Recording
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.fields import Frame, fields_of
 from playshards.shard_tools.format.episode_values import add_episode_values
-from playshards.shard_tools.format.manifest import MANIFEST
+from playshards.shard_tools.format.field_roles import chosen_fields
+from playshards.shard_tools.format.manifest import MANIFEST, Manifest
 from playshards.shard_tools.format.split import Split
+from playshards.shard_tools.format.statement import Statement
 from playshards.shard_tools.format.tables import Files
 from playshards.shard_tools.storage.destination import Destination
 from playshards.shard_tools.storage.locations import Location
-from playshards.shard_tools.writing.ownership import FIRST_EPISODE, Ownership, unfinished_plan
-from playshards.shard_tools.writing.publishing import publish_edit, settle
+from playshards.shard_tools.writing.ownership import Ownership, unfinished_plan
+from playshards.shard_tools.writing.publishing import check_is_not_cached, publish_edit, settle
 
 
 class ShardWriter:
@@ -44,10 +46,13 @@ class ShardWriter:
         split: The split's name, by default the folder's. An existing split keeps its own.
         codec: As for `convert`. An existing split's fields are stored as they were before.
         resize: As for `convert`.
+        fps: The frames a second that are recorded.
+        relative_actions: True if the action holds deltas, and False if it is absolute.
+        pixel_range: For each float camera named, its values for (black, white).
         storage_options: Passed to fsspec.
 
     Raises:
-        ShardError: The folder holds something other than a split.
+        ShardError: The folder holds something other than a split, or one that an argument contradicts.
 
     Example:
         with ShardWriter("recorded/training", codec={"rgb_static": "jpeg"}) as writer:
@@ -62,6 +67,9 @@ class ShardWriter:
         split: str | None = None,
         codec: Mapping[str, str] | None = None,
         resize: Mapping[str, str | tuple[int, int]] | None = None,
+        fps: float | None = None,
+        relative_actions: bool | None = None,
+        pixel_range: Mapping[str, str | Sequence[float]] | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         check_profile(profile or "fast")
@@ -72,12 +80,12 @@ class ShardWriter:
         self._split = split or PurePosixPath(destination.where("")).name
         self._open: tuple[Recording, EpisodeInput] | None = None
         self._last_manifest = b""
-        earlier = self._ownership().manifest
-        self._short = [field.name for field in earlier.fields if field.short] if earlier else []
-        for key, value in (("profile", profile), ("split", split)) if earlier else ():
-            if value not in (None, own := getattr(earlier, key)):
-                kept = f"{key}={value!r} applies to a new folder, and {destination.where('')} keeps {own!r}"
-                warnings.warn(f"{kept}. Leave it out, or give a new folder.", stacklevel=2)
+        self._statement = Statement.checked(fps, relative_actions, pixel_range)
+        self._short: list[str] = []
+        check_is_not_cached(destination)
+        if earlier := self._ownership().manifest:
+            self._short = [field.name for field in earlier.fields if field.short]
+            self._check_arguments(earlier, profile, split)
 
     def add_episode(
         self,
@@ -118,7 +126,9 @@ class ShardWriter:
         with self._destination.locked():
             recording, fitter = self._up_to_date() or self._begin(first)
             self._open = None  # until it succeeds
-            sets = {fitter.set_name: fitter.annotation(sentence, embedding)} if sentence else {}
+            sets = {}
+            if sentence:
+                sets[fitter.set_name] = fitter.annotation(sentence, embedding)
             span = recording.store(fitter.frames(chain([first], given), sentence or ""))
             add_episode_values({}, {name: [value] for name, value in values.items()}, 1)  # checks them
             sets = {name: replace(found, ranges=ranges.as_ranges(span)) for name, found in sets.items()}
@@ -128,7 +138,7 @@ class ShardWriter:
         return span
 
     def close(self) -> None:
-        """Fold the journal into the tables, where other tools and earlier releases can read its rows.
+        """Fold the journal into the tables, where other tools can read its rows.
 
         The dataset is complete without this. Leaving a `with` block calls it, and writing may go on after.
         """
@@ -136,9 +146,10 @@ class ShardWriter:
             ownership = Ownership(self._destination)
             self._open = None
             files = Files()
-            if ownership.manifest and ownership.manifest.journal:
+            if ownership.manifest and (ownership.manifest.journal or self._statement):
                 settle(ownership)
-                publish_edit(ownership, without_journal(Split.of(self._destination), files), files)
+                manifest = without_journal(Split.of(self._destination), files)
+                publish_edit(ownership, self._statement.applied(manifest, self._destination.where("")), files)
 
     def __enter__(self) -> "ShardWriter":
         return self
@@ -146,12 +157,21 @@ class ShardWriter:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _check_arguments(self, earlier: Manifest, profile: str | None, split: str | None) -> None:
+        where = self._destination.where("")
+        for key, given, own in (("profile", profile, earlier.profile), ("split", split, earlier.split)):
+            if given not in (None, own):
+                kept = f"{key}={given!r} applies to a new folder, and {where} keeps {own!r}"
+                warnings.warn(f"{kept}. Leave it out, or give a new folder.", stacklevel=3)
+        if self._statement:
+            self._statement.applied(earlier, where)  # refuses now what it would refuse later
+            self._statement.check_agrees(Split.of(self._destination))
+
     def _ownership(self) -> Ownership:
         ownership = Ownership(self._destination)
         if not ownership.manifest:
             ownership.check_is_ours_or_empty()
-            is_lost = ownership.record_is_lost and FIRST_EPISODE not in ownership.names
-            if is_lost or unfinished_plan(self._destination):
+            if ownership.record_is_lost or unfinished_plan(self._destination):
                 raise ShardError(
                     f"{self._destination.where('')} holds other files: a conversion that is unfinished or "
                     f"has lost its {MANIFEST}. Run `playshards convert` again, or give a new folder."
@@ -177,6 +197,9 @@ class ShardWriter:
             check_takes_episodes(self._destination, earlier, asked, "the episode")
             settle(ownership)
             split = Split.of(self._destination)
+            self._statement.check_agrees(split)
         else:
             fields = stored_fields(fields_of(frame, "frame 0 of the episode"), self._codec, self._resize)
-        return Recording(ownership, split, fields, profile, self._split), EpisodeInput(fields, split)
+            self._statement.check_fits(fields, chosen_fields(fields, {}, {}), "the episode")
+        recording = Recording(ownership, split, fields, profile, self._split, self._statement)
+        return recording, EpisodeInput(fields, split, self._statement.fps)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from playshards.shard_tools.format.conventions import has_word
+from playshards.shard_tools.sizes import ceil_div
 
 _DELTA_NAME = re.compile(
     r"(?<![a-z])(rel_actions?|(relative|delta)_actions?|actions?[/._](.*_)?delta|actions?/world_vector)(?![a-z])",
@@ -14,6 +15,7 @@ _DELTA_NAME = re.compile(
 _FEWEST_STEPS = 24
 _FOLLOWS = 0.5  # the most that a target differs from its joint, in standard deviations of the joint
 _DRIVES = 0.7  # the least cosine between a delta and the change of its joint
+_TURNS_WITH = 0.25  # the least between their own changes, which noise and a controller's lag blur
 
 
 def is_named_as_delta(name: str) -> bool:
@@ -27,26 +29,28 @@ def moves_by_deltas(actions: Sequence[np.ndarray], states: Sequence[np.ndarray])
     proportion to how a column of the state changes in that step. A gripper is often absolute among deltas,
     so the verdict is that of most columns, and at most one in three may contradict it.
     """
-    action = np.concatenate([run[:-1] for run in actions])
+    commands = np.concatenate([run[:-1] for run in actions])
     before = np.concatenate([run[:-1] for run in states])
     after = np.concatenate([run[1:] for run in states])
-    usable = np.isfinite(action).all(axis=1)
-    action = action[usable]
-    if len(action) < _FEWEST_STEPS:
+    steps = np.isfinite(commands).all(axis=1)
+    if steps.sum() < _FEWEST_STEPS:
         return None
-    finite_joints = np.isfinite(before[usable] + after[usable]).all(axis=0)
-    before = before[usable][:, finite_joints]
-    after = after[usable][:, finite_joints]
+    joints = np.isfinite(before[steps] + after[steps]).all(axis=0)
+    before = before[steps][:, joints]
+    after = after[steps][:, joints]
+    commands = commands[steps]
+    commands = commands[:, np.ptp(commands, axis=0) > 0]
+    run_of_step = np.repeat(np.arange(len(actions)), [len(run) - 1 for run in actions])[steps]
 
-    commands = action[:, np.ptp(action, axis=0) > 0]
     follows = _follows(commands, after) | _follows(commands, before)
-    drives = _drives(commands, after - before)
+    drives = _drives(commands, before, after, np.diff(run_of_step) == 0)
     absolute = int((follows & ~drives).sum())
     deltas = int((drives & ~follows).sum())
+    fewer, more = sorted([absolute, deltas])
+    columns = commands.shape[1]
     # The state may lack some of what is commanded, or hold it in another form, such as a quaternion.
-    if 3 * max(absolute, deltas) < commands.shape[1] or 2 * min(absolute, deltas) > max(absolute, deltas):
-        return None
-    if absolute == deltas or (max(absolute, deltas) == 1 and commands.shape[1] > 1):
+    enough = max(1, min(2, columns), ceil_div(columns, 3))
+    if more < enough or 2 * fewer > more:
         return None
     return deltas > absolute
 
@@ -58,12 +62,26 @@ def _follows(commands: np.ndarray, joints: np.ndarray) -> np.ndarray:
     return (mean_squared_gap < _FOLLOWS**2 * joints.var(axis=0)).any(axis=1)
 
 
-def _drives(commands: np.ndarray, changes: np.ndarray) -> np.ndarray:
-    """For each command, whether some joint's changes rise and fall with it, and rest when it is 0."""
+def _drives(commands: np.ndarray, before: np.ndarray, after: np.ndarray, continues: np.ndarray) -> np.ndarray:
+    """For each command, whether it is in proportion to how some joint changes.
+
+    `continues` says of each step but the last whether the next one is of the same run.
+    """
+    changes = after - before
+    rests_together = _cosines(commands, changes) > _DRIVES
     # Steady motion is in proportion to any steady command, so the two must also vary together.
-    through_zero = _cosines(commands, changes)
-    together = _cosines(commands - commands.mean(axis=0), changes - changes.mean(axis=0))
-    return (np.minimum(through_zero, together) > _DRIVES).any(axis=1)
+    with_changes = _correlations(commands, changes)
+    varies_together = with_changes > _DRIVES
+    # A joint that is far out is often a fast one, so a position in other units would pass so far.
+    is_no_position = with_changes > _correlations(commands, after)
+    # Any two smooth curves may be alike by chance, but then they do not turn at the same steps.
+    turns = _cosines(np.diff(commands, axis=0)[continues], np.diff(changes, axis=0)[continues])
+    joints_driven = (rests_together & varies_together & is_no_position & (turns > _TURNS_WITH)).sum(axis=1)
+    return joints_driven > 0
+
+
+def _correlations(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return _cosines(first - first.mean(axis=0), second - second.mean(axis=0))
 
 
 def _cosines(first: np.ndarray, second: np.ndarray) -> np.ndarray:

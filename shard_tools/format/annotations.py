@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from zlib_ng.zlib_ng import crc32
 from playshards.shard_tools.errors import MALFORMED, ShardError
 from playshards.shard_tools.format.manifest import AnnotationEntry, checksum_of
 from playshards.shard_tools.format.tables import Files, add_table, read_table
-from playshards.shard_tools.ranges import parse_ranges
+from playshards.shard_tools.ranges import parse_ranges, subtract, union
 from playshards.shard_tools.storage.store import Store, StoredFile
 
 DEFAULT_SET = "lang_annotations"
@@ -46,7 +46,9 @@ class Annotations:
                 f"{where} has {len(ranges)} ranges, {len(texts)} sentences, {len(tasks)} tasks "
                 f"and {len(vectors)} embeddings; these must agree"
             )
-        return cls(ranges, texts, tasks, vectors[:, None] if vectors.ndim == 2 else vectors)
+        if vectors.ndim == 2:
+            vectors = vectors[:, None]
+        return cls(ranges, texts, tasks, vectors)
 
     @classmethod
     def from_calvin(cls, content: Any, where: str) -> "Annotations":
@@ -64,7 +66,20 @@ class Annotations:
         }
 
     def select(self, keep: np.ndarray) -> "Annotations":
-        rows = np.flatnonzero(keep)
+        return self._rows(np.flatnonzero(keep))
+
+    def without(self, holes: np.ndarray) -> "Annotations":
+        """With each annotation cut into its pieces around these ranges of frames."""
+        holes = union(holes)
+        pieces = list(self.ranges[:, None])
+        first_hole = np.searchsorted(holes[:, 1], self.ranges[:, 0])
+        end_hole = np.searchsorted(holes[:, 0], self.ranges[:, 1], side="right")
+        for row in np.flatnonzero(first_hole < end_hole):
+            pieces[row] = subtract(pieces[row], holes[first_hole[row] : end_hole[row]])
+        owners = np.array([row for row, own in enumerate(pieces) for _ in own], np.int64)
+        return replace(self._rows(owners), ranges=np.concatenate([self.ranges[:0], *pieces]))
+
+    def _rows(self, rows: np.ndarray) -> "Annotations":
         texts = [self.texts[row] for row in rows]
         tasks = [self.tasks[row] for row in rows]
         return Annotations(self.ranges[rows], texts, tasks, self.embeddings[rows])

@@ -28,6 +28,10 @@ class Clips:
         """The clip of each stored frame."""
         return np.searchsorted(self._firsts, frame_ids, side="right") - 1
 
+    def by_shard(self) -> list[np.ndarray]:
+        """The ranges of the clips of each shard number, up to the last that has any."""
+        return np.split(self.ranges, np.searchsorted(self.shards, np.arange(1, self.shards[-1] + 1)))
+
     def rows(self, frame_ids: np.ndarray) -> np.ndarray:
         clips = self.holding(frame_ids)
         return self.first_rows[clips] + (frame_ids - self._firsts[clips])

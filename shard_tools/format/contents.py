@@ -12,9 +12,10 @@ from playshards.shard_tools import ranges
 from playshards.shard_tools.codecs.interface import Streams
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.fields import Field, check_fields
-from playshards.shard_tools.format.conventions import EDITION
+from playshards.shard_tools.format import pixel_scales
 from playshards.shard_tools.format.episode_values import EpisodeValues, add_episode_values
 from playshards.shard_tools.format.manifest import Manifest, Shard, checksum_of
+from playshards.shard_tools.format.pixel_scales import ScaleCounts, may_be_float_camera
 from playshards.shard_tools.format.split import Split
 from playshards.shard_tools.format.statistics import Moments, merge_into
 from playshards.shard_tools.format.tables import Files, add_table
@@ -30,10 +31,17 @@ class ShardRecord:
     chunks: list[np.ndarray]  # per field, its rows of the index
     moments: dict[str, Moments]
     streams: Streams = field(default_factory=dict)
+    scales: Mapping[str, ScaleCounts] = field(default_factory=dict)  # of its float cameras
 
     def to_bytes(self, notes: dict[str, object]) -> bytes:
         moments = {name: asdict(value) for name, value in self.moments.items()}
-        body = {"file": asdict(self.file), "moments": moments, "streams": self.streams, "notes": notes}
+        body = {
+            "file": asdict(self.file),
+            "moments": moments,
+            "streams": self.streams,
+            "scales": self.scales,
+            "notes": notes,
+        }
         packed = io.BytesIO()
         text = np.frombuffer(json.dumps(body).encode(), np.uint8)
         np.savez(packed, *self.chunks, clips=self.clips, text=text)
@@ -44,8 +52,8 @@ class ShardRecord:
         body = json.loads(arrays["text"].tobytes())
         chunks = [arrays[f"arr_{number}"] for number in range(len(arrays) - 2)]
         moments = {name: Moments(**value) for name, value in body["moments"].items()}
-        record = cls(Shard(**body["file"]), arrays["clips"], chunks, moments, body.get("streams", {}))
-        return record, body["notes"]
+        file = Shard(**body["file"])
+        return cls(file, arrays["clips"], chunks, moments, body["streams"], body["scales"]), body["notes"]
 
 
 class Contents:
@@ -59,7 +67,8 @@ class Contents:
         self._chunks: list[list[np.ndarray]] = [[] for _ in fields]
         self._moments: dict[str, Moments] = {}
         self._streams: dict[str, dict[str, Any]] = {}
-        self._choices: dict[str, Any] = {"edition": EDITION}
+        self._scales = _no_scales(fields)
+        self.added_scales = _no_scales(fields)  # of the shards that `add` was given
 
     @classmethod
     def of(cls, split: Split) -> "Contents":
@@ -74,7 +83,7 @@ class Contents:
             chunks.append(np.rec.fromarrays(list(columns.values()), dtype))
         contents._moments = dict(split.moments)
         contents._streams = dict(manifest.streams)
-        contents._choices = manifest.choices
+        contents._scales = dict(manifest.pixel_scales)
         return contents
 
     def add(self, record: ShardRecord) -> None:
@@ -87,12 +96,15 @@ class Contents:
         for own in self._field_shards.values():
             own.append(len(self.shards))
         self._take(record, self._chunks)
+        self._scales = pixel_scales.added(self._scales, record.scales)
+        self.added_scales = pixel_scales.added(self.added_scales, record.scales)
 
     def remove_field(self, name: str) -> None:
         """Forget a field that was added later, and the tars that hold nothing else."""
         place = [each.name for each in self.fields].index(name)
         del self.fields[place], self._chunks[place], self._field_shards[name]
         self._moments.pop(name, None)
+        self._scales.pop(name, None)
         kept = sorted(set().union(*self._field_shards.values()))
         self.shards = [self.shards[position] for position in kept]
         self._field_shards = {n: np.searchsorted(kept, own).tolist() for n, own in self._field_shards.items()}
@@ -112,8 +124,11 @@ class Contents:
         self._field_shards[added.name] = list(range(len(self.shards), len(self.shards) + len(records)))
         self.fields.append(added)
         self._chunks.append([])
+        scales = _no_scales([added])
         for record in records:
             self._take(record, self._chunks[-1:])
+            scales = pixel_scales.added(scales, record.scales)
+        self._scales |= scales
         return replace(manifest, **self._stored(files))
 
     def manifest(
@@ -125,7 +140,7 @@ class Contents:
             episodes=add_episodes(files, episodes),
             episodes_content=checksum_of(episodes.tolist()),
             episode_values=add_episode_values(files, episode_values or {}, len(episodes)),
-            **{"choices": self._choices, **entries},
+            **entries,
         )
 
     def _take(self, record: ShardRecord, indexes: list[list[np.ndarray]]) -> None:
@@ -152,10 +167,15 @@ class Contents:
             "shards": list(self.shards),
             "field_shards": {name: list(own) for name, own in self._field_shards.items()},
             "streams": dict(sorted(self._streams.items())),
+            "pixel_scales": dict(self._scales),
             "indexes": indexes,
             "clips": add_table(files, "clips", dict(zip(("first", "last", "shard"), clips.T))),
             "statistics": add_table(files, "statistics", {"field": list(self._moments), **statistics}),
         }
+
+
+def _no_scales(fields: Sequence[Field]) -> dict[str, dict[str, int]]:
+    return {each.name: {} for each in fields if may_be_float_camera(each)}
 
 
 def add_episodes(files: Files, episodes: np.ndarray) -> StoredFile:

@@ -3,9 +3,6 @@
 import re
 from collections.abc import Collection, Iterable
 
-# A dataset records the edition that it was written under, so that its default inputs never change.
-EDITION = 2
-
 SPLIT_NAMES = (
     "training",
     "train",
@@ -82,7 +79,7 @@ STATE_NAMES = (
     "states",
 )
 
-# Since edition 2. Words in the name of what follows the action, or of what a simulator says about a picture.
+# Words in the name of what follows the action, or of what a simulator says about a picture.
 NO_INPUT = re.compile(
     r"(?<![a-z])(next(obs[a-z]*|states?)?|obs2|tp1|seg(s|m|map|ments?|mentations?)?|masks?|semantics?|normals)"
     r"(?![a-z])",

@@ -1,8 +1,8 @@
 """Which fields are the cameras, the state and the action: those the user named, or else the usual ones."""
 
 import re
-import warnings
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,68 +10,78 @@ from playshards.shard_tools.codecs.images import height_axis
 from playshards.shard_tools.errors import listed
 from playshards.shard_tools.fields import Field
 from playshards.shard_tools.format import conventions
-from playshards.shard_tools.format.conventions import ACTION_NAMES, EDITION, has_word
+from playshards.shard_tools.format.conventions import ACTION_NAMES, has_word
 from playshards.shard_tools.format.manifest import Manifest
 
 ObsSpace = dict[str, list[str]]
 
 _ACTION = re.compile(r"(rel_)?actions?[/._]")
+_NO_ACTION = re.compile(r"(?<![a-z])(is_pad|masks?|valid)(?![a-z])", re.IGNORECASE)
 
 
-def obs_space_of(manifest: Manifest, *, warn: bool = True) -> ObsSpace:
+def obs_space_of(manifest: Manifest, *, warn: bool = False) -> ObsSpace:
     """What a dataset's windows hold unless the user gives an `obs_space`."""
-    fields = {field.name: field for field in manifest.fields}
-    choices = manifest.choices
-    declared = manifest.metadata.get("depth")  # by LeRobot, for its videos of depth
-    depths = [name for name, f in fields.items() if f.codec == "video" and name in (declared or ())]
-    space, today = (default_obs_space(fields, e, depths) for e in (choices.get("edition", 1), EDITION))
-    for flag, group in (("cameras", "rgb_obs"), ("state", "state_obs"), ("action", "actions")):
-        if flag in choices:
-            named = {group: list(choices[flag])}
-            if flag == "cameras":
-                depth = [name for name in choices[flag] if "depth" in name.lower() or name in depths]
-                named = {group: [name for name in choices[flag] if name not in depth], "depth_obs": depth}
-            space = space | named
-            today = today | named
-    fit = {name for names in today.values() for name in names}
-    if warn and (unfit := [name for names in space.values() for name in names if name not in fit]):
-        warnings.warn(
-            f"an earlier playshards wrote this dataset, so its default inputs still hold {listed(unfit)}, "
-            "which a policy should not see. Pass an obs_space, or convert again with --cameras and --state",
-            stacklevel=3,
-        )
+    return chosen_fields(manifest.fields, manifest.choices, manifest.metadata)
+
+
+def chosen_fields(
+    fields: Sequence[Field], choices: Mapping[str, Any], metadata: Mapping[str, Any]
+) -> ObsSpace:
+    """The fields that the user chose for each role, or else those that the conventions choose."""
+    declared = metadata.get("depth") or ()  # by LeRobot, for its videos of depth
+    depths = [field.name for field in fields if field.codec == "video" and field.name in declared]
+    space = default_obs_space({field.name: field for field in fields}, depths)
+    if "cameras" in choices:
+        cameras = choices["cameras"]
+        space["depth_obs"] = [name for name in cameras if _is_depth(name, depths)]
+        space["rgb_obs"] = [name for name in cameras if not _is_depth(name, depths)]
+    if "state" in choices:
+        space["state_obs"] = list(choices["state"])
+    if "action" in choices:
+        space["actions"] = list(choices["action"])
     return space
 
 
 def action_fields(manifest: Manifest) -> list[str]:
     """The fields that hold an action or a part of one, whether or not windows have them by default."""
-    chosen = obs_space_of(manifest, warn=False)["actions"]
+    chosen = obs_space_of(manifest)["actions"]
     names = [field.name for field in manifest.fields]
-    return [name for name in names if name in chosen or conventions.is_action(name) or _ACTION.match(name)]
+    return [name for name in names if name in chosen or _is_named_as_action(name)]
 
 
-def default_obs_space(
-    fields: Mapping[str, Field], edition: int = EDITION, depths: Collection[str] = ()
-) -> ObsSpace:
+def _is_named_as_action(name: str) -> bool:
+    if has_word(_NO_ACTION, name):
+        return False
+    return conventions.is_action(name) or bool(_ACTION.match(name))
+
+
+def default_obs_space(fields: Mapping[str, Field], depths: Collection[str] = ()) -> ObsSpace:
     """The fields that the conventions choose."""
-    inputs = [f for name, f in fields.items() if edition < 2 or not has_word(conventions.NO_INPUT, name)]
-    images = [field for field in inputs if len(field.shape) in (2, 3)]
-    spelt = str.lower if edition > 1 else str
-    depth = [f.name for f in images if "depth" in spelt(f.name) or f.name in depths]
-    state = _state([f for f in inputs if edition < 2 or not has_word(conventions.COMMAND, f.name)])
-    parts = [name for name in fields if re.match(r"actions?[/.]", name)]
-    # Of several parts, none is the whole action.
-    actions = [name for name in ACTION_NAMES if name in fields][:1] or parts * (len(parts) == 1)
-    if edition > 1:
-        state = state or _first_row(conventions.LAST_STATES, fields)
-        actions = actions or _first_row(conventions.LAST_ACTIONS, fields)
-    cameras = [field.name for field in images if field.name not in depth and _is_camera(field)]
-    return {"rgb_obs": cameras, "depth_obs": depth, "state_obs": state, "actions": actions}
+    inputs = [field for field in fields.values() if not has_word(conventions.NO_INPUT, field.name)]
+    pictures = [field for field in inputs if _is_picture(field, depths)]
+    # Tactile sensors and stacks of frames have channels that no transform for cameras expects.
+    ordinary = [field for field in pictures if _channels(field) in (1, 3, 4)]
+    names = [field.name for field in ordinary or pictures]
+    measured = [field for field in inputs if not has_word(conventions.COMMAND, field.name)]
+    return {
+        "rgb_obs": [name for name in names if not _is_depth(name, depths)],
+        "depth_obs": [name for name in names if _is_depth(name, depths)],
+        "state_obs": _state(measured) or _first_row(conventions.LAST_STATES, fields),
+        "actions": _action(fields) or _first_row(conventions.LAST_ACTIONS, fields),
+    }
 
 
-def _is_camera(field: Field) -> bool:
+def _is_depth(name: str, depths: Collection[str]) -> bool:
+    return "depth" in name.lower() or name in depths
+
+
+def _is_picture(field: Field, depths: Collection[str] = ()) -> bool:
     shape = field.shape
-    if field.name.startswith("rgb") or (field.dtype == np.uint8 and len(shape) == 3):
+    if len(shape) not in (2, 3):
+        return False
+    if _is_depth(field.name, depths) or field.name.startswith("rgb"):
+        return True
+    if field.dtype == np.uint8 and len(shape) == 3:
         return True
     if not conventions.CAMERA.search(field.name) or conventions.NOT_COLOUR.search(field.name):
         return False
@@ -80,56 +90,91 @@ def _is_camera(field: Field) -> bool:
     return 3 in (shape[0], shape[2]) and sorted(shape)[1] > 4
 
 
+def _channels(field: Field) -> int:
+    if len(field.shape) == 2:
+        return 1
+    if has_channels_first(field.shape):
+        return field.shape[0]
+    return field.shape[2]
+
+
 def _state(fields: list[Field]) -> list[str]:
     vectors = [field.name for field in fields if len(field.shape) <= 1]
-    observed = sorted((name for name in vectors if not name.startswith(("next", "act", "goal"))), key=len)
-    usual = (n for end in conventions.STATE_NAMES for n in observed if re.split("[/.]", n)[-1] == end)
     own = _first_row([("robot_obs",), ("state",)], [field.name for field in fields])
-    return own or _first_row(conventions.STATES, vectors) or list(usual)[:1]
+    if known := own or _first_row(conventions.STATES, vectors):
+        return known
+    observed = [name for name in vectors if not name.startswith(("next", "act", "goal"))]
+    for ending in conventions.STATE_NAMES:
+        for name in sorted(observed, key=len):
+            if re.split("[/.]", name)[-1] == ending:
+                return [name]
+    return []
+
+
+def _action(names: Collection[str]) -> list[str]:
+    for name in ACTION_NAMES:
+        if name in names:
+            return [name]
+    parts = [name for name in names if re.match(r"actions?[/.]", name)]
+    if len(parts) > 1:  # then none of them is the whole action
+        return []
+    return parts
 
 
 def _first_row(rows: Iterable[tuple[str, ...]], names: Iterable[str]) -> list[str]:
-    return next((list(row) for row in rows if set(row) <= set(names)), [])
+    """The first row whose names are all present."""
+    present = set(names)
+    for row in rows:
+        if present.issuperset(row):
+            return list(row)
+    return []
 
 
 def choice_lines(manifest: Manifest) -> list[str]:
     """What was chosen, as `convert` and `info` print it."""
-    space = obs_space_of(manifest, warn=False)
-    choices = manifest.choices
-    fields = {field.name: field for field in manifest.fields}
-    found = choices.get("found", {})
-    cameras = [f"{name} ({_channel_order(fields[name], choices)})" for name in space["rgb_obs"]]
-    cameras += [f"{name} (depth)" for name in space["depth_obs"]]
-    pictures = [name for name, field in fields.items() if len(field.shape) in (2, 3) and _is_camera(field)]
-    passed_over = [name for name in pictures if not any(name in names for names in space.values())]
-    sets = [name for name, entry in manifest.annotations.items() if entry.sentences]
-    origin = f", from {found['sentences']}" if "sentences" in found else ""
-    return [
-        f"cameras: {listed(cameras)}" + f"; not chosen: {listed(passed_over)}" * bool(passed_over),
-        f"state: {' + '.join(space['state_obs']) or 'none, so windows have no state. --state names one'}",
-        f"action: {' + '.join(space['actions']) or 'none, so windows have no actions. --action names one'}",
-        f"sentences: {listed(sets) + origin if sets else 'none. --sentences names their text'}",
-        *([f"episodes: {found['episodes']}"] if "episodes" in found else []),
+    space = obs_space_of(manifest)
+    found = manifest.choices.get("found", {})
+    state = " + ".join(space["state_obs"]) or "none, so windows have no state. --state names one"
+    action = " + ".join(space["actions"]) or "none, so windows have no actions. --action names one"
+    sentences = listed(manifest.sentence_sets)
+    if not manifest.sentence_sets:
+        sentences = "none. --sentences names their text"
+    elif "sentences" in found:
+        sentences += f", from {found['sentences']}"
+    lines = [
+        f"cameras: {_described_cameras(manifest, space)}",
+        f"state: {state}",
+        f"action: {action}",
+        f"sentences: {sentences}",
     ]
+    if "episodes" in found:
+        lines.append(f"episodes: {found['episodes']}")
+    return lines
+
+
+def _described_cameras(manifest: Manifest, space: ObsSpace) -> str:
+    fields = {field.name: field for field in manifest.fields}
+    cameras = [f"{name} ({_channel_order(fields[name], manifest.choices)})" for name in space["rgb_obs"]]
+    cameras += [f"{name} (depth)" for name in space["depth_obs"]]
+    chosen = {name for names in space.values() for name in names}
+    others = [name for name, field in fields.items() if name not in chosen and _is_picture(field)]
+    if others:
+        return f"{listed(cameras)}; not chosen: {listed(others)}"
+    return listed(cameras)
 
 
 def _channel_order(field: Field, choices: Mapping[str, dict[str, str]]) -> str:
-    if not is_colour(field):
-        if len(field.shape) == 3 and min(field.shape) > 1:
-            return "not colour"
+    if _channels(field) == 1:
         return "grey"
-    swapped = field.codec.endswith("_bgr") or field.name in choices.get("found", {}).get("bgr", ())
-    if not swapped:
-        return "RGB"
-    return "BGR in the source, read as RGB"
+    if not is_colour(field):
+        return "not colour"
+    if field.codec.endswith("_bgr") or field.name in choices.get("found", {}).get("bgr", ()):
+        return "BGR in the source, read as RGB"
+    return "RGB"
 
 
 def is_colour(field: Field) -> bool:
-    return len(field.shape) == 3 and field.shape[0 if has_channels_first(field.shape) else 2] in (3, 4)
-
-
-def is_relative(action_field: str) -> bool:
-    return action_field == "rel_actions"
+    return len(field.shape) == 3 and _channels(field) in (3, 4)
 
 
 def has_channels_first(shape: tuple[int, ...]) -> bool:

@@ -7,11 +7,12 @@ import numpy as np
 
 
 def numbered_episodes(episodes: np.ndarray, values: Mapping[str, Sequence[Any] | np.ndarray]) -> np.ndarray:
-    """Rows of (first id, last id, number). The number is the source's own, or else counts from 0."""
+    """Rows of (first id, last id, place, number). The number is the source's own, or else the place."""
+    places = np.arange(len(episodes))
     numbers = np.asarray(values.get("episode_index", ()))
     if numbers.shape != (len(episodes),) or numbers.dtype.kind not in "iu":
-        numbers = np.arange(len(episodes))
-    return np.column_stack([episodes, numbers])
+        numbers = places
+    return np.column_stack([episodes, places, numbers])
 
 
 def frame_name(numbered: np.ndarray, frame_id: int) -> str:
@@ -19,5 +20,8 @@ def frame_name(numbered: np.ndarray, frame_id: int) -> str:
     holding = numbered[(numbered[:, 0] <= frame_id) & (frame_id <= numbered[:, 1])]
     if not len(holding):
         return f"frame id {frame_id}"
-    first, _, number = holding[0].tolist()
-    return f"episode {number}, frame {frame_id - first} (frame id {frame_id})"
+    first, _, place, number = holding[0].tolist()
+    episode = f"episode {place}"
+    if number != place:
+        episode += f" (episode_index {number})"
+    return f"{episode}, frame {frame_id - first} (frame id {frame_id})"

@@ -66,8 +66,10 @@ class Journal:
         columns = dict(vars(found))
         for key, column in columns.items():
             if more := [row for line in self.sentences.get(name, ()) for row in line[key]]:
-                is_list = isinstance(column, list)
-                columns[key] = column + more if is_list else np.r_[column, np.array(more, column.dtype)]
+                if isinstance(column, list):
+                    columns[key] = column + more
+                else:
+                    columns[key] = np.r_[column, np.array(more, column.dtype)]
         return Annotations(**columns)
 
     def with_values(self, table: pa.Table) -> pa.Table:

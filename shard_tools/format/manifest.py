@@ -11,17 +11,27 @@ from zlib_ng.zlib_ng import crc32
 from playshards.shard_tools import limits
 from playshards.shard_tools.codecs.table import CODECS
 from playshards.shard_tools.errors import MALFORMED, ShardError
-from playshards.shard_tools.fields import LOSSLESS, Field, check_fields
+from playshards.shard_tools.fields import Field, check_fields
 from playshards.shard_tools.storage.store import StoredFile
 
 MANIFEST = "manifest.json"
 WORK_FOLDER = "unfinished"
 PLAN_FILE = f"{WORK_FOLDER}/plan.json"
 FORMAT = "playshards"
-VERSION = 4  # the newest that is read; a dataset gets the oldest that can hold it
+VERSION = 4  # the one that is written; all earlier ones are read
 SPLITS = ("training", "validation")
-_OPTIONAL = ("streams", "episode_values", "metadata", "choices", "extras", "retired", "journal")
-_OPTIONAL += ("meaning", "pixel_scales", "exclusions")
+_OPTIONAL = (
+    "streams",
+    "episode_values",
+    "metadata",
+    "choices",
+    "extras",
+    "retired",
+    "journal",
+    "meaning",
+    "pixel_scales",
+    "exclusions",
+)
 SHARD_NAME = re.compile(r"shard-\d{6,}\.tar")
 
 
@@ -48,6 +58,13 @@ def check_name(name: str, where: str) -> str:
 def checksum_of(value: Any) -> int:
     """A checksum of JSON-like content that does not depend on its layout."""
     return crc32(json.dumps(value, sort_keys=True, separators=(",", ":"), default=vars).encode())
+
+
+def _sorted(value: Any) -> Any:
+    """With the keys of its dicts in order, so that the bytes do not depend on how it was put together."""
+    if not isinstance(value, dict):
+        return value
+    return {key: _sorted(value[key]) for key in sorted(value)}
 
 
 def _check_bounded(content: bytes, where: str) -> None:
@@ -98,17 +115,7 @@ class Manifest:
     meaning: dict[str, Any] = field(default_factory=dict)  # see meaning.py
     pixel_scales: dict[str, dict[str, int]] = field(default_factory=dict)  # see pixel_scales.py
     exclusions: StoredFile | None = None
-
-    @property
-    def version(self) -> int:
-        if self.meaning or self.pixel_scales or self.exclusions:
-            return 4
-        if any(stream.keys() & {"pixels", "turns"} for stream in self.streams.values()):
-            return 3
-        plain = all(each.codec == LOSSLESS and not each.lossy for each in self.fields)
-        if plain and not (self.field_shards or self.journal):
-            return 1
-        return 2
+    version: int = field(default=VERSION, compare=False)  # that it was read in
 
     def shards_of(self, name: str) -> list[int]:
         """For each shard number of the clips table, the position in `shards` of the tar with this field."""
@@ -146,14 +153,16 @@ class Manifest:
             yield from filter(None, (entry.sentences, entry.goals))
 
     def to_bytes(self) -> bytes:
-        body = {"format": FORMAT, "version": self.version}
-        body |= {key: value for key, value in vars(self).items() if value or key not in _OPTIONAL}
-        body.pop("field_shards", None)
-        body["fields"] = [
-            each.to_json() | ({"shards": self.shards_of(each.name)} if self.version > 1 else {})
-            for each in self.fields
-        ]
-        body["annotations"] = dict(sorted(self.annotations.items()))
+        body: dict[str, Any] = {"format": FORMAT, "version": VERSION}
+        for key, value in vars(self).items():
+            if key not in ("version", "field_shards") and (value or key not in _OPTIONAL):
+                body[key] = value
+        body["fields"] = [each.to_json() for each in self.fields]
+        for entry in body["fields"]:
+            if entry["name"] in self.field_shards:
+                entry["shards"] = self.field_shards[entry["name"]]
+        for key in body.keys() & {"annotations", "meaning", "pixel_scales"}:
+            body[key] = _sorted(body[key])
         body["crc32"] = checksum_of(body)
         # Indenting is slow, and with a journal the manifest is written for every episode.
         content = json.dumps(body, indent=None if self.journal else 1, default=vars).encode() + b"\n"
@@ -219,8 +228,20 @@ def _check_sound(manifest: Manifest, where: str) -> None:
         raise ValueError("it needs one index for each field")
     if not all(type(f.size) is int and f.size >= 0 for f in (*manifest.shards, *manifest.small_files())):
         raise ValueError("a file's size is not a whole number")
+    _check_meaning(manifest.meaning)
+    if not manifest.field_shards:
+        return
     listed = set(range(len(manifest.shards)))
     count = len(manifest.shards_of(manifest.fields[0].name))
-    for each in manifest.fields if manifest.field_shards else ():
-        if len(positions := manifest.shards_of(each.name)) != count or not listed.issuperset(positions):
+    for each in manifest.fields:
+        positions = manifest.shards_of(each.name)
+        if len(positions) != count or not listed.issuperset(positions):
             raise ValueError(f"{each.name!r} names shards that are not listed")
+
+
+def _check_meaning(meaning: dict[str, Any]) -> None:
+    stated = meaning.get("stated", {})
+    if not (stated.get("fps", 1) > 0 and meaning.get("original_episodes", 1) > 0):
+        raise ValueError("its rate and its number of episodes must be above 0")
+    if not all(black < white for black, white in stated.get("pixel_ranges", {}).values()):
+        raise ValueError("a camera's range is reversed")

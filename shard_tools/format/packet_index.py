@@ -223,10 +223,13 @@ class PacketIndex:
 
     def _in_shards(self, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """Each shard that holds some of these rows, with their places in `rows` and in the shard."""
+        if not len(rows):
+            return
         shards = self._shard_rows.searchsorted(rows, "right") - 1
         order = shards.argsort(kind="stable")
-        for places in np.split(order, np.flatnonzero(np.diff(shards[order])) + 1) if len(rows) else ():
-            yield (shard := int(shards[places[0]])), places, rows[places] - self._shard_rows[shard]
+        for places in np.split(order, np.flatnonzero(np.diff(shards[order])) + 1):
+            shard = int(shards[places[0]])
+            yield shard, places, rows[places] - self._shard_rows[shard]
 
 
 def _runs(shard: _ShardPackets, places: list[tuple[int, int]]) -> list[list[Any]]:

@@ -26,6 +26,7 @@ from playshards.shard_tools.format.statistics import Moments, WithQuantiles, mea
 from playshards.shard_tools.format.tables import frame_ranges, read_columns, read_in_parts, read_table
 from playshards.shard_tools.storage.destination import Destination
 from playshards.shard_tools.storage.disk_cache import DiskCache
+from playshards.shard_tools.storage.lfs import check_not_pointer
 from playshards.shard_tools.storage.locations import Location, is_web, join
 from playshards.shard_tools.storage.store import MissingFileError, Store
 
@@ -36,6 +37,7 @@ CACHE_BYTES = 50 << 30
 def open_manifest(store: Store) -> Manifest:
     try:
         content = store.read_unlisted(MANIFEST, limits.MANIFEST_BYTES)
+        check_not_pointer(content, store.where(MANIFEST))
         return Manifest.from_bytes(content, store.where(MANIFEST))
     except MissingFileError:
         raise MissingFileError(
@@ -199,7 +201,7 @@ class Split:
         RLDS calls invalid, or if the last step holds only NaN. The array is shared, and cannot be changed.
         """
         if field not in self._last_valid:
-            lasts = last_valid_frames(self, field)
+            lasts = last_valid_frames(self, self.meaning, field)
             lasts.flags.writeable = False
             self._last_valid[field] = lasts
         return self._last_valid[field]

@@ -15,6 +15,7 @@ from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.fields import Field
 from playshards.shard_tools.format.chunk_index import Clips
 from playshards.shard_tools.format.field_reader import FieldReader
+from playshards.shard_tools.sizes import ceil_div
 
 QUANTILES = {"q01": 0.01, "q99": 0.99}
 EXACT_BYTES = 512 * limits.MIB  # CALVIN's largest split has 420 MiB in its widest field
@@ -85,7 +86,8 @@ def measure_quantiles(reader: FieldReader, clips: Clips, episodes: np.ndarray) -
     field = reader.field
     if not has_statistics(field):
         raise ShardError(f"{field} has no statistics, which are kept for vectors of up to 1,024 real numbers")
-    spans = clips.ranges[:: max(1, -(-int(clips.first_rows[-1]) * field.frame_bytes // EXACT_BYTES))]
+    total_bytes = int(clips.first_rows[-1]) * field.frame_bytes
+    spans = clips.ranges[:: max(1, ceil_div(total_bytes, EXACT_BYTES))]
     if field.short:
         spans = ranges.subtract(spans, episodes[:, [1, 1]])
     rows = clips.rows(ranges.frame_ids(spans))

@@ -80,7 +80,7 @@ def with_choices(split: SourceSplit, choices: Mapping[str, Any]) -> SourceSplit:
     bgr = sorted(name for name, order in (orders | given).items() if order == "bgr" and name in fields)
     found = {"episodes": split.cut, "sentences": split.sentences_from, "bgr": bgr}
     found = {name: value for name, value in found.items() if value}
-    return replace(split, choices={"edition": 2, **split.choices, **choices, "found": found})
+    return replace(split, choices={**split.choices, **choices, "found": found})
 
 
 def _check_named_fields(choices: Mapping[str, Any], fields: Mapping[str, Field]) -> None:

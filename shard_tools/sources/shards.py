@@ -1,12 +1,13 @@
 """Shards as a source, for a smaller, resized or cleaned copy. Frames keep their ids."""
 
+import dataclasses
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from itertools import repeat
 from pathlib import PurePosixPath
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from playshards.shard_tools.fields import Field, Frame
 from playshards.shard_tools.format.annotations import AnnotationSet
 from playshards.shard_tools.format.conventions import MARKER
 from playshards.shard_tools.format.manifest import MANIFEST, WORK_FOLDER, checksum_of
+from playshards.shard_tools.format.meaning import STATED, float_cameras, stated_of
 from playshards.shard_tools.format.split import Split, split_locations
 from playshards.shard_tools.sources.choices import ROLES
 from playshards.shard_tools.sources.episode_list import plain
@@ -29,11 +31,11 @@ def find_splits(source: Source) -> list[SourceSplit]:
     is_local = not is_url(source.location)
     if is_local and not source.browser.path.is_dir():
         return []
-    if (locations := split_locations(source.location)) == [source.location]:
-        content = b""
-        with suppress(ShardError):
-            content = Destination(source.location).read_unlisted(MANIFEST, limits.MANIFEST_BYTES)
-        return [_split(source, source.location, alone=True)] if b'"playshards"' in content else []
+    locations = split_locations(source.location, source.storage_options)
+    if locations == [source.location]:
+        if not _has_our_manifest(source):
+            return []
+        return [_split(source, source.location, alone=True)]
     if is_local:
         listing = source.browser[""]
         if listing.has_npz() or sum(name[0] != "." for name in listing.folders) != len(locations):
@@ -41,46 +43,87 @@ def find_splits(source: Source) -> list[SourceSplit]:
     return [_split(source, location, alone=False) for location in locations]
 
 
+def _has_our_manifest(source: Source) -> bool:
+    folder = Destination(source.location, source.storage_options)
+    try:
+        return b'"playshards"' in folder.read_unlisted(MANIFEST, limits.MANIFEST_BYTES)
+    except ShardError:
+        return False
+
+
 def _split(source: Source, location: Location, alone: bool) -> SourceSplit:
-    split = Split(location := location if is_url(location) else absolute_path(location))
-    manifest, where = split.manifest, split.store.where("")[:-1]
+    if not is_url(location):
+        location = absolute_path(location)
+    split = Split(location, storage_options=source.storage_options)
+    manifest = split.manifest
+    where = split.store.where("")[:-1]
     check_wanted(source.wanted, split.fields, where)
-    kept = {name: field for name, field in split.fields.items() if name in (source.wanted or split.fields)}
-    fields = [replace(field, quality=None, resized_from=None) for field in kept.values()]
-    checksum = checksum_of([*manifest.shards, *manifest.indexes])
-    sets = {
-        name: AnnotationSet(split.annotations(name) if entry.sentences else None, split.goals(name) or None)
-        for name, entry in manifest.annotations.items()
-    }
+    kept = {name: field for name, field in split.fields.items() if source.wants(name)}
+    frames = CopiedFrames(
+        location,
+        source.storage_options,
+        uuid.uuid4().hex,
+        checksum_of([*manifest.shards, *manifest.indexes]),
+        [replace(field, quality=None, resized_from=None) for field in kept.values()],
+        split.clips.ranges,
+    )
     files = {file.name.removeprefix(f"{WORK_FOLDER}/"): file for file in manifest.side_files}
-    choices, found = {"edition": 1, **manifest.choices}, manifest.choices.get("found", {})
-    if "cameras" in choices:
-        choices["cameras"] = [name for name in choices["cameras"] if name in kept]
-    roles = {role: choices[role] for role in ROLES if role in choices and kept.keys() >= set(choices[role])}
+    found = manifest.choices.get("found", {})
     return SourceSplit(
         manifest.split,
         "" if alone else PurePosixPath(where).name,
         where,
         split.episodes,
-        CopiedFrames(location, uuid.uuid4().hex, checksum, fields, split.clips.ranges),
+        frames,
         missing=ranges.subtract(ranges.union(split.episodes), split.clips.ranges),
         scenes=manifest.scenes,
-        annotations=sets,
+        annotations={name: _annotation_set(split, name) for name in manifest.annotations},
         side_files={name: split.store.read_file(file) for name, file in files.items() if name != MARKER},
         episode_values=plain(split.episode_values),
         metadata=manifest.metadata,
+        meaning=_meaning(split, kept, is_whole=source.episodes is None),
+        exclusions=[row for row in split.exclusions if row.field is None or row.field in kept],
         other_fields=[name for name in split.fields if name not in kept],
         notes=[f"{f.name} was lossy already: {f.describe_codec()}" for f in kept.values() if f.lossy],
         cut=found.get("episodes", ""),
         sentences_from=found.get("sentences", ""),
-        choices={"edition": choices["edition"], **roles, "found": found},
+        choices={**_roles(manifest.choices, kept), "found": found},
         language_only=manifest.language_only,
     )
 
 
-@lru_cache(1)  # so that a worker loads the indexes once, and not for each shard that it writes
-def _opened(location: str, visit: str) -> Split:
-    return Split(location)
+def _annotation_set(split: Split, name: str) -> AnnotationSet:
+    sentences = None
+    if name in split.manifest.sentence_sets:
+        sentences = split.annotations(name)
+    return AnnotationSet(sentences, split.goals(name) or None)
+
+
+def _roles(choices: Mapping[str, Any], kept: Collection[str]) -> dict[str, list[str]]:
+    """The roles that the user chose, as far as the copy has their fields."""
+    roles = {role: choices[role] for role in ROLES if role in choices}
+    if "cameras" in roles:
+        roles["cameras"] = [name for name in roles["cameras"] if name in kept]
+    return {role: names for role, names in roles.items() if all(name in kept for name in names)}
+
+
+def _meaning(split: Split, kept: Collection[str], is_whole: bool) -> dict[str, Any]:
+    """All that is known of the split, since fewer fields or episodes may no longer show it."""
+    recorded = split.meaning.recorded().meaning
+    kinds = {name: kind for name, kind in recorded["relative_actions"].items() if name in kept}
+    meaning = split.meaning.of_episodes() | {"relative_actions": kinds}
+    stated = stated_of(recorded, kept)
+    for name in float_cameras(split.manifest):
+        if name in kept and not is_whole:
+            with suppress(ShardError):  # it is unclear, and the chosen episodes may be clearer
+                stated.setdefault("pixel_ranges", {}).update({name: list(split.meaning.pixel_range(name))})
+    stated = {key: value for key, value in stated.items() if value}
+    if stated:
+        meaning[STATED] = stated
+    return meaning
+
+
+_last_opened: dict[str, Split] = {}  # so that a worker loads the indexes once, and not for each shard
 
 
 @dataclass(frozen=True)
@@ -88,6 +131,7 @@ class CopiedFrames:
     """The `SourceFrames` of a split. Pictures and video come as they are stored."""
 
     location: Location
+    storage_options: Mapping[str, Any] | None = dataclasses.field(repr=False)
     visit: str  # keeps one conversion from reading through files that an earlier one left open
     checksum: int
     fields: list[Field]
@@ -97,13 +141,14 @@ class CopiedFrames:
         return replace(self, clips=ranges.intersect(clips, self.clips))
 
     def frames(self) -> Iterator[tuple[int, Frame | ShardError]]:
-        split = _opened(str(self.location), self.visit)
+        split = self._opened()
         short = {field.name for field in self.fields if field.short}
         ends = set(split.episodes[:, 1].tolist()) if short else ()
         for first, last in self.clips.tolist():
-            ids = range(frame_id := first, last + 1)
+            frame_id = first
+            columns = (split.stored(field.name, range(first, last + 1)) for field in self.fields)
             try:
-                for values in zip(*(split.stored(field.name, ids) for field in self.fields)):
+                for values in zip(*columns):
                     frame = {field.name: value for field, value in zip(self.fields, values)}
                     # Zeros stand for the value that a short field lacks.
                     lacking = {name for name in short if frame_id in ends and not np.any(frame[name])}
@@ -114,3 +159,11 @@ class CopiedFrames:
 
     def stamp(self) -> int:
         return self.checksum
+
+    def _opened(self) -> Split:
+        split = _last_opened.get(self.visit)
+        if split is None:
+            split = Split(self.location, storage_options=self.storage_options)
+            _last_opened.clear()
+            _last_opened[self.visit] = split
+        return split

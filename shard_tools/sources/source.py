@@ -95,7 +95,6 @@ class SourceSplit:
     gaps: list[str] = field(default_factory=list)  # as notes, about data that is not converted
     cut: str = ""  # how the episodes were told apart, such as "one for each file"
     sentences_from: str = ""  # the name of their text in the source
-    advice: str = ""  # whether to train on an episode's last step
     choices: dict[str, Any] = field(default_factory=dict)  # the manifest's
     language_only: bool = False  # it holds only its annotated frames
 

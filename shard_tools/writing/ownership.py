@@ -30,7 +30,6 @@ from playshards.shard_tools.storage.destination import Destination, drafted
 from playshards.shard_tools.storage.store import StoredFile
 
 MARKER_CONTENT = b"PK\5\6" + bytes(18)  # an empty npz
-FIRST_EPISODE = "first-episode-unfinished"  # what earlier releases' ShardWriter wrote in place of a claim
 
 _CLAIM = re.compile(r"\.playshards-[0-9a-f]{8}\.claim")
 _CLIP_MEMBER = re.compile(rb"\d{9,}\.[^\0]+\0|\./+\.?/?@PaxHeader\0")
@@ -53,11 +52,10 @@ class Ownership:
         self._claims = {name: names for name, names in claims.items() if names}
         self._claimed.update(*self._claims.values())
         self.manifest = find_manifest(destination)
-        work = _work_files(destination, self._claimed) if WORK_FOLDER in self._entries else ()
-        self._recognised = {*work, *self._adopted}
+        self._recognised = set(self._adopted)
         self.record_is_lost = False
         if not self.manifest and PLAN_FILE not in self._claimed:
-            found = set(_dataset_files(destination, self._entries, PLAN_FILE in self._recognised))
+            found = set(_dataset_files(destination, self._entries))
             self.record_is_lost = bool(found - self._claimed)
             self._recognised |= found
 
@@ -102,9 +100,7 @@ class Ownership:
             return
         destination = self.destination
         surplus = self.names - listed_names(self.manifest)
-        bases = {PurePosixPath(name).name for name in self.names} if self._entries else set()
-        drafts = [e for e in self._entries if (of := drafted(e)) and (of in bases or _CLAIM.fullmatch(of))]
-        for name in (*drafts, *sorted(surplus)):
+        for name in (*self._drafts(), *sorted(surplus)):
             destination.remove(name)
         folders = {str(folder) for name in surplus for folder in PurePosixPath(name).parents[:-1]}
         for folder in sorted(folders, reverse=True):
@@ -116,6 +112,14 @@ class Ownership:
         self._claimed = set()
         self._recognised = set()
         self._adopted = set()
+
+    def _drafts(self) -> list[str]:
+        """The half-written files of ours that a kill has left."""
+        targets = {entry: target for entry in self._entries if (target := drafted(entry))}
+        if not targets:
+            return []
+        ours = {PurePosixPath(name).name for name in self.names}
+        return [entry for entry, target in targets.items() if target in ours or _CLAIM.fullmatch(target)]
 
     def _foreign(self, names: set[str]) -> set[str]:
         if not names:
@@ -161,7 +165,7 @@ def unfinished_plan(destination: Destination) -> dict[str, Any]:
     """What an unfinished conversion was converting. Empty if there is none, or the file is not ours."""
     with suppress(ShardError, ValueError, TypeError, RecursionError):
         plan = dict(json.loads(destination.read_unlisted(PLAN_FILE, limits.MANIFEST_BYTES)))
-        if plan.keys() >= {"split", "profile", "fields", "frames"} or plan == {"state": "half removed"}:
+        if plan.keys() >= {"split", "profile", "fields", "frames"}:
             return plan
     return {}
 
@@ -179,15 +183,7 @@ def _claimed_by(destination: Destination, claim: str) -> set[str]:
     return set()
 
 
-def _work_files(destination: Destination, claimed: set[str]) -> Iterator[str]:
-    """Work files that no claim names, as earlier releases left them. Their content shows what they are."""
-    for name in {f"{WORK_FOLDER}/{entry}" for entry in destination.names(WORK_FOLDER)} - claimed:
-        is_receipt = name.endswith(".tar.receipt") and b"clips.npy" in _content(destination, name)
-        if is_receipt or (name == PLAN_FILE and unfinished_plan(destination)):
-            yield name
-
-
-def _dataset_files(destination: Destination, entries: list[str], has_plan: bool) -> Iterator[str]:
+def _dataset_files(destination: Destination, entries: list[str]) -> Iterator[str]:
     """What is left of a dataset that has no manifest and no claim, again judged by content."""
     kinds = {name.partition("-")[0] for name in destination.names(TABLES)}
     tables = [
@@ -197,13 +193,13 @@ def _dataset_files(destination: Destination, entries: list[str], has_plan: bool)
         if not destination.fault(file)
     ]
     has_marker = MARKER in entries and not destination.fault(StoredFile.of(MARKER, MARKER_CONTENT))
-    was_published = has_marker or (bool(tables) and shard_name(0) in entries)
-    has_begun = FIRST_EPISODE in entries and not destination.size(FIRST_EPISODE)
-    if not (was_published or has_plan or has_begun):
+    if not (has_marker or (tables and shard_name(0) in entries)):
         return
     yield from tables
-    yield from [MARKER] * has_marker + [FIRST_EPISODE] * has_begun
-    yield from [MANIFEST] * (was_published and MANIFEST in entries)
+    if has_marker:
+        yield MARKER
+    if MANIFEST in entries:
+        yield MANIFEST
     for name in filter(re.compile(r"[a-z]+(-\d+)+\.tar").fullmatch, entries):
         with suppress(ShardError):
             if _CLIP_MEMBER.match(b"".join(destination.leading(name, 512))):

@@ -21,9 +21,10 @@ from playshards.shard_tools.format.conventions import MARKER
 from playshards.shard_tools.format.manifest import MANIFEST, WORK_FOLDER, Manifest
 from playshards.shard_tools.format.split import Split, open_manifest
 from playshards.shard_tools.format.tables import TABLES, Files
+from playshards.shard_tools.storage import kept
 from playshards.shard_tools.storage.destination import Destination
 from playshards.shard_tools.storage.locations import Location
-from playshards.shard_tools.storage.store import StoredFile
+from playshards.shard_tools.storage.store import Store, StoredFile
 from playshards.shard_tools.writing.ownership import (
     MARKER_CONTENT,
     Ownership,
@@ -62,23 +63,39 @@ def current_files(manifest: Manifest) -> list[StoredFile]:
 def publish(ownership: Ownership, manifest: Manifest, files: Files) -> None:
     """Write what is missing of `files`, swap the manifest, and remove what is ours and no longer listed."""
     destination = ownership.destination
-    needed = files.keys() & current_files(manifest) if files else ()
+    needed = set(current_files(manifest))
     missing = {file: content for file, content in files.items() if file in needed and destination.fault(file)}
     dropped = listed_names(ownership.manifest) - listed_names(manifest)
     ownership.claim({file.name for file in missing} | dropped)
     for file, content in missing.items():
         destination.write(file.name, content)
     if manifest != ownership.manifest:
-        ownership.check_free([] if ownership.manifest else [MANIFEST])
+        if not ownership.manifest:
+            ownership.check_free([MANIFEST])
+        manifest = _with_meaning(destination, ownership.manifest, manifest)
         destination.write(MANIFEST, manifest.to_bytes())
-    ownership.manifest = manifest
+        ownership.manifest = manifest
     ownership.release()
+
+
+def _with_meaning(destination: Destination, earlier: Manifest | None, manifest: Manifest) -> Manifest:
+    """Record what the data means. This is also what takes an edited split from an older format to today's."""
+    is_recorded = "original_episodes" in manifest.meaning
+    if is_recorded and manifest.journal:  # an episode must not cost more as the split grows
+        return manifest
+    store = Store(destination.location, destination.options)
+    if earlier and not is_recorded:
+        before_the_edit = Split.over(store, earlier).meaning.of_episodes()
+        manifest = replace(manifest, meaning=before_the_edit | manifest.meaning)
+    return Split.over(store, manifest).meaning.recorded()
 
 
 def publish_edit(ownership: Ownership, manifest: Manifest, files: Files) -> None:
     """Publish, and keep the files that are superseded: a reader that is open may still need them."""
     earlier = ownership.manifest
-    before = [*earlier.retired, *current_files(earlier), *earlier.shards] if earlier else []
+    if not earlier:
+        return publish(ownership, manifest, files)
+    before = [*earlier.retired, *current_files(earlier), *earlier.shards]
     names = listed_names(replace(manifest, retired=[]))
     retired = [StoredFile(f.name, f.size, f.crc32) for f in dict.fromkeys(before) if f.name not in names]
     annotations = [f for f in retired if f.name.startswith((f"{TABLES}/sentences", f"{TABLES}/goals"))]
@@ -114,6 +131,7 @@ def settle(ownership: Ownership) -> None:
 def editing(dest: Location, options: Mapping[str, Any] | None) -> Iterator[tuple[Ownership, Split]]:
     """A finished split, which nobody else edits meanwhile."""
     destination = Destination(dest, options)
+    check_is_not_cached(destination)
     with destination.locked():
         open_manifest(destination)  # explains a folder that is not one
         ownership = Ownership(destination)
@@ -121,11 +139,23 @@ def editing(dest: Location, options: Mapping[str, Any] | None) -> Iterator[tuple
         yield ownership, Split.of(destination)
 
 
+def check_is_not_cached(destination: Destination) -> None:
+    if not destination.folder:
+        return
+    if any((parent / kept.NOTE).is_file() for parent in destination.folder.resolve().parents):
+        raise ShardError(
+            f"{destination.where('')} lies in the cache of conversions, where a change would be lost. "
+            "Make shards of your own with `playshards convert`, and change those."
+        )
+
+
 def growing_files(manifest: Manifest) -> dict[StoredFile, bytes]:
     """Each with the published bytes at its end that the next episode overwrites."""
     name = manifest.extras.get(OPEN_SHARD, {}).get("name")
     files: dict[StoredFile, bytes] = {shard: TAR_END for shard in manifest.shards if shard.name == name}
-    return files | ({manifest.journal: b""} if manifest.journal else {})
+    if manifest.journal:
+        files[manifest.journal] = b""
+    return files
 
 
 def has_grown(destination: Destination, file: StoredFile) -> bool:

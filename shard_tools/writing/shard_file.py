@@ -5,6 +5,7 @@ at 2 s and 200 MB for each conversion process.
 """
 
 import tarfile
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, BinaryIO
 
@@ -18,6 +19,7 @@ from playshards.shard_tools.codecs.table import CODECS, member_name
 from playshards.shard_tools.fields import Field, Frame, StoredFrame, Value
 from playshards.shard_tools.format.contents import ShardRecord
 from playshards.shard_tools.format.manifest import Shard
+from playshards.shard_tools.format.pixel_scales import may_be_float_camera, scale_of
 from playshards.shard_tools.format.statistics import Moments, has_statistics, merge_into
 
 CLIP_FRAMES = 256
@@ -74,6 +76,7 @@ class ShardFile:
         self._streams: dict[str, dict[str, Any]] = {}
         self._values: dict[str, list[np.ndarray]] = {f.name: [] for f in fields if has_statistics(f)}
         self._moments: dict[str, Moments] = {}
+        self._scales = {field.name: Counter[str]() for field in fields if may_be_float_camera(field)}
 
     def add(self, frame_id: int, frame: Frame) -> None:
         """Append a frame to the open clip. A short field that the frame lacks is stored as zeros."""
@@ -88,8 +91,10 @@ class ShardFile:
             self._clip_open = True
         self._clips[-1][1] = frame_id
         self._content = continued_content(self._content, frame_id, frame, self._fields)
-        for encoder, value in zip(self._encoders, values):
+        for field, encoder, value in zip(self._fields, self._encoders, values):
             encoder.add(value)
+            if field.name in self._scales:
+                self._scales[field.name][scale_of(np.asarray(value))] += 1
         for name in self._values.keys() & frame.keys():
             self._values[name].append(np.array(frame[name]))
 
@@ -118,7 +123,7 @@ class ShardFile:
         file = Shard(self._name, self._size, self._crc32, self._content)
         clips = np.array(self._clips, np.int64).reshape(-1, 2)
         chunks = [np.concatenate(rows) if rows else np.empty(0, CHUNK) for rows in self._chunks]
-        return ShardRecord(file, clips, chunks, self._moments, self._streams)
+        return ShardRecord(file, clips, chunks, self._moments, self._streams, self._scales)
 
     def _cuts_before(self, frame_id: int, values: list[Value]) -> bool:
         pairs = list(zip(self._encoders, values))

@@ -149,7 +149,7 @@ def test_short_episodes_between_distant_key_frames_are_stored_once(tmp_path):
 def test_the_same_video_gives_the_same_bytes(open_gop, tmp_path):
     one, other = (copied(tmp_path / name, open_gop, forced=[33]) for name in "ab")
     assert one.manifest == other.manifest
-    assert (one.manifest.version, one.fields["camera"].lossy) == (2, False)
+    assert not one.fields["camera"].lossy
 
 
 def test_threads_fill_their_own_buffers(open_gop, tmp_path):
@@ -294,7 +294,6 @@ def test_a_turned_video_comes_out_upright(open_gop, tmp_path, matrix, turns):
     split, expected = copied(tmp_path / "split", tmp_path / "a.mp4"), plain_decode(open_gop)
     assert_reads_in_any_order(split, expected := np.rot90(expected, turns, axes=(1, 2)))
     assert np.array_equal(decode_member(*next(members(tmp_path / "split"))), expected)
-    assert split.manifest.version == 3
 
 
 def test_a_source_with_several_headers_is_refused(open_gop, tmp_path):

@@ -5,9 +5,8 @@ import pickletools
 
 import numpy as np
 import pytest
-from PIL import Image
 
-from playshards import ShardWriter, annotate, convert, verify
+from playshards import ShardWriter, convert, verify
 from tests import datasets
 from tests.shard_tools.helpers import small_split
 
@@ -58,24 +57,6 @@ def test_info_is_valid_json_when_the_data_has_nan(tmp_path, command):
     assert info["statistics"]["x"]["mean"] == [None, 1.0]
 
 
-@pytest.mark.slow
-def test_preview_shows_the_frames_and_marks_padding(tmp_path, command):
-    red = np.broadcast_to(np.array([255, 0, 0], np.uint8), (20, 20, 3))
-    ShardWriter(tmp_path / "out").add_episode(
-        {"rgb_static": red, "rel_actions": np.ones(7) * n} for n in range(17)
-    )
-    annotate(tmp_path / "out", [(0, 16)], ["{push} <it>\n%s ü"])
-    command("preview", tmp_path / "out", "--out", tmp_path / "p.png")
-    pixels = np.asarray(Image.open(tmp_path / "p.png"))
-    assert (pixels == (255, 0, 0)).all(axis=-1).sum() == 4 * 112 * 112  # steps 0, 4, 8 and 12 are real
-    command("preview", tmp_path / "out", "--out", tmp_path / "p.gif", "--key", "vis", "--windows", "0")
-    assert Image.open(tmp_path / "p.gif").n_frames == 32
-    assert "windows 0 to 0" in command("preview", tmp_path / "out", "--windows", "7", fails=True)
-    assert "It has: lang_annotations" in command(
-        "preview", tmp_path / "out", "--lang-folder", "x", fails=True
-    )
-
-
 def test_export_gives_calvins_files_back(npz, shards, tmp_path, command):
     command("export", shards, tmp_path)
     for name in (
@@ -93,26 +74,6 @@ def test_export_gives_calvins_files_back(npz, shards, tmp_path, command):
 
 
 ALL_CLEAR = "every frame equals the source"
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["figure.png", "figure.jpg", "figure.gif", "figure.webp"])
-def test_preview_replaces_only_its_own_pictures(converted, tmp_path, command, name):
-    arguments = [
-        "preview",
-        converted,
-        "--out",
-        tmp_path / name,
-        "--min-window-size",
-        2,
-        "--max-window-size",
-        2,
-    ]
-    (tmp_path / name).write_text("mine")
-    assert "is not a preview" in command(*arguments, fails=True)
-    assert (tmp_path / name).read_text() == "mine"
-    command(*arguments, "--overwrite")
-    command(*arguments)
 
 
 def test_verify_lists_frames_that_arrived_after_they_were_skipped(small, tmp_path, command):

@@ -16,11 +16,12 @@ def test_a_split_that_cannot_be_converted_is_named(small, tmp_path, command):
     assert "validation" in output
 
 
-def test_the_summary_of_episode_files_points_to_the_last_frame(tmp_path, command):
+def test_the_summary_says_whether_the_last_step_is_used(small, tmp_path, command):
     (tmp_path / "episodes").mkdir()
     for number in range(2):
         np.savez(tmp_path / f"episodes/{number}.npz", action=np.zeros((9, 2)), reward=np.arange(9) == 8)
-    assert "include_last_frame" in command("convert", tmp_path / "episodes", tmp_path / "out", "--jobs", 1)
+    assert "last step: valid" in command("convert", tmp_path / "episodes", tmp_path / "out", "--jobs", 1)
+    assert "last step: in no window" in command("convert", small, tmp_path / "calvin", "--jobs", 1)
 
 
 def test_language_only_needs_only_the_annotated_frames(small, tmp_path):

@@ -51,6 +51,29 @@ def test_a_kill_at_any_step_is_carried_on_from(npz, shards, short_shards, tmp_pa
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("delay", [0, 0.15])
+def test_ctrl_c_while_workers_start_prints_one_line(npz, tmp_path, delay):
+    def has_a_worker():
+        return any("spawn_main" in " ".join(child.cmdline()) for child in psutil.Process(job.pid).children())
+
+    job = subprocess.Popen(
+        [*CONVERT, npz, tmp_path, "--jobs", "2"],
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job ignores it
+    )
+    while job.poll() is None and not has_a_worker():
+        time.sleep(0.002)
+    time.sleep(delay)
+    os.killpg(job.pid, signal.SIGINT)  # as a terminal does
+    lines = [
+        line for line in job.communicate(timeout=60)[1].splitlines() if line and "converting" not in line
+    ]
+    assert (job.returncode, lines) == (1, ["Aborted!"])
+
+
+@pytest.mark.slow
 def test_a_killed_parallel_job_leaves_no_worker_and_keeps_its_shards(npz, shards, tmp_path):
     job = subprocess.Popen([*CONVERT, npz, tmp_path, "--jobs", "2"], stderr=subprocess.DEVNULL)
     while not list(tmp_path.glob("training/unfinished/*.receipt")) and job.poll() is None:

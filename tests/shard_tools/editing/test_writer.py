@@ -31,7 +31,7 @@ def test_short_episodes_fill_their_shards_and_open_readers_keep_theirs(tmp_path)
         readers[100 * number + 100] = Split(tmp_path)
     for frames, reader in readers.items():
         assert_holds(reader, frames)
-    assert [readers[n].manifest.version for n in (1600, 1700, 7000)] == [1, 2, 2]
+    assert [bool(readers[n].manifest.journal) for n in (1600, 1700, 7000)] == [False, True, True]
     assert_tidy(tmp_path)
     with tarfile.open(tmp_path / "shard-000000.tar") as tar:
         assert len(tar.getnames()) == 2 * 41
@@ -40,7 +40,10 @@ def test_short_episodes_fill_their_shards_and_open_readers_keep_theirs(tmp_path)
     before = Split(tmp_path)
     writer.close()
     after = Split(tmp_path)
-    assert (after.manifest.version, after.manifest.episodes_content) == (1, before.manifest.episodes_content)
+    assert (after.manifest.journal, after.manifest.episodes_content) == (
+        None,
+        before.manifest.episodes_content,
+    )
     assert_holds(before, 7000)
     assert_holds(after, 7000)
     assert_tidy(tmp_path)

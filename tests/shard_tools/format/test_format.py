@@ -115,9 +115,9 @@ def rewrite_manifest(folder, change):
 
 def test_a_newer_format_is_refused_and_never_overwritten(source, tmp_path, command):
     convert(source, tmp_path / "out")
-    rewrite_manifest(tmp_path / "out", lambda body: body.update(version=4))
+    rewrite_manifest(tmp_path / "out", lambda body: body.update(version=5))
     for arguments in (["info"], ["verify"], ["convert", "--overwrite", source]):
-        assert "format version 4" in command(*arguments, tmp_path / "out", fails=True)
+        assert "format version 5" in command(*arguments, tmp_path / "out", fails=True)
 
 
 @pytest.mark.parametrize("name", ["../outside", "/etc/passwd", "a/../../b", "a\\..\\b", "C:/x"])
@@ -139,10 +139,13 @@ def test_frames_that_are_not_stored_are_refused(short_shards):
     ("modules", "absent"),
     [
         (
-            "shard_tools, playshards.shard_tools.commands.cli, playshards.shard_tools.commands.preview",
-            {"torch", "pipeline", "envs", "gym", "pybullet", "cv2"},
+            "playshards.shard_tools.commands.cli, playshards.shard_tools.commands.preview",
+            {"torch", "playshards.pipeline.loading", "playshards.envs", "gym", "pybullet", "cv2"},
         ),
-        ("pipeline, pipeline.calvin, pipeline.transforms", {"envs", "gym", "gymnasium", "pybullet", "cv2"}),
+        (
+            "playshards.pipeline.loading.loader, playshards.calvin, playshards.transforms",
+            {"playshards.envs", "gym", "gymnasium", "pybullet", "cv2"},
+        ),
     ],
 )
 def test_imports_run_one_way(modules, absent):

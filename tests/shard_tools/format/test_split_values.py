@@ -45,7 +45,7 @@ def test_past_the_limit_quantiles_come_from_evenly_spaced_clips(tmp_path, monkey
     assert split.quantiles("done") == {"q01": [0.0], "q99": [pytest.approx(0.01)]}
 
 
-def test_values_per_episode_keep_their_meaning_and_need_no_new_version(tmp_path):
+def test_values_per_episode_keep_their_meaning(tmp_path):
     values = {
         "success": [True, np.False_],
         "seed": [2**62 + 1, 3],
@@ -62,12 +62,8 @@ def test_values_per_episode_keep_their_meaning_and_need_no_new_version(tmp_path)
     assert np.array_equal(found["goal"], values.pop("goal"), equal_nan=True)
     assert {name: found[name].tolist() for name in values} == values
     assert split.episodes[found["success"]].tolist() == [[60, 99]]
-    assert (split.metadata, split.manifest.version) == ({"fps": 30}, 1)
+    assert split.metadata == {"fps": 30}
     assert (Split(VERSION1).episode_values, Split(VERSION1).metadata) == ({}, {})
-
-
-def test_the_manifest_of_version_1_is_written_back_byte_for_byte():
-    assert Split(VERSION1).manifest.to_bytes() == (VERSION1 / "manifest.json").read_bytes()
 
 
 def test_a_field_in_shards_of_its_own_survives_an_append(tmp_path):

@@ -60,7 +60,7 @@ def test_a_window():
     windows = WindowDataset(
         FOLDER, {"rgb_obs": ["jpeg"], "actions": ["twice"]}, min_window_size=4, max_window_size=4
     )
-    window = windows[6]
+    window = windows[7]  # the first episode has six
     check("jpeg", np.moveaxis(window["rgb_obs"]["jpeg"].numpy(), 1, 3), slice(10, 14))
     check("twice", window["actions"].numpy(), slice(10, 14))
 

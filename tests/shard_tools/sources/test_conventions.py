@@ -2,7 +2,6 @@
 
 import io
 import json
-import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -80,10 +79,9 @@ def test_the_default_obs_space_knows_the_usual_names(cameras, state, action, oth
     assert default_obs_space(fields) == expected
 
 
-def test_depth_is_known_in_capitals_too_but_an_earlier_edition_keeps_its_choice():
+def test_depth_is_known_in_capitals_too():
     fields = {"Depth_front": Field("Depth_front", np.dtype("u1"), (48, 64, 1))}
     assert [default_obs_space(fields)[group] for group in ("rgb_obs", "depth_obs")] == [[], ["Depth_front"]]
-    assert default_obs_space(fields, edition=1)["rgb_obs"] == ["Depth_front"]
 
 
 @pytest.mark.parametrize("suffix", [".npz", ".h5", ".zarr"])
@@ -197,16 +195,12 @@ def test_a_choice_that_does_not_fit_is_refused(tmp_path, choice, message):
     assert not (tmp_path / "out").exists()
 
 
-def test_an_earlier_releases_dataset_keeps_its_inputs_with_a_warning(tmp_path):
+def test_a_dataset_without_recorded_choices_gets_todays_inputs(tmp_path):
     convert(source := robomimic(tmp_path / "a.h5"), dest := tmp_path / "out")
     (dest / "manifest.json").write_bytes(replace(Split(dest).manifest, choices={}).to_bytes())
-    convert(source, dest)
-    with pytest.warns(UserWarning, match="still hold next_obs/top_image"):
-        assert len(WindowDataset(dest).observation_space["rgb_obs"]) == 3
+    assert WindowDataset(dest).observation_space["rgb_obs"] == ["obs/side_image", "obs/top_image"]
     convert(source, dest, cameras=["obs/top_image"])
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert WindowDataset(dest).observation_space["rgb_obs"] == ["obs/top_image"]
+    assert WindowDataset(dest).observation_space["rgb_obs"] == ["obs/top_image"]
 
 
 @pytest.mark.parametrize("suffix", [".h5", ".zarr"])

@@ -25,7 +25,6 @@ LOOKALIKES = [
     "shard-000007.tar",
     "thesis.draft",
     ".thesis.tex.0123abcd.draft",
-    "first-episode-unfinished",
 ]
 
 

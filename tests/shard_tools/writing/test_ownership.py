@@ -220,16 +220,15 @@ def test_a_dataset_of_the_first_release_is_annotated_extended_and_overwritten(so
     assert datasets.contents(out) == datasets.contents(tmp_path / "fresh")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("overwrite", [False, True])
-def test_a_conversion_that_left_no_claim_is_resumed_or_replaced(npz, shards, sources, tmp_path, overwrite):
+def test_work_files_that_no_claim_names_are_left_alone(npz, tmp_path, overwrite):
     convert(npz / "training", out := tmp_path / "out", part=(0, 2))
     for claim in out.glob(".*.claim"):
-        claim.unlink()  # all else is as the first release wrote it
-    source = sources[0] if overwrite else npz / "training"
-    assert convert(source, out, overwrite=overwrite)[0].shards_written == 1
-    convert(source, tmp_path / "fresh")
-    assert datasets.contents(out) == datasets.contents(tmp_path / "fresh")
+        claim.unlink()
+    before = datasets.stamps(out)
+    with pytest.raises(ShardError, match="holds other files"):
+        convert(npz / "training", out, overwrite=overwrite)
+    assert datasets.stamps(out) == before
 
 
 def test_a_side_file_that_no_record_names_is_kept_under_another_name(sources, tmp_path):
