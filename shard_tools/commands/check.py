@@ -8,10 +8,11 @@ import click
 from playshards.shard_tools import ranges
 from playshards.shard_tools.commands.dataset_notes import dataset_notes
 from playshards.shard_tools.commands.episode_checks import EpisodeChecks
+from playshards.shard_tools.commands.episode_numbers import EpisodeNumbers
 from playshards.shard_tools.commands.findings import KINDS, Finding, frame_count
 from playshards.shard_tools.commands.opening import open_own_splits, open_splits
 from playshards.shard_tools.commands.options import jobs_option, parse_names
-from playshards.shard_tools.commands.printing import aligned, episode_name
+from playshards.shard_tools.commands.printing import aligned
 from playshards.shard_tools.conversion.cache import is_cached
 from playshards.shard_tools.conversion.report import left_out_lines
 from playshards.shard_tools.editing.exclusions import exclude
@@ -52,12 +53,13 @@ def check_command(
         checks = EpisodeChecks(split, cameras)
         outcome = checks.of_split(jobs)
         findings = [finding for finding in outcome.findings if finding.kind not in ignore]
-        everything += [{"split": split.manifest.split, **finding.to_json()} for finding in findings]
+        numbers = EpisodeNumbers(split)
+        everything += [_as_json(split, finding, numbers) for finding in findings]
         notes = dataset_notes(split, outcome.summaries)
 
         lines = []
         if findings and not as_json:
-            lines += _table(split, findings)
+            lines += _table(findings, numbers)
         lines += [f"note: {note}" for note in notes]
         for name in checks.pictures.still_cameras:
             lines.append(f"{name} rarely changes, so it is taken for a still scene")
@@ -81,16 +83,27 @@ def _verdict(split: Split, findings: list[Finding], notes: list[str]) -> str:
     return f"{split.store.where('')}: {verdict}"
 
 
-def _table(split: Split, findings: list[Finding]) -> list[str]:
+def _as_json(split: Split, finding: Finding, numbers: EpisodeNumbers) -> dict[str, object]:
+    return {
+        "split": split.manifest.split,
+        "kind": finding.kind,
+        "episode": numbers[finding.episode],
+        "frames": finding.frames,
+        "field": finding.field,
+        "detail": finding.detail,
+    }
+
+
+def _table(findings: list[Finding], numbers: EpisodeNumbers) -> list[str]:
     """A row for each kind and field."""
     rows = [["kind", "field", "frames", "episodes", "the longest"]]
     for (kind, field), group in groupby(findings, lambda finding: (finding.kind, finding.field)):
         own = list(group)
         frames = frame_count([finding.runs for finding in own])
-        episodes = listed(dict.fromkeys(finding.episode for finding in own), 5)
+        episodes = listed(dict.fromkeys(numbers[finding.episode] for finding in own), 5)
         longest = own[0]
         first, last = longest.frames
-        example = f"{episode_name(split, longest.episode)}, frames {first}-{last}: {longest.detail}"
+        example = f"{numbers.name(longest.episode)}, frames {first}-{last}: {longest.detail}"
         rows.append([kind, field or "", f"{frames:,}", episodes, example])
     return aligned(rows)
 
@@ -114,8 +127,12 @@ def _settle(split: Split, findings: list[Finding], excluding: bool) -> list[str]
         lines.append(
             f"excluded {frames}, each in the field at fault. `playshards exclude` lists and undoes that"
         )
-    else:
+    elif not is_cached(split.store.location):
         lines.append(f"--exclude would keep {frames} out of training, each in the field at fault")
+    else:
+        lines.append(
+            f"to keep {frames} out of training, convert the source and check the shards with --exclude"
+        )
     return lines
 
 

@@ -14,6 +14,7 @@ from playshards.shard_tools import limits, ranges
 from playshards.shard_tools.commands.camera_checks import CameraChecks
 from playshards.shard_tools.commands.dataset_notes import Summaries, merge_into, summaries_of
 from playshards.shard_tools.commands.episode_frames import Run, read_frames, sentence_sets, stored_runs
+from playshards.shard_tools.commands.episode_numbers import EpisodeNumbers
 from playshards.shard_tools.commands.findings import KINDS, Finding
 from playshards.shard_tools.commands.value_checks import ValueChecks
 from playshards.shard_tools.conversion.backends import workers
@@ -125,13 +126,14 @@ class EpisodeChecks:
         return sorted([*outcome.findings, *self._duplicates(outcome), *self._without_sentence()], key=_rank)
 
     def _duplicates(self, outcome: Outcome) -> Iterator[Finding]:
+        numbers = EpisodeNumbers(self.split)
         originals: dict[bytes, list[Run]] = defaultdict(list)
         for row, fingerprint in sorted(outcome.fingerprints.items()):
             run = Run(self.split, *row)
             earlier = originals[fingerprint]
             same = next((other for other in earlier if self.pictures.look_alike(other, run)), None)
             if same:
-                yield run.throughout("duplicate", f"the same as episode {same.episode}")
+                yield run.throughout("duplicate", f"the same as episode {numbers[same.episode]}")
             elif len(earlier) < _LOOKALIKES:
                 earlier.append(run)
 

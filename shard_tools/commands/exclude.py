@@ -7,10 +7,11 @@ import click
 import numpy as np
 
 from playshards.shard_tools import limits, ranges
+from playshards.shard_tools.commands.episode_numbers import EpisodeNumbers
 from playshards.shard_tools.commands.findings import frame_count
 from playshards.shard_tools.commands.opening import open_own_splits
 from playshards.shard_tools.commands.options import parse_names, refuse_given
-from playshards.shard_tools.commands.printing import aligned, episode_name
+from playshards.shard_tools.commands.printing import aligned
 from playshards.shard_tools.conversion.plan import chosen_episodes
 from playshards.shard_tools.editing.exclusions import exclude, restore
 from playshards.shard_tools.errors import ShardError, counted, listed
@@ -109,14 +110,13 @@ def _by_episode(split: Split, frames: np.ndarray) -> np.ndarray:
 
 
 def _print(split: Split, exclusions: list[Exclusion], state: str) -> None:
+    numbers = EpisodeNumbers(split)
     order = np.argsort(split.episodes[:, 0])
     firsts = split.episodes[order, 0]
     rows = [["in", "frames", "field", "cause"]]
     for field, first, last, cause in exclusions:
         episode = int(order[firsts.searchsorted(first, "right") - 1])
-        rows.append(
-            [episode_name(split, episode), f"{first}-{last}", field or "(all)", " ".join(cause.split())]
-        )
+        rows.append([numbers.name(episode), f"{first}-{last}", field or "(all)", " ".join(cause.split())])
     frames = frame_count([ranges.as_ranges([each.first, each.last]) for each in exclusions])
     lines = [f"{split.store.where('')}: {counted(frames, 'frame')} {state}"]
     if exclusions:

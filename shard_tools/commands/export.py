@@ -7,14 +7,17 @@ from pathlib import Path
 
 import click
 
+from playshards.shard_tools import limits
 from playshards.shard_tools.commands.export_contents import ExportContents
 from playshards.shard_tools.commands.lerobot_export import LeRobotExport
 from playshards.shard_tools.commands.opening import open_splits
+from playshards.shard_tools.conversion.cache import is_cached
 from playshards.shard_tools.conversion.cache_source import is_source
+from playshards.shard_tools.conversion.plan import chosen_episodes
+from playshards.shard_tools.conversion.report import left_out_lines
 from playshards.shard_tools.errors import ShardError, listed
 from playshards.shard_tools.format import calvin_files
 from playshards.shard_tools.format.split import Split, split_locations
-from playshards.shard_tools.limits import available_cores
 from playshards.shard_tools.storage.destination import Destination
 from playshards.shard_tools.storage.locations import is_url
 
@@ -45,7 +48,13 @@ def export_command(
         raise click.BadParameter("OUT must be a local folder")
     if kind == "calvin" and (episodes is not None or fps or video):
         raise click.BadParameter("--episodes, --fps and --video need --format lerobot")
-    splits = {Path(split.store.where("")).name: split for split in open_splits(dataset, available_cores())}
+    numbers = None
+    if episodes is not None:
+        numbers = chosen_episodes(episodes, limits.EPISODES, "a split").tolist()
+    opened = open_splits(dataset, limits.available_cores(), numbers)
+    splits = {Path(split.store.where("")).name: split for split in opened}
+    if numbers is None:
+        _check_whole(opened)
     if kind == "calvin":
         _export_calvin(
             splits, Path(out), in_folders=not is_source(dataset) and split_locations(dataset) != [dataset]
@@ -57,13 +66,23 @@ def export_command(
     exports = {}
     for name, split in splits.items():
         folder = f"{name}/" if len(splits) > 1 else ""
-        exports[folder] = LeRobotExport(ExportContents(split, episodes, fps, video))
+        exports[folder] = LeRobotExport(ExportContents(split, numbers, fps, video))
     with _claimed(Path(out)) as new_file:
         infos = [export.write(partial(new_file, folder)) for folder, export in exports.items()]
         for folder, info in zip(exports, infos):  # without it, nothing takes the folder for a dataset
             info.rename(new_file(folder, "meta/info.json"))
     for folder, export in exports.items():
         click.echo(f"wrote {Path(out, folder)}: " + "\n  ".join(export.summary()))
+
+
+def _check_whole(splits: list[Split]) -> None:
+    """The cache gets by without the episodes that a source lacks, but an export must not do so unasked."""
+    absent = [
+        entry for split in splits if is_cached(split.store.location) for entry in split.manifest.left_out
+    ]
+    if absent:
+        advice = "Fix the source, or choose the other episodes with --episodes."
+        raise ShardError("\n".join([*left_out_lines(absent), advice]))
 
 
 def _export_calvin(splits: dict[str, Split], out: Path, in_folders: bool) -> None:

@@ -74,10 +74,30 @@ class Tasks:
 def number_column(split: Split, feature: Feature, ids: np.ndarray) -> pa.Array:
     parts = [split.read(name, ids).reshape(len(ids), -1) for name in feature.names]
     column = pa.array(np.concatenate(parts, axis=1).ravel())
-    if feature.entry["shape"] != [1]:  # LeRobot keeps a lone number as a scalar
-        for side in reversed(feature.entry["shape"]):
-            column = pa.FixedSizeListArray.from_arrays(column, side)
+    shape = feature.entry["shape"]
+    if shape == [1]:  # LeRobot keeps a lone number as a scalar
+        return column
+    if len(shape) == 1:
+        return pa.FixedSizeListArray.from_arrays(column, shape[0])
+    for side in reversed(shape):
+        column = pa.ListArray.from_arrays(np.arange(0, len(column) + 1, side, np.int32), column)
     return column
+
+
+def table_of(columns: dict[str, pa.Array], features: dict[str, Feature]) -> pa.Table:
+    """Arrays of several axes are marked as Hugging Face's `datasets` marks them, or they cannot be merged."""
+    fields = []
+    for key, column in columns.items():
+        marks = None
+        feature = features.get(key)
+        if feature and not feature.is_camera and len(feature.entry["shape"]) > 1:
+            shape = feature.entry["shape"]
+            marks = {
+                "ARROW:extension:name": f"datasets.features.features.Array{len(shape)}DExtensionType",
+                "ARROW:extension:metadata": json.dumps([shape, feature.entry["dtype"]]),
+            }
+        fields.append(pa.field(key, column.type, metadata=marks))
+    return pa.table(list(columns.values()), schema=pa.schema(fields))
 
 
 def text_column(name: str, cells: list[Any], first_step: int, old_fps: float, new_fps: float) -> pa.Array:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from playshards.shard_tools import ranges
-from playshards.shard_tools.conversion.plan import chosen_episodes
+from playshards.shard_tools.commands.episode_numbers import EpisodeNumbers
 from playshards.shard_tools.errors import ShardError, counted, listed
 from playshards.shard_tools.fields import Field
 from playshards.shard_tools.format.field_roles import channels_last, obs_space_of
@@ -53,7 +53,7 @@ class ExportContents:
         notes: Sentences on what was left out or changed.
     """
 
-    def __init__(self, split: Split, episodes: str | None, fps: float | None, as_video: bool) -> None:
+    def __init__(self, split: Split, episodes: list[int] | None, fps: float | None, as_video: bool) -> None:
         self.split = split
         self.notes: list[str] = []
         self.declared = split.metadata.get("lerobot", {}).get("info", {})
@@ -93,12 +93,12 @@ class ExportContents:
             return int(rate)
         return rate
 
-    def _choose_frames(self, episodes: str | None) -> tuple[np.ndarray, list[int]]:
+    def _choose_frames(self, episodes: list[int] | None) -> tuple[np.ndarray, list[int]]:
         """The frames at which the cameras, the state and the action are all valid and not excluded."""
         split = self.split
         numbers = np.arange(len(split.episodes))
         if episodes is not None:
-            numbers = chosen_episodes(episodes, len(numbers), self._where)
+            numbers = np.array(EpisodeNumbers(split).rows(episodes))
         inputs = [name for names in self._space.values() for name in names]
 
         valid = split.episodes.copy()
@@ -158,9 +158,11 @@ class ExportContents:
                 raise ShardError(f"{self._where}: {name} and {features[key].names[0]} would both be {key}")
             features[key] = feature
 
-        for key in (STATE, ACTION):
+        for key, flag in ((STATE, "--state"), (ACTION, "--action")):
             if key not in features:
-                self.notes.append(f"there is no {key}, which LeRobot's policies need")
+                self.notes.append(
+                    f"there is no {key}, which LeRobot's policies need. `convert {flag}` names one"
+                )
         if faulty:
             self.notes.append(f"left out, being no input and having excluded frames: {listed(faulty)}")
         if unfit:

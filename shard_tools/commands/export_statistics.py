@@ -18,6 +18,8 @@ from playshards.shard_tools.format.split import Split
 
 Statistics = dict[str, list[Any]]  # "min", "mean", "q01" and so on
 
+_OF_CHANNELS = (-1, 1, 1)  # the shape of a camera's statistics
+
 
 def of_rows(rows: np.ndarray, frames: int, shape: tuple[int, ...] = (-1,)) -> Statistics:
     """The statistics of each column of a sample that stands for this many frames."""
@@ -35,8 +37,9 @@ def of_feature(
         valid[:, 1] = np.minimum(valid[:, 1], split.last_valid(name)[origins])
     valid = valid[ranges.lengths(valid) > 0]
     if not len(valid):  # only a placeholder, but the column must not be empty
-        columns = 1 if feature.is_camera else feature.entry["shape"][-1]
-        return of_rows(np.zeros((1, columns)), 0, (-1, 1, 1) if feature.is_camera else (-1,))
+        if feature.is_camera:
+            return of_rows(np.zeros((1, 1)), 0, _OF_CHANNELS)
+        return of_rows(np.zeros((1, feature.entry["shape"][-1])), 0)
     frames = int(ranges.lengths(valid).sum())
     if len(feature.entry["shape"]) == 1:
         return of_rows(sampled_frames(split, feature.names, valid), frames)
@@ -48,7 +51,7 @@ def of_feature(
     if not feature.is_depth:
         black, white = split.meaning.pixel_range(feature.names[0])
         pixels = ((pixels - black) / (white - black)).clip(0, 1)
-    return of_rows(pixels, frames, (-1, 1, 1))
+    return of_rows(pixels, frames, _OF_CHANNELS)
 
 
 def typed_as_declared(split: Split, key: str, found: Statistics) -> Statistics:

@@ -1,7 +1,6 @@
 """What `check` reports, and the exclusions that follow from it."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -28,7 +27,7 @@ WHOLE_EPISODE = BLANK_CAMERA.removeprefix("black: ")  # the detail of a camera t
 @dataclass(frozen=True)
 class Finding:
     kind: str
-    episode: int
+    episode: int  # its row in the split
     runs: np.ndarray  # the faulty frames, as rows of (first, last) id; they lie close together
     field: str | None
     detail: str
@@ -42,15 +41,6 @@ class Finding:
         """Exactly the faulty frames, in the field at fault. A gap in the clock is a gap in every field."""
         field = None if self.kind == "gap" else self.field
         return [Exclusion(field, *run, f"{self.kind}: {self.detail}") for run in self.runs.tolist()]
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "kind": self.kind,
-            "episode": self.episode,
-            "frames": self.frames,
-            "field": self.field,
-            "detail": self.detail,
-        }
 
 
 def clusters(flagged: np.ndarray, reach: int) -> list[np.ndarray]:

@@ -16,6 +16,7 @@ from playshards.shard_tools import limits, ranges
 from playshards.shard_tools.codecs.video_file import VideoFrame, encode_video
 from playshards.shard_tools.codecs.video_joining import JoinedVideo
 from playshards.shard_tools.commands import export_columns, export_statistics
+from playshards.shard_tools.commands.episode_numbers import EpisodeNumbers
 from playshards.shard_tools.commands.export_contents import COUNTERS, ExportContents
 from playshards.shard_tools.commands.export_statistics import Statistics
 from playshards.shard_tools.errors import counted, listed
@@ -118,7 +119,8 @@ class LeRobotExport:
             for name, texts in self._texts.items():
                 cells = texts.read(ids[steps])
                 columns[name] = export_columns.text_column(name, cells, first_step, old_fps, contents.fps)
-            yield pa.table(columns | {key: values[steps] for key, values in counters.items()})
+            columns |= {key: pa.array(values[steps]) for key, values in counters.items()}
+            yield export_columns.table_of(columns, features)
 
     def _picture_column(self, key: str, ids: np.ndarray) -> pa.Array:
         camera = self._contents.features[key]
@@ -189,7 +191,8 @@ class LeRobotExport:
         """The table of episodes, with what the source said of each."""
         origins = self._contents.origins
         values = {name: plain(column[origins]) for name, column in self._split.episode_values.items()}
-        values["source_episode_index"] = values.pop("episode_index", origins)
+        numbers = EpisodeNumbers(self._split)
+        values["source_episode_index"] = values.pop("episode_index", [numbers[row] for row in origins])
         for name in sorted(values.keys() - {*episodes.column_names, *self._texts}):
             episodes = episodes.append_column(name, _values_column(values[name]))
         return episodes

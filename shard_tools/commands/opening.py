@@ -1,6 +1,7 @@
 """Opening what a command was given: shards as they are, and any other source through the cache."""
 
 import shlex
+from collections.abc import Iterable
 
 from playshards.shard_tools.conversion.cache import is_cached, shards_of
 from playshards.shard_tools.conversion.cache_source import is_source
@@ -9,9 +10,9 @@ from playshards.shard_tools.format.split import Split, split_locations
 from playshards.shard_tools.storage.locations import Location, local_path, shown
 
 
-def open_splits(dataset: Location, jobs: int = 1) -> list[Split]:
-    """Each split, to be read. A source of another format is converted on `jobs` processes."""
-    return [Split(location) for location in shards_of(dataset, jobs=jobs)]
+def open_splits(dataset: Location, jobs: int = 1, episodes: Iterable[int] | None = None) -> list[Split]:
+    """Each split, to be read. A source of another format is converted, or at least its `episodes` are."""
+    return [Split(location) for location in shards_of(dataset, jobs=jobs, episodes=episodes)]
 
 
 def open_own_splits(dataset: Location) -> list[Split]:

@@ -15,10 +15,10 @@ from playshards.shard_tools.commands import drawing
 from playshards.shard_tools.commands.drawing import Curve, Note, Panel
 from playshards.shard_tools.commands.episode_checks import EpisodeChecks
 from playshards.shard_tools.commands.episode_frames import Run, column_names, sentence_sets
+from playshards.shard_tools.commands.episode_numbers import EpisodeNumbers
 from playshards.shard_tools.commands.findings import IDLE_KINDS, Finding
 from playshards.shard_tools.commands.opening import open_splits
 from playshards.shard_tools.commands.options import jobs_option, refuse_given
-from playshards.shard_tools.commands.printing import episode_name
 from playshards.shard_tools.errors import ShardError, counted
 from playshards.shard_tools.format.annotations import Annotations
 from playshards.shard_tools.format.field_roles import obs_space_of
@@ -174,19 +174,19 @@ def _action_lanes(split: Split, actions: list[str], ids: np.ndarray) -> dict[str
     return lanes
 
 
-def _episode(split: Split, episode: int, sentences: Annotations | None, pictures: int) -> Panel:
-    where = split.store.where("")
-    if episode >= len(split.episodes):
-        raise ShardError(f"{where} has episodes 0 to {len(split.episodes) - 1}, but {episode} was asked for")
+def _episode(split: Split, number: int, sentences: Annotations | None, pictures: int) -> Panel:
+    numbers = EpisodeNumbers(split)
+    (episode,) = numbers.rows([number])
     if not ranges.covered(split.episodes[episode, None], split.clips.ranges).all():
-        raise ShardError(f"{where} is language-only, and lacks frames of episode {episode}: use --windows")
+        where = split.store.where("")
+        raise ShardError(f"{where} is language-only, and lacks frames of episode {number}: use --windows")
     run = Run(split, episode, *split.episodes[episode].tolist())
     findings = EpisodeChecks(split).of_episode(episode)
     notes = _sentence_notes(run, sentences)[: drawing.MOST_NOTES // 2]
     notes += [_finding_note(run, finding) for finding in findings]
     lanes = _joint_lanes(run)
 
-    title = f"{episode_name(split, episode)}: frames {run.first}-{run.last}, "
+    title = f"{numbers.name(episode)}: frames {run.first}-{run.last}, "
     title += f"{counted(len(findings), 'finding')}. States are blue, and actions orange"
     if len(lanes) > _MOST_LANES:
         title += f"; {_MOST_LANES} of {len(lanes)} are shown"

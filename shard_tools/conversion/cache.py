@@ -40,7 +40,6 @@ from playshards.shard_tools.storage.destination import Destination
 from playshards.shard_tools.storage.locations import Location, absolute_path, local_path, shown
 from playshards.shard_tools.writing.ownership import listed_names
 
-_KIND = "converted shards"
 _RECORD = "source.json"
 _UNFINISHED = ".unfinished"
 # Notes on what the loaders see to by themselves.
@@ -164,7 +163,9 @@ def _new_entry(
             draft = Path(f"{prefix}{work:08x}{_UNFINISHED}")
             side_files = [name for update in updates for name in update.plan.source.side_files]
             patterns = [*WORK_PATTERNS, _RECORD, *map(re.escape, side_files)]
-            kept.keep(draft, _KIND, shown(source), [f"(.*/)?({pattern})" for pattern in patterns])
+            kept.keep(
+                draft, "unfinished shards", shown(source), [f"(.*/)?({pattern})" for pattern in patterns]
+            )
             try:
                 for update in updates:
                     update.run(draft / _folder_of(update), pool)
@@ -177,7 +178,7 @@ def _new_entry(
     record = _record_of(updates, stamp, wanted)
     Destination(draft).write(_RECORD, json.dumps(asdict(record), indent=1).encode())
     entry = draft.rename(f"{prefix}{secrets.token_hex(4)}")
-    kept.keep(entry, _KIND, shown(source), map(re.escape, _file_names(entry, record)))
+    kept.keep(entry, "converted shards", shown(source), map(re.escape, _file_names(entry, record)))
     kept.release(draft)
     return entry, record
 

@@ -41,7 +41,6 @@ def keep(folder: Path, kind: str, source: str, patterns: Iterable[str]) -> None:
             (folder / NOTE).touch()
     if (folder / NOTE).read_bytes() != note:
         (folder / NOTE).write_bytes(note)
-    _remember(folder.parent)
 
 
 def hold(folder: Path) -> bool:
@@ -59,6 +58,7 @@ def hold(folder: Path) -> bool:
     _held[folder] = descriptor
     with suppress(OSError):  # another user's folder can be read all the same
         os.utime(descriptor)
+    _remember(folder.parent)
     return True
 
 

@@ -221,6 +221,26 @@ def test_an_invalid_last_action_is_in_no_row_and_no_statistic(tmp_path, placehol
     assert json.loads((tmp_path / "out/meta/stats.json").read_text())["action"]["max"] == [0, 0]
 
 
+def test_the_episodes_of_a_source_keep_their_numbers_although_some_are_absent(tmp_path, command):
+    pytest.importorskip("av")
+    from benchmarks.generated_lerobot import write_lerobot
+
+    source = write_lerobot(tmp_path / "source", [30, 30, 30, 3])
+    next(source.rglob("episode_000000.parquet")).unlink()
+    with pytest.raises(ShardError, match=r"episode 0: .* is missing\nFix the source"):
+        export(source, tmp_path / "out")
+    with pytest.raises(ShardError, match="has no episode 0"):
+        export(source, tmp_path / "out", "--episodes", "0-1")
+    export(source, tmp_path / "out", "--episodes", 2)
+    assert {row["observation.state"][0] for row in read(tmp_path / "out")[1]} == {2}
+    found = json.loads(command("check", source, "--json", "--jobs", 1))
+    assert [finding["episode"] for finding in found if finding["kind"] == "too_short"] == [3]
+
+    export(numbered_steps(tmp_path / "out").parent / "source", tmp_path / "npz", "--episodes", 2, fps=5)
+    _, rows, [episode] = read(tmp_path / "npz")
+    assert (rows[0]["observation.state"], episode["source_episode_index"]) == ([20, 20], 2)
+
+
 def test_no_frame_rate_is_guessed(tmp_path):
     with ShardWriter(tmp_path / "shards") as writer:
         writer.add_episode({"action": np.ones((5, 2))})
@@ -236,6 +256,16 @@ def test_a_float_camera_is_a_camera(tmp_path):
     assert "rounded from -1..1" in export(numbered_steps(tmp_path, ramp), tmp_path / "out", fps=10)
     picture = Image.open(io.BytesIO(read(tmp_path / "out")[1][0]["observation.images.image"]["bytes"]))
     assert np.asarray(picture)[0, :, 0].tolist() == [0, 51, 102, 153, 204, 255]
+
+
+def test_calvin_through_an_export_and_back_is_still_padded_with_rest(short_shards, tmp_path):
+    export(short_shards, tmp_path / "out", fps=30)
+    files = list((tmp_path / "out").rglob("*.parquet"))
+    assert {pq.read_metadata(file).row_group(0).column(0).compression for file in files} == {"SNAPPY"}
+    convert(tmp_path / "out", tmp_path / "back")
+    actions = WindowDataset(tmp_path / "back/train", episodes=[0])[0, 16]["actions"]
+    assert actions[15, :-1].any() and not actions[16:, :-1].any()
+    assert (actions[16:, -1] == actions[15, -1]).all()
 
 
 def test_a_killed_export_is_no_dataset_and_only_its_own_files_are_replaced(recorded, tmp_path, monkeypatch):
