@@ -37,13 +37,16 @@ def info_command(dest: str, as_json: bool, jobs: int) -> None:
     if describe_file := FILE_DESCRIBERS.get(PurePath(dest).suffix.lower()):
         content, text = describe_file(dest)
     else:
-        content, text = _describe_splits(dest, jobs)
+        content, text = _describe_splits(dest, jobs, with_statistics=as_json)
     click.echo(json.dumps(content, indent=1) if as_json else text)
 
 
-def _describe_splits(dest: str, jobs: int) -> tuple[dict[str, Any], str]:
+def _describe_splits(dest: str, jobs: int, with_statistics: bool) -> tuple[dict[str, Any], str]:
     splits = open_splits(dest, jobs)
     found = [_describe(split) for split in splits]
+    if with_statistics:  # which may have to read frames
+        for info, split in zip(found, splits):
+            info["statistics"] = {name: _without_nan(own) for name, own in split.statistics.items()}
     text = "\n\n".join(_as_text(info, split) for info, split in zip(found, splits))
     if splits[0].store.where("") == Store(dest).where(""):
         return found[0], text
@@ -70,7 +73,6 @@ def _describe(split: Split) -> dict[str, Any]:
         "exclusions": [row._asdict() for row in split.exclusions],
         "scenes": manifest.scenes,
         "annotations": {name: _describe_set(split, name) for name in manifest.annotations},
-        "statistics": {name: _describe_statistics(found) for name, found in split.statistics.items()},
         "episode_values": list(split.episode_values),
         "metadata": json.loads(json.dumps(metadata), parse_constant=lambda _: None),
         "left_out": manifest.left_out,
@@ -98,8 +100,8 @@ def _describe_set(split: Split, name: str) -> dict[str, Any]:
     return info
 
 
-def _describe_statistics(found: dict[str, list[float]]) -> dict[str, list[float | None]]:
-    """JSON has no NaN."""
+def _without_nan(found: dict[str, list[float]]) -> dict[str, list[float | None]]:
+    """A field's statistics for JSON, which has no NaN."""
     return {kind: [x if math.isfinite(x) else None for x in values] for kind, values in found.items()}
 
 

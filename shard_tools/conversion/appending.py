@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from playshards.shard_tools import ranges
-from playshards.shard_tools.conversion.comparison import Comparison
+from playshards.shard_tools.conversion.comparison import SEALS, Comparison
 from playshards.shard_tools.conversion.plan import SKIP_HINT, left_out_entry, make_plan
 from playshards.shard_tools.conversion.repair import repair_in_place
 from playshards.shard_tools.conversion.report import SplitReport, finish, notes_on
@@ -69,6 +69,7 @@ class SplitAppend:
         statement.applied(replace(split.manifest, choices=self._choices), job.where)  # refuses now if at all
         self._robot = _same_robot(split, source)
 
+        self._comparison = Comparison(split, source.frames, job.workers)
         episodes, annotations, self._report.left_out = job.readable()
         rows = self._find_and_repair(split, episodes, may_add)
         new = episodes[rows < 0]
@@ -116,7 +117,7 @@ class SplitAppend:
     def _find_and_repair(self, split: Split, episodes: np.ndarray, may_add: bool) -> np.ndarray:
         """For each of the source's episodes its row in the split, or -1."""
         job = self._job
-        comparison = Comparison(split, job.plan.source.frames, job.workers)
+        comparison = self._comparison
         rows = None
         if may_add:
             with suppress(ShardError):  # a damaged shard is repaired below
@@ -179,7 +180,8 @@ class SplitAppend:
             left_out=earlier.left_out + lost,
         )
         appends = [*earlier.extras.get(APPENDS, ()), frames.fitting()]
-        return replace(manifest, extras=manifest.extras | {APPENDS: appends, _ROBOT: self._robot})
+        extras = {APPENDS: appends, _ROBOT: self._robot, SEALS: self._comparison.seals}
+        return replace(manifest, extras=manifest.extras | extras)
 
     def _scenes(self, split: Split, source: SourceSplit, new: np.ndarray, shift: int) -> dict[str, Any]:
         """The dataset's scenes, widened to the new frames where one range can still describe each."""

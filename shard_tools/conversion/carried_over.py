@@ -221,14 +221,17 @@ def recovered_sets(destination: Destination, files: Files, notes: list[str]) -> 
     return entries
 
 
-def recovered_exclusions(destination: Destination, notes: list[str]) -> list[Exclusion]:
-    """Those of every table in the folder, since only the lost manifest knew which was the newest."""
+def recovered_exclusions(
+    destination: Destination, sources: list[Exclusion], notes: list[str]
+) -> list[Exclusion]:
+    """Those that the source lacks, from every table: only the lost manifest knew which was the newest."""
     exclusions = set()
     for file in stored_tables(destination, "exclusions"):
         if fault := destination.fault(file):
             notes.append(f"{fault}, so its exclusions could not be recovered")
         else:
             exclusions.update(read_exclusions(destination, file))
+    exclusions.difference_update(sources)
     if exclusions:
         count = counted(len(exclusions), "exclusion")
         notes.append(f"{MANIFEST} was lost: recovered {count}, perhaps with some that had been undone")

@@ -16,9 +16,12 @@ from playshards.shard_tools.editing.new_episodes import counters
 from playshards.shard_tools.errors import ShardError, listed
 from playshards.shard_tools.fields import Field, Frame
 from playshards.shard_tools.format.field_reader import FrameRequest
+from playshards.shard_tools.format.manifest import checksum_of
 from playshards.shard_tools.format.split import Split
 from playshards.shard_tools.sources.source import SourceFrames
 from playshards.shard_tools.writing.shard_file import continued_content
+
+SEALS = "seals"  # in a manifest's extras: by shard, what `_seal` gave when a source was last appended
 
 _STEP_BYTES = 192 * limits.MIB  # decoded at once
 _TASK_FRAMES = 1024
@@ -112,14 +115,22 @@ def _digests(part: DatasetFrames | ExpectedFrames) -> bytearray:
     return digests
 
 
-def _content(part: SourceFrames, fields: Sequence[Field]) -> int | None:
-    """The checksum that a shard of these frames has. None if one of them cannot be read."""
-    content = 0
+def _seal(part: SourceFrames, fields: Sequence[Field], content: int, known: int | None) -> int | None:
+    """If the source's frames give a shard's `content`, a checksum of that and of their files' stamps.
+
+    The frames are not read if that checksum is the `known` one.
+    """
+    seal = checksum_of([content, part.stamp()])
+    if seal == known:
+        return seal
+    running = 0
     for frame_id, frame in part.frames():
         if isinstance(frame, ShardError):
             return None
-        content = continued_content(content, frame_id, frame, fields)
-    return content
+        running = continued_content(running, frame_id, frame, fields)
+    if running != content:
+        return None
+    return seal
 
 
 class Comparison:
@@ -131,6 +142,7 @@ class Comparison:
         self._workers = workers
         offered = {(field.name, field.dtype, field.shape) for field in source.fields}
         self.fields = [f for f in split.fields.values() if (f.name, f.dtype, f.as_given.shape) in offered]
+        self.seals: dict[str, int] = dict(split.manifest.extras.get(SEALS, {}))  # `find` adds to them
 
     def differences(self, within: np.ndarray) -> list[str]:
         """A message for each stored frame in these ranges that differs, or that the source cannot give."""
@@ -216,15 +228,22 @@ class Comparison:
             return np.full(len(episodes), -1)
         in_place = ranges.union(episodes[found >= 0])
         shards = [
-            (shard.content, clips)
+            (shard, clips)
             for shard, clips in zip(split.manifest.frame_shards, split.clips.by_shard())
             if len(clips) and np.array_equal(ranges.intersect(clips, in_place), clips)
         ]
-        calls = (partial(_content, self._source.part(clips), fields) for _, clips in shards)
+        calls = (
+            partial(_seal, self._source.part(clips), fields, shard.content, self.seals.get(shard.name))
+            for shard, clips in shards
+        )
         sizes = [int(ranges.lengths(clips).sum()) for _, clips in shards]
-        contents = self._workers.map(f"comparing {split.manifest.split}", calls, sizes, "frame")
-        unchanged = [clips for content, (stored, clips) in zip(contents, shards) if content == stored]
-        found[~ranges.covered(episodes, np.concatenate([episodes[:0], *unchanged]))] = -1
+        seals = self._workers.map(f"comparing {split.manifest.split}", calls, sizes, "frame")
+        unchanged = [ranges.as_ranges([])]
+        for seal, (shard, clips) in zip(seals, shards):
+            if seal is not None:
+                unchanged.append(clips)
+                self.seals[shard.name] = seal
+        found[~ranges.covered(episodes, np.concatenate(unchanged))] = -1
         return found
 
     def _refined(self, keys: Keys, common: set[bytes], part: Part, spans: np.ndarray) -> Keys:

@@ -122,7 +122,9 @@ class SplitConversion:
             manifest = self._build(files, {}, {})
             if manifest and not find_manifest(job.destination):
                 sets = manifest.annotations | recovered_sets(job.destination, files, notes)
-                exclusions = recovered_exclusions(job.destination, notes)
+                exclusions = recovered_exclusions(
+                    job.destination, job.plan.exclusions(manifest.bad_frames), notes
+                )
                 self._publish_new(replace(manifest, annotations=sets), exclusions, files)
                 return True
         except ShardError:

@@ -7,7 +7,7 @@ from playshards.shard_tools import ranges
 from playshards.shard_tools.errors import ShardError, counted, listed
 from playshards.shard_tools.format import pixel_scales
 from playshards.shard_tools.format.field_roles import obs_space_of
-from playshards.shard_tools.format.meaning import float_cameras
+from playshards.shard_tools.format.meaning import STATED, float_cameras
 from playshards.shard_tools.format.split import Split
 
 _ACTIONS = {
@@ -20,7 +20,7 @@ _ACTIONS = {
 def meaning_as_json(split: Split) -> dict[str, Any]:
     """None stands for what is not known."""
     meaning = split.meaning
-    pixel_ranges: dict[str, Any] = dict.fromkeys(float_cameras(split.manifest))
+    pixel_ranges: dict[str, Any] = dict.fromkeys(_ranged_cameras(split))
     for name in pixel_ranges:
         with suppress(ShardError):
             pixel_ranges[name] = meaning.pixel_range(name)
@@ -38,10 +38,15 @@ def meaning_lines(split: Split) -> list[str]:
     if actions:
         lines.append(f"actions are {_ACTIONS[split.meaning.relative_actions(actions)]}")
     lines.append(f"last step: {_last_step(split, actions)}")
-    lines += [_pixel_range(split, name) for name in float_cameras(split.manifest)]
+    lines += [_pixel_range(split, name) for name in _ranged_cameras(split)]
     if split.exclusions:
         lines.append(f"excluded: {_exclusions(split)}")
     return lines
+
+
+def _ranged_cameras(split: Split) -> list[str]:
+    stated = split.manifest.meaning.get(STATED, {}).get("pixel_ranges", {})
+    return sorted({*float_cameras(split.manifest), *stated})
 
 
 def _rate(split: Split) -> str:
@@ -67,11 +72,11 @@ def _last_step(split: Split, actions: list[str]) -> str:
 
 
 def _pixel_range(split: Split, name: str) -> str:
-    counts = split.meaning.scale_counts(name)
+    counts = split.manifest.pixel_scales.get(name, {})
     try:
         black, white = split.meaning.pixel_range(name)
     except ShardError:
-        return f"{pixel_scales.doubt(name, counts)}. --pixel-range says which"
+        return f"{pixel_scales.doubt(name, split.meaning.scale_counts(name))}. --pixel-range says which"
     line = f"{name} runs from {black:g} (black) to {white:g} (white)"
     if odd := pixel_scales.odd_frames(counts, (black, white)):
         line += f", which {counted(odd, 'frame')} of it did not fit"

@@ -22,7 +22,12 @@ from playshards.shard_tools.format.frame_names import frame_name, numbered_episo
 from playshards.shard_tools.format.journal import Journal
 from playshards.shard_tools.format.manifest import MANIFEST, PLAN_FILE, WORK_FOLDER, Manifest, shard_name
 from playshards.shard_tools.format.meaning import Meaning, last_valid_frames
-from playshards.shard_tools.format.statistics import Moments, WithQuantiles, measure_quantiles
+from playshards.shard_tools.format.statistics import (
+    Moments,
+    WithQuantiles,
+    measure_moments,
+    measure_quantiles,
+)
 from playshards.shard_tools.format.tables import frame_ranges, read_columns, read_in_parts, read_table
 from playshards.shard_tools.storage.destination import Destination
 from playshards.shard_tools.storage.disk_cache import DiskCache
@@ -156,7 +161,7 @@ class Split:
 
     @cached_property
     def moments(self) -> dict[str, Moments]:
-        """The statistics in the form in which they are stored and merged."""
+        """The statistics as they are stored and merged, which include what is excluded or invalid."""
         if self.journal:
             return self.journal.moments
         rows = read_table(self.store, self.manifest.statistics).to_pylist()
@@ -164,14 +169,29 @@ class Split:
 
     @property
     def statistics(self) -> dict[str, dict[str, list[float]]]:
-        """`mean`, `std`, `min` and `max` of each low-dimensional field, over the stored frames.
+        """`mean`, `std`, `min` and `max` of each low-dimensional field.
 
+        Excluded frames and invalid last steps do not count, so the first use reads the fields that have any.
         `statistics[name]["q01"]` and `["q99"]` give the 1% and 99% quantiles: see `quantiles`.
         """
         return {
             name: WithQuantiles(moments.summary(), partial(self.quantiles, name))
-            for name, moments in self.moments.items()
+            for name, moments in self._usable_moments.items()
         }
+
+    @cached_property
+    def _usable_moments(self) -> dict[str, Moments]:
+        usable = dict(self.moments)
+        for name, stored in self.moments.items():
+            spans = self._usable_frames(name)
+            if ranges.lengths(spans).sum() != stored.count:
+                usable[name] = measure_moments(self.reader(name), self.clips, spans)
+        return usable
+
+    def _usable_frames(self, field: str) -> np.ndarray:
+        """The clips, without the frames at which a field is excluded or has no valid value."""
+        ends = self.episodes[self.last_valid(field) < self.episodes[:, 1]][:, [1, 1]]
+        return ranges.subtract(self.clips.ranges, np.concatenate([ends, self.excluded(field)]))
 
     @cached_property
     def episode_values(self) -> dict[str, np.ndarray]:
@@ -309,7 +329,9 @@ class Split:
             ShardError: There is no such field, or it is not a vector of up to 1,024 real numbers.
         """
         if name not in self._quantiles:
-            self._quantiles[name] = measure_quantiles(self.reader(name), self.clips, self.episodes)
+            self._quantiles[name] = measure_quantiles(
+                self.reader(name), self.clips, self._usable_frames(name)
+            )
         return self._quantiles[name]
 
     def read(self, field: str, frame_ids: ArrayLike) -> np.ndarray:

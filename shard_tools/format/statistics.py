@@ -4,9 +4,11 @@ Mean, deviation and bounds are stored in a form that shards can merge. Quantiles
 computed from the frames.
 """
 
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
@@ -19,6 +21,7 @@ from playshards.shard_tools.sizes import ceil_div
 
 QUANTILES = {"q01": 0.01, "q99": 0.99}
 EXACT_BYTES = 512 * limits.MIB  # CALVIN's largest split has 420 MiB in its widest field
+_PART_BYTES = 16 * limits.MIB
 _REMOTE_READERS = 32
 
 Summary = dict[str, list[float]]
@@ -81,21 +84,36 @@ class WithQuantiles(Summary):
         return dict, (dict(self),)  # a checkpoint that holds statistics must not hold the dataset
 
 
-def measure_quantiles(reader: FieldReader, clips: Clips, episodes: np.ndarray) -> Summary:
-    """As `np.quantile` gives them: over all frames or, past `EXACT_BYTES`, over evenly spaced clips."""
+def measure_moments(reader: FieldReader, clips: Clips, spans: np.ndarray) -> Moments:
+    """Over these ranges of frames, which are read a part at a time. If there are none, all is NaN."""
+    ids = ranges.frame_ids(spans)
+    if not len(ids):
+        unknown = [math.nan] * math.prod(reader.field.shape)
+        return Moments(1, unknown, unknown, unknown, unknown)
+    part_count = max(1, ceil_div(len(ids) * reader.field.frame_bytes, _PART_BYTES))
+    parts = (Moments.of(_read(reader, clips.rows(part))) for part in np.array_split(ids, part_count))
+    return reduce(Moments.merged, parts)
+
+
+def measure_quantiles(reader: FieldReader, clips: Clips, spans: np.ndarray) -> Summary:
+    """As `np.quantile` gives them: over these ranges or, past `EXACT_BYTES`, over evenly spaced ones."""
     field = reader.field
     if not has_statistics(field):
         raise ShardError(f"{field} has no statistics, which are kept for vectors of up to 1,024 real numbers")
-    total_bytes = int(clips.first_rows[-1]) * field.frame_bytes
-    spans = clips.ranges[:: max(1, ceil_div(total_bytes, EXACT_BYTES))]
-    if field.short:
-        spans = ranges.subtract(spans, episodes[:, [1, 1]])
-    rows = clips.rows(ranges.frame_ids(spans))
-    values = np.empty((len(rows), *field.shape), field.dtype)
+    if not len(spans):
+        return {key: [math.nan] * math.prod(field.shape) for key in QUANTILES}
+    total_bytes = int(ranges.lengths(spans).sum()) * field.frame_bytes
+    sample = spans[:: max(1, ceil_div(total_bytes, EXACT_BYTES))]
+    values = _read(reader, clips.rows(ranges.frame_ids(sample)))
+    with np.errstate(all="ignore"):  # NaN and infinity in the data carry through to the result
+        columns = values.reshape(len(values), -1).T
+        found = [np.quantile(column.astype(np.float64), list(QUANTILES.values())) for column in columns]
+    return {key: [float(pair[place]) for pair in found] for place, key in enumerate(QUANTILES)}
+
+
+def _read(reader: FieldReader, rows: np.ndarray) -> np.ndarray:
+    values = np.empty((len(rows), *reader.field.shape), reader.field.dtype)
     readers = 1 if reader.store.direct else _REMOTE_READERS
     with ThreadPoolExecutor(readers) as pool:
         list(pool.map(reader.read_into, np.array_split(rows, readers), np.array_split(values, readers)))
-    with np.errstate(all="ignore"):  # NaN and infinity in the data carry through to the result
-        columns = values.reshape(len(rows), -1).T
-        found = [np.quantile(column.astype(np.float64), list(QUANTILES.values())) for column in columns]
-    return {key: [float(pair[place]) for pair in found] for place, key in enumerate(QUANTILES)}
+    return values

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from playshards import ShardError, Split, convert, verify
+from playshards.shard_tools.writing.shard_file import continued_content
 from tests import datasets
 from tests.shard_tools.helpers import assert_tidy, tars
 
@@ -30,6 +31,28 @@ def test_append_adds_what_a_source_has_gained(source, tmp_path, command):
     assert convert(source, out, append=True)[0].shards_written == 0
     assert datasets.stamps(out) == stamps
     assert_tidy(out)
+
+
+def test_a_later_append_reads_only_the_files_that_have_changed(tmp_path, monkeypatch):
+    def record(number, value):
+        np.savez(source / f"{number}.npz", action=np.full((300, 2), value))
+
+    def counting(content, frame_id, *arguments):
+        compared.add(frame_id // 300)
+        return continued_content(content, frame_id, *arguments)
+
+    (source := tmp_path / "npz").mkdir()
+    compared = set()
+    monkeypatch.setattr("playshards.shard_tools.conversion.comparison.continued_content", counting)
+    for number in range(4):
+        record(number, number)
+        compared.clear()
+        convert(source, out := tmp_path / "out", append=True)
+        assert compared == {number - 1} - {-1}
+    record(0, 0)
+    record(1, 9)
+    convert(source, out, append=True)
+    assert Split(out).read("action", Split(out).episodes[:, 1])[:, 0].tolist() == [0, 1, 2, 3, 9]
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from playshards import ShardError, ShardWriter, Split, add_field, annotate, convert, verify
+from playshards import ShardError, ShardWriter, Split, add_field, annotate, convert, exclude, verify
 from playshards.shard_tools.fields import Field
 from playshards.shard_tools.format.field_roles import default_obs_space
 from tests import datasets
@@ -219,6 +219,27 @@ def test_rlds_has_no_action_on_its_last_step(tmp_path, fields):
     split = Split(reports[0].destination)
     assert split.last_valid("action").tolist() == (split.episodes[:, 1] - 1).tolist()
     assert split.last_valid("observation/state").tolist() == split.episodes[:, 1].tolist()
+
+
+def test_statistics_leave_out_invalid_last_steps_and_excluded_frames(tmp_path):
+    values = np.random.default_rng(0).random((3, 20, 2))
+    with ShardWriter(tmp_path) as writer:
+        for episode in values:
+            action = np.r_[episode[:-1], [[999, 999]]]
+            force = np.r_[episode[:-1], [[np.nan, np.nan]]]
+            writer.add_episode(
+                {"action": action, "force": force, "x": episode, "is_last": np.arange(20) == 19}
+            )
+    exclude(tmp_path, [(None, 0, 19)])
+    for name, kept in (("action", values[1:, :-1]), ("force", values[1:, :-1]), ("x", values[1:])):
+        rows = kept.reshape(-1, 2)
+        statistics = Split(tmp_path).statistics[name]
+        expected = {"mean": rows.mean(0), "std": rows.std(0), "max": rows.max(0)}
+        expected["q99"] = np.quantile(rows, 0.99, axis=0)
+        for kind, numbers in expected.items():
+            assert statistics[kind] == pytest.approx(numbers), (name, kind)
+    exclude(tmp_path, [("x", 0, 59)])
+    assert np.isnan(Split(tmp_path).statistics["x"]["mean"] + Split(tmp_path).statistics["x"]["q01"]).all()
 
 
 def test_only_a_whole_last_row_of_nan_is_a_placeholder(tmp_path):
