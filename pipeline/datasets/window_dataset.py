@@ -136,6 +136,9 @@ class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):
         given_transforms: As given.
         window_weights: The weight of each window, or None.
         fps: The rate of the windows, or None if it is not known.
+        robot_type: The robot that the source named, or None.
+        state_names: The source's name, or None, for each column of the joined state.
+        action_names: The same for the action.
 
     `transforms`, `pad`, `pad_with`, `validation` and `relative_actions` can be assigned to. The other
     settings decide which windows exist, and are read-only.

@@ -80,24 +80,24 @@ class ExcludedSteps:
                 )
 
 
-def without_action(outputs: Outputs, bounds: Bounds, table: WindowTable) -> np.ndarray:
-    """The ranges of numbers of the windows whose action is all padding, or that lack a value to pad with."""
+def with_action(table: WindowTable, outputs: Outputs, bounds: Bounds) -> WindowTable:
+    """The windows that have a valid action, and whose range has a valid value of every field to pad with."""
     with_values = np.ones(len(bounds.firsts), bool)
     for last_valid in bounds.last_valid.values():
         with_values &= last_valid >= bounds.firsts
     owners = np.flatnonzero(with_values)
-
     steps = np.tile([0, _FAR], (len(owners), 1))
-    offsets = [[0, 0]]
     layout = outputs.action_layout
-    if layout is not None and not layout.goals:  # a goal is never padding
-        last_frames = layout.last_frames(bounds, "range") - bounds.firsts
-        steps[:, 1] = rates.last_step(last_frames[owners], layout.pace)
-        offsets = ranges.runs(layout.certain_offsets(table.min_size)).tolist()
-    with_action = [
-        _reaching(table, bounds, owners, steps, nearest, farthest) for nearest, farthest in offsets
-    ]
-    return ranges.subtract(table.kept, np.concatenate(with_action))
+    if layout is None or layout.goals:  # a goal is never padding
+        return table.only(_reaching(table, bounds, owners, steps, 0, 0))
+
+    last_frames = layout.last_frames(bounds, "range") - bounds.firsts
+    steps[:, 1] = rates.last_step(last_frames[owners], layout.pace)
+    offsets = layout.certain_offsets(table.min_size)
+    if offsets[-1] >= 0:  # past actions do not make up for a start that has no valid action
+        table = table.only(_reaching(table, bounds, owners, steps, 0, 0))
+    numbers = [_reaching(table, bounds, owners, steps, *run) for run in ranges.runs(offsets).tolist()]
+    return table.only(np.concatenate(numbers))
 
 
 def _reaching(

@@ -68,7 +68,10 @@ def last_starts(bounds: Bounds, outputs: Outputs, min_size: int, include_last_fr
     if layout is None or layout.goals:
         return fitting
     last_actions = rates.last_step(layout.last_frames(bounds, "range") - bounds.firsts, outputs.pace)
-    return np.minimum(fitting, last_actions - layout.certain_offsets(min_size)[0])
+    offsets = layout.certain_offsets(min_size)
+    if offsets[-1] >= 0:
+        fitting = np.minimum(fitting, last_actions)
+    return np.minimum(fitting, last_actions - offsets[0])
 
 
 def name_short_episodes(bounds: Bounds, outputs: Outputs, min_size: int, include_last_frame: bool) -> None:

@@ -9,7 +9,7 @@ from zlib_ng.zlib_ng import crc32
 
 from playshards.pipeline import draws
 from playshards.pipeline.windows import rates
-from playshards.pipeline.windows.exclusions import ExcludedSteps, without_action
+from playshards.pipeline.windows.exclusions import ExcludedSteps, with_action
 from playshards.pipeline.windows.offsets import Bounds, Goal, Positions, Windows
 from playshards.pipeline.windows.outputs import Outputs
 from playshards.shard_tools import ranges
@@ -44,7 +44,7 @@ class WindowSpec:
 
     def leaving_out(self, frames: Mapping[str, np.ndarray]) -> "WindowSpec":
         """The offered windows that have an action, and hold none of these excluded frames of each field."""
-        table = self.offered.without(without_action(self.outputs, self.bounds, self.offered))
+        table = with_action(self.offered, self.outputs, self.bounds)
         if not any(len(frames[output.field]) for output in self.outputs.held):
             return replace(self, table=table, excluded=None)
         excluded = ExcludedSteps(frames, self.outputs, self.bounds, table)
@@ -98,7 +98,7 @@ class WindowSpec:
         """How many windows each episode has, up to the last episode that has a range."""
         return np.bincount(self.bounds.episodes, self.table.counts()).astype(np.int64)
 
-    def reaches(self, idx: np.ndarray) -> dict[str, np.ndarray]:
+    def _reaches(self, idx: np.ndarray) -> dict[str, np.ndarray]:
         """Per field, the first and last row that each window could read, whatever is drawn for it."""
         owners, table_starts = self.table.locate(idx)
         starts = self._start_frames(owners, table_starts)
@@ -127,8 +127,8 @@ class WindowSpec:
     def reached_rows(self) -> dict[str, np.ndarray]:
         """Per field, sorted, disjoint ranges that cover every row that any window could read."""
         runs = self.table.runs()
-        firsts = self.reaches(runs[:, 0])
-        lasts = self.reaches(runs[:, 1])
+        firsts = self._reaches(runs[:, 0])
+        lasts = self._reaches(runs[:, 1])
         return {name: ranges.union(np.stack([firsts[name][:, 0], lasts[name][:, 1]], 1)) for name in firsts}
 
     def settings(self) -> dict[str, Any]:

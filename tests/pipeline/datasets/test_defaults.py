@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 from torch.utils.data import DataLoader
 
-from playshards import Goal, ShardWriter, WindowDataset, WindowLoader, convert
+from playshards import Goal, ShardWriter, WindowDataset, WindowLoader, convert, exclude
 from playshards import transforms as t
-from playshards.shard_tools.editing.exclusions import exclude
 from playshards.shard_tools.format.exclusion_table import BLANK_CAMERA
 from tests import lerobot_files
 from tests.datasets import STATE_ONLY

@@ -7,8 +7,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from playshards import Goal, ShardWriter, WindowDataset
-from playshards.shard_tools.editing.exclusions import exclude, restore
+from playshards import Goal, ShardWriter, WindowDataset, exclude, restore
 from playshards.shard_tools.format.window_table import WindowTable
 from tests.datasets import ids_of
 
@@ -97,6 +96,8 @@ class Model:
             return
         for start in range(steps - min_size + 1):
             acts = any(real for _, real in self.held("action", start, min_size, min_size))
+            if self.offsets["actions"] != [-2]:  # only past actions need none at the start
+                acts &= start < self.steps_until(self.valid("action", self.last))
             cap = min_size - 1
             while cap < min(max_size, steps - start) and self.is_clean(bad, start, cap + 1):
                 cap += 1

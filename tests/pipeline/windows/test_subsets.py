@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from omegaconf import OmegaConf
 
-from playshards import ShardError, WindowDataset, WindowLoader, WindowStream, convert
+from playshards import ShardError, ShardWriter, Split, WindowDataset, WindowLoader, WindowStream, convert
+from playshards.pipeline.windows.episodes import held_out_episodes
 from tests import datasets
 from tests.datasets import ANNOTATIONS, EPISODES, STATE_ONLY, assert_same, read_npz
 
@@ -78,6 +79,24 @@ def test_a_holdout_splits_the_episodes(twenty_episodes):
     assert sides(twenty_episodes, holdout=0.25, episodes=range(10)) == [
         [n for n in side if n < 10] for side in (training, validation)
     ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recorded_from_nothing", [False, True])
+def test_added_episodes_move_no_other_to_the_other_side(twenty_episodes, tmp_path, recorded_from_nothing):
+    folder = tmp_path / "new" if recorded_from_nothing else twenty_episodes
+    writer = ShardWriter(folder)
+    earlier = np.zeros((30, 0), bool)
+    for added in (2, 1, 17):
+        for _ in range(added):
+            writer.add_episode({"actions": np.zeros((3, 2))})
+        split = Split(folder)
+        held_out = np.array([held_out_episodes(split, 0.25, seed) for seed in range(30)])
+        assert np.array_equal(held_out[:, : earlier.shape[1]], earlier)
+        assert held_out.any(axis=1).all() and not held_out.all(axis=1).any()
+        assert np.abs(held_out.sum(axis=1) - 0.25 * len(split.episodes)).max() <= 2
+        earlier = held_out
+    assert sides(folder, holdout=0.25, holdout_seed=7)[1] == np.flatnonzero(held_out[7]).tolist()
 
 
 def test_given_starts_keep_their_full_windows(subset):
