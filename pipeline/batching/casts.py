@@ -93,9 +93,9 @@ def check_whole_numbers(name: str, largest: float, group: str) -> None:
 
 def _extremes(split: Split, name: str) -> tuple[float, float]:
     """The least and greatest finite value, or 0: of all frames for a vector, and of a sample for an image."""
-    if name in split.statistics:
-        statistics = split.statistics[name]
-        return _finite_extremes(np.array([statistics["min"], statistics["max"]]))
+    if name in split.moments:
+        moments = split.moments[name]
+        return _finite_extremes(np.array([moments.min, moments.max]))
     spans = ranges.subtract(split.clips.ranges, split.excluded(name))
     sample = spans[:: max(1, len(spans) // _SAMPLED_FRAMES)].sum(axis=1) // 2
     return _finite_extremes(np.array([_finite_extremes(split.read(name, frame)) for frame in sample]))

@@ -118,7 +118,7 @@ def _pixel_range(name: str, frames: torch.Tensor, observation_space: ObsSpace) -
             f"it is unclear which values of {name!r} are black and white. Pass the dataset's "
             f'observation_space, or add "{PIXEL_RANGES}": {{{name!r}: [black, white]}} to yours'
         )
-    return decided[0]
+    return decided
 
 
 def _applied(transform: Callable[[Any], Any] | None, tensor: torch.Tensor) -> torch.Tensor:

@@ -333,7 +333,7 @@ class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):
         else:
             self._names = checked_names(self._split, obs_space, self._aliases)
             check_action_fields(self._names["actions"])
-        self._observation_space = obs_space
+        self._observation_space: ObsSpace = obs_space
         actions = self._names["actions"]
         self._relative_actions = settings.actions_are_deltas(
             self._split, actions, relative_actions, self._pace
@@ -356,7 +356,7 @@ class WindowDataset(torch.utils.data.Dataset[dict[str, Any]]):
 
     def _prepare_casts(self, outputs: Outputs) -> None:
         check_casts(self._split, outputs)
-        stated = self._observation_space.get(PIXEL_RANGES) or {}
+        stated: Mapping[str, Any] = self._observation_space.get(PIXEL_RANGES) or {}
         self._pixel_ranges = pixel_ranges(self._split, outputs, stated)
         if self._pixel_ranges:  # so that `process_rgb` gives the same pictures
             self._observation_space = {**self._observation_space, PIXEL_RANGES: self._pixel_ranges}

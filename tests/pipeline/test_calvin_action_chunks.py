@@ -128,13 +128,11 @@ def test_refusals(shards, keywords, message):
 @pytest.mark.slow
 def test_workers_fill_one_cache_of_decoded_frames(source, tmp_path, command):
     command("convert", source, tmp_path / "out")
-    plain, cached = (
-        ShardDataset(tmp_path / "out", validation=True, resident_bytes=0, decoded_bytes=n)
-        for n in (None, 1 << 20)
-    )
+    plain = ShardDataset(tmp_path / "out", validation=True, resident_bytes=0, frame_cache_bytes=0)
+    cached = ShardDataset(tmp_path / "out", validation=True, resident_bytes=0)
     expected = list(DataLoader(plain, 16))
-    assert_same(list(DataLoader(pickle.loads(pickle.dumps(cached)), 16)), expected)
     assert_same(list(DataLoader(cached, 16, num_workers=2, multiprocessing_context="fork")), expected)
+    assert_same(list(DataLoader(pickle.loads(pickle.dumps(cached)), 16)), expected)
     (shard,) = (tmp_path / "out").glob("*.tar")
     with shard.open("r+b") as file:
         file.write(bytes(shard.stat().st_size))
