@@ -11,6 +11,10 @@ class ShardError(Exception):
     """A source, a shard folder or its storage is at fault. The message names the file and the cause."""
 
 
+class UnreachableError(ShardError):
+    """A server did not answer, or refused. That is no fault of the data, so nothing is skipped for it."""
+
+
 class UndecodableError(Exception):
     """Bytes that match their checksum do not decode. The reader adds the file's name."""
 

@@ -18,7 +18,7 @@ from playshards.shard_tools import ranges
 from playshards.shard_tools.codecs.video_file import VideoFrame
 from playshards.shard_tools.conversion.backends import Workers
 from playshards.shard_tools.conversion.plan import SKIP_HINT, LeftOut, Plan, left_out_entry
-from playshards.shard_tools.errors import ShardError
+from playshards.shard_tools.errors import ShardError, UnreachableError
 from playshards.shard_tools.fields import Field, Frame
 from playshards.shard_tools.format.annotations import AnnotationSet
 from playshards.shard_tools.format.contents import Contents
@@ -133,6 +133,8 @@ class ShardTask:
                 value.check_packets()
                 if decode and field.codec != "video":
                     value.pixels()
+            except UnreachableError:
+                raise
             except ShardError as error:
                 return f"camera {field.name}: {error}"
         return ""

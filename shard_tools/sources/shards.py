@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from playshards.shard_tools import limits, ranges
-from playshards.shard_tools.errors import ShardError
+from playshards.shard_tools.errors import ShardError, UnreachableError
 from playshards.shard_tools.fields import Field, Frame
 from playshards.shard_tools.format.annotations import AnnotationSet
 from playshards.shard_tools.format.conventions import MARKER
@@ -154,6 +154,8 @@ class CopiedFrames:
                     lacking = {name for name in short if frame_id in ends and not np.any(frame[name])}
                     yield frame_id, {name: value for name, value in frame.items() if name not in lacking}
                     frame_id += 1
+            except UnreachableError:
+                raise
             except ShardError as error:
                 yield from zip(range(frame_id, last + 1), repeat(error))
 
