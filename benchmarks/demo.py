@@ -73,7 +73,7 @@ def main(data: Path | None, out: Path) -> None:
     run("playshards", "info", location)
 
     shortest = min(16, max(1, int(np.diff(split.episodes).max())))
-    space = {**obs_space_of(split.manifest, warn=False), "depth_obs": []}
+    space = {**obs_space_of(split.manifest), "depth_obs": []}
     space["actions"] = space["actions"] or [
         min(split.fields, key=lambda name: split.fields[name].frame_bytes)
     ]

@@ -67,6 +67,8 @@ class WindowDataModule(_DataModules):
         seed: As for `WindowLoader`.
         decoded_bytes: As for `WindowLoader`, for each rank. Several keys share it equally. Validation takes
             as much again, but on the host.
+        frame_cache_bytes: As for `WindowLoader`. All keys, training and validation share the one cache.
+        frame_cache_dir: As for `WindowLoader`.
         batches_per_epoch: As for `WindowLoader`, for training only.
         drop_last: As for `WindowLoader`, for training only.
         threads: As for `WindowLoader`.
@@ -102,6 +104,8 @@ class WindowDataModule(_DataModules):
         shuffle: Shuffle = "auto",
         seed: int = 0,
         decoded_bytes: int | str | None = None,
+        frame_cache_bytes: int | str | None = None,
+        frame_cache_dir: Location | None = None,
         batches_per_epoch: int | None = None,
         drop_last: bool = False,
         threads: int | None = None,
@@ -137,6 +141,8 @@ class WindowDataModule(_DataModules):
         self._loader_keywords: dict[str, Any] = {
             "seed": seed,
             "decoded_bytes": decoded_bytes,
+            "frame_cache_bytes": frame_cache_bytes,
+            "frame_cache_dir": frame_cache_dir,
             "threads": threads,
             "prefetch": prefetch,
             "on_batch": on_batch,

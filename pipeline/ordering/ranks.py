@@ -1,14 +1,13 @@
 """Which rank this process is, and its share of the machine."""
 
 import os
-from contextlib import suppress
-from pathlib import Path
 
 import torch
 import torch.distributed
 
 from playshards.shard_tools.limits import available_cores
 from playshards.shard_tools.sizes import ceil_div
+from playshards.shard_tools.storage.machine import memory_limit
 
 _LAUNCHERS = (("RANK", "WORLD_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"))
 
@@ -42,15 +41,7 @@ def ranks_on_node() -> int:
 
 def host_bytes() -> int:
     """This rank's part of the machine's memory, or of the limit that Slurm or a container has set."""
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            group = Path(line.split(":", 2)[2].lstrip("/"))
-            for folder in (group, *group.parents):
-                for file in (folder / "memory.max", "memory" / folder / "memory.limit_in_bytes"):
-                    with suppress(OSError, ValueError):  # no such group, or the word "max"
-                        limits.append(int(Path("/sys/fs/cgroup", file).read_text()))
-    return min(limits) // ranks_on_node()
+    return memory_limit().bytes // ranks_on_node()
 
 
 def _found() -> tuple[int, int]:

@@ -20,12 +20,12 @@ from tests.servers import WebServer
 @pytest.mark.parametrize("kind", KINDS[1:], ids=["short", "long", "offsets"])
 def test_every_window_holds_its_own_frames(folder, kind, room):
     dataset = WindowDataset(folder, **kind, episodes=range(0, 40, 1 if room == 2500 else 2))
-    stream = WindowStream(dataset, "auto", decoded_bytes=room * FRAME)
+    stream = WindowStream(dataset, decoded_bytes=room * FRAME, frame_cache_bytes=0)
     loader = WindowLoader(stream, 64, threads=3)
     batches = list(loader)
     for batch in [*batches, *loader]:  # the second epoch also uses what the first has cached
         numbers = batch["robot_obs"][:, 0, 1].long()
-        assert numbers.tolist() == dataset.episode_lookup[batch["idx"]].tolist()
+        assert numbers.tolist() == dataset.episode_lookup[batch["idx"].numpy()].tolist()
         assert (
             batch["rgb_obs"]["image"][:, int("offsets" in kind), 0, 0, 0].tolist() == (numbers % 256).tolist()
         )
@@ -106,7 +106,9 @@ def test_fixed_steps_run_where_frames_are_decoded_and_change_no_value(folder, sh
     def dataset(*steps):
         return WindowDataset(folder, **SHORT, episodes=[0], transforms={"rgb_obs": Compose(steps)})
 
-    loader = WindowLoader(WindowStream(dataset(fixed, ColorJitter(0.3)), shuffle, decoded_bytes="1MiB"))
+    loader = WindowLoader(
+        WindowStream(dataset(fixed, ColorJitter(0.3)), shuffle, decoded_bytes="1MiB", frame_cache_bytes=0)
+    )
     late = dataset(lambda frames: fixed(frames), ColorJitter(0.3))
     assert_same(by_window(loader), by_window(WindowLoader(WindowStream(late, shuffle, decoded_bytes="1MiB"))))
     assert loader.explain().memory_bytes == LENGTHS[0] * 3 * np.prod(fixed.size)
