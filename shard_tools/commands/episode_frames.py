@@ -119,7 +119,7 @@ def not_finite(frames: np.ndarray) -> np.ndarray:
     """Whether each frame holds NaN or infinity."""
     if frames.dtype.kind not in "fc":
         return np.zeros(len(frames), bool)
-    return ~np.isfinite(frames).reshape(len(frames), -1).all(axis=1)
+    return np.asarray(~np.isfinite(frames).all(axis=tuple(range(1, frames.ndim))))
 
 
 def _read_rows(split: Split, name: str, rows: np.ndarray, out: np.ndarray) -> np.ndarray:

@@ -28,6 +28,9 @@ class EpisodeNumbers:
     def __getitem__(self, row: int) -> int:
         return int(self._numbers[row])
 
+    def has_any(self, numbers: list[int]) -> bool:
+        return bool(np.isin(numbers, self._numbers).any())
+
     def name(self, row: int) -> str:
         """Such as "episode 3". LeRobot's own number is added where it is another."""
         number = self[row]

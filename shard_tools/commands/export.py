@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 
 from playshards.shard_tools import limits
+from playshards.shard_tools.commands.episode_numbers import EpisodeNumbers
 from playshards.shard_tools.commands.export_contents import ExportContents
 from playshards.shard_tools.commands.lerobot_export import LeRobotExport
 from playshards.shard_tools.commands.opening import open_splits
@@ -52,16 +53,18 @@ def export_command(
     if episodes is not None:
         numbers = chosen_episodes(episodes, limits.EPISODES, "a split").tolist()
     opened = open_splits(dataset, limits.available_cores(), numbers)
-    splits = {Path(split.store.where("")).name: split for split in opened}
     if numbers is None:
         _check_whole(opened)
+    elif is_source(dataset):  # the cache may hold other splits from earlier runs
+        opened = [split for split in opened if EpisodeNumbers(split).has_any(numbers)] or opened[:1]
+    splits = {Path(split.store.where("")).name: split for split in opened}
     if kind == "calvin":
         _export_calvin(
             splits, Path(out), in_folders=not is_source(dataset) and split_locations(dataset) != [dataset]
         )
         return
     if episodes is not None and len(splits) > 1:
-        raise ShardError(f"--episodes counts within one split: give the folder of one of {listed(splits)}")
+        raise ShardError(f"--episodes counts within one split: give the shards of one of {listed(splits)}")
     # LeRobot trains on all of a dataset, so each split must be one of its own.
     exports = {}
     for name, split in splits.items():

@@ -80,7 +80,7 @@ def number_column(split: Split, feature: Feature, ids: np.ndarray) -> pa.Array:
     if len(shape) == 1:
         return pa.FixedSizeListArray.from_arrays(column, shape[0])
     for side in reversed(shape):
-        column = pa.ListArray.from_arrays(np.arange(0, len(column) + 1, side, np.int32), column)
+        column = pa.ListArray.from_arrays(np.arange(0, len(column) + 1, side, dtype=np.int32), column)
     return column
 
 

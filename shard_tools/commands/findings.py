@@ -40,7 +40,8 @@ class Finding:
     def exclusions(self) -> list[Exclusion]:
         """Exactly the faulty frames, in the field at fault. A gap in the clock is a gap in every field."""
         field = None if self.kind == "gap" else self.field
-        return [Exclusion(field, *run, f"{self.kind}: {self.detail}") for run in self.runs.tolist()]
+        cause = f"{self.kind}: {self.detail}"
+        return [Exclusion(field, first, last, cause) for first, last in self.runs.tolist()]
 
 
 def clusters(flagged: np.ndarray, reach: int) -> list[np.ndarray]:

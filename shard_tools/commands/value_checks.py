@@ -112,7 +112,7 @@ class ValueChecks:
 
     def _nans(self, run: Run, name: str, joints: Joints) -> Iterator[Finding]:
         if name in joints:
-            flagged = np.isnan(joints[name]).any(axis=1)
+            flagged = not_finite(joints[name])
         else:
             flagged = np.concatenate([[], *(not_finite(block) for block, _ in run.blocks(name))])
         for steps in clusters(flagged, self._second // 2):

@@ -137,7 +137,10 @@ class _ReusingBuilder(ShardBuilder):
         with zipfile.ZipFile(records_name(folder), "w") as archive:
             for number in range(len(self.plan.shards)):
                 record, origin = self._finished_shard(number, folder)
-                notes = {"origin": vars(origin), "tar": _size_and_time(folder / record.file.name)}
+                notes: dict[str, object] = {
+                    "origin": vars(origin),
+                    "tar": _size_and_time(folder / record.file.name),
+                }
                 archive.writestr(record.file.name, record.to_bytes(notes))
                 contents.add(record)
                 clips.append(record.clips)

@@ -14,6 +14,7 @@ from playshards.shard_tools.conversion.cache import is_cached, shards_of
 from playshards.shard_tools.conversion.shard_builder import ShardTask
 from playshards.shard_tools.storage import kept
 from tests.lerobot_files import CAMERA, converted, whole
+from tests.servers import Hub
 
 JOB = """
 import sys
@@ -196,6 +197,27 @@ def test_a_source_at_a_url_is_followed_too(source, tmp_path):
         assert inodes(Split(folder))[:-1] == seen
         seen = inodes(Split(folder))
     assert shards_of(url, tmp_path / "cache") == [folder]
+
+
+@pytest.mark.slow
+def test_a_new_revision_on_the_hub_costs_only_its_new_episodes(tmp_path):
+    pytest.importorskip("huggingface_hub")
+    script = JOB.replace("*sys.argv[1:]))", "*sys.argv[1:3], episodes=sys.argv[3:])[0])")
+
+    def job(*episodes):
+        command = [sys.executable, "-c", script, "hf://datasets/lab/toy", tmp_path / "cache", *episodes]
+        done = subprocess.run(
+            command, env=hub.environment(tmp_path), capture_output=True, text=True, check=True
+        )
+        return Split(done.stdout.strip())
+
+    with Hub({"main": lerobot(tmp_path / "before", [30, 40])}) as hub:
+        before = inodes(job("1"))
+        assert not [name for name in hub.fetched if "episode_000000" in name]
+        hub.revisions["main"] = lerobot(tmp_path / "after", [30, 40, 25])
+        split = job("1", "2")
+    assert inodes(split)[:-1] == before
+    assert whole(split, "observation.state")[:, 0].tolist() == [1] * 40 + [2] * 25
 
 
 def test_a_conversion_that_fails_goes_on_where_it_was(tmp_path, monkeypatch):
