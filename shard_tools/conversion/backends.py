@@ -18,6 +18,7 @@ from tqdm import tqdm
 
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.extras import require
+from playshards.shard_tools.storage import fetched_files
 
 BACKENDS = ("local", "ray")
 
@@ -48,12 +49,18 @@ class Workers:
                 yield done.pop(position)
 
 
-def workers(backend: str, jobs: int, progress: bool) -> AbstractContextManager[Workers]:
+@contextmanager
+def workers(backend: str, jobs: int, progress: bool) -> Iterator[Workers]:
+    pool: AbstractContextManager[Workers] = nullcontext(Workers(_run_here, 1, progress))
     if backend == "ray":
-        return _ray_workers(progress)
-    if jobs > 1:
-        return _process_workers(jobs, progress)
-    return nullcontext(Workers(_run_here, 1, progress))
+        pool = _ray_workers(progress)
+    elif jobs > 1:
+        pool = _process_workers(jobs, progress)
+    try:
+        with pool as started:
+            yield started
+    finally:
+        fetched_files.clear()  # the local copies of a remote source
 
 
 def _run_here(call: Callable[[], Any]) -> Future:

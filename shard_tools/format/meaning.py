@@ -5,6 +5,7 @@ formats 1 to 3, is worked out from the rest of the manifest and a sample of the 
 """
 
 import math
+import shlex
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
@@ -121,9 +122,10 @@ class Meaning:
         if decided := pixel_scales.decide(counts):
             return decided
         folder = self._split.store.where("")[:-1]
+        command = shlex.join(["playshards", "convert", folder, folder, "--pixel-range", f"{field}=0:1"])
         raise ShardError(
-            f"{folder}: {pixel_scales.doubt(field, counts)}. Say which, as in "
-            f"`playshards convert {folder} {folder} --pixel-range {field}=0:1`, which rewrites no shard."
+            f"{folder}: {pixel_scales.doubt(field, counts)}. Say which, as in `{command}`, which rewrites no "
+            "shard."
         )
 
     def scale_counts(self, field: str) -> ScaleCounts:

@@ -1,6 +1,7 @@
 """What a user states about a dataset's meaning, which overrules whatever its source or its frames suggest."""
 
 import math
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Real
@@ -79,9 +80,10 @@ class Statement:
                 conflicts.append(f"its camera {name} runs from {black:g} to {white:g}")
         if conflicts:
             folder = split.store.where("")[:-1]
+            command = shlex.join(["playshards", "convert", folder, folder])
             raise ShardError(
                 f"the new episodes do not fit {folder}: {'; '.join(conflicts)}. Choose another destination. "
-                f"If the dataset is wrong about itself, run `playshards convert {folder} {folder}` with "
+                f"If the dataset is wrong about itself, run `{command}` with "
                 "--fps, --relative-actions, --absolute-actions or --pixel-range first."
             )
 
