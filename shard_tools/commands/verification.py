@@ -101,28 +101,44 @@ def verify(
     with workers("local", jobs, progress) as pool:
         for split in splits:
             folder = Destination(split.store.location, storage_options)
-            damaged = _damaged_files(split, folder, pool)
-            faults += damaged
-            faults.notes += [
-                f"{folder.where(file.name)} ends with an episode that is not committed, which was not checked"
-                for file in growing_files(split.manifest)
-                if has_grown(folder, file)
-            ]
-            # One split on either side match whatever they are called.
-            matching = (o for o in origins if o.name == split.manifest.split or (alone and not o.subfolder))
-            origin = next(matching, None)
-            if source is not None and not origin:
+            is_intact = _check_files(split, folder, pool, faults)
+            if source is None:
+                continue
+            origin = _origin_of(split, origins, alone)
+            if not origin:
                 faults.append(f"{shown(source)} has no split named {split.manifest.split} to compare with")
-            elif origin and damaged:
+            elif not is_intact:
                 faults.gaps.append(f"{folder.where('')} is damaged, so it was not compared with the source")
-            elif origin:
-                check = SourceCheck(split, origin, pool)
-                if differing := check.faults():
-                    faults += differing
-                    faults.notes.append(_WHY_THEY_DIFFER)
-                faults.gaps += check.gaps()
-                faults.notes += check.notes()
+            else:
+                _compare(SourceCheck(split, origin, pool), faults)
     return faults
+
+
+def _check_files(split: Split, folder: Destination, pool: Workers, faults: Faults) -> bool:
+    """Add what is wrong with a split's files to `faults`. Returns whether they are all intact."""
+    damaged = _damaged_files(split, folder, pool)
+    faults.extend(damaged)
+    for file in growing_files(split.manifest):
+        if has_grown(folder, file):
+            where = folder.where(file.name)
+            faults.notes.append(f"{where} ends with an episode that is not committed, which was not checked")
+    return not damaged
+
+
+def _origin_of(split: Split, origins: list[SourceSplit], alone: bool) -> SourceSplit | None:
+    for origin in origins:
+        # One split on either side match whatever they are called.
+        if origin.name == split.manifest.split or (alone and not origin.subfolder):
+            return origin
+    return None
+
+
+def _compare(check: "SourceCheck", faults: Faults) -> None:
+    if differing := check.faults():
+        faults.extend(differing)
+        faults.notes.append(_WHY_THEY_DIFFER)
+    faults.gaps += check.gaps()
+    faults.notes += check.notes()
 
 
 def _splits_as_converted(

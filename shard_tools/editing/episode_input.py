@@ -35,20 +35,26 @@ JPEG_QUALITY = 95  # of arrays for a camera that keeps its source's JPEG files
 
 def frames_of(steps: Steps, short: Sequence[str]) -> Iterator[dict[str, Value]]:
     """A frame for each step. Of a dict of arrays, the `short` ones may lack the last step."""
-    if isinstance(arrays := steps, Mapping):
-        try:
-            lengths = {name: len(values) for name, values in arrays.items()}
-        except TypeError:
-            raise ShardError("an episode as one dict needs arrays with time as their first axis") from None
-        count = max(lengths.values(), default=0)
-        if any(length + (name in short) < count for name, length in lengths.items()):
-            raise ShardError(f"the episode's arrays differ in their number of steps: {lengths}")
-        columns = {name: iter(values) for name, values in arrays.items()}
-        steps = ({k: next(column) for k, column in columns.items() if n < lengths[k]} for n in range(count))
+    if isinstance(steps, Mapping):
+        steps = _steps_of(steps, short)
     for number, step in enumerate(steps):
         if not isinstance(step, Mapping) or not all(isinstance(name, str) for name in step):
             raise ShardError(f"frame {number} of the episode must be a dict from names to arrays")
         yield {k: _value(value, f"frame {number} of the episode: field {k!r}") for k, value in step.items()}
+
+
+def _steps_of(arrays: Mapping[str, Any], short: Sequence[str]) -> Iterator[dict[str, Any]]:
+    try:
+        lengths = {name: len(values) for name, values in arrays.items()}
+    except TypeError:
+        raise ShardError("an episode as one dict needs arrays with time as their first axis") from None
+    count = max(lengths.values(), default=0)
+    for name, length in lengths.items():
+        if length < count and not (name in short and length == count - 1):
+            raise ShardError(f"the episode's arrays differ in their number of steps: {lengths}")
+    columns = {name: iter(values) for name, values in arrays.items()}
+    for step in range(count):
+        yield {name: next(column) for name, column in columns.items() if step < lengths[name]}
 
 
 def _value(value: ArrayLike | bytes, where: str) -> Value:
@@ -123,25 +129,32 @@ class EpisodeInput:
         first = next(frames)
         numbering = self._numbering
         fields = {f.name: f for f in self._fields}
-        fill = {name: value for name, value in self._defaults.items() if name not in first}
-        offsets = numbering.offsets({n: int(np.ravel(first[n])[0]) for n in numbering.rising if n in first})
-        for name, value in fill.items():
+        constants = {name: value for name, value in self._defaults.items() if name not in first}
+        for name, value in constants.items():
             warnings.warn(default_note(name, value), stacklevel=2)
+        given = {name: int(np.ravel(first[name])[0]) for name in numbering.rising if name in first}
+        offsets = numbering.offsets(given)
         for name in offsets:
             warnings.warn(f"the episode's {name} is in use, so it gets the next free numbers", stacklevel=2)
         starts = {name: numbering.next[name] for name in numbering.rising if name not in first}
+        if EPISODE in starts:
+            constants[EPISODE] = starts.pop(EPISODE)
         if TASK in numbering.fields and TASK not in first:
-            fill[TASK] = numbering.task(sentence)
-        for number, frame in enumerate(chain([first], frames)):
-            fill |= {name: start + number for name, start in starts.items()}
-            if EPISODE in starts:
-                fill[EPISODE] = starts[EPISODE]
-            if numbering.fields:
-                fill["frame_index"] = number
-                if self._fps:
-                    fill["timestamp"] = number / self._fps
-            own = {n: np.full(fields[n].shape, fill[n], fields[n].dtype) for n in fill.keys() & fields.keys()}
-            yield own | renumbered(frame, {name: n for name, n in offsets.items() if name in frame}, {})
+            constants[TASK] = numbering.task(sentence)
+        if numbering.fields:
+            starts["frame_index"] = 0
+
+        for step, frame in enumerate(chain([first], frames)):
+            numbers = constants | {name: start + step for name, start in starts.items()}
+            if numbering.fields and self._fps:
+                numbers["timestamp"] = step / self._fps
+            filled = {
+                name: np.full(fields[name].shape, number, fields[name].dtype)
+                for name, number in numbers.items()
+                if name in fields
+            }
+            own_offsets = {name: offset for name, offset in offsets.items() if name in frame}
+            yield filled | renumbered(frame, own_offsets, {})
 
     def _checked(self, frames: Iterator[Frame]) -> Iterator[Frame]:
         given = [field.as_given for field in self._fields]

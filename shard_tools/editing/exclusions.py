@@ -103,7 +103,7 @@ def _checked(exclusions: Iterable[Exclusion], split: Split) -> list[Exclusion]:
     """Each exclusion once, with Python's own numbers."""
     lowest = int(split.episodes.min())
     highest = int(split.episodes.max())
-    rows = []
+    rows: list[Exclusion] = []
     for given in exclusions:
         if not isinstance(given, tuple | list) or len(given) not in (3, 4):
             raise ValueError(f"{given!r} is not an Exclusion(field, first, last, cause). Give a list.")

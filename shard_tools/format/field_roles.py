@@ -46,10 +46,10 @@ def action_fields(manifest: Manifest) -> list[str]:
     """The fields that hold an action or a part of one, whether or not windows have them by default."""
     chosen = obs_space_of(manifest)["actions"]
     names = [field.name for field in manifest.fields]
-    return [name for name in names if name in chosen or _is_named_as_action(name)]
+    return [name for name in names if name in chosen or is_named_as_action(name)]
 
 
-def _is_named_as_action(name: str) -> bool:
+def is_named_as_action(name: str) -> bool:
     if has_word(_NO_ACTION, name):
         return False
     return conventions.is_action(name) or bool(_ACTION.match(name))

@@ -205,17 +205,22 @@ class Manifest:
             return AnnotationEntry(*files, entry["content"], entry["attached"])
 
         keys = {key: value for key, value in body.items() if key in cls.__dataclass_fields__}
-        keys |= {key: StoredFile(**body[key]) for key in ("clips", "episodes", "statistics")}
-        keys |= {key: optional(body.get(key)) for key in ("episode_values", "journal", "exclusions")}
+        for key in ("clips", "episodes", "statistics"):
+            keys[key] = StoredFile(**body[key])
+        for key in ("episode_values", "journal", "exclusions"):
+            keys[key] = optional(body.get(key))
         for key in keys.keys() & {"indexes", "side_files", "retired"}:
             keys[key] = [StoredFile(**file) for file in body[key]]
         keys["fields"] = [Field.from_json(entry) for entry in body["fields"]]
         keys["shards"] = [Shard(**shard) for shard in body["shards"]]
         keys["annotations"] = {name: annotations(entry) for name, entry in body["annotations"].items()}
         keys["choices"] = dict(body.get("choices", {}))
-        everywhere = list(range(len(body["shards"])))
-        own = {f["name"]: f["shards"] for f in body["fields"] if f.get("shards", everywhere) != everywhere}
-        keys["field_shards"] = own
+        all_shards = list(range(len(body["shards"])))
+        keys["field_shards"] = {
+            entry["name"]: entry["shards"]
+            for entry in body["fields"]
+            if entry.get("shards", all_shards) != all_shards
+        }
         return cls(**keys)
 
 

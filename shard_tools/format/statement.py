@@ -11,7 +11,7 @@ import numpy as np
 
 from playshards.shard_tools.errors import ShardError, listed
 from playshards.shard_tools.fields import Field
-from playshards.shard_tools.format.field_roles import ObsSpace, obs_space_of
+from playshards.shard_tools.format.field_roles import ObsSpace, is_named_as_action, obs_space_of
 from playshards.shard_tools.format.manifest import Manifest
 from playshards.shard_tools.format.meaning import ACTION_KINDS, STATED
 from playshards.shard_tools.format.split import Split
@@ -51,7 +51,7 @@ class Statement:
 
     def check_fits(self, fields: Sequence[Field], space: ObsSpace, where: str) -> None:
         """Refuse a statement about a camera or an action that the dataset does not have."""
-        if self.relative_actions is not None and not space["actions"]:
+        if self.relative_actions is not None and not _action_of(fields, space):
             raise ShardError(
                 f"{where} has no action that could be {ACTION_KINDS[self.relative_actions]}. "
                 "Name it with --action."
@@ -71,7 +71,8 @@ class Statement:
         if self.fps and meaning.fps not in (None, self.fps):
             conflicts.append(f"it has {meaning.fps:g} frames a second, not {self.fps:g}")
         if self.relative_actions is not None:
-            relative = meaning.relative_actions(obs_space_of(split.manifest)["actions"])
+            action = _action_of(split.manifest.fields, obs_space_of(split.manifest))
+            relative = meaning.relative_actions(action)
             if relative not in (None, self.relative_actions):
                 conflicts.append(f"its actions are {ACTION_KINDS[relative]}")
         stated_ranges = split.manifest.meaning.get(STATED, {}).get("pixel_ranges", {})
@@ -97,7 +98,7 @@ class Statement:
         if self.fps:
             stated["fps"] = self.fps
         if self.relative_actions is not None:
-            kinds = dict.fromkeys(space["actions"], self.relative_actions)
+            kinds = dict.fromkeys(_action_of(manifest.fields, space), self.relative_actions)
             stated["relative_actions"] = stated.get("relative_actions", {}) | kinds
         if self.pixel_ranges:
             stated["pixel_ranges"] = stated.get("pixel_ranges", {}) | dict(self.pixel_ranges)
@@ -105,6 +106,11 @@ class Statement:
 
 
 NOTHING_STATED = Statement()
+
+
+def _action_of(fields: Sequence[Field], space: ObsSpace) -> list[str]:
+    """The fields that a statement on actions is about: the chosen action, or else all its possible parts."""
+    return space["actions"] or [each.name for each in fields if is_named_as_action(each.name)]
 
 
 def _black_and_white(name: str, given: Any) -> list[float]:

@@ -108,7 +108,7 @@ def test_flags_settle_the_meaning_without_rewriting_a_shard(tmp_path, command):
         (["--fps", "0"], "above 0"),
         (["--fps", "nan"], "above 0"),
         (["--relative-actions", "--absolute-actions"], "not both"),
-        (["--relative-actions", "--action", "none"], "has no action"),
+        (["--relative-actions", "--fields", "state"], "has no action"),
         (["--pixel-range", "state=0:1"], "is for pictures"),
         (["--pixel-range", "state=1:0"], "black and then white"),
     ],
@@ -161,6 +161,12 @@ def test_the_meaning_survives_an_edit_and_a_copy(tmp_path, edit):
         assert meaning_of(folder) == (5, True, True)
         assert Split(folder).meaning.original_episodes == 3
         assert verify(folder) == []
+
+
+def test_an_action_in_parts_is_stated_without_choosing_them(tmp_path):
+    parts = {"action/arm": np.zeros((4, 3)), "action/base": np.zeros((4, 2))}
+    ShardWriter(tmp_path, relative_actions=True).add_episode(parts)
+    assert Split(tmp_path).meaning.relative_actions(parts) is True
 
 
 def test_a_statement_does_not_pass_to_other_data(tmp_path):
