@@ -19,7 +19,7 @@ _ACTION = re.compile(r"(rel_)?actions?[/._]")
 _NO_ACTION = re.compile(r"(?<![a-z])(is_pad|masks?|valid)(?![a-z])", re.IGNORECASE)
 
 
-def obs_space_of(manifest: Manifest, *, warn: bool = False) -> ObsSpace:
+def obs_space_of(manifest: Manifest) -> ObsSpace:
     """What a dataset's windows hold unless the user gives an `obs_space`."""
     return chosen_fields(manifest.fields, manifest.choices, manifest.metadata)
 
