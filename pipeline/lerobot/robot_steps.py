@@ -5,39 +5,45 @@ It can use only steps that LeRobot ships. These three come with single policies,
 them. Its general resize step would not do, since it also takes masks and depth for pictures.
 """
 
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from lerobot.policies.evo1.processor_evo1 import Evo1PadStateProcessorStep
-from lerobot.policies.lawam.processor_lawam import LaWAMResizeImagesProcessorStep
+from lerobot.policies.g05.processor_g05 import G05ImageTransformStep
 from lerobot.policies.wall_oss_05.processor_wall_oss_05 import WallOSS05CropActionProcessorStep
 from lerobot.processor import AddBatchDimensionProcessorStep, RenameObservationsProcessorStep
 
 
-class _Resize(LaWAMResizeImagesProcessorStep):
+class _Resize(G05ImageTransformStep):
     """It is saved under its parent's name. In training the frames have their size, and it saves a copy."""
 
     def observation(self, observation: dict[str, Any]) -> dict[str, Any]:
-        frames = [observation.get(key) for key in self.image_features]
-        if all(each is not None and each.shape[-2:] == self.image_hw for each in frames):
-            return observation
-        return super().observation(observation)
+        for key, size in self.camera_sizes.items():
+            if key not in observation or observation[key].shape[-2:] != size:
+                return super().observation(observation)
+        return observation
 
 
-def resize_cameras(preprocessor: Any, policy_type: str, sizes: Mapping[str, tuple[int, int]]) -> None:
-    """Brings these cameras to their sizes. For the others, a step of an earlier run stays."""
-    if policy_type == "lawam":  # it has the step, for its own size
+def fit_cameras(
+    preprocessor: Any, policy_type: str, sizes: Mapping[str, tuple[int, int]], lacking: Collection[str]
+) -> None:
+    """Brings cameras to these sizes, and gives black pictures for the `lacking` ones, as training did.
+
+    Without any sizes, the step of the run that is fine-tuned from stays.
+    """
+    if policy_type == "g05" or not sizes:  # that policy has the step, with its own sizes
         return
-    wanted = {}
-    for step in preprocessor.steps:
-        if isinstance(step, LaWAMResizeImagesProcessorStep):
-            wanted |= dict.fromkeys(step.image_features, step.image_hw)
-    keys_by_size = defaultdict(list)
-    for key, size in (wanted | dict(sizes)).items():
-        keys_by_size[size].append(key)
-    steps = [_Resize(image_features=keys, image_hw=size) for size, keys in keys_by_size.items()]
-    _put_first(preprocessor, LaWAMResizeImagesProcessorStep, steps)
+    if policy_type == "smolvla":  # it was trained with a mask, which stands for a camera that is absent
+        sizes = {key: size for key, size in sizes.items() if key not in lacking}
+    sizes = dict(sizes)
+    optional = [key for key in sizes if key in lacking]
+    for earlier in preprocessor.steps:
+        if isinstance(earlier, G05ImageTransformStep):  # the policy still needs the cameras that it filled in
+            filled = [key for key in earlier.optional_camera_keys if key not in sizes]
+            sizes |= {key: earlier.camera_sizes[key] for key in filled}
+            optional += filled
+    step = _Resize(tuple(sizes), sizes, mean=(0, 0, 0), std=(1, 1, 1), optional_camera_keys=optional)
+    _put_first(preprocessor, G05ImageTransformStep, [step])
 
 
 def widen_state(preprocessor: Any, policy_type: str, own_width: int, width: int) -> None:

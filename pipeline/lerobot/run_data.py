@@ -55,11 +55,19 @@ class RunData:
         augment_in_loader, self.augment_in_loop = _augmentations(cfg.dataset.image_transforms)
         self.training = self._samples(training_episodes, image_transforms=augment_in_loader)
         self.statistics = Statistics(self.training, self._modes(), self._absolute_joints(), saved_robots)
-        self._resized = self._resized_cameras()
+        self._cameras = self._first_robots_cameras()
+        if self.data.mixed:
+            self._tell_what_the_robot_lacks()
 
     def camera_sizes(self) -> dict[str, tuple[int, int]]:
-        """By the policy's key, the size of each of the robot's cameras that it sees at another."""
-        return {self.policy_key(key): self.data.features[key]["shape"][:2] for key in self._resized}
+        """By the policy's key, the size of each colour camera, unless the robot records them all so."""
+        if not self._cameras or not (any(self._cameras.values()) or self.lacking_cameras()):
+            return {}
+        return {self.policy_key(key): self.data.features[key]["shape"][:2] for key in self._colour_cameras()}
+
+    def lacking_cameras(self) -> list[str]:
+        """The policy's keys of the colour cameras for which the first robot may have no picture."""
+        return [self.policy_key(key) for key in self._colour_cameras() if key not in self._cameras]
 
     def widths(self, policy_key: str) -> tuple[int, int]:
         """The columns of the state or the action: the first robot's, and the policy's."""
@@ -78,7 +86,7 @@ class RunData:
             "loader": loader_state,
             "features": self.data.features,
             "mixed": self.data.mixed,
-            "resized": self._resized,
+            "cameras": self._cameras,
         }
         _write(checkpoint_dir / STATE_FILE, record)
         if self.maps_robots:
@@ -122,18 +130,39 @@ class RunData:
         if size:
             self.data.resize(dict.fromkeys(cameras, size))
 
-    def _resized_cameras(self) -> list[str]:
-        """The first robot's cameras whose samples are not of the size in which it records."""
+    def _first_robots_cameras(self) -> dict[str, bool]:
+        """For each colour camera that the first robot always has, whether it records at another size."""
         first = next(iter(self.statistics.robots.values()))
-        resized = list(self.saved.get("resized", ()))
-        for dataset in self.data.datasets:
-            for key in self._colour_cameras():
-                if dataset.name not in first.datasets or key not in dataset.features:
-                    continue
-                has_own_size = dataset.features[key]["shape"] == self.data.features[key]["shape"]
-                if not has_own_size or dataset.was_resized(key):
-                    resized.append(key)
-        return list(dict.fromkeys(resized))
+        datasets = [dataset for dataset in self.data.datasets if dataset.name in first.datasets]
+        saved = self.saved.get("cameras", {})
+        if not datasets:  # they were removed when the run resumed
+            return saved
+        cameras = {}
+        for key in self._colour_cameras():
+            if all(key in dataset.features for dataset in datasets):
+                shapes = {dataset.features[key]["shape"] for dataset in datasets}
+                is_stored_smaller = any(dataset.was_resized(key) for dataset in datasets)
+                is_resized = shapes != {self.data.features[key]["shape"]} or is_stored_smaller
+                cameras[key] = is_resized or saved.get(key, False)
+        return cameras
+
+    def _tell_what_the_robot_lacks(self) -> None:
+        """LeRobot has steps only for colour cameras, the state and the action."""
+        first = next(iter(self.statistics.robots.values()))
+        datasets = [dataset for dataset in self.data.datasets if dataset.name in first.datasets]
+        filled = [self._data_key(STATE), *(self._colour_cameras() if self._cameras else ())]
+        lacking = []
+        for key, feature in self.data.features.items():
+            if key in filled or not self.policy_key(key).startswith("observation."):
+                continue
+            shapes = [dataset.features[key]["shape"] for dataset in datasets if key in dataset.features]
+            if datasets and feature["shape"] not in shapes:
+                lacking.append(f"{key} {feature['shape']}")
+        if lacking:
+            say(
+                f"the first robot does not record {listed(lacking)} in that shape. A policy that reads them "
+                "must be given zeros for what is missing, unless you leave them out with `rename`"
+            )
 
     def _policy_offsets(self) -> Offsets:
         from lerobot.datasets.factory import resolve_delta_timestamps
@@ -181,6 +210,12 @@ class RunData:
         is_relative = getattr(self._policy, "use_relative_actions", False)
         if not is_relative or self._policy.type == "groot":  # which measures its own
             return None
+        # LeRobot takes the first of several states for the present one, and only g05 takes the last.
+        if self._offsets.get(self._data_key(STATE), [0])[0] and self._policy.type != "g05":
+            raise ValueError(
+                "with a history of states, LeRobot would train on actions relative to the oldest state, and "
+                "add the present one on the robot. Turn off --policy.use_relative_actions or that history"
+            )
         return list(getattr(self._policy, "relative_exclude_joints", None) or ())
 
 

@@ -111,17 +111,13 @@ class TrainerHooks:
         from playshards.pipeline.lerobot import robot_steps
 
         before, after = self._stock.make_pre_post_processors(policy_cfg=policy_cfg, **others)
-        robot_steps.resize_cameras(before, policy_cfg.type, self._run.camera_sizes())
-        robot_steps.widen_state(before, policy_cfg.type, *self._run.widths(STATE))
+        self._fit_inputs(before, policy_cfg)
         robot_steps.narrow_action(after, policy_cfg.type, *self._run.widths(ACTION))
         return before, after
 
     def make_reward_pre_post_processors(self, reward_cfg: Any, **others: Any) -> tuple[Any, Any]:
-        from playshards.pipeline.lerobot import robot_steps
-
         before, after = self._stock.make_reward_pre_post_processors(reward_cfg, **others)
-        robot_steps.resize_cameras(before, reward_cfg.type, self._run.camera_sizes())
-        robot_steps.widen_state(before, reward_cfg.type, *self._run.widths(STATE))
+        self._fit_inputs(before, reward_cfg)
         return before, after
 
     def make_dataloaders(self, cfg: Any, _: Any, __: Any, step: int, ranks: Any) -> tuple[Any, Any]:
@@ -155,6 +151,14 @@ class TrainerHooks:
         if self._accelerator.is_main_process:
             self._run.save(checkpoint_dir, self._loader.state_dict())
         self._stock.save_checkpoint(checkpoint_dir=checkpoint_dir, **others)
+
+    def _fit_inputs(self, preprocessor: Any, policy: Any) -> None:
+        from playshards.pipeline.lerobot import robot_steps
+
+        run = self._run
+        sizes = {key: size for key, size in run.camera_sizes().items() if key in policy.input_features}
+        robot_steps.fit_cameras(preprocessor, policy.type, sizes, run.lacking_cameras())
+        robot_steps.widen_state(preprocessor, policy.type, *run.widths(STATE))
 
     def _restore_position(self, step: int) -> None:
         if self._run.saved:

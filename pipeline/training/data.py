@@ -161,7 +161,7 @@ class TrainingData:
 
     def _settle_keys(self, rename_map: Mapping[str, str] | None) -> dict[str, str]:
         """Renames the keys that policies do not know, or else returns their usual ones as aliases."""
-        aliases = {}
+        aliases: dict[str, str] = {}
         for dataset in self.datasets:
             if dataset.fields.get(ACTION) == [ACTION]:
                 continue  # it follows LeRobot's names, so any other key is meant
@@ -228,12 +228,13 @@ def _rates(datasets: list[KeyedDataset], file_fps: float | str | None, fps: floa
     recorded_rates = [dataset.splits[0].meaning.fps for dataset in datasets]
     stated_rates = [recorded or each.entry.fps for recorded, each in zip(recorded_rates, datasets)]
     clock = None
-    if is_rate(file_fps):
-        clock = float(file_fps or 0)
+    if not isinstance(file_fps, str):
+        clock = file_fps
     if fps and all(stated_rates):
-        if file_fps not in (None, fps):
+        if file_fps is None:
+            clock = fps
+        elif fps not in (file_fps, *stated_rates):
             raise ValueError(f"fps={fps:g} contradicts `fps: {file_fps}` in the mixture's file. Drop one")
-        clock = fps
 
     rates = []
     for dataset, recorded, stated in zip(datasets, recorded_rates, stated_rates):

@@ -69,7 +69,7 @@ def joined_feature(split: Split, names: Sequence[str]) -> Feature:
         if not (isinstance(own, list) and len(own) == width):
             own = [f"{name}.{column}" for column in range(width)]
         labels += own
-    feature = {"dtype": "float32", "shape": (len(labels),), "names": labels}
+    feature: Feature = {"dtype": "float32", "shape": (len(labels),), "names": labels}
     if len(names) == 1 and names[0] not in known_labels:
         feature["names"] = None
     return feature

@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,16 +18,18 @@ from playshards.pipeline.training.mixture_file import Entry
 from playshards.shard_tools import ranges
 from playshards.shard_tools.conversion.cache import is_cached, shards_of
 from playshards.shard_tools.conversion.report import left_out_lines
-from playshards.shard_tools.errors import ShardError, listed
+from playshards.shard_tools.errors import MALFORMED, ShardError, listed
 from playshards.shard_tools.format.annotations import DEFAULT_SET, Annotations
 from playshards.shard_tools.format.split import Split
 from playshards.shard_tools.sources.frame_texts import FrameTexts
 from playshards.shard_tools.sources.hub import find_source
 from playshards.shard_tools.sources.lerobot.description import INFO
 from playshards.shard_tools.storage.kept import cache_home
+from playshards.shard_tools.storage.locations import Location
 
 
-class StoredEpisode(NamedTuple):
+@dataclass
+class StoredEpisode:
     """An episode up to its last valid action. `first` is a frame id, and `index` is LeRobot's for it."""
 
     split: Split
@@ -55,7 +59,7 @@ class KeyedDataset:
         self,
         entry: Entry,
         excluded: Collection[int] = (),
-        cache_dir: Any = None,
+        cache_dir: Location | None = None,
         jobs: int = 1,
         as_in_version_1: bool = False,
     ) -> None:
@@ -82,7 +86,8 @@ class KeyedDataset:
         splits = [Split(location) for location in locations]
         self.declared = splits[0].metadata.get("lerobot") or {}
         self.info = self.declared.get("info", {})
-        self.from_lerobot = "episode_index" in splits[0].episode_values and "robot_type" in splits[0].metadata
+        has_lerobots_metadata = bool(self.declared) or "robot_type" in splits[0].metadata
+        self.from_lerobot = has_lerobots_metadata and "episode_index" in splits[0].episode_values
         self.splits = self._chosen_splits(splits)
         self.sentences = {split: _sentences_of(split) for split in self.splits}
 
@@ -91,6 +96,8 @@ class KeyedDataset:
         self.episodes = self._stored_episodes(wanted)
         self.chosen = self._chosen_episodes(wanted, excluded)
         self.total_episodes = max(self.info.get("total_episodes", 0), max(self.episodes) + 1)
+        if unknown := [number for number in excluded if not 0 <= number < self.total_episodes]:
+            say(f"{self.name} has no episodes {listed(sorted(unknown))} to exclude")
         ends = [episode.index + episode.length for episode in self.episodes.values()]
         self.total_frames = max(self.info.get("total_frames", 0), *ends)
 
@@ -172,7 +179,7 @@ class KeyedDataset:
         return camera
 
     def _stored_episodes(self, wanted: Sequence[int] | None) -> dict[int, StoredEpisode]:
-        episodes = {}
+        episodes: dict[int, StoredEpisode] = {}
         for split in self.splits:
             firsts = split.episodes[:, 0]
             lengths = self._last_frames(split) - firsts + 1
@@ -182,12 +189,13 @@ class KeyedDataset:
         if self.is_converted and wanted is not None:  # what else the cache happens to hold must not matter
             episodes = {number: episodes[number] for number in wanted if number in episodes}
 
-        index = 0
-        for number, episode in sorted(episodes.items()):
-            if not self.is_lerobot_source:
-                episodes[number] = episode._replace(index=index)
-            index += episode.length
-        return dict(sorted(episodes.items()))
+        episodes = dict(sorted(episodes.items()))
+        if not self.is_lerobot_source:  # whose frame ids are its indices, whichever episodes are there
+            index = 0
+            for episode in episodes.values():
+                episode.index = index
+                index += episode.length
+        return episodes
 
     def _numbers(self, split: Split, first_free: int) -> list[int]:
         """The number by which the user knows each of a split's episodes."""
@@ -223,7 +231,12 @@ class KeyedDataset:
         return found
 
     def _chosen_episodes(self, wanted: Sequence[int] | None, excluded: Collection[int]) -> list[int]:
-        if wanted is None and self.is_lerobot_source and not self.entry.split:
+        if (
+            wanted is None
+            and self.is_lerobot_source
+            and "total_episodes" in self.info
+            and not self.entry.split
+        ):
             wanted = range(self.info["total_episodes"])
         elif wanted is None:
             wanted = list(self.episodes)
@@ -254,10 +267,11 @@ class KeyedDataset:
                 )
 
 
-def _declared_episodes(source: Any) -> range | None:
+def _declared_episodes(source: Location) -> range | None:
     """The numbers of a LeRobot dataset's episodes. Other formats do not tell theirs before they are read."""
     if isinstance(source, Path) and (source / INFO).is_file():
-        return range(json.loads((source / INFO).read_bytes())["total_episodes"])
+        with suppress(*MALFORMED):  # converting it names the fault
+            return range(json.loads((source / INFO).read_bytes())["total_episodes"])
     return None
 
 

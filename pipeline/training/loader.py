@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import Any
 
+from playshards.pipeline.devices import with_tensors
 from playshards.pipeline.loading.loader import WindowLoader
 from playshards.pipeline.training.features import is_camera
 from playshards.pipeline.training.own_statistics import Stats
@@ -53,6 +54,7 @@ class LeRobotLoader(WindowLoader):
         statistics: Those of the training samples. By default, of `samples`.
         map_robots: Whether the other robots of a mixture are mapped onto the first one's statistics.
         on_batch: A function that gets each translated batch on a loader thread, and returns the loop's.
+        numpy: Whether batches hold NumPy arrays in place of tensors.
         options: The other keywords of `WindowLoader`, such as `seed`, `device`, `threads`, `decoded_bytes`,
             `frame_cache_bytes` and `frame_cache_dir`. Decoded frames stay in the host's memory.
 
@@ -73,18 +75,19 @@ class LeRobotLoader(WindowLoader):
         *,
         map_robots: bool = True,
         on_batch: Callable[[Batch], Any] | None = None,
+        numpy: bool = False,
         **options: Any,
     ) -> None:
         statistics = statistics or Statistics(samples)
         self.samples = samples
         self.meta = Meta(samples, statistics)
         translate: Callable[[Batch], Any] = Translation(samples, statistics if map_robots else None)
+        if numpy:
+            translate = partial(_in_turn, translate, _as_arrays)
         if on_batch:
             translate = partial(_in_turn, translate, on_batch)
-        shuffle = "auto" if samples.shuffle else None
-        super().__init__(
-            samples.windows, batch_size, shuffle=shuffle, frames_on_host=True, on_batch=translate, **options
-        )
+        options["shuffle"] = "auto" if samples.shuffle else None
+        super().__init__(samples.windows, batch_size, frames_on_host=True, on_batch=translate, **options)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the batches handed out so far: plain JSON, the same on every rank."""
@@ -94,6 +97,10 @@ class LeRobotLoader(WindowLoader):
 def is_of_version_1(state: Any) -> bool:
     """Whether a loader's state needs its `TrainingData` opened `as_in_version_1`."""
     return isinstance(state, Mapping) and (state.get("version") == 1 or bool(state.get("as_in_version_1")))
+
+
+def _as_arrays(batch: Batch) -> Batch:
+    return with_tensors(batch, lambda tensor: tensor.numpy())
 
 
 def _in_turn(first: Callable[[Batch], Batch], second: Callable[[Batch], Any], batch: Batch) -> Any:

@@ -1,5 +1,8 @@
 """Whether the statistics that a LeRobot dataset brings along may serve."""
 
+from functools import reduce
+from typing import Any
+
 import numpy as np
 
 from playshards.pipeline.training.cameras import in_unit
@@ -19,22 +22,28 @@ def declared_statistics(samples: Samples) -> dict[str, Stats]:
     """What LeRobot would load for each key, or what its migration would make of version 2.1's."""
     dataset = samples.data.datasets[0]
     declared = dataset.declared.get("statistics", {})
-    found = {}
+    found: dict[str, Stats] = {}
     for key, names in dataset.fields.items():
         if len(names) > 1 or names[0] not in declared or key not in samples.data.features:
             continue
         found[key] = {}
         for kind, values in declared[names[0]].items():
-            try:
-                array = np.array(values, np.int64 if kind == "count" else None, ndmin=1)
-                if array.dtype == object:  # a null stands for NaN
-                    array = array.astype(float)
-            except (TypeError, ValueError):
-                array = np.array([np.nan])
+            array = _numbers(values)
             if kind != "count" and is_depth(dataset.features[key]):
                 array = in_unit(array, dataset.features[key], samples.depth_unit)
             found[key][kind] = array
     return found
+
+
+def _numbers(values: Any) -> np.ndarray:
+    """NaN stands for a null, and for whatever else is no number."""
+    try:
+        array = np.array(values, ndmin=1)
+        if array.dtype.kind in "biuf":
+            return array
+        return array.astype(float)
+    except (TypeError, ValueError):
+        return np.array([np.nan])
 
 
 def why_not_whole(samples: Samples) -> str | None:
@@ -63,12 +72,9 @@ def stored_statistics(samples: Samples, key: str) -> Stats:
     """The bounds, mean and deviation that the shards keep of a key's one field, over all its frames."""
     dataset = samples.data.datasets[0]
     name = dataset.fields[key][0]
-    total: Moments | None = None
-    for split in dataset.splits:
-        if name not in split.moments:
-            return {}
-        total = total.merged(split.moments[name]) if total else split.moments[name]
-    assert total
+    if not all(name in split.moments for split in dataset.splits):
+        return {}
+    total = reduce(Moments.merged, (split.moments[name] for split in dataset.splits))
     return {kind: np.array(values) for kind, values in total.summary().items()}
 
 
@@ -78,11 +84,12 @@ def may_serve(samples: Samples, key: str, declared: Stats, actual: Stats) -> boo
         return True  # nothing is normalised with these
     if not all(kind in declared for kind in _BASIC_KINDS):
         return False
-    if not all(values.dtype.kind in "biuf" and np.isfinite(values).all() for values in declared.values()):
+    if not all(np.isfinite(values).all() for values in declared.values()):
         return False
     feature = samples.data.features[key]
     if is_camera(feature):
-        return is_depth(feature) or declared["max"].max() <= 1 or feature["shape"][2] == 1
+        is_in_range = declared["max"].max() <= 1 or feature["shape"][2] == 1
+        return is_in_range and (declared["std"].max() > 0 or declared["max"].max() == declared["min"].min())
     if not actual:
         return True
 

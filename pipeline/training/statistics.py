@@ -1,5 +1,6 @@
 """`Statistics`: what a policy's normaliser gets, by one rule for all data."""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -26,10 +27,15 @@ from playshards.pipeline.training.samples import Samples
 from playshards.pipeline.transforms import RelativeToState
 from playshards.pipeline.transforms.window_statistics import measure
 from playshards.shard_tools import ranges
-from playshards.shard_tools.errors import listed
-from playshards.shard_tools.format.feature_statistics import feature_statistics, sampled_pixels
+from playshards.shard_tools.errors import ShardError, listed
+from playshards.shard_tools.format.feature_statistics import (
+    feature_statistics,
+    sampled_frames,
+    sampled_pixels,
+)
 
 KINDS = ("min", "max", "mean", "std", "q01", "q10", "q50", "q90", "q99")
+_ENVIRONMENT_STATE = "observation.environment_state"  # the one other vector that LeRobot's policies read
 
 
 class Statistics:
@@ -181,7 +187,10 @@ class Statistics:
     def _own(self) -> dict[str, Stats]:
         """Those of a LeRobot dataset's own statistics that may serve. It says why the others may not."""
         samples = self._samples
+        if self._saved:  # the checkpoint's normaliser has its statistics
+            return {}
         if not any(dataset.declared.get("statistics") for dataset in samples.data.datasets):
+            say("statistics are measured on the samples, since the data brings none along")
             return {}
         if reason := own_statistics.why_not_whole(samples):
             say(f"statistics are measured on the samples, not taken from meta/, since {reason}")
@@ -192,14 +201,16 @@ class Statistics:
         for key, declared in own_statistics.declared_statistics(samples).items():
             if is_text(self._features[key]):
                 continue
+            label = key
             if key == samples.action_key and self.is_relative:
+                label = f"the relative {key}"
                 actual = self._measured(key, samples.parts)
             else:
                 actual = own_statistics.stored_statistics(samples, key)
             if own_statistics.may_serve(samples, key, declared, actual):
                 own[key] = declared
             else:
-                unfit.append(key + " (made relative)" if actual and "q01" in actual else key)
+                unfit.append(label)
         if unfit:
             say(f"the statistics in meta/ do not describe {listed(unfit)}, so they are measured anew")
         return own
@@ -212,6 +223,7 @@ class Statistics:
         if not having:  # a resumed policy keeps the statistics that it has
             return {}
         shares = [share_of(samples, part) for part in having]
+        shape: tuple[int, ...]
         if is_camera(feature):
             pixels = [self._pixels(part, key) for part in having]
             stats = feature_statistics(pixels, shares)
@@ -226,7 +238,13 @@ class Statistics:
         samples = self._samples
         place = parts[0].places[key]
         if place.name:
-            return _measured_extra(parts, key, shares)
+            try:
+                return _measured_extra(parts, key, shares)
+            except ShardError as error:
+                if key == _ENVIRONMENT_STATE:
+                    raise
+                say(f"{key} is left unnormalised, which is harmless unless the policy reads it", str(error))
+                return with_room_for_others(None, math.prod(self._features[key]["shape"]))
         after = []
         if key == samples.action_key and any(relative := self._relative_columns(parts)):
             columns = np.flatnonzero(relative).tolist()
@@ -239,7 +257,7 @@ class Statistics:
     def _pixels(self, part: Part, key: str) -> np.ndarray:
         """(pixels, channels) from some of a camera's frames, in the units of a sample."""
         name = part.places[key].name
-        frames = ranges.subtract(ranges.runs(part.drawn_starts()), part.split.excluded(name))
+        frames = _own_frames(part, name)
         if not len(frames):  # it is black throughout
             return np.zeros((1, self._features[key]["shape"][2]))
         pixels = sampled_pixels(part.split, name, frames).astype(np.float32)
@@ -261,7 +279,7 @@ def parts_by_robot(samples: Samples) -> dict[str, list[Part]]:
 
 def joints_of(samples: Samples, part: Part) -> dict[str, list[str] | None]:
     """The names of the state's and the action's columns, in the order of this part's batches."""
-    names = {"robot_obs": part.windows.state_names, "actions": part.windows.action_names}
+    names: Mapping[str, Any] = {"robot_obs": part.windows.state_names, "actions": part.windows.action_names}
     if isinstance(samples.windows, Mixture):
         names = samples.windows.robots[samples.windows.robot_of[part.name]].joints
     joints = {}
@@ -280,5 +298,16 @@ def share_of(samples: Samples, part: Part) -> float:
 def _measured_extra(parts: list[Part], key: str, shares: list[float]) -> Stats:
     """Of a key that is neither the state nor the action."""
     names = [part.places[key].name for part in parts]
-    output: Any = names[0] if len(set(names)) == 1 else names
-    return measure([part.windows for part in parts], output, KINDS, weights=shares)
+    is_vector = all(part.split.field(name).low_dimensional for part, name in zip(parts, names))
+    if is_vector and len(set(names)) == 1:
+        return measure([part.windows for part in parts], names[0], KINDS, weights=shares)
+    # `measure` takes one name, and nothing as large as a point cloud. The samples' own frames stand in.
+    rows = [sampled_frames(part.split, [name], _own_frames(part, name)) for part, name in zip(parts, names)]
+    if not all(np.isfinite(own).all() for own in rows):
+        raise ShardError(f"{key} holds NaN or infinity")
+    return feature_statistics(rows, shares)
+
+
+def _own_frames(part: Part, field: str) -> np.ndarray:
+    """The ranges of frames at which samples begin, and at which the field is not excluded."""
+    return ranges.subtract(ranges.runs(part.drawn_starts()), part.split.excluded(field))

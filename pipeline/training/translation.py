@@ -39,7 +39,7 @@ class Translation:
             self._scalars -= {STATE, ACTION}
 
         self._maps: dict[str, VectorMap] = {}
-        self._relative = None
+        self._relative: tuple[torch.Tensor, torch.Tensor] | None = None  # each part's columns, the policy's
         if statistics and data.mixed:
             self._prepare_maps(statistics)
 
@@ -169,7 +169,7 @@ class Translation:
         labels: Batch = {key: np.concatenate([own[key] for own in pieces])[back] for key in self._counters}
         labels["task_index"] = np.concatenate([own["task_index"] for own in pieces])[back]
         for key in self._texts:
-            texts = []
+            texts: list[Any] = []
             for piece, own in zip(pieces, places.values()):
                 texts += piece.get(key) or self._no_texts(key, len(own))
             labels[key] = [texts[place] for place in back.tolist()]

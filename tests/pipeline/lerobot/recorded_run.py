@@ -9,9 +9,11 @@ from pathlib import Path
 from draccus.wrappers.field_wrapper import FieldWrapper
 from lerobot.scripts import lerobot_train
 
+import benchmarks.linear_policy  # noqa: F401
 from playshards.__main__ import main
 
-update_policy, steps = lerobot_train.update_policy, count()
+update_policy = lerobot_train.update_policy
+steps = count()
 
 
 def recorded(metrics, policy, batch, *arguments, **keywords):
@@ -24,5 +26,6 @@ def recorded(metrics, policy, batch, *arguments, **keywords):
 
 
 if __name__ == "__main__":
-    lerobot_train.update_policy, FieldWrapper.help = recorded, ""  # see `flags_without_help`
+    lerobot_train.update_policy = recorded
+    FieldWrapper.help = ""  # see `flags_without_help`
     main(prog_name="playshards")

@@ -3,114 +3,51 @@
 import copy
 import importlib.metadata
 import json
-import math
-import os
 import shutil
 import subprocess
 import sys
-import time
-from contextlib import suppress
-from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
-import psutil
 import pytest
 import torch
-import yaml
-
-from tests.servers import HOST, free_ports
 
 pytest.importorskip("lerobot", reason="needs LeRobot, on Python 3.12: see .ci/run")
 
-import draccus
-from draccus.wrappers.field_wrapper import FieldWrapper
-from lerobot.configs.train import TrainPipelineConfig
+from lerobot.annotations.steerable_pipeline import executor, reader, staging, writer
 from lerobot.datasets import LeRobotDataset
 from lerobot.datasets.scores import add_scores
-from lerobot.policies import make_pre_post_processors
-from lerobot.policies.act.modeling_act import ACTPolicy
+from lerobot.processor import (
+    RelativeActionsProcessorStep,
+    RenderTrainingMessagesStep,
+    batch_to_transition,
+    transition_to_batch,
+)
 from lerobot.scripts import lerobot_train as script
 from lerobot.scripts.convert_dataset_v21_to_v30 import convert_dataset
 from lerobot.utils.feature_utils import dataset_to_policy_features
 
-import benchmarks.linear_policy  # noqa: F401 (unlike ACT, it gives a loss per sample)
-from playshards.pipeline.lerobot.trainer import REPLACED, TrainerHooks
+from playshards import convert
+from playshards.lerobot import make_loader
+from playshards.shard_tools.editing.exclusions import exclude
+from playshards.shard_tools.format.exclusion_table import Exclusion
+from tests.pipeline.lerobot.runs import (
+    DATA,
+    QUIET,
+    RANKS,
+    ROOT,
+    SAMPLES,
+    camera,
+    needs_samples,
+    opened,
+    parsed,
+    plain_features,
+    tiny,
+    vector,
+    write_dataset,
+)
+from tests.pipeline.training.arms import STATE, joined, mixture, poses, tag_quarter_turn, write_arm
 
 pytestmark = pytest.mark.slow
-
-ROOT = Path(__file__).parents[3]
-DATA = ROOT / "tests/data/other_formats"
-SAMPLES = Path(os.environ.get("PLAYSHARDS_SAMPLES", "/nonexistent")) / "real"
-needs_samples = pytest.mark.skipif(not SAMPLES.exists(), reason="PLAYSHARDS_SAMPLES names no real samples")
-QUIET = ["--policy.device=cpu", "--policy.push_to_hub=false", "--trackio.enable=false"]
-TINY = {
-    "act": "chunk_size=4 n_action_steps=4 dim_model=16 n_heads=2 dim_feedforward=16 n_encoder_layers=1 "
-    "n_vae_encoder_layers=1",
-    "diffusion": "horizon=4 n_action_steps=2 drop_n_last_frames=1 down_dims=[16,32] "
-    "diffusion_step_embed_dim=8 spatial_softmax_num_keypoints=4 use_separate_rgb_encoder_per_camera=false",
-}
-
-
-@pytest.fixture(autouse=True)
-def flags_without_help(monkeypatch):
-    """Each parse would spend seconds on finding the help texts of 2,500 flags in LeRobot's source."""
-    monkeypatch.setattr(FieldWrapper, "help", "")
-
-
-def tiny(policy):
-    settings = [f"type={policy}", "pretrained_backbone_weights=null", *TINY[policy].split()]
-    return [*(f"--policy.{setting}" for setting in settings), *QUIET, "--batch_size=4", "--log_freq=1"]
-
-
-def write_dataset(root, features, lengths):
-    """Random frames, recorded by LeRobot. Episodes alternate between two tasks, and end with a third."""
-    random = np.random.default_rng(0)
-    dataset = LeRobotDataset.create("me/toy", 10, features, root, robot_type="toy")
-    for episode, length in enumerate(lengths):
-        for step in range(length):
-            frame = {"task": "rest" if step > 7 else f"task {episode % 2}"}
-            for key, feature in features.items():
-                shape, unit = feature["shape"], key.rpartition("_")[2]
-                if feature["dtype"] == "string":
-                    frame[key] = f"seat {episode}"
-                elif unit in ("mm", "m"):
-                    depth = random.integers(100, 5000, shape, np.uint16)
-                    frame[key] = depth if unit == "mm" else depth.astype(np.float32) / 1000
-                elif len(shape) == 3:
-                    frame[key] = (
-                        random.integers(0, 256, (shape[0] // 8, shape[1] // 8, 3), np.uint8)
-                        .repeat(8, 0)
-                        .repeat(8, 1)
-                    )
-                else:
-                    frame[key] = (random.random(shape) * 3 - 1).astype(feature["dtype"])
-            dataset.add_frame(frame)
-        dataset.save_episode(parallel_encoding=False)
-    dataset.finalize()
-    return root
-
-
-def camera(dtype, shape):
-    depth = {"info": {"is_depth_map": True}} if shape[2] == 1 else {}
-    return {"dtype": dtype, "shape": shape, "names": ["height", "width", "channels"], **depth}
-
-
-def vector(dtype, *shape):
-    return {"dtype": dtype, "shape": shape, "names": None}
-
-
-def plain_features():
-    return {
-        "observation.images.top": camera("video", (64, 64, 3)),
-        "observation.state": vector("float32", 5),
-        "action": vector("float32", 4),
-    }
-
-
-@pytest.fixture(scope="module")
-def plain(tmp_path_factory):
-    return write_dataset(tmp_path_factory.mktemp("plain") / "data", plain_features(), [16, 12, 20])
 
 
 @pytest.fixture(scope="module")
@@ -160,19 +97,9 @@ def samples(loader):
         yield from ({key: values[n] for key, values in batch.items()} for n in range(len(batch["index"])))
 
 
-def opened(cfg, **options):
-    """Our hooks, once they have opened the data."""
-    accelerator = SimpleNamespace(device=torch.device("cpu"))
-    hooks = TrainerHooks(SimpleNamespace(make_accelerator=lambda cfg: accelerator), options)
-    hooks.make_accelerator(cfg)
-    return hooks
-
-
 def assert_same_data(ours, theirs, *flags, statistics=True):
     """Everything that the trainer takes from our hooks equals what it takes from its own functions."""
-    ranks = SimpleNamespace(dp_rank=0, dp_world_size=1, device_type="cpu")
-    given = [*flags, *QUIET, "--dataset.repo_id=me/toy", "--num_workers=0"]
-    cfg = draccus.parse(TrainPipelineConfig, args=[*given, f"--dataset.root={ours}"])
+    cfg = parsed(ours, *flags)
     (stock := copy.deepcopy(cfg)).dataset.root = str(theirs)
     hooks = opened(cfg)
     dataset, _ = hooks.make_train_eval_datasets(cfg)
@@ -191,8 +118,8 @@ def assert_same_data(ours, theirs, *flags, statistics=True):
         for kind, values in stats.items():
             np.testing.assert_allclose(dataset.meta.stats[key][kind], values, 1e-9, strict=True)
 
-    loaders = hooks.make_dataloaders(cfg, dataset, None, 0, ranks)
-    for loader, own in zip(loaders, script.make_dataloaders(stock, expected, held_out, 0, ranks)):
+    loaders = hooks.make_dataloaders(cfg, dataset, None, 0, RANKS)
+    for loader, own in zip(loaders, script.make_dataloaders(stock, expected, held_out, 0, RANKS)):
         left = {int(sample["index"]): sample for sample in samples(own)}
         for sample in samples(loader):
             wanted = left.pop(int(sample["index"]))
@@ -231,40 +158,158 @@ def test_flags_choose_what_they_choose_in_lerobot(varied, flags):
     assert_same_data(varied, varied, *flags, statistics="imagenet" in flags[1])
 
 
-@pytest.fixture
-def train(command, monkeypatch, tmp_path):
-    """Runs the command in this process, and gives each step's batch as the policy got it."""
-    for name in REPLACED:
-        monkeypatch.setattr(script, name, getattr(script, name))
-    monkeypatch.setattr(sys, "argv", sys.argv)
-    steps, update_policy = [], script.update_policy
-
-    def recorded(metrics, policy, batch, *arguments, **keywords):
-        metrics, outputs = update_policy(metrics, policy, batch, *arguments, **keywords)
-        assert math.isfinite(metrics.loss.val)
-        steps.append({**batch, **(outputs or {})})
-        return metrics, outputs
-
-    def run(*flags, fails=False):
-        told = command("lerobot-train", *flags, f"--output_dir={tmp_path / 'run'}", fails=fails)
-        return told if fails else steps
-
-    monkeypatch.setattr(script, "update_policy", recorded)
-    return run
+def test_a_rotation_tag_gives_lerobots_pixels(plain, tmp_path):
+    source = shutil.copytree(plain, tmp_path / "turned")
+    tag_quarter_turn(next(source.glob("videos/**/*.mp4")))
+    assert_same_data(source, source, "--policy.type=act")
 
 
-@pytest.mark.parametrize("policy", ["act", "diffusion"])
-@pytest.mark.parametrize("source", ["v2.1", "v3.0", pytest.param("rlds", marks=needs_samples), "mixture"])
-def test_the_trainer_runs(train, plain, tmp_path, source, policy):
-    entries = [{"root": str(plain), "weight": 1}, {"root": str(DATA / "rlds"), "weight": 1}]
-    entries[1]["rename"] = {"observation/image": "observation.images.top"}
-    (tmp_path / "mix.yaml").write_text(yaml.safe_dump({"fps": "own", "datasets": entries}))
-    root, width = {
-        "v2.1": (DATA / "lerobot-v2.1", 2),
-        "v3.0": (plain, 4),
-        "rlds": (SAMPLES / "rlds", 7),
-        "mixture": (tmp_path / "mix.yaml", 4),
-    }[source]
+class TestLanguage:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def annotated(cls, tmp_path_factory):
+        """With LeRobot's own writer. The last episode has no annotations, and `seat` changes within each."""
+        folder = tmp_path_factory.mktemp("annotated")
+        features = {
+            STATE: vector("float32", 5),
+            "action": vector("float32", 4),
+            "seat_changing": vector("string", 1),
+        }
+        source = write_dataset(folder / "data", features, [12, 9, 5])
+        records = list(reader.iter_episodes(source))
+        for record in records[:2]:
+            times = record.frame_timestamps
+            notes = staging.EpisodeStaging(folder / "staging", record.episode_index)
+            subtask = {"role": "assistant", "style": "subtask", "camera": None, "tool_calls": None}
+            rows = [
+                {"content": f"{verb} {record.episode_index}", "timestamp": times[n]}
+                for n, verb in ((0, "reach"), (4, "lift"))
+            ]
+            notes.write("plan", [subtask | row for row in rows])
+            notes.write("interjections", [writer.speech_atom(times[6], "Étonnant, no?")])
+        writer.LanguageColumnsWriter().write_all(records, folder / "staging", source)
+        executor.Executor._ensure_annotation_metadata_in_info(source)
+        return source
+
+    def test_every_sample_is_lerobots(self, annotated):
+        assert_same_data(annotated, annotated, "--policy.type=act")
+
+    def test_a_recipe_renders_the_same_messages_from_shards_in_a_mixture(self, annotated, plain, tmp_path):
+        turns = [
+            {"role": "user", "content": "${task}", "stream": "high_level"},
+            {
+                "role": "assistant",
+                "content": "${subtask}",
+                "stream": "high_level",
+                "target": True,
+                "if_present": "subtask",
+            },
+        ]
+        render = RenderTrainingMessagesStep({"messages": turns})
+
+        def messages(batch):
+            return transition_to_batch(render(batch_to_transition(batch)))["messages_rendered"]
+
+        convert(annotated, tmp_path / "shards")
+        file = mixture(tmp_path, {"root": "shards"}, {"root": plain})
+        got = joined(make_loader(file, shuffle=False))
+        own = (got["dataset_index"] == 0).nonzero()[:, 0].tolist()
+        dataset = LeRobotDataset("me/toy", annotated)
+        expected = messages(script.lerobot_collate_fn([dataset[n] for n in range(len(dataset))]))
+        rendered = messages(got)
+        assert [rendered[n] for n in own] == expected and expected[5][1]["content"] == "lift 0"
+        assert (
+            opened(parsed(file, "--policy.type=act")).make_train_eval_datasets(None)[0].meta.tools
+            == dataset.meta.tools
+        )
+
+
+def test_neither_side_has_an_excluded_frame_and_only_training_sets_the_statistics(tmp_path):
+    convert(write_arm(tmp_path / "arm", episodes=2, camera=None), tmp_path / "shards")
+    exclude(tmp_path / "shards/train", [Exclusion("action", 5, 5), Exclusion(None, 40, 41)])
+    cfg = parsed(tmp_path / "shards", *tiny("linear"), "--dataset.eval_split=0.5")
+    hooks = opened(cfg)
+    training, evaluation = map(joined, hooks.make_dataloaders(cfg, None, None, 0, RANKS))
+    assert sorted(training["index"].tolist()) == [n for n in range(30) if n not in (4, 5)]
+    assert evaluation["index"].tolist() == [n for n in range(30, 60) if n not in (39, 40, 41)]
+    stats = hooks.make_train_eval_datasets(cfg)[0].meta.stats
+    assert np.allclose(stats[STATE]["mean"], training[STATE].mean(0), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [
+        "pi0",
+        "pi05",
+        "pi0_fast",
+        "vla_jepa",
+        "flux3",
+        "lingbot_vla_v2",
+        "g05",
+        "dm05",
+        "fastwam",
+        "fineart_vla",
+    ],
+)
+def test_relative_actions_have_the_statistics_of_what_lerobots_step_makes(tmp_path, policy):
+    convert(write_arm(tmp_path / "arm"), tmp_path / "shards")
+    flags = ["--policy.use_relative_actions=true", '--policy.relative_exclude_joints=["ELB"]']
+    needed = {
+        "flux3": [
+            "--policy.conditioning=frame",
+            "--policy.chunk_size=16",
+            "--policy.n_action_steps=16",
+            "--policy.condition_on_past_actions=false",
+            "--policy.action_representation=absolute",
+        ],
+        "fineart_vla": ["--policy.auto_fit_fast_tokenizer=false"],
+    }
+    cfg = parsed(tmp_path / "shards", f"--policy.type={policy}", *flags, *needed.get(policy, ()))
+    hooks = opened(cfg)
+    meta = hooks.make_train_eval_datasets(cfg)[0].meta
+    got = joined(hooks.make_dataloaders(cfg, None, None, 0, RANKS)[0])
+    step = RelativeActionsProcessorStep(True, ["ELB"], meta.features["action"]["names"])
+    targets = transition_to_batch(step(batch_to_transition(got)))["action"][~got["action_is_pad"]]
+    for kind, level in (("q01", 0.01), ("q99", 0.99), ("min", 0), ("max", 1)):
+        assert np.allclose(meta.stats["action"][kind], np.quantile(targets, level, 0), atol=0.02)
+    assert meta.stats["action"]["mean"].round(-1).tolist() == [0, 40, 0]
+
+
+def test_relative_actions_beside_a_history_of_states_are_refused(plain):
+    flags = ["--policy.use_relative_actions=true", "--policy.use_proprioceptive_memory=true"]
+    with pytest.raises(ValueError, match="relative to the oldest state"):
+        opened(parsed(plain, "--policy.type=pi05", *flags))
+
+
+class TestUnusualKeys:
+    def test_openpis_need_no_file(self, train, tmp_path):
+        source = write_arm(
+            tmp_path / "arm", lambda n: {"state": poses(n), "actions": poses(n) + 1}, camera="image"
+        )
+        (step,) = train(f"--dataset.root={source}", *tiny("linear"), "--steps=1", "--save_checkpoint=false")
+        assert step["action"].shape == (4, 2, 3) and step[STATE].shape == (4, 3)
+        assert step["observation.images.image"].shape == (4, 3, 32, 48)
+
+    @pytest.mark.parametrize("other", ["action", "action.joints"])
+    def test_rename_map_can_name_the_action(self, tmp_path, other):
+        features = {
+            STATE: vector("float32", 5),
+            other: vector("float32", 4),
+            "action.pose": vector("float32", 3),
+        }
+        source = write_dataset(tmp_path / "data", features, [6, 5])
+        rename_map = json.dumps({"action.pose": "action", other: "action.unused"})
+        assert_same_data(source, source, "--policy.type=act", f"--rename_map={rename_map}")
+
+
+@pytest.mark.parametrize(
+    ("source", "policy"),
+    [("v2.1", "act"), ("v3.0", "diffusion"), pytest.param("rlds", "act", marks=needs_samples)],
+)
+def test_the_trainer_runs(train, plain, source, policy):
+    root, width = {"v2.1": (DATA / "lerobot-v2.1", 2), "v3.0": (plain, 4), "rlds": (SAMPLES / "rlds", 7)}[
+        source
+    ]
     flags = ["--steps=2", "--save_checkpoint=false"]
     if source != "v2.1":  # whose episodes each have a task of their own
         flags += ["--dataset.eval_split=0.1", "--eval_steps=2", "--max_eval_samples=4"]
@@ -273,18 +318,6 @@ def test_the_trainer_runs(train, plain, tmp_path, source, policy):
     assert {value.shape[-3:] for key, value in steps[0].items() if "images" in key and value.ndim > 3} == {
         (3, 40, 48)
     }
-
-
-def test_a_checkpoint_loads_in_plain_lerobot(train, tmp_path):
-    train(f"--dataset.root={DATA / 'lerobot-v2.1'}", "--resize=32x32", *tiny("act"), "--steps=1")
-    folder = tmp_path / "run/checkpoints/last/pretrained_model"
-    assert TrainPipelineConfig.from_pretrained(folder).steps == 1
-    policy = ACTPolicy.from_pretrained(folder)
-    before, after = make_pre_post_processors(policy.config, pretrained_path=folder)
-    observation = {key: torch.rand(feature.shape) for key, feature in policy.config.input_features.items()}
-    assert after(policy.select_action(before(observation))).shape == (1, 2)
-    mean = np.load(DATA / "lerobot-v2.1.npz")["action"].mean(0)
-    assert np.allclose(after(torch.zeros(1, 2)), mean, atol=1e-6)
 
 
 @pytest.mark.parametrize("kind", ["ColorJitter", "RandomInvert"])
@@ -346,9 +379,7 @@ def test_a_flag_that_cannot_be_honoured_is_refused_by_name(train, flag):
 
 
 def test_settings_of_lerobots_own_loader_are_named(plain, capsys):
-    flags = [f"--dataset.root={plain}", "--dataset.repo_id=me/toy", *tiny("act")]
-    cfg = draccus.parse(TrainPipelineConfig, args=[*flags, "--dataset.video_backend=pyav", "--tolerance_s=1"])
-    opened(cfg)
+    opened(parsed(plain, *tiny("act"), "--dataset.video_backend=pyav", "--tolerance_s=1"))
     assert "have no effect: --dataset.video_backend, --tolerance_s\n" in capsys.readouterr().err
 
 
@@ -356,6 +387,14 @@ def test_settings_of_lerobots_own_loader_are_named(plain, capsys):
 def test_another_version_is_refused_with_the_range(train, monkeypatch, version):
     monkeypatch.setattr(importlib.metadata, "version", lambda name: version)
     assert f"needs lerobot>=0.7.1,<0.8, not {version}" in train(fails=True)
+
+
+def test_the_frame_cache_flags_reach_the_loader(train, plain, tmp_path):
+    flags = [f"--dataset.root={plain}", *tiny("linear"), "--steps=1", "--save_checkpoint=false"]
+    for size, is_used in (("0", False), ("64MiB", True)):
+        train(*flags, f"--frame-cache-dir={tmp_path / size}", f"--frame-cache-bytes={size}", out=f"run{size}")
+        assert any((tmp_path / size).rglob("*")) == is_used
+    assert "--frame-cache-bytes" in train(*flags, "--frame-cache-bytes=much", fails=True)
 
 
 def test_an_error_of_lerobots_own_keeps_its_traceback(train, plain):
@@ -376,64 +415,3 @@ def test_the_benchmark_runs(plain, tmp_path):
     ]
     printed = subprocess.run(arguments, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
     assert printed.count("data_s") == 3
-
-
-def test_a_killed_run_resumes_on_two_ranks_and_on_one(plain, tmp_path):
-    def start(name, launcher, *flags, **variables):
-        (tmp_path / name).mkdir()
-        arguments = [
-            sys.executable,
-            *launcher,
-            Path(__file__).with_name("recorded_run.py"),
-            "lerobot-train",
-            *flags,
-        ]
-        variables |= {"RECORD": str(tmp_path / name), "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
-        return psutil.Popen(list(map(str, arguments)), env=os.environ | variables, stdin=subprocess.DEVNULL)
-
-    def steps(name):
-        return [
-            list(map(json.loads, file.read_text().splitlines()))
-            for file in sorted((tmp_path / name).iterdir())
-        ]
-
-    ports = free_ports(2)
-    torchrun = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        f"--master-addr={HOST}",
-        f"--master-port={ports[0]}",
-    ]
-    accelerate = [
-        "-m",
-        "accelerate.commands.launch",
-        "--multi_gpu",
-        "--num_processes=2",
-        f"--main_process_ip={HOST}",
-    ]
-    flags = [
-        "--resize=32x32",
-        *tiny("act"),
-        "--dataset.image_transforms.enable=true",
-        f"--output_dir={tmp_path / 'run'}",
-    ]
-    # An epoch has six steps on two ranks. The run is killed in the next, three steps after its checkpoint.
-    job = start("killed", torchrun, f"--dataset.root={plain}", *flags, "--save_freq=4", STALL_AFTER="7")
-    try:
-        while sum(file.read_text().count("\n") for file in (tmp_path / "killed").iterdir()) < 14:
-            assert job.poll() is None
-            time.sleep(0.1)
-    finally:
-        with suppress(psutil.NoSuchProcess):
-            for process in (*job.children(recursive=True), job):
-                process.kill()
-    saved = tmp_path / "run/checkpoints/last/pretrained_model/train_config.json"
-    resume = [f"--config_path={saved}", "--resume=true", "--save_checkpoint=false"]
-
-    assert start("two", [*accelerate, f"--main_process_port={ports[1]}"], *resume, "--steps=7").wait() == 0
-    assert steps("two") == [rank[4:] for rank in steps("killed")]
-
-    assert start("one", [], *resume, "--steps=8").wait() == 0
-    epoch = [*(step for rank in steps("killed") for step in rank[:4]), *steps("one")[0]]
-    assert sorted(index for step in epoch for index in step["index"]) == list(range(48))

@@ -4,6 +4,8 @@ import itertools
 import json
 import pickle
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +34,7 @@ from tests.pipeline.training.arms import (
     tag_quarter_turn,
     write_arm,
 )
+from tests.servers import Hub
 
 ENDS = np.array([0, 7, 18, 26])
 
@@ -206,6 +209,16 @@ def test_only_the_chosen_episodes_are_converted_and_need_to_be_whole(tmp_path):
     assert len(loader.dataset.split.episodes) == 1
 
 
+@pytest.mark.slow
+def test_only_the_chosen_episodes_are_fetched_from_the_hub(tmp_path):
+    pytest.importorskip("huggingface_hub")
+    code = "from playshards.lerobot import make_loader as m; assert len(m('lab/toy', 1, episodes=[1])) == 11"
+    with Hub({"main": V2}) as hub:
+        subprocess.run([sys.executable, "-c", code], env=hub.environment(tmp_path), check=True)
+    of_episodes = [Path(name).stem for name in hub.fetched if not name.startswith("meta/")]
+    assert of_episodes == ["episode_000001"] * 2  # its rows and its video
+
+
 def test_chosen_episodes_of_another_format_have_the_same_labels_whatever_the_cache_holds(tmp_path):
     def labels():
         got = joined(make_loader(RLDS, episodes=[2], shuffle=False, cache_dir=tmp_path))
@@ -215,6 +228,14 @@ def test_chosen_episodes_of_another_format_have_the_same_labels_whatever_the_cac
     whole = joined(make_loader(RLDS, shuffle=False, cache_dir=tmp_path))
     assert labels() == first
     assert first[2] == whole["action"][whole["episode_index"] == 2].tolist()
+
+
+def test_batches_can_hold_arrays_and_go_through_a_function():
+    loader = make_loader(V3, 26, shuffle=False, numpy=True, on_batch=lambda batch: batch["action"])
+    (actions,) = loader
+    assert type(actions) is np.ndarray and np.array_equal(
+        actions, np.load(DATA / "lerobot-v3.0.npz")["action"]
+    )
 
 
 def test_a_loader_can_be_pickled():
@@ -289,6 +310,11 @@ class TestRate:
         loader = make_loader(RLDS)
         assert loader.meta.fps is None
         assert "timestamp" not in joined(loader)
+
+    def test_the_one_that_convert_was_told_counts(self, tmp_path):
+        convert(RLDS, tmp_path, fps=4)
+        got = joined(make_loader(tmp_path, 4, {"action": [0, 0.25]}))
+        assert torch.equal(got["timestamp"], got["frame_index"] / 4)
 
     def test_another_one_gives_its_steps(self, tmp_path):
         source = write_arm(tmp_path / "arm", fps=30, camera=None)

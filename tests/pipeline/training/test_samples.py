@@ -1,15 +1,21 @@
 """What the launchers ask of `TrainingData` and `Samples` beyond `make_loader`."""
 
+import cProfile
+import pstats
+
 import numpy as np
+import pytest
 import torch
 
-from playshards import convert
+from playshards import WindowLoader, convert
 from playshards.pipeline.training.data import TrainingData
 from playshards.pipeline.training.loader import LeRobotLoader
 from playshards.pipeline.training.samples import Samples
+from playshards.pipeline.training.statistics import Statistics
+from playshards.pipeline.training.translation import Translation
 from playshards.shard_tools.editing.exclusions import exclude
 from playshards.shard_tools.format.exclusion_table import Exclusion
-from tests.pipeline.training.arms import STATE, STEPS, TOP, V3, WRIST, joined, write_arm
+from tests.pipeline.training.arms import STATE, STEPS, TOP, V3, WRIST, joined, mixture, write_arm
 
 
 def test_only_kept_keys_are_read_and_letterboxing_keeps_the_aspect():
@@ -31,3 +37,17 @@ def test_without_cameras_the_samples_are_the_same(tmp_path):
     assert lean["index"].tolist() == np.delete(np.arange(STEPS), [3, 4, 5, 6]).tolist()
     assert set(whole) - set(lean) == {TOP, f"{TOP}_is_pad"}
     assert torch.equal(lean["action"], whole["action"])
+
+
+@pytest.mark.parametrize("robots", [["arm"], ["arm", "other"]])
+def test_translating_a_batch_makes_no_call_per_sample(tmp_path, robots):
+    entries = [{"root": write_arm(tmp_path / robot, robot=robot)} for robot in robots]
+    samples = Samples(TrainingData(mixture(tmp_path, *entries)), {"action": [0, 1]})
+    translate = Translation(samples, Statistics(samples))
+    calls = []
+    for batch_size in (8, 8, 80):  # the first warms up
+        windows = next(iter(WindowLoader(samples.windows, batch_size, threads=0)))
+        profile = cProfile.Profile()
+        assert len(profile.runcall(translate, windows)["task"]) == batch_size
+        calls.append(pstats.Stats(profile).total_calls)
+    assert calls[1] == calls[2]

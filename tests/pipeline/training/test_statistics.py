@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from playshards import convert
+from playshards import ShardError, convert
 from playshards.lerobot import make_loader
 from tests.pipeline.training.arms import (
     DATA,
@@ -17,6 +17,7 @@ from tests.pipeline.training.arms import (
     change_json,
     following,
     joined,
+    mixture,
     poses,
     summary,
     write_arm,
@@ -95,3 +96,27 @@ def test_relative_actions_have_the_statistics_of_relative_chunks(tmp_path, episo
     got = joined(loader)
     relative = got["action"] - got[STATE][:, None] * torch.tensor([1, 1, 0])  # the gripper stays absolute
     assert_describe(loader.meta.stats["action"], relative[~got["action_is_pad"]])
+
+
+def test_a_feature_of_nan_that_no_policy_reads_does_not_end_the_run(tmp_path, capsys):
+    source = write_arm(
+        tmp_path / "arm", lambda n: following(n) | {"observation.effort": poses(n) * np.nan}, camera=None
+    )
+    assert make_loader(source).meta.stats["observation.effort"]["std"].tolist() == [1, 1, 1]
+    assert "observation.effort is left unnormalised" in capsys.readouterr().err
+
+
+def test_nan_in_the_action_is_refused_with_its_episode(tmp_path):
+    source = write_arm(tmp_path / "arm", lambda n: following(n, scale=[1, np.nan, 1][n]), camera=None)
+    with pytest.raises(ShardError, match="episode 1"):
+        make_loader(source).meta.stats  # noqa: B018
+
+
+@pytest.mark.parametrize("width", [3, 3000])
+def test_fields_that_are_renamed_to_one_key_are_pooled(tmp_path, width):
+    entries = []
+    for name, value in (("a", 1), ("b", 5)):
+        more = {name: np.full((30, width), value, "f4")}
+        write_arm(tmp_path / name, lambda n, more=more: following(n) | more, 1, camera=None)
+        entries.append({"root": name, "rename": {name: "cloud"}, "weight": value})
+    assert np.allclose(make_loader(mixture(tmp_path, *entries)).meta.stats["cloud"]["mean"], (1 + 5 * 5) / 6)
