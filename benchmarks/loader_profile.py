@@ -1,14 +1,18 @@
 """Where the loader's time goes, and how much of it holds the GIL.
 
-py-spy samples a loader in another process. It needs permission to trace its own child.
+It profiles CALVIN's windows or, given a split of real video, one of the training recipes. py-spy samples
+the loader in another process. It needs permission to trace its own child.
 """
 
+import json
 import linecache
+import os
 import re
 import subprocess
 import sys
 import tempfile
 from collections import Counter
+from dataclasses import asdict
 from pathlib import Path
 
 import click
@@ -16,17 +20,26 @@ import psutil
 
 from benchmarks import measuring
 from benchmarks.measuring import report
+from benchmarks.recipes import RECIPES
 
 _LOOP = """
-import sys, time
+import json, sys, tempfile
 from benchmarks.measuring import design_windows
-from playshards import WindowLoader, WindowStream
-windows, budget = design_windows(sys.argv[1]), int(sys.argv[2])
-stream = WindowStream(windows, "auto", decoded_bytes=budget) if budget else WindowStream(windows)
-loader = WindowLoader(stream, threads=2, batches_per_epoch=10**4)
-for number, _ in enumerate(loader):
-    if number == 100:
-        print(flush=True)
+from benchmarks.recipes_ours import open_windows
+from playshards import WindowLoader
+split, recipe, first_epoch = sys.argv[1], json.loads(sys.argv[2]), sys.argv[3] == "True"
+
+def open_loader(**cache):
+    return WindowLoader(open_windows(split, recipe) if recipe else design_windows(split), threads=2, **cache)
+
+loader = open_loader()
+for _ in () if first_epoch else loader:
+    pass
+print(flush=True)
+while True:
+    with tempfile.TemporaryDirectory() as folder:
+        for _ in open_loader(frame_cache_dir=folder) if first_epoch else loader:
+            pass
 """
 _RATE = 250
 
@@ -54,11 +67,21 @@ def sample(pid: int, seconds: int, *flags: str) -> Counter[str]:
 @measuring.data_option
 @measuring.work_option
 @click.option("--seconds", type=click.IntRange(1), default=10, show_default=True)
-@click.option("--decoded/--global", default=True, show_default=True, help="Decoded waves, or no budget.")
-def main(data: Path, work: Path, seconds: int, decoded: bool) -> None:
-    shards = measuring.design_shards(data, work, 9600)
-    budget = measuring.decoded_budget(measuring.design_windows(shards)) if decoded else 0
-    with psutil.Popen([sys.executable, "-c", _LOOP, shards, str(budget)], stdout=subprocess.PIPE) as loop:
+@click.option("--split", type=click.Path(exists=True), help="Shards of real video, for --recipe.")
+@click.option("--recipe", type=click.Choice(list(RECIPES)), default="ACT", show_default=True)
+@click.option("--first-epoch", is_flag=True, help="Profile epochs that fill an empty frame cache.")
+def main(data: Path, work: Path, seconds: int, split: str | None, recipe: str, first_epoch: bool) -> None:
+    if split:
+        arguments = [split, json.dumps(asdict(RECIPES[recipe]))]
+    else:
+        arguments = [str(measuring.design_shards(data, work, 9600)), "null"]
+    command = [sys.executable, "-c", _LOOP, *arguments, str(first_epoch)]
+    with (
+        tempfile.TemporaryDirectory() as scratch,  # the loop is killed, and so cannot tidy up
+        psutil.Popen(
+            command, stdout=subprocess.PIPE, env=os.environ | {"TMPDIR": scratch, "XDG_CACHE_HOME": scratch}
+        ) as loop,
+    ):
         try:
             loop.stdout.readline()
             before = sum(loop.cpu_times()[:2])
@@ -68,7 +91,7 @@ def main(data: Path, work: Path, seconds: int, decoded: bool) -> None:
         finally:
             loop.kill()
     report("share of the loader's CPU time that holds the GIL, %", 100 * with_gil / busy)
-    for line, count in lines.most_common(8):
+    for line, count in lines.most_common(10):
         report(f"% {line}", 100 * count / lines.total())
 
 

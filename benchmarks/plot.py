@@ -7,18 +7,19 @@ from typing import Any
 import click
 from matplotlib.figure import Figure
 
-from benchmarks.recipes import CASES, PEERS
+from benchmarks.recipes import PEERS
 from benchmarks.throughput.loaders import LOADERS
 from benchmarks.throughput.results import comparisons
 from benchmarks.throughput.table import figure
 
 Bars = dict[str, tuple[float, str]]  # each label's rate and role
-COLOURS = {"ours": "#1f6fb4", "peer": "#e08a2e", "yardstick": "#a0a4a8"}
+COLOURS = {"ours": "#1f6fb4", "first epoch": "#8db8de", "peer": "#e08a2e", "yardstick": "#a0a4a8"}
 TITLES = {
-    "VLA": "VLA: a frame resized and jittered, 50 actions",
     "ACT": "ACT: a frame, 100 actions",
     "Diffusion": "Diffusion: two frames, 16 actions",
+    "VLA": "VLA: a frame resized and jittered, 50 actions",
 }
+OURS = {"playshards, later epochs": "ours", "playshards, first epoch": "first epoch"}
 
 
 def draw(panels: dict[str, Bars], path: Path) -> None:
@@ -51,13 +52,12 @@ def throughput_panels(results: dict[str, Any]) -> dict[str, Bars]:
 @click.option("--out", type=Path, default="docs/images/throughput.png")
 def main(recipes: Any, throughput: Any, out: Path) -> None:
     panels: dict[str, Bars] = {title: {} for title in TITLES.values()}
-    ours = {case.label for case in CASES.values() if not case.weighted and case.delay_ms is None}
     for name, rate in json.load(recipes).items():
         recipe, _, label = name.partition(": ")
         if label in PEERS:
             panels[TITLES[recipe]][label] = rate, "peer"
-        elif label in ours:
-            panels[TITLES[recipe]][f"playshards, {label}"] = rate, "ours"
+        elif label in OURS:
+            panels[TITLES[recipe]][label] = rate, OURS[label]
     title, bars = next(iter(throughput_panels(json.load(throughput)).items()))
     draw({name: own for name, own in panels.items() if own} | {f"CALVIN: {title}": bars}, out)
 

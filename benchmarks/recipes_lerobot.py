@@ -1,16 +1,14 @@
-"""LeRobot's side of `benchmarks.recipes`. It runs in LeRobot's environment, and imports none of ours.
+"""LeRobot's side of `benchmarks.recipes`. It runs in LeRobot's environment, and imports no playshards.
 
 Each line of input holds the keywords of one run, which is answered with a line of samples per second.
 """
 
 import json
 import multiprocessing
-import random
 import sys
-import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from itertools import count, islice
+from itertools import count
 from typing import Any
 
 import cv2
@@ -18,28 +16,16 @@ import numpy as np
 import torch
 from lerobot.datasets import LeRobotDataset, LeRobotDatasetMetadata, StreamingLeRobotDataset
 from torch.utils.data import DataLoader, RandomSampler, default_collate, get_worker_info
-from torchvision.transforms.v2.functional import resize
 
-NAME, BATCH_SIZE = "local/benchmark", 32
+from benchmarks.peers import BATCH_SIZE, resize_and_jitter, steady_rate
+
+NAME = "local/benchmark"
 SLOTS = 4  # for each worker: the two batches that it is asked for ahead, the loop's, and one to spare
-GREY = np.array([0.299, 0.587, 0.114])
-
-
-def resize_and_jitter(image: torch.Tensor, size: list[int], jitter: list[float]) -> torch.Tensor:
-    """torchvision's `Resize` and `ColorJitter`. OpenCV does the second several times as fast as it does."""
-    pixels = np.ascontiguousarray(resize(image, size, antialias=True).permute(1, 2, 0))
-    for step in random.sample(range(3), 3):
-        factor = 1 + random.uniform(-jitter[step], jitter[step])
-        if step == 2:
-            pixels = cv2.transform(pixels, factor * np.eye(3) + (1 - factor) * GREY)
-        else:
-            towards = GREY @ cv2.mean(pixels)[:3] if step else 0
-            cv2.addWeighted(pixels, factor, pixels, 0, (1 - factor) * towards, dst=pixels)
-    return torch.from_numpy(pixels).permute(2, 0, 1)
 
 
 def open_dataset(run: dict[str, Any]) -> Any:
-    meta, recipe = LeRobotDatasetMetadata(NAME, run["folder"]), run["recipe"]
+    meta = LeRobotDatasetMetadata(NAME, run["folder"])
+    recipe = run["recipe"]
     steps = {"action": recipe["actions"]}
     if len(recipe["observed"]) > 1:
         steps |= dict.fromkeys([*meta.camera_keys, "observation.state"], recipe["observed"])
@@ -49,18 +35,19 @@ def open_dataset(run: dict[str, Any]) -> Any:
         "video_backend": run["backend"],
         "return_uint8": True,
     }
-    if run["streaming"]:
+    if run.get("streaming"):
         return StreamingLeRobotDataset(NAME, run["folder"], repeat=True, decode_threads=1, **keywords)
     return LeRobotDataset(NAME, run["folder"], **keywords)
 
 
 def samples_per_second(run: dict[str, Any]) -> float:
-    """Once the workers have opened their decoders, over whole rounds of one batch from each.
+    """Pictures go into reused shared memory and stay channels last, as ours do.
 
-    Pictures go into reused shared memory and stay channels last, as ours do. The default collation would
-    take fresh memory for every batch, and transpose into it.
+    The default collation would take fresh memory for every batch, and transpose into it.
     """
-    dataset, workers, turns = open_dataset(run), run["workers"], count()
+    dataset = open_dataset(run)
+    workers = run["workers"]
+    turns = count()
     buffers = {}
     for name in dataset.meta.camera_keys:
         size = (run["recipe"]["augment"] or {}).get("size", dataset.meta.features[name]["shape"][:2])
@@ -74,15 +61,13 @@ def samples_per_second(run: dict[str, Any]) -> float:
                 row.copy_(sample.pop(name))
         return {**default_collate(samples), "slot": slot}
 
-    sampler = None if run["streaming"] else RandomSampler(dataset, num_samples=100 * len(dataset))
-    batches = iter(DataLoader(dataset, BATCH_SIZE, sampler=sampler, num_workers=workers, collate_fn=collate))
-    list(islice(batches, 2 * workers))
-    began, samples = time.perf_counter(), 0
-    while time.perf_counter() - began < run["seconds"]:
-        for batch in islice(batches, workers):
-            batch |= {name: buffer[tuple(batch["slot"])] for name, buffer in buffers.items()}
-            samples += len(batch["action"])
-    return samples / (time.perf_counter() - began)
+    def size_of(batch: dict[str, Any]) -> int:
+        batch |= {name: buffer[tuple(batch["slot"])] for name, buffer in buffers.items()}
+        return len(batch["action"])
+
+    sampler = None if run.get("streaming") else RandomSampler(dataset, num_samples=100 * len(dataset))
+    loader = DataLoader(dataset, BATCH_SIZE, sampler=sampler, num_workers=workers, collate_fn=collate)
+    return steady_rate(map(size_of, loader), run)
 
 
 def save_samples(run: dict[str, Any]) -> float:

@@ -8,6 +8,7 @@ import fcntl
 import os
 import re
 import stat
+import tempfile
 import time
 from contextlib import suppress
 from multiprocessing.util import Finalize
@@ -73,9 +74,12 @@ def remove_if_abandoned(folder: Path) -> None:
 
 
 def _temporary_place() -> Path:
-    """$TMPDIR unless it is on the network, or else a usual place, on a disk if there is one."""
+    """The temporary folder that was chosen, unless it is on the network. Else a usual one on a disk."""
     chosen = os.environ.get("TMPDIR")
-    if chosen and medium_of(Path(chosen)) != "network":
+    with suppress(OSError):  # there may be none that can be written
+        if not chosen and Path(tempfile.gettempdir()) not in _USUAL_PLACES:
+            chosen = tempfile.gettempdir()
+    if chosen and os.access(chosen, os.F_OK) and medium_of(Path(chosen)) != "network":
         return Path(chosen).absolute()
     for place in _USUAL_PLACES:
         if os.access(place, os.W_OK) and medium_of(place) == "disk":
