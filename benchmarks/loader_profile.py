@@ -19,6 +19,7 @@ import click
 import psutil
 
 from benchmarks import measuring
+from benchmarks.datasets import DEMO_DATA
 from benchmarks.measuring import report
 from benchmarks.recipes import RECIPES
 
@@ -64,7 +65,9 @@ def sample(pid: int, seconds: int, *flags: str) -> Counter[str]:
 
 
 @click.command(help=__doc__)
-@measuring.data_option
+@click.option(
+    "--data", type=Path, default=DEMO_DATA, show_default=True, help="CALVIN's layout, without --split."
+)
 @measuring.work_option
 @click.option("--seconds", type=click.IntRange(1), default=10, show_default=True)
 @click.option("--split", type=click.Path(exists=True), help="Shards of real video, for --recipe.")

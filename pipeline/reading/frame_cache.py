@@ -73,13 +73,11 @@ class CachedFrames:
 
     def wanted_bytes(self) -> int:
         """The room that all frames would take."""
-        return sum(rows.slot_bytes * _count(rows.spans) for rows in self.wanted.values())
+        return sum(rows.bytes_of(rows.spans) for rows in self.wanted.values())
 
     def lacking_bytes(self) -> int:
         """The room that the frames without a slot would take."""
-        return sum(
-            rows.slot_bytes * _count(self.lacking(name, rows.spans)) for name, rows in self.wanted.items()
-        )
+        return sum(rows.bytes_of(self.lacking(name, rows.spans)) for name, rows in self.wanted.items())
 
     def filled_bytes(self) -> int:
         """The size of the frames that any process has put in so far."""

@@ -29,6 +29,7 @@ from playshards.shard_tools.storage.slot_file import MARK, Rows, SlotFile
 from playshards.shard_tools.storage.slot_map import SlotMap, first_rows
 
 _LOCK_SECONDS = 10
+_TOLERATED_EXCESS = 0.1  # the room varies a little with the free space, which must not empty the cache
 _SUFFIXES = (".rows", ".new", ".marks", ".data")
 _MOST_OPEN_ENTRIES = 256  # in one process, where each takes two descriptors
 _open_entries: list[weakref.ref[SlotFile]] = []  # a WeakSet's finalizers could swallow a Ctrl-C
@@ -99,14 +100,14 @@ class CacheFolder:
         """
         _check_open_files(len(wishes))
         with FileLock(self.path / "lock", mode=0o600).acquire(_LOCK_SECONDS, poll_interval=0.005):
+            free = self._make_room(wishes)
             grants = [self._granted(wish) for wish in wishes]
             lacking = [ranges.subtract(wish.spans, spans) for wish, spans in zip(wishes, grants)]
-            counts = [int(ranges.lengths(spans).sum()) for spans in lacking]
-            needed = sum(wish.slot_bytes * count for wish, count in zip(wishes, counts))
-            given = self._make_room(needed, keep={wish.key for wish in wishes})
+            needed = sum(map(Rows.bytes_of, wishes, lacking))
             files = []
-            for wish, old, more, count in zip(wishes, grants, lacking, counts):
-                new = first_rows(more, count * given // max(1, needed))
+            for wish, old, more in zip(wishes, grants, lacking):
+                count = int(ranges.lengths(more).sum())
+                new = first_rows(more, min(count, count * free // max(1, needed)))
                 files.append(self._open_entry(wish, old, new))
             return files
 
@@ -119,17 +120,32 @@ class CacheFolder:
         self._remove(wish.key)
         return ranges.as_ranges([])
 
-    def _make_room(self, needed: int, keep: set[str]) -> int:
-        """How many of these bytes can be had, once entries that nobody needs have made way."""
+    def _make_room(self, wishes: Sequence[Rows]) -> int:
+        """Remove the entries of earlier jobs that are in these wishes' way. Returns the bytes that are free."""
+        grants = {wish.key: self._granted(wish) for wish in wishes}
+        needs = {wish.key: wish.bytes_of(ranges.subtract(wish.spans, grants[wish.key])) for wish in wishes}
         sizes = _entry_sizes(self.path)
-        free = self.room().bytes - sum(sizes.values())
-        last_used = {key: self._last_used(key) for key in sizes.keys() - keep}
-        for key in sorted(last_used, key=last_used.__getitem__):
-            # What was opened since we began may be this job's, whose workers close it between epochs.
-            if free < needed and last_used[key] < self._made_at and not self._is_in_use(key):
+        room = self.room().bytes
+        free = room - sum(sizes.values())
+        for key in sorted(sizes.keys() - grants.keys(), key=self._last_used):
+            if free < sum(needs.values()) and self._is_idle(key):
                 self._remove(key)
                 free += sizes[key]
-        return max(0, min(needed, free))
+
+        # An entry of their own begins anew if most of its rows are another subset's, or the limit was lowered.
+        for wish in wishes:
+            held = wish.bytes_of(grants[wish.key])
+            unwanted = wish.bytes_of(ranges.subtract(grants[wish.key], wish.spans))
+            crowded_out = free < needs[wish.key] and 2 * unwanted > held
+            over_the_limit = free < -room * _TOLERATED_EXCESS
+            if held and (crowded_out or over_the_limit) and self._is_idle(wish.key):
+                self._remove(wish.key)
+                free += sizes.get(wish.key, 0)
+        return max(0, free)
+
+    def _is_idle(self, key: str) -> bool:
+        """What was opened since we began may be this job's, whose workers close it between epochs."""
+        return self._last_used(key) < self._made_at and not self._is_in_use(key)
 
     def _open_entry(self, wish: Rows, old: np.ndarray, new: np.ndarray) -> SlotFile | None:
         spans = np.concatenate([old, new])

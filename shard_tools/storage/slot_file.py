@@ -19,6 +19,7 @@ from dataclasses import dataclass
 import numpy as np
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
+from playshards.shard_tools import ranges
 from playshards.shard_tools.storage.open_files import OpenFile
 from playshards.shard_tools.storage.slot_map import SlotMap
 
@@ -48,10 +49,9 @@ class Rows:
     spans: np.ndarray
     piece_starts: Callable[[np.ndarray], np.ndarray]
 
-    @property
-    def slot_bytes(self) -> int:
-        """What a row takes on the disk."""
-        return self.row_bytes + MARK.itemsize
+    def bytes_of(self, spans: np.ndarray) -> int:
+        """What the rows of these spans take on the disk."""
+        return (self.row_bytes + MARK.itemsize) * int(ranges.lengths(spans).sum())
 
 
 class SlotFile:
