@@ -16,7 +16,7 @@ from torch import nn
 
 from benchmarks import measuring
 from benchmarks.measuring import medians, report
-from playshards import WindowLoader, WindowStream
+from playshards import WindowLoader
 
 MOST_CORES = 4
 WARM_UP_STEPS = 3
@@ -85,9 +85,10 @@ def main(
         os.sched_setaffinity(int(thread.name), cores)
     torch.set_num_threads(len(cores))
 
-    stream = WindowStream(windows, "auto", decoded_bytes=measuring.decoded_budget(windows))
-    loader = WindowLoader(stream, batch_size, device=device, drop_last=True)
-    resident, epoch = next(iter(loader)), len(loader)
+    budget = measuring.decoded_budget(windows)
+    loader = WindowLoader(windows, batch_size, device=device, drop_last=True, decoded_bytes=budget)
+    resident = next(iter(loader))
+    epoch = len(loader)
     padded_bytes = sum(images.numel() * images.element_size() for images in resident["rgb_obs"].values())
     on_host = torch.ones(padded_bytes, dtype=torch.uint8, pin_memory=device.type == "cuda")
     on_device = torch.empty_like(on_host, device=device)

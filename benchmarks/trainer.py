@@ -1,9 +1,9 @@
-"""The whole of `lerobot-train`, with and without `playshards` in front, on a very small policy.
+"""The whole of `lerobot-train`, with and without `playshards` in front, as a user runs it.
 
-It needs LeRobot, and a dataset of version 3.0, which alone the stock trainer reads.
+It needs LeRobot, and a dataset of version 3.0, which alone the stock trainer reads. The policy is ACT, which
+on a CPU takes far longer than any loader. `--policy linear` costs almost nothing, as if a GPU ran it.
 """
 
-import ctypes
 import io
 import json
 import multiprocessing
@@ -12,7 +12,6 @@ import statistics
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stderr
-from functools import partial
 from pathlib import Path
 
 import click
@@ -22,75 +21,75 @@ import benchmarks.linear_policy  # noqa: F401
 from benchmarks.measuring import repeats_option, report, work_option
 from playshards.pipeline.lerobot.command import lerobot_train_command
 
-BATCH_SIZE, RATE = 32, "steps per second"
+STOCK = "lerobot-train"
+RATE = "steps per second"
+BATCH_SIZES = {"act": 8, "linear": 32}  # the first is the trainer's default
+ACT_STEPS = 4
 _FLAGS = [
     "--dataset.repo_id=local/benchmark",
-    "--policy.type=linear",
-    "--policy.device=cpu",
     "--policy.push_to_hub=false",
+    "--policy.pretrained_backbone_weights=null",  # which would be downloaded
     "--trackio.enable=false",
     "--save_checkpoint=false",
-    f"--batch_size={BATCH_SIZE}",
 ]
 
 
-def keep_freed_memory() -> None:
-    """The trainer makes floats of each batch, as a GPU would. In fresh pages, that outweighs all loading."""
-    trim_threshold, mmap_max = -1, -4  # glibc's options
-    for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0)):
-        ctypes.CDLL(None).mallopt(option, value)
-
-
 def _train(ours: bool, flags: list[str]) -> str:
-    keep_freed_memory()
     with redirect_stderr(log := io.StringIO()):
         if ours:
             lerobot_train_command.main(flags, standalone_mode=False)
         else:
-            # Forked workers start at once, so their start hardly counts against the stock trainer.
-            sys.argv = ["lerobot-train", *flags, "--dataloader_multiprocessing_context=fork"]
+            sys.argv = [STOCK, *flags]
             lerobot_train.main()
     return log.getvalue()
 
 
-def logged_figures(ours: bool, steps: int, *flags: str) -> dict[str, float]:
-    """The trainer's own averages over all steps, the wait for the first batch included."""
-    arguments = [*_FLAGS, *flags, f"--steps={steps}", f"--log_freq={steps}"]
+def logged_figures(ours: bool, flags: list[str], batch_size: int, steps: int) -> dict[str, float]:
+    """The trainer's own averages over two halves of `steps` each. The first includes the loader's start."""
+    flags = [*_FLAGS, *flags, f"--batch_size={batch_size}", f"--steps={2 * steps}", f"--log_freq={steps}"]
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-        log = process.submit(_train, ours, arguments).result()
-    seconds = re.findall(r"(data_s|prep_s|updt_s):([\d.]+)", log)
-    rate = float(re.findall(r"smp/s:([\d.]+)", log)[0]) / BATCH_SIZE
-    return {RATE: rate, **{f"{name}, in ms": float(value) * 1000 for name, value in seconds}}
+        log = process.submit(_train, ours, flags).result()
+    rates = re.findall(r"smp/s:([\d.]+)", log)
+    waits = re.findall(r"data_s:([\d.]+)", log)
+    figures = {}
+    for half, rate, wait in zip(("first half", "second half"), rates, waits, strict=True):
+        figures[f"{half}, {RATE}"] = float(rate) / batch_size
+        figures[f"{half}, data_s in ms"] = float(wait) * 1000
+    return figures
 
 
 @click.command(help=__doc__)
 @click.argument("dataset", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@click.option(
-    "--workers", multiple=True, type=int, default=[0, 1, 2, 3, 4], help="Those to try for the stock trainer."
-)
-@click.option("--steps", type=click.IntRange(1), help="[default: one epoch]")
+@click.option("--policy", type=click.Choice(list(BATCH_SIZES)), default="act", show_default=True)
+@click.option("--workers", type=click.IntRange(0), help="For the stock trainer. [default: its own]")
+@click.option("--steps", type=click.IntRange(1), help="In each half. [default: 4 for act, else an epoch]")
 @work_option
 @repeats_option
-def main(dataset: Path, workers: tuple[int, ...], steps: int | None, work: Path, repeats: int) -> None:
-    steps = steps or json.loads((dataset / "meta/info.json").read_bytes())["total_frames"] // BATCH_SIZE
-    root, cache = f"--dataset.root={dataset}", f"--cache-dir={work / 'converted'}"
-    rates = dict.fromkeys(workers, 0.0)
-    for count in workers if len(workers) > 1 else ():
-        rates[count] = logged_figures(False, min(steps, 100), root, f"--num_workers={count}")[RATE]
-        report(f"lerobot-train with {count} workers, a short run: {RATE}", rates[count])
-    best = max(rates, key=rates.__getitem__)
-    stock, ours = f"lerobot-train with {best} workers", partial(logged_figures, True, steps, root, cache)
-    runs = {
-        stock: partial(logged_figures, False, steps, root, f"--num_workers={best}"),
+def main(
+    dataset: Path, policy: str, workers: int | None, steps: int | None, work: Path, repeats: int
+) -> None:
+    batch_size = BATCH_SIZES[policy]
+    if steps is None and policy == "act":
+        steps = ACT_STEPS
+    elif steps is None:
+        steps = json.loads((dataset / "meta/info.json").read_bytes())["total_frames"] // batch_size
+    common = [f"--dataset.root={dataset}", f"--policy.type={policy}"]
+    ours = [*common, f"--cache-dir={work / 'converted'}"]
+    commands = {
+        STOCK: common if workers is None else [*common, f"--num_workers={workers}"],
         "playshards lerobot-train": ours,
-        "playshards lerobot-train --resize 224x224": partial(ours, "--resize=224x224"),
+        "the same with --resize 224x224": [*ours, "--resize=224x224"],
     }
-    results = [{name: run() for name, run in runs.items()} for _ in range(repeats)]
-    for name in runs:
+    results = [
+        {name: logged_figures(name != STOCK, flags, batch_size, steps) for name, flags in commands.items()}
+        for _ in range(repeats)
+    ]
+    for name in commands:
         for figure in results[0][name]:
             report(f"{name}: {figure}", statistics.median(result[name][figure] for result in results))
-        ratios = (result[name][RATE] / result[stock][RATE] for result in results)
-        report(f"{name}: times the stock trainer's {RATE}", statistics.median(ratios))
+            if RATE in figure and name != STOCK:
+                ratios = [result[name][figure] / result[STOCK][figure] for result in results]
+                report("  / the stock trainer's", statistics.median(ratios))
 
 
 if __name__ == "__main__":

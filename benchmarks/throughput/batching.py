@@ -23,7 +23,8 @@ _fill_slot: Callable[[int, Plan], Plan]  # a global, so that forked workers inhe
 
 class _WindowReader(Dataset[Batch]):
     def __init__(self, windows: Windows, read: Callable[[int, int], Arrays]) -> None:
-        self._windows, self._read = windows, read
+        self._windows = windows
+        self._read = read
 
     def __getitem__(self, window: tuple[int, int]) -> Batch:
         idx, size = window
@@ -44,16 +45,17 @@ def into_buffers(job: Job, fill: Fill, *, processes: bool = False, state: bool =
     buffers are then shared memory, so no batch is copied between processes.
     """
     global _fill_slot
-    windows, slots = Windows(job), range(job.threads + 1)
+    windows = Windows(job)
+    slots = range(job.threads + 1)
     in_ram = {name: np.array(job.array(name)) for name in STATE_FIELDS}
     buffers = [{name: _buffer(job, name, processes) for name in job.workload.images} for _ in slots]
     _fill_slot = lambda slot, plan: fill(buffers[slot], plan)  # noqa: E731
     torch.set_num_threads(1)  # as in a DataLoader's workers
-    pool: Executor = (
-        ProcessPoolExecutor(job.threads, multiprocessing.get_context("fork"))
-        if processes
-        else ThreadPoolExecutor(job.threads)
-    )
+    pool: Executor
+    if processes:
+        pool = ProcessPoolExecutor(job.threads, multiprocessing.get_context("fork"))
+    else:
+        pool = ThreadPoolExecutor(job.threads)
     with pool:
         started = (
             (slot, pool.submit(_work, slot, plan)) for slot, plan in zip(cycle(slots), windows.plans())
@@ -62,7 +64,10 @@ def into_buffers(job: Job, fill: Fill, *, processes: bool = False, state: bool =
         while True:
             slot, filled = in_flight.popleft()
             plan = filled.result()
-            yield windows.images(plan, buffers[slot]) | (windows.state(plan, in_ram) if state else {})
+            batch = windows.images(plan, buffers[slot])
+            if state:
+                batch |= windows.state(plan, in_ram)
+            yield batch
             in_flight.append(next(started))
 
 
@@ -73,7 +78,8 @@ def _work(slot: int, plan: Plan) -> Plan:
 def _buffer(job: Job, field: str, shared: bool) -> np.ndarray:
     frames = job.array(field)
     shape = (job.batch_size, job.workload.observed(job.workload.max_size), *frames.shape[1:])
-    private = np.empty(shape, frames.dtype)  # NumPy asks for huge pages
-    buffer = np.ndarray(shape, frames.dtype, mmap.mmap(-1, private.nbytes)) if shared else private
+    buffer = np.empty(shape, frames.dtype)  # NumPy asks for huge pages
+    if shared:
+        buffer = np.ndarray(shape, frames.dtype, mmap.mmap(-1, buffer.nbytes))
     buffer.fill(0)  # so that no page is first touched while the clock runs
     return buffer

@@ -15,7 +15,9 @@ BATCHES = 4  # enough for reused buffers to come round again
 
 def check(job: Job) -> dict[str, Any]:
     """Compare batches from the code that is timed with the npz files, at the same starts and sizes."""
-    loader, windows, read = LOADERS[job.loader], Windows(job), npz.whole_windows(job)
+    loader = LOADERS[job.loader]
+    windows = Windows(job)
+    read = npz.whole_windows(job)
     checked = 0
     for batch in islice(loader.module.batches(job), BATCHES):
         found = dict(_tensors(batch))

@@ -7,9 +7,18 @@ from typing import NamedTuple
 
 from benchmarks.throughput.loaders import LOADERS
 from benchmarks.throughput.workloads import WORKLOADS
+from playshards.shard_tools.errors import counted
 
 DESIGN_THREADS = 2
-_DESIGN_ONLY = ("loader-small", "stream", "stream-collate", "shard-dataset", "shm", "hdf5-lz4")
+_DESIGN_ONLY = (
+    "direct-small",
+    "stream",
+    "stream-collate",
+    "shard-dataset",
+    "shard-dataset-uncached",
+    "shm",
+    "hdf5-lz4",
+)
 
 
 @dataclass(frozen=True)
@@ -28,15 +37,21 @@ class Condition:
             raise ValueError(f"condition {name} needs more than the {cores} cores here")
         return condition
 
+    @property
+    def _cache(self) -> str:
+        return "cold" if self.cold else "warm"
+
     def __str__(self) -> str:
-        ranks = f"{self.ranks}x" if self.ranks > 1 else ""
-        return f"{'cold' if self.cold else 'warm'}-{ranks}{self.threads}"
+        if self.ranks > 1:
+            return f"{self._cache}-{self.ranks}x{self.threads}"
+        return f"{self._cache}-{self.threads}"
 
     @property
     def label(self) -> str:
-        cores = f"{self.threads} core{'s' * (self.threads > 1)}"
-        ranks = f"{self.ranks} ranks of " if self.ranks > 1 else ""
-        return f"{'cold' if self.cold else 'warm'} cache, {ranks}{cores}"
+        cores = counted(self.threads, "core")
+        if self.ranks > 1:
+            return f"{self._cache} cache, {self.ranks} ranks of {cores}"
+        return f"{self._cache} cache, {cores}"
 
 
 class Cell(NamedTuple):
@@ -84,7 +99,7 @@ def cells(
 
 
 def _can_run(workload: str, loader: str) -> bool:
-    if loader == "loader-small":
+    if loader == "direct-small":
         return workload == "design"
     if loader.startswith("auto") and not WORKLOADS[workload].images:
         return False

@@ -28,7 +28,9 @@ class Comparison:
 
     def ratio(self, loader: str, other: str | None) -> float | None:
         """Of the median rates, if both ran."""
-        return self.rate(loader) / self.rate(other) if loader in self.cells and other in self.cells else None
+        if loader in self.cells and other in self.cells:
+            return self.rate(loader) / self.rate(other)
+        return None
 
 
 def comparisons(results: dict[str, Any]) -> list[Comparison]:

@@ -63,7 +63,8 @@ def _run(job: Job) -> dict[str, Any]:
             for rank in range(job.ranks)
         )
         results: list[dict[str, Any]] = []
-        waiting, peak = list(ranks), 0
+        waiting = list(ranks)
+        peak = 0
         with page_cache.kept_cold(files) if job.cold else nullcontext():
             while waiting:
                 for pipe in wait(waiting, MEMORY_INTERVAL):
@@ -122,6 +123,7 @@ def _rank(job: Job, warm_ranks: Any, scratch: str, sender: Connection) -> None:
 
     threading.Thread(target=_end_with_runner, daemon=True).start()
     tempfile.tempdir = scratch
+    os.environ["TMPDIR"] = scratch  # each run begins with an empty frame cache
     torch.manual_seed(job.seed * job.ranks + job.rank)
     torch.set_num_threads(job.threads)
     try:

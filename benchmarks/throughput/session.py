@@ -48,7 +48,8 @@ def measure(cells: Sequence[Cell], settings: Settings, run: Run) -> dict[str, An
     if not cells:
         raise click.ClickException("\n".join(["nothing to run with these choices", *skipped]))
 
-    sizes, checks = {}, []
+    sizes = {}
+    checks = []
     for key, job in tqdm(jobs.items(), "prepare"):
         if LOADERS[job.loader].role == "peer":
             _prepared(replace(job, loader="copy", store_folder=job.arrays_folder), run)
@@ -110,7 +111,8 @@ def _plan(cells: Sequence[Cell], settings: Settings) -> tuple[dict[tuple[str, st
         )
         for noise in {WORKLOADS[cell.workload].noise for cell in cells}
     }
-    jobs, skipped = {}, []
+    jobs = {}
+    skipped = []
     for name, loader in dict.fromkeys((cell.workload, cell.loader) for cell in cells):
         npz = datasets[WORKLOADS[name].noise]
         if missing := [_DISTRIBUTIONS.get(m, m) for m in LOADERS[loader].needs if not find_spec(m)]:

@@ -25,7 +25,9 @@ _COLUMNS = (
 def figure(value: float | None) -> str:
     if value is None:
         return ""
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    if value >= 100:
+        return f"{value:,.0f}"
+    return f"{value:.3g}"
 
 
 def markdown(results: dict[str, Any]) -> str:
@@ -42,7 +44,8 @@ def markdown(results: dict[str, Any]) -> str:
 
 
 def _row(cell: dict[str, Any]) -> list[str]:
-    median, rates = cell["median"], [run["windows_per_second"] for run in cell["runs"]]
+    median = cell["median"]
+    rates = [run["windows_per_second"] for run in cell["runs"]]
     return [
         LOADERS[cell["loader"]].label,
         figure(median["windows_per_second"]),

@@ -52,7 +52,8 @@ class Windows:
     """A workload's windows: where they start, the order they come in, and their tensors."""
 
     def __init__(self, job: Job) -> None:
-        self._job, self._workload = job, job.workload
+        self._job = job
+        self._workload = job.workload
         self._transforms = job.workload.transforms(job.npz, random=job.action == "time")
         spans = episodes(job.npz)
         self._embeddings = np.empty((len(spans), 0), np.float32)
@@ -80,12 +81,14 @@ class Windows:
 
     def plans(self) -> Iterator[Plan]:
         """This rank's batches, in one shuffle after another, so that no peer pays for an epoch's end."""
-        job, waiting = self._job, np.empty(0, np.int64)
+        job = self._job
+        waiting = np.empty(0, np.int64)
         for epoch in count():
             generator = np.random.default_rng([job.seed, epoch])
             waiting = np.r_[waiting, generator.permutation(len(self))[job.rank :: job.ranks]]
             while len(waiting) >= job.batch_size:
-                idx, waiting = waiting[: job.batch_size], waiting[job.batch_size :]
+                idx = waiting[: job.batch_size]
+                waiting = waiting[job.batch_size :]
                 yield self.plan(idx, generator.integers(job.workload.min_size, self.caps[idx] + 1))
 
     def images(self, plan: Plan, buffers: Arrays) -> Batch:
@@ -99,7 +102,8 @@ class Windows:
 
     def state(self, plan: Plan, arrays: Arrays) -> Batch:
         """The rest of a batch, gathered from whole arrays for all its windows at once."""
-        steps, last = np.arange(self._workload.max_size), plan.sizes[:, None] - 1
+        steps = np.arange(self._workload.max_size)
+        last = plan.sizes[:, None] - 1
         actions = arrays["rel_actions"][plan.rows[:, :1] + np.minimum(steps, last)].astype(np.float32)
         actions[steps > last, :-1] = 0
         info = {name: torch.from_numpy(arrays[name][plan.rows]) for name in ("robot_obs", "scene_obs")}
@@ -113,14 +117,17 @@ class Windows:
     def tensors(self, idx: int, size: int, arrays: Arrays) -> Batch:
         """One window, transformed and padded. `arrays` are channels first, and begin at its start."""
         workload = self._workload
-        observed, length = workload.observed(size), workload.observed(workload.max_size)
+        observed = workload.observed(size)
+        length = workload.observed(workload.max_size)
 
         def stored(name: str) -> torch.Tensor:
             return torch.from_numpy(arrays[name][:observed])
 
         def finished(name: str, frames: torch.Tensor) -> torch.Tensor:
             transform: Callable[[Any], Any] | None = self._transforms.get(name)
-            return _padded(transform(frames) if transform else frames, length)
+            if transform:
+                frames = transform(frames)
+            return _padded(frames, length)
 
         actions = _padded(torch.from_numpy(arrays["rel_actions"][:size]).float(), workload.max_size)
         actions[size:, :-1] = 0  # the last column is the gripper, which holds
@@ -138,4 +145,6 @@ class Windows:
 
 def _padded(frames: torch.Tensor, length: int) -> torch.Tensor:
     missing = length - len(frames)
-    return torch.cat([frames, frames[-1:].expand(missing, *frames.shape[1:])]) if missing else frames
+    if not missing:
+        return frames
+    return torch.cat([frames, frames[-1:].expand(missing, *frames.shape[1:])])

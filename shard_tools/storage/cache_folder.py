@@ -121,7 +121,7 @@ class CacheFolder:
         return ranges.as_ranges([])
 
     def _make_room(self, wishes: Sequence[Rows]) -> int:
-        """Remove the entries of earlier jobs that are in these wishes' way. Returns the bytes that are free."""
+        """Remove the entries of earlier jobs that are in these wishes' way. Returns the free bytes."""
         grants = {wish.key: self._granted(wish) for wish in wishes}
         needs = {wish.key: wish.bytes_of(ranges.subtract(wish.spans, grants[wish.key])) for wish in wishes}
         sizes = _entry_sizes(self.path)
@@ -132,7 +132,7 @@ class CacheFolder:
                 self._remove(key)
                 free += sizes[key]
 
-        # An entry of their own begins anew if most of its rows are another subset's, or the limit was lowered.
+        # An entry of their own begins anew if it mostly holds another subset, or the limit was lowered.
         for wish in wishes:
             held = wish.bytes_of(grants[wish.key])
             unwanted = wish.bytes_of(ranges.subtract(grants[wish.key], wish.spans))

@@ -13,8 +13,9 @@ from typing import Any, TypeVar
 from zlib_ng.zlib_ng import crc32
 
 from playshards.shard_tools import limits
-from playshards.shard_tools.errors import ShardError
+from playshards.shard_tools.errors import ShardError, UnreachableError
 from playshards.shard_tools.sizes import ceil_div
+from playshards.shard_tools.storage import lfs
 from playshards.shard_tools.storage.disk_cache import BLOCK_BYTES, DiskCache
 from playshards.shard_tools.storage.locations import Location, is_web, local_path, shown, without_credentials
 from playshards.shard_tools.storage.open_files import OpenFiles
@@ -141,6 +142,7 @@ class Store:
                 self._cache.drop(key)
         data = self.read(file, offset, size)
         if crc32(data, seed) != checksum:
+            self._check_not_pointer(file.name)
             raise ShardError(
                 f"{self.where(file.name)} is damaged: bytes {offset:,} to {offset + size:,} do not match "
                 "their checksum. Run `playshards convert` again to repair it."
@@ -193,6 +195,10 @@ class Store:
         except MissingFileError as error:
             return str(error)
         if size != file.size:
+            try:
+                self._check_not_pointer(file.name)
+            except ShardError as error:
+                return str(error)
             return f"{self.where(file.name)} is damaged: it has {size:,} bytes instead of {file.size:,}"
         self._files.pop(file.name, None)
         running = 0
@@ -218,6 +224,8 @@ class Store:
                 data = self._connection().read_range(file.name, begin, end, file.size)
             if (got := len(data)) != end - begin:
                 self._files.pop(file.name, None)
+                self._check_not_pointer(file.name)
+                lfs.check_not_pointer(data, self.where(file.name))
                 raise OSError(
                     f"got {got:,} of {end - begin:,} bytes at offset {begin:,}; it may be truncated"
                 )
@@ -225,6 +233,12 @@ class Store:
 
         bounds = [*range(offset, offset + size, REQUEST_BYTES), offset + size]
         return b"".join([self._attempt(file.name, read, *piece, stop=stop) for piece in pairwise(bounds)])
+
+    def _check_not_pointer(self, name: str) -> None:
+        """A clone without Git LFS has small stand-ins, which would otherwise be called damaged."""
+        if self.folder:
+            with suppress(OSError), (self.folder / name).open("rb") as file:
+                lfs.check_not_pointer(file.read(lfs.LARGEST_POINTER), self.where(name))
 
     def _connection(self) -> RemoteFolder:
         if os.getpid() not in self._connections:
@@ -254,7 +268,8 @@ class Store:
         except (FileNotFoundError, NotADirectoryError):
             failure = MissingFileError(f"{self.where(name)} is missing")
         except Exception as error:  # each back end has its own exception classes
-            failure = ShardError(f"cannot access {self.where(name)}: {self._cause(error)}")
+            kind = ShardError if self.folder else UnreachableError
+            failure = kind(f"cannot access {self.where(name)}: {self._cause(error)}")
         failure.__context__ = None  # the back end's own error may quote a signed URL
         raise failure
 

@@ -40,7 +40,7 @@ def test_command_measures_redraws_and_catches_wrong_windows(source, tmp_path):
     for name in ("design", "one-frame"):
         rates = {k: cell["median"]["windows_per_second"] for (w, k), cell in cells.items() if w == name}
         fastest = max(rate for loader, rate in rates.items() if LOADERS[loader].role == "peer")
-        assert cells[name, "loader"]["ratios"]["fastest_lossless_peer"] == rates["loader"] / fastest
+        assert cells[name, "auto"]["ratios"]["fastest_lossless_peer"] == rates["auto"] / fastest
 
     again = tmp_path / "again"
     assert run(source, again, f"--redraw {tmp_path / 'out/throughput.json'}").exit_code == 0

@@ -31,13 +31,14 @@ def _ours(label: str, store: str = "shards-fast") -> Loader:
 
 _H5PY = ("h5py", "hdf5plugin")
 LOADERS = {
-    "auto": _ours("playshards, a quarter of the frames fit"),
-    "auto-all": _ours("playshards, all fit, after the first epoch"),
-    "loader": _ours("playshards, global shuffle, no budget"),
-    "loader-small": _ours("playshards, global shuffle, small profile", "shards-small"),
+    "auto": _ours("playshards, after the first epoch"),
+    "auto-uncached": _ours("playshards without the frame cache"),
+    "direct": _ours("playshards, each window decodes its own"),
+    "direct-small": _ours("playshards, each window decodes its own, small profile", "shards-small"),
     "stream": _ours("DataLoader over WindowStream"),
     "stream-collate": _ours("DataLoader over WindowStream, our collate"),
     "shard-dataset": _ours("DataLoader over ShardDataset"),
+    "shard-dataset-uncached": _ours("DataLoader over ShardDataset, without the frame cache"),
     "npz": Loader("CALVIN's npz loader", "yardstick", "npz", "npz", checksums=True),
     "shm": Loader("CALVIN's shared-memory loader", "yardstick", "arrays", "arrays"),
     "copy": Loader("Copy limit", "yardstick", "arrays", "arrays"),
@@ -48,6 +49,10 @@ LOADERS = {
     "lance": Loader("Lance", "peer", "lance_rows", "lance", ("lance",)),
     "webdataset": Loader("webdataset, a window per sample", "peer", "window_tars", "tars", ("webdataset",)),
 }
+
+
+def uses_frame_cache(loader: str) -> bool:
+    return loader in ("auto", "stream", "stream-collate", "shard-dataset")
 
 
 def folder_bytes(folder: Path) -> int:

@@ -15,7 +15,8 @@ from benchmarks.throughput.windows import Arrays, Batch, channels_first, frame_c
 
 def prepare(job: Job) -> int:
     """Only the deflated bytes of the workload's fields count, though the files hold others too."""
-    frames, total = frame_count(job.npz), 0
+    frames = frame_count(job.npz)
+    total = 0
     np.save(job.store / "rel_actions.npy", load_frames(job.npz, ["rel_actions"], 0, frames)["rel_actions"])
     for frame in range(frames):
         with ZipFile(frame_path(job.npz, frame)) as file:

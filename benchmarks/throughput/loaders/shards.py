@@ -1,4 +1,4 @@
-"""Ours: every way to load shards."""
+"""Ours: every way to load shards. A rank's own memory, `decoded_bytes`, holds a quarter of the frames."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -6,14 +6,14 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from benchmarks.throughput.job import Job
-from benchmarks.throughput.loaders import folder_bytes
-from benchmarks.throughput.windows import Batch, Windows, frame_count
+from benchmarks.throughput.loaders import folder_bytes, uses_frame_cache
+from benchmarks.throughput.windows import Batch, Windows
 from benchmarks.throughput.workloads import DATA_PER_BUDGET
 from playshards import ShardDataset, WindowDataset, WindowLoader, WindowStream, collate, convert
 
 
 def prepare(job: Job) -> int:
-    profile = "small" if job.loader == "loader-small" else "fast"
+    profile = "small" if job.loader == "direct-small" else "fast"
     convert(job.npz, job.store, fields=job.workload.fields, profile=profile)
     return folder_bytes(job.store)
 
@@ -26,22 +26,25 @@ def batches(job: Job) -> Iterator[Batch]:
 
 def _loader(job: Job) -> Iterable[Batch]:
     workers: dict[str, Any] = {"num_workers": job.threads, "persistent_workers": True}
-    if job.loader == "shard-dataset":
-        return DataLoader(ShardDataset(job.store, **_keywords(job)), job.batch_size, shuffle=True, **workers)
-    dataset = WindowDataset(job.store, **_keywords(job))
-    order: dict[str, Any] = {"shuffle": "global"}
-    if job.loader.startswith("auto"):
-        frame_bytes = sum(dataset.split.fields[name].frame_bytes for name in job.workload.fields)
-        quarter = Windows(job).observed_frames() * frame_bytes // DATA_PER_BUDGET
-        budget = quarter if job.loader == "auto" else 2 * frame_count(job.npz) * frame_bytes
-        order = {"shuffle": "auto", "decoded_bytes": budget}
-    stream = WindowStream(dataset, seed=job.seed, rank=job.rank, world_size=job.ranks, **order)
-    if job.loader == "stream":
-        return DataLoader(stream, job.batch_size, **workers)
-    if job.loader == "stream-collate":
-        return DataLoader(stream, job.batch_size, collate_fn=collate, **workers)
+    keywords = _keywords(job)
+    if not uses_frame_cache(job.loader):
+        keywords["frame_cache_bytes"] = 0
+    if job.loader.startswith("shard-dataset"):
+        return DataLoader(ShardDataset(job.store, **keywords), job.batch_size, shuffle=True, **workers)
+
+    dataset = WindowDataset(job.store, **keywords)
+    frame_bytes = sum(dataset.split.fields[name].frame_bytes for name in job.workload.fields)
+    order: dict[str, Any] = {"seed": job.seed, "rank": job.rank, "world_size": job.ranks}
+    order["decoded_bytes"] = Windows(job).observed_frames() * frame_bytes // DATA_PER_BUDGET
+    if job.loader.startswith("direct"):
+        order |= {"shuffle": "global", "decoded_bytes": frame_bytes}
+    if job.loader.startswith("stream"):
+        stream = WindowStream(dataset, batch_size=job.batch_size, **order)
+        collate_fn = collate if job.loader == "stream-collate" else None
+        return DataLoader(stream, job.batch_size, collate_fn=collate_fn, **workers)
     # With no images the loader's own choice is to use no threads at all.
-    return WindowLoader(stream, job.batch_size, threads=job.threads if job.workload.images else None)
+    threads = job.threads if job.workload.images else None
+    return WindowLoader(dataset, job.batch_size, threads, **order)
 
 
 def _keywords(job: Job) -> dict[str, Any]:

@@ -23,21 +23,26 @@ SHARD_BYTES = 128 << 20
 
 
 def prepare(job: Job) -> int:
-    windows, samples, written = Windows(job), 0, 0
+    windows = Windows(job)
+    samples = 0
+    written = 0
     images = {name: job.array(name) for name in job.workload.images}
     with webdataset.ShardWriter(str(job.store / "%04d.tar"), maxsize=SHARD_BYTES, verbose=0) as writer:
         for idx in np.random.default_rng(0).permutation(len(windows)).tolist():
-            start, count = windows.starts[idx], job.workload.observed(windows.caps[idx])
+            start = windows.starts[idx]
+            count = job.workload.observed(windows.caps[idx])
             members = {name: array[start : start + count].tobytes() for name, array in images.items()}
             writer.write({"__key__": str(idx), **members})
-            samples, written = samples + 1, written + sum(map(len, members.values()))
+            samples = samples + 1
+            written = written + sum(map(len, members.values()))
             if written >= MOST_BYTES:
                 break
     return folder_bytes(job.store) * len(windows) // samples
 
 
 def batches(job: Job) -> Iterator[Batch]:
-    windows, workload = Windows(job), job.workload
+    windows = Windows(job)
+    workload = job.workload
     shards = [str(path) for path in sorted(job.store.glob("*.tar"))]
 
     @cache
@@ -53,7 +58,8 @@ def batches(job: Job) -> Iterator[Batch]:
             count = workload.observed(sizes[row])
             for name, buffer in out.items():
                 frames = np.frombuffer(sample[name], buffer.dtype).reshape(-1, *buffer.shape[2:])
-                buffer[row, :count], buffer[row, count:] = frames[:count], frames[count - 1]
+                buffer[row, :count] = frames[:count]
+                buffer[row, count:] = frames[count - 1]
         return windows.plan(idx, sizes)
 
     return into_buffers(job, fill, processes=True)  # tarfile is Python, and holds the GIL

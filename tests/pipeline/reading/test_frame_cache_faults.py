@@ -183,15 +183,14 @@ from playshards import WindowDataset, WindowLoader
 from playshards.pipeline.reading import frame_cache
 frame_cache._PIECE_BYTES = 8000
 windows = WindowDataset(sys.argv[1], min_window_size=1, max_window_size=1, include_last_frame=True)
-loader = WindowLoader(windows, 1, threads=0, prefetch=1)
-sums = []
-for epoch in range(2):
-    sums.append(0)
-    for number, batch in enumerate(loader):
-        sums[-1] += sum(int(frames.sum()) for frames in batch["rgb_obs"].values())
-        if sys.argv[2] == "crowded" and (epoch, number) == (0, 2):
-            with open(os.environ["TMPDIR"] + "/checkpoint", "wb") as file:
-                file.write(bytes(shutil.disk_usage(os.environ["TMPDIR"]).free))
+windows[0]  # the cache is opened, and has its room
+if sys.argv[2] == "crowded":
+    with open(os.environ["TMPDIR"] + "/checkpoint", "wb") as file:
+        file.write(bytes(shutil.disk_usage(os.environ["TMPDIR"]).free))
+loader = WindowLoader(windows, 4)
+sums = [
+    sum(int(frames.sum()) for batch in loader for frames in batch["rgb_obs"].values()) for epoch in range(2)
+]
 told = loader.explain()
 used = shutil.disk_usage(os.environ["TMPDIR"]).used
 print(json.dumps({"sums": sums, "used": used, "own": told.memory_bytes, "cache": told.cache}))
@@ -203,7 +202,7 @@ print(json.dumps({"sums": sums, "used": used, "own": told.memory_bytes, "cache":
     [
         (200_000, 1 << 32, False, 120_000, "its share of the free space"),
         (1 << 26, 200_000, False, 70_000, "not on a disk"),
-        (1 << 20, 1 << 32, True, 1 << 20, "its disk is full"),
+        (1 << 20, 1 << 32, True, 1 << 20, "No space left on device"),
     ],
 )
 def test_training_runs_within_a_containers_limits(

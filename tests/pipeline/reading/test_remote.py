@@ -1,6 +1,7 @@
 """Real servers, sound and unsound, and the disk cache."""
 
 import multiprocessing
+import shutil
 import subprocess
 import sys
 import time
@@ -10,6 +11,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 from playshards import ShardError, Split, WindowDataset, WindowLoader, WindowStream, convert, verify
+from playshards.shard_tools.errors import UnreachableError
 from playshards.shard_tools.storage.disk_cache import BLOCK_BYTES, DiskCache
 from tests import datasets
 from tests.datasets import assert_same
@@ -104,7 +106,7 @@ def test_lasting_faults_end_in_an_error_that_names_the_shard(remote, fault, shuf
 
 @pytest.mark.slow
 def test_a_server_that_ignores_range_is_refused(nginx):
-    with pytest.raises(ShardError, match=r"shard-00000\d\.tar: the server ignores Range"):
+    with pytest.raises(UnreachableError, match=r"shard-00000\d\.tar: the server ignores Range"):
         batches(datasets_dir=f"{nginx}-no-ranges/training")
 
 
@@ -209,6 +211,16 @@ def test_the_cache_stays_bounded_and_sound_when_its_writers_are_killed(tmp_path)
         blocks = {n: DiskCache(tmp_path, 8 * BLOCK_BYTES).get(str(n)) for n in range(50)}
         assert any(blocks.values())
         assert all(block is None or block == bytes([n]) * BLOCK_BYTES for n, block in blocks.items())
+
+
+@pytest.mark.parametrize("pattern", ["shard-000000.tar", "tables/*"])
+def test_a_git_lfs_pointer_in_place_of_a_file_is_called_that(short_shards, tmp_path, pattern):
+    copy = shutil.copytree(short_shards, tmp_path / "copy")
+    for file in copy.glob(pattern):
+        file.write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9\n")
+    with pytest.raises(ShardError, match="only a Git LFS pointer"):
+        batches(datasets_dir=copy)
+    assert all("Git LFS pointer" in str(fault) for fault in verify(copy))
 
 
 def test_passwords_stay_out_of_messages(nginx):
