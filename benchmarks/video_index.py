@@ -88,7 +88,7 @@ def use_the_index(folder: Path) -> dict[str, float]:
 
 def open_and_plan(folder: Path, shuffle: Any) -> dict[str, float]:
     began = time.perf_counter()
-    windows = WindowDataset(folder, min_window_size=1, max_window_size=1, include_last_frame=True)
+    windows = WindowDataset(folder, min_window_size=1, max_window_size=1, relative_actions=False)
     plan_of(WindowLoader(windows, shuffle=shuffle, rank=3, world_size=8, decoded_bytes="8GiB"))
     return {
         f"{shuffle}: seconds to open and to plan an epoch": time.perf_counter() - began,

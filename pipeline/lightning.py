@@ -12,7 +12,8 @@ import torch
 
 from playshards.pipeline.arguments import check_choice
 from playshards.pipeline.datasets.mixture import Mixture
-from playshards.pipeline.datasets.window_dataset import LANGUAGE_DEFAULTS, WindowDataset
+from playshards.pipeline.datasets.settings import LANGUAGE_DEFAULTS
+from playshards.pipeline.datasets.window_dataset import WindowDataset
 from playshards.pipeline.loading.joint_loader import JointLoader
 from playshards.pipeline.loading.loader import WindowLoader
 from playshards.pipeline.ordering.part import Shuffle

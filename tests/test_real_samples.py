@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from playshards import Split, annotate, convert, verify
-from playshards.pipeline import WindowDataset, WindowLoader, WindowStream
+from playshards.pipeline import WindowDataset, WindowLoader
 from playshards.pipeline.transforms import build_transforms
 from playshards.shard_tools.sources.npz.npy_format import load_npy
 
@@ -42,11 +42,13 @@ def test_calvin_with_all_ten_fields(samples, tmp_path, profile):
     )
     transforms = build_transforms({"robot_obs": []}, split)
     assert transforms["robot_obs"].transforms[0].mean[0] == 0.039233
-    batch = next(
-        iter(
-            WindowLoader(WindowStream(WindowDataset(tmp_path / "out", key="lang", transforms=transforms)), 4)
-        )
+    by_default = WindowDataset(tmp_path / "out").observation_space
+    assert sorted(by_default["rgb_obs"]) == ["rgb_gripper", "rgb_static"]
+    space = {"rgb_obs": ["rgb_tactile"], "depth_obs": ["depth_tactile"], "actions": ["rel_actions"]}
+    windows = WindowDataset(
+        tmp_path / "out", {**space, "state_obs": ["robot_obs"]}, key="lang", transforms=transforms
     )
+    batch = next(iter(WindowLoader(windows, 4)))
     assert batch["depth_obs"]["depth_tactile"].shape == (4, 32, 2, 160, 120)
     assert batch["rgb_obs"]["rgb_tactile"].shape == (4, 32, 6, 160, 120)
     assert batch["task"] == ["open_drawer"] * 4

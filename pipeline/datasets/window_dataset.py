@@ -22,7 +22,6 @@ from playshards.pipeline.buffers import SPARE_GROUPS, BufferPool
 from playshards.pipeline.datasets import settings
 from playshards.pipeline.datasets.identity import data_checksum
 from playshards.pipeline.datasets.local_files import local_files
-from playshards.pipeline.datasets.settings import LANGUAGE_DEFAULTS as LANGUAGE_DEFAULTS
 from playshards.pipeline.datasets.settings import read_only
 from playshards.pipeline.devices import PLAIN, Workspace
 from playshards.pipeline.reading.frame_cache import FrameCache

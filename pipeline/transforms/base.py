@@ -14,7 +14,7 @@ from playshards.pipeline import draws
 from playshards.pipeline.transforms.pieces import Allocate, FusedSteps, in_pieces
 
 Numbers = float | Sequence[float]
-Transforms = Mapping[str, Callable[[Any], Any]]
+Transforms = Mapping[str, Callable[..., Any]]  # a step may also take a `generator`
 Loaded = Mapping[str, Sequence[str]]  # the fields of each group
 
 GROUPS = ("rgb_obs", "depth_obs", "state_obs", "actions", "extra")

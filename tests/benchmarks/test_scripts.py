@@ -83,7 +83,7 @@ def in_this_process(monkeypatch):
 
 def test_waves_command_runs_in_waves_with_room_for_a_quarter(options, enough_for_waves, in_this_process):
     found = figures(
-        CliRunner().invoke(waves.main, [*options, "--step-ms", "1"], catch_exceptions=False).output
+        CliRunner().invoke(waves.main, [*options, "--step-ms", "1"], catch_exceptions=False).stdout
     )
     quarter = measuring.FRAMES_FOR_WAVES * (3072 + 768 + 22 * 8) / 4e6
     assert found["decoded_bytes, MB"] == pytest.approx(quarter, abs=0.01)
@@ -108,7 +108,7 @@ def test_an_epoch_without_waves_is_not_reported_as_one(options, in_this_process)
 
 def test_the_index_alone_tells_the_order_and_the_decodes(source, work):
     windows = measuring.design_windows(measuring.design_shards(source, work, FRAMES))
-    loader = WindowLoader(windows, shuffle="streaming", decoded_bytes=1 << 20)
+    loader = WindowLoader(windows, shuffle="streaming", decoded_bytes=1 << 20, frame_cache_bytes=0)
     order, decodes = shuffles.planned(loader)
     assert order.tolist() == [idx for batch in loader for idx in batch["idx"].tolist()]
     assert decodes == pytest.approx(loader.explain().decodes_per_frame, rel=0.01)
@@ -121,7 +121,9 @@ def test_the_plan_tells_the_decodes_that_a_loader_counts(tmp_path, shuffle, fram
 
     split = measuring.shards_of(write_lerobot(tmp_path / "source", [200] * 5), tmp_path)
     windows = WindowDataset(split, min_window_size=1, max_window_size=1)
-    loader = WindowLoader(windows, drop_last=True, shuffle=shuffle, decoded_bytes=frames * 32 * 48 * 3)
+    loader = WindowLoader(
+        windows, drop_last=True, shuffle=shuffle, decoded_bytes=frames * 32 * 48 * 3, frame_cache_bytes=0
+    )
     order, decodes = shuffles.planned(loader)
     assert order[:992].tolist() == [idx for batch in loader for idx in batch["idx"].tolist()]
     assert decodes == pytest.approx(loader.explain().decodes_per_frame, rel=0.05)

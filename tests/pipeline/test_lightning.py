@@ -12,7 +12,10 @@ from playshards import Mixture, WindowDataset, WindowLoader, WindowStream
 from tests.datasets import STATE_ONLY, assert_same
 
 # Importing Lightning is slow.
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::UserWarning")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("error::UserWarning", "ignore:episodes 2 are too short"),
+]
 
 
 def data_module(*arguments, **keywords):

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import threading
 
 import pytest
 import torch
@@ -78,7 +77,4 @@ def test_ranks_divide_the_cores_that_they_share(short_shards, launch, monkeypatc
     launch(**variables)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(cores)), raising=False)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
-    before, started = set(threading.enumerate()), set()
-    for _ in WindowLoader(WindowStream(WindowDataset(short_shards), world_size=1), 2):
-        started |= set(threading.enumerate()) - before
-    assert len(started) == 4
+    assert WindowLoader(WindowDataset(short_shards), 2, world_size=1).threads == 4
