@@ -11,9 +11,11 @@ import socket
 import subprocess
 import sys
 import threading
-from contextlib import ExitStack, contextmanager
+import time
+from contextlib import ExitStack, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from socketserver import BaseRequestHandler, ThreadingTCPServer
 from urllib.parse import unquote, urlsplit
 
 import pytest
@@ -55,6 +57,7 @@ def nginx(root, folder):
             server {{
                 listen {HOST}:{port};
                 location /shards/ {{ alias {root}/; }}
+                location /shards-listed/ {{ alias {root}/; autoindex on; }}
                 location /shards-no-ranges/ {{ alias {root}/; max_ranges 0; }}
                 location /shards-gzip/ {{ alias {root}/; gzip on; gzip_types *; }}
             }}
@@ -160,6 +163,75 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *arguments):
         pass
+
+
+class Relay(ThreadingTCPServer):
+    """Stands before a server of any kind, counts what passes, and may delay requests or cut replies off.
+
+    `cuts(n)` says whether the connection breaks in the middle of the reply to the n-th request.
+    """
+
+    request_queue_size = 128
+    daemon_threads = True
+
+    def __init__(self, upstream, delay=0.0):
+        super().__init__((HOST, 0), _RelayHandler)
+        self.upstream_port = urlsplit(upstream).port
+        self.url = f"http://{HOST}:{self.server_address[1]}"
+        self.delay = delay
+        self.cuts = lambda number: False
+        self.requests = []
+        self.reply_sizes = []
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def __exit__(self, *error):
+        self.shutdown()
+        self.server_close()
+
+    def forget(self):
+        self.requests.clear()
+        self.reply_sizes.clear()
+
+
+class _RelayHandler(BaseRequestHandler):
+    def handle(self):
+        self.is_cut = False
+        with socket.create_connection((HOST, self.server.upstream_port)) as upstream, suppress(OSError):
+            for end in (upstream, self.request):
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            threading.Thread(target=self.pass_replies, args=(upstream,), daemon=True).start()
+            while data := self.request.recv(1 << 16):
+                if re.match(rb"[A-Z]+ /\S* HTTP/", data):
+                    self.server.requests.append(data.partition(b"\r")[0].decode())
+                    self.is_cut = self.server.cuts(len(self.server.requests))
+                    time.sleep(self.server.delay)
+                upstream.sendall(data)
+            upstream.shutdown(socket.SHUT_RDWR)
+
+    def pass_replies(self, upstream):
+        with suppress(OSError):
+            while data := upstream.recv(1 << 20):
+                if self.is_cut:
+                    self.request.sendall(data[: len(data) // 2])
+                    break
+                self.server.reply_sizes.append(len(data))
+                self.request.sendall(data)
+            self.request.shutdown(socket.SHUT_RDWR)
+
+
+def s3_environment(options):
+    """For a process that is to find the server of these options as a user's would, and no other."""
+    inherited = {
+        name: value for name, value in os.environ.items() if not name.startswith(("AWS_", "FSSPEC_"))
+    }
+    return inherited | {
+        "AWS_ENDPOINT_URL": options["endpoint_url"],
+        "FSSPEC_S3_ENDPOINT_URL": options["endpoint_url"],
+        "AWS_ACCESS_KEY_ID": options["key"],
+        "AWS_SECRET_ACCESS_KEY": options["secret"],
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
 
 
 class WebServer(ThreadingHTTPServer):

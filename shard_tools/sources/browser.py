@@ -26,7 +26,6 @@ from playshards.shard_tools.sources.tree import Tree, file_head, reading
 from playshards.shard_tools.storage.lfs import check_not_pointer
 from playshards.shard_tools.storage.listed_store import Entry
 from playshards.shard_tools.storage.locations import Location, local_path, split_folder
-from playshards.shard_tools.storage.store import MissingFileError
 
 _DEEPEST = 8  # of the folders in which HDF5 files and Zarr stores are looked for
 _WRAPPERS = 3  # enough for an archive's top folder, and owner/name or name/version below it
@@ -235,10 +234,7 @@ class Browser:
         return listing
 
     def _list_url(self, tree: RemoteTree, url: str, storage_options: Mapping[str, Any] | None) -> None:
-        try:
-            entries = tree.store.entries("")
-        except MissingFileError:
-            entries = []
+        entries = tree.store.entries("")
         if not entries:
             raise ShardError(f"{self.where} does not exist, is empty, or cannot be listed")
         if entries[0].name:

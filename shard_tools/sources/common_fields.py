@@ -33,7 +33,7 @@ def common_dtypes(counts: Counter[Field], declared: Mapping[str, np.dtype]) -> d
         # A picture's dtype says what its values mean.
         if field.codec == LOSSLESS and (len(field.shape) < 2 or field.dtype.kind == "f"):
             groups[field.name, field.shape or (1,), field.short].append(field)
-    common = {}
+    common: dict[Field, Field] = {}
     for (name, _, _), alike in groups.items():
         dtypes = {field.dtype for field in alike}
         if len(alike) == 1:

@@ -64,7 +64,7 @@ class FrameTexts:
         self._is_language = name in LANGUAGE_COLUMNS
         self._where = split.store.where("")
         self._stored = ranges.union(split.clips.ranges)
-        rows = []
+        rows: list[tuple[list[int], str]] = []
         if name in split.annotation_sets:
             found = split.annotations(name)
             rows += zip(found.ranges.tolist(), found.texts)

@@ -195,9 +195,3 @@ def with_origin(split: SourceSplit, repository: Repository) -> SourceSplit:
     if name.endswith(f"@{repository.commit}"):  # named after its folder, which in the cache is the commit
         name = repository.commit
     return replace(split, name=name, metadata={**split.metadata, "hub": origin}, notes=[*split.notes, taken])
-
-
-def download(location: Location, cache_dir: Location | None = None) -> Path:
-    repository = Repository.find(location, cache_dir)
-    repository.download_all()
-    return repository.folder

@@ -5,36 +5,31 @@ of it, and gets temporary local copies of the pieces that it is about to read.
 """
 
 import hashlib
-import io
 import os
 import threading
 import uuid
-import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from playshards.shard_tools import limits
-from playshards.shard_tools.errors import ShardError
+from playshards.shard_tools.errors import ShardError, UnreachableError
 from playshards.shard_tools.sources.archives import SourceFile
 from playshards.shard_tools.sources.tree import Piece, Tree, reading
 from playshards.shard_tools.storage import fetched_files
 from playshards.shard_tools.storage.lfs import check_not_pointer
 from playshards.shard_tools.storage.listed_store import CONNECTIONS, ListedStore
 from playshards.shard_tools.storage.locations import shown, split_folder
+from playshards.shard_tools.storage.range_file import RANGE_BYTES, open_by_ranges
 from playshards.shard_tools.storage.store import StoredFile
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-RANGE_BYTES = 4 * limits.MIB  # of one request
-_SMALLEST_READ = 8 << 10
-_REMEMBERED_BYTES = 8 * limits.MIB  # of a file that is read by ranges
-_REMEMBERED_BLOCKS = 64
 _AHEAD_BYTES = 64 * limits.MIB  # of one process, beyond the pieces that it is reading
 _PIECES_AT_ONCE = 8
 _RANGES_AT_ONCE = CONNECTIONS // _PIECES_AT_ONCE  # of each of those
@@ -51,7 +46,6 @@ class RemoteTree(Tree):
         self._visit = uuid.uuid4().hex  # keeps a conversion from using copies of an earlier one
         self._failure = ""
         self._untrimmed_bytes = 0
-        weakref.finalize(self, fetched_files.clear)  # a worker's tree is unpickled, and has no finalizer
 
     def where(self, name: str) -> str:
         return self.store.where(name).rstrip("/")
@@ -107,7 +101,7 @@ class RemoteTree(Tree):
 
     def check_reachable(self) -> None:
         if self._failure:
-            raise ShardError(self._failure)
+            raise UnreachableError(self._failure)
 
     @contextmanager
     def requesting(self, stop: threading.Event | None = None) -> Iterator[None]:
@@ -127,9 +121,10 @@ class RemoteTree(Tree):
         limits.check_size(member.size, limit, self.where(member.name))
         return self._read_range(member, 0, member.size)
 
-    def _open(self, member: SourceFile) -> AbstractContextManager[BinaryIO]:
-        ranges = _RangeFile(partial(self._read_range, member), member.size)
-        return nullcontext(io.BufferedReader(ranges, _SMALLEST_READ))
+    @contextmanager
+    def _open(self, member: SourceFile) -> Iterator[BinaryIO]:
+        with open_by_ranges(partial(self._read_range, member), member.size) as file:
+            yield file
 
     def _read_range(
         self, member: SourceFile, start: int, size: int, stop: threading.Event | None = None
@@ -210,50 +205,3 @@ def _due_pieces(needs: Sequence[Sequence[Piece]], position: int) -> list[Piece]:
             break
         due.update(dict.fromkeys(new))
     return list(due)
-
-
-class _RangeFile(io.RawIOBase):
-    """Fetches little where a parser jumps, and more and more where it reads on. It remembers recent bytes."""
-
-    def __init__(self, read_range: Callable[[int, int], bytes], size: int) -> None:
-        self._read_range = read_range
-        self._size = size
-        self._position = 0
-        self._blocks: deque[tuple[int, bytes]] = deque(maxlen=_REMEMBERED_BLOCKS)  # with where each starts
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        origin = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._size}[whence]
-        if origin + offset < 0:
-            raise OSError("it is too short")
-        self._position = origin + offset
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        if self._position >= self._size or not len(buffer):
-            return 0
-        start, block = self._block_at(self._position, len(buffer))
-        data = memoryview(block)[self._position - start :][: len(buffer)]
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
-
-    def _block_at(self, position: int, wanted: int) -> tuple[int, bytes]:
-        stop = self._size
-        for start, block in self._blocks:
-            if start <= position < start + len(block):
-                return start, block
-            if start + len(block) == position:
-                wanted = max(wanted, min(2 * len(block), RANGE_BYTES))
-            if start > position:
-                stop = min(stop, start)
-        size = min(max(wanted, _SMALLEST_READ), stop - position)
-        while self._blocks and sum(len(block) for _, block in self._blocks) + size > _REMEMBERED_BYTES:
-            self._blocks.popleft()
-        self._blocks.append((position, self._read_range(position, size)))
-        return self._blocks[-1]

@@ -1,7 +1,8 @@
 """RLDS, read without TensorFlow: the files that dataset_info.json promises, with a record per episode."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 from playshards.shard_tools import limits
@@ -13,7 +14,8 @@ from playshards.shard_tools.sources.episode_list import Fault, SourceEpisode, Su
 from playshards.shard_tools.sources.rlds_episodes import EpisodeReader, with_pieces
 from playshards.shard_tools.sources.source import Source, SourceSplit, file_name
 from playshards.shard_tools.sources.tfrecord import features_of, records
-from playshards.shard_tools.sources.tree import reading
+from playshards.shard_tools.sources.tree import Piece, reading
+from playshards.shard_tools.storage import fetched_files
 
 INFO = "dataset_info.json"
 FEATURES = "features.json"
@@ -26,6 +28,7 @@ class _RecordFile(NamedTuple):
     name: str
     first: int  # the number of its first episode in the split
     episodes: int | None
+    is_read_whole: bool = False  # a remote file, of which planning otherwise fetches only small ranges
 
 
 def find_splits(source: Source) -> list[SourceSplit]:
@@ -50,8 +53,9 @@ def find_splits(source: Source) -> list[SourceSplit]:
         if name not in present:
             survey.gaps.append(f"the split {name} is not carried over: the source has none of its files")
     reader = EpisodeReader(source, features, survey, where)
+    whole = _kept_files(browser, root, present)
     for name, counts in present.items():
-        for found in _split_episodes(source, _record_files(root, counts), reader):
+        for found in _split_episodes(source, _record_files(root, counts, whole), reader):
             if isinstance(found, Fault):
                 survey.faults[name].append(found)
             else:
@@ -102,11 +106,27 @@ def _files_by_split(info: dict[str, Any]) -> dict[str, Counts]:
     return splits
 
 
-def _record_files(root: str, counts: Mapping[str, int | None]) -> list[_RecordFile]:
+def _kept_files(browser: Browser, root: str, splits: Mapping[str, Counts]) -> set[str]:
+    """The first files, for as long as their copies can wait on the local disk until they are converted.
+
+    Ranges take several requests for each episode, and these files need none.
+    """
+    kept = set()
+    room = fetched_files.KEPT_BYTES * 3 // 4
+    for name in chain.from_iterable(splits.values()):
+        if member := browser[root].files.get(name):
+            room -= fetched_files.counted_bytes(member.size)
+            if room < 0:
+                break
+            kept.add(name)
+    return kept
+
+
+def _record_files(root: str, counts: Counts, whole: Collection[str]) -> list[_RecordFile]:
     files = []
     first = 0
     for name, count in counts.items():
-        files.append(_RecordFile(root + name, first, count))
+        files.append(_RecordFile(root + name, first, count, name in whole))
         first += count or 0
     return files
 
@@ -123,7 +143,7 @@ def _split_episodes(
         files = files[: len(files) - len(unread)]
     if browser.tree.is_remote and files:
         # The first episode settles each picture's codec, so it must not race the others.
-        next(_file_episodes(browser, reader, files[0]), None)
+        next(_file_episodes(browser, reader, files[0]._replace(is_read_whole=False)), None)
     for found in browser.tree.map(partial(_surveyed_file, browser, reader), files):
         yield from found
     for file in unread:
@@ -134,7 +154,7 @@ def _surveyed_file(browser: Browser, reader: EpisodeReader, file: _RecordFile) -
     found = list(_file_episodes(browser, reader, file))
     faults = [each for each in found if isinstance(each, Fault)]
     episodes = [each for each in found if isinstance(each, SourceEpisode)]
-    if browser.tree.is_remote:
+    if browser.tree.is_remote and not file.is_read_whole:
         episodes = with_pieces(episodes)
     return [*episodes, *faults]
 
@@ -146,7 +166,8 @@ def _file_episodes(
     found = 0
     try:
         member = needed_file(browser, file.name)
-        with browser.tree.open(member) as content:
+        opened = browser.tree.open_piece(Piece(member)) if file.is_read_whole else browser.tree.open(member)
+        with opened as content:
             for record in records(content, where):
                 place = _place(browser, file, found)
                 try:

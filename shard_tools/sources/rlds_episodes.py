@@ -102,7 +102,7 @@ class EpisodeReader:
             if length:
                 fields = list(self._fields(example, where))
         steps = RecordSteps(self._tree, Piece(member), record, length, self._arrays, where)
-        return SourceEpisode(where, length, fields, steps, sentence, values, name, texts)
+        return SourceEpisode(where, length, fields, steps, sentence, values, name, texts, [steps.piece])
 
     def finish(self) -> None:
         """Name what was left out, and drop the arrays that some episodes lack or whose shape changes."""

@@ -97,7 +97,9 @@ def _at_a_url(source: Source) -> Found:
         if splits := _unlisted_shards(source):
             return "shards", splits
         raise
-    if source.browser.lone or (top.has_npz() and MANIFEST not in top.files):
+    if MANIFEST in top.files:
+        names.sort(key=lambda name: name != "shards")
+    elif source.browser.lone or top.has_npz():
         names.remove("shards")
     return _first_found(source, names)
 

@@ -8,8 +8,9 @@ from urllib.parse import unquote
 import fsspec.config
 from zlib_ng.zlib_ng import crc32
 
+from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.storage.locations import is_web
-from playshards.shard_tools.storage.store import Store
+from playshards.shard_tools.storage.store import MissingFileError, Store
 
 CONNECTIONS = 32  # of one process
 
@@ -36,7 +37,10 @@ class ListedStore(Store):
         """What a folder holds. Its name ends with a slash, or is empty for the top."""
         if is_web(self.location):
             return self._linked_entries(folder)
-        return self._attempt(folder, self._listed_entries, folder)
+        try:
+            return self._attempt(folder, self._listed_entries, folder)
+        except MissingFileError:  # to an object store, an empty folder is an absent one
+            return []
 
     def _listed_entries(self, folder: str) -> list[Entry]:
         filesystem, path = self._remote(folder)
@@ -57,8 +61,14 @@ class ListedStore(Store):
     def _linked_entries(self, folder: str) -> list[Entry]:
         """A web server's index page gives names alone, so each size takes a request."""
         filesystem, url = self._remote(folder)
+        try:
+            links = self._attempt(folder, filesystem.ls, url, False)
+        except ShardError as error:
+            raise type(error)(
+                f"{error}. On a web server, a source other than shards needs index pages"
+            ) from None
         entries = []
-        for link in self._attempt(folder, filesystem.ls, url, False):
+        for link in links:
             name = unquote(link.removeprefix(url))
             own = name.removesuffix("/")
             if own in ("", ".", "..") or "/" in own or "?" in link:

@@ -52,7 +52,11 @@ class RemoteFolder:
         protocols = _protocols(url)
         for protocol in _EXTRAS.keys() & protocols:
             require(*_EXTRAS[protocol])
-        if len(protocols) == 1 and fsspec.get_filesystem_class(protocols[0]).async_impl:
+        is_asynchronous = fsspec.get_filesystem_class(protocols[-1]).async_impl
+        if is_asynchronous and len(protocols) > 1:
+            inner = {"loop": _event_loop(os.getpid()), **options.get(protocols[-1], {})}
+            options = {**options, protocols[-1]: inner}
+        if is_asynchronous and len(protocols) == 1:
             options = {"loop": _event_loop(os.getpid()), **options}
         elif protocols[0] in _OWN_TIMEOUT:
             options = {"timeout": timeout, **options}
@@ -257,8 +261,10 @@ def with_retries(request: Callable[[], T], retries: int, stop: threading.Event |
 
 
 def _may_pass(error: BaseException) -> bool:
-    passing = isinstance(error, Exception) and not isinstance(error, _LASTING)
-    return passing and retry_after(error) <= LONGEST_WAIT
+    if not isinstance(error, Exception) or isinstance(error, _LASTING):
+        return False
+    status = getattr(error, "status", None) or getattr(response_to(error), "status_code", None)
+    return status not in (401, 403) and retry_after(error) <= LONGEST_WAIT
 
 
 def _seconds_to_wait(state: tenacity.RetryCallState) -> float:

@@ -114,8 +114,8 @@ def _add_episodes(browser: Browser, store: ZarrStore, source: Source, survey: Su
     for number, (first, end) in enumerate(pairwise([0, *ends])):
         where = f"{store.where}, episode {number}"
         if first < reached or (abs(falls - number) <= 1).any():  # either end of a fall may be the wrong one
-            cause = f"{_ENDS} must not fall, as at {listed(falls, 5)}"
-            faults.append(Fault(f"{where} has no sure bounds: {cause}", where, 1))
+            rule = f"{_ENDS} must not fall, as at {listed(falls, 5)}"
+            faults.append(Fault(f"{where} has no sure bounds: {rule}", where, 1))
             continue
         reached = end
         if causes := [cause for name in used if (cause := _fault(used[name], holes[name], first, end))]:

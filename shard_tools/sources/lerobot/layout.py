@@ -291,7 +291,7 @@ class _Dataset:
             self._add_rows(files, sorted(below - named))
 
     def _add_rows(self, files: DataFiles, members: list[SourceFile]) -> None:
-        results = []
+        results: list[list[EpisodeRows] | ShardError] = []
         if self._description.features_of("image"):  # the first file shows what the pictures are like
             results += map(files.episodes_in, members[:1])
         results += self._tree.map(files.episodes_in, members[len(results) :])

@@ -116,7 +116,7 @@ class _Claim(NamedTuple):
     begin: float
     end: float
     length: int
-    index: int
+    episode: int
 
 
 def video_spans(
@@ -138,12 +138,12 @@ def video_spans(
     for name, claims in files.items():
         claims.sort()
         file_begin = claims[0].begin
-        delay = first_time(claims[0].index)
+        delay = first_time(claims[0].episode)
         if 0 < delay < 1:
             file_begin += delay
         next_begins = [*(claim.begin for claim in claims[1:]), math.inf]
         for claim, next_begin in zip(claims, next_begins):
-            spans[claim.index] = (
+            spans[claim.episode] = (
                 name,
                 VideoSpan(claim.begin, claim.end, next_begin, file_begin, claims[-1].end),
             )
@@ -164,10 +164,10 @@ def _rivals(claims: Sequence[_Claim], fps: float) -> dict[int, set[int]]:
     for claim in claims:
         if not claim.length:
             continue
-        if claim.begin < reach and claim.index != holder:
-            rivals[claim.index].add(holder)
-            rivals[holder].add(claim.index)
+        if claim.begin < reach and claim.episode != holder:
+            rivals[claim.episode].add(holder)
+            rivals[holder].add(claim.episode)
         end = min(claim.end, claim.begin + claim.length / fps)
         own_reach = max(end - 0.5 / fps, claim.begin + 1e-6)
-        reach, holder = max((reach, holder), (own_reach, claim.index))
+        reach, holder = max((reach, holder), (own_reach, claim.episode))
     return rivals

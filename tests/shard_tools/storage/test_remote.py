@@ -1,16 +1,19 @@
 """Ordinary trouble with servers does not end a run, and no message shows a credential."""
 
 import gc
+import shutil
 import time
 import traceback
 import tracemalloc
 from collections import Counter
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 from torch.utils.data import DataLoader
 
 from playshards import ShardError, Split, WindowDataset, WindowLoader, WindowStream, verify
+from playshards.shard_tools.storage.remote import retry_after
 from tests import datasets, servers
 from tests.datasets import STATE_ONLY, assert_same
 from tests.servers import WebServer
@@ -191,3 +194,26 @@ def test_a_timeout_that_cannot_take_effect_warns(short_shards, tmp_path):
     archive = datasets.zipped(short_shards, tmp_path / "shards.zip")
     with pytest.warns(UserWarning, match="timeout=5 has no effect on zip://"):
         assert reads_right(Split(f"zip://top::file://{archive}", timeout=5), 100)
+
+
+@pytest.mark.slow
+def test_forked_workers_read_a_zip_on_a_server(short_shards, tmp_path):
+    shutil.make_archive(tmp_path / "shards", "zip", short_shards.parent)
+    with WebServer(tmp_path) as server:
+        dataset = WindowDataset(f"zip://training::{server.url}/shards.zip", STATE_ONLY, retries=0)
+        assert reads_right(dataset.split, 100)
+        loader = DataLoader(dataset, sampler=[0, 1], num_workers=1, collate_fn=collect_garbage, timeout=60)
+        assert len(list(loader)) == 2
+        assert reads_right(dataset.split, 100)
+
+
+def test_a_pause_is_found_in_the_reply_that_an_error_carries():
+    def refusal(**headers):
+        reply = SimpleNamespace(status_code=429, headers=headers)
+        error = OSError()
+        error.__cause__ = type("HubError", (OSError,), {"response": reply})()
+        return error
+
+    assert retry_after(refusal(**{"retry-after": "7"})) == 7
+    assert retry_after(refusal(ratelimit='"api";r=0;t=55')) == 55
+    assert retry_after(refusal(ratelimit='"api";r=12;t=55')) == 0
