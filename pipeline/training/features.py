@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from playshards.pipeline.training.keys import ACTION, STATE
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.fields import LOSSLESS
 from playshards.shard_tools.format.field_roles import channels_last, obs_space_of
@@ -104,10 +103,7 @@ def _kind(feature: Feature) -> tuple[Any, ...]:
 
 def is_of_the_robot(key: str, feature: Feature) -> bool:
     """Whether a policy takes the key for a state or an action, whose scale differs from robot to robot."""
-    if key in (STATE, ACTION):
-        return len(feature["shape"]) == 1
-    is_vector = feature["dtype"] == "float32" and len(feature["shape"]) == 1
-    return is_vector and key.startswith(("observation", "action"))
+    return feature["dtype"] == "float32" and key.startswith(("observation", "action"))
 
 
 def column_names(feature: Feature) -> list[str] | None:

@@ -26,12 +26,14 @@ class Robot:
     Attributes:
         datasets: The names of its datasets.
         joints: The names of the state's and the action's columns, where they are known.
+        action_names: The action's names as a policy gets them, which decide what stays absolute.
         relative: For each column of the action, whether `stats` are of its distance from the state.
         stats: The statistics of each of its vectors.
     """
 
     datasets: list[str]
     joints: dict[str, list[str] | None]
+    action_names: list[str] | None
     relative: list[bool]
     stats: dict[str, Stats]
 
@@ -40,7 +42,7 @@ class Robot:
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> "Robot":
-        return cls(saved["datasets"], saved["joints"], saved["relative"], stats_from_json(saved["stats"]))
+        return cls(**{**saved, "stats": stats_from_json(saved["stats"])})
 
 
 def stats_to_json(stats: Mapping[str, Stats]) -> dict[str, Any]:

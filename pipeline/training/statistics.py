@@ -61,12 +61,9 @@ class Statistics:
         self._features = samples.data.features
         self._absolute_joints = absolute_joints
         self._saved = saved
-        self.robot_keys = [
-            key
-            for key, feature in self._features.items()
-            if is_of_the_robot(key, feature) or key in (samples.action_key, samples.state_key)
-            if len(feature["shape"]) == 1
-        ]
+        roles = (samples.action_key, samples.state_key)
+        vectors = {key: feature for key, feature in self._features.items() if len(feature["shape"]) == 1}
+        self.robot_keys = [key for key in vectors if key in roles or is_of_the_robot(key, vectors[key])]
         if isinstance(modes, str):
             modes = dict.fromkeys(self.robot_keys, modes)
         if unknown := [repr(mode) for mode in modes.values() if mode not in MODES]:
@@ -128,10 +125,10 @@ class Statistics:
         if not self._samples.data.mixed:
             return features
         first = next(iter(self.robots.values()))
-        for key, joints in first.joints.items():
+        for key, names in (first.joints | {self._samples.action_key: first.action_names}).items():
             if key in features:
-                spare = [f"column_{n}" for n in range(len(joints or ()), features[key]["shape"][0])]
-                features[key] = {**features[key], "names": joints and joints + spare}
+                spare = [f"column_{n}" for n in range(len(names or ()), features[key]["shape"][0])]
+                features[key] = {**features[key], "names": names and names + spare}
         return features
 
     def robot_of(self, part: Part) -> Robot:
@@ -154,17 +151,22 @@ class Statistics:
         stats = {}
         for key in self._keys_of(parts):
             stats[key] = self._own.get(key, {})
-            needs_quantiles = key in (samples.action_key, samples.state_key) or self.modes[key] in MODES[2:]
+            is_state_or_action = key in (samples.action_key, samples.state_key)
+            needs_quantiles = is_state_or_action or self.modes[key].startswith("QUANTILE")
             if not stats[key] or (needs_quantiles and "q01" not in stats[key]):
                 stats[key] = self._measured(key, parts) | stats[key]
-        return Robot(datasets, joints, relative, stats)
+        return Robot(datasets, joints, self._action_names(parts), relative, stats)
+
+    def _action_names(self, parts: list[Part]) -> list[str] | None:
+        key = self._samples.action_key
+        widest = max((part.dataset.features[key] for part in parts), key=lambda feature: feature["shape"])
+        return joints_of(self._samples, parts[0])[key] or column_names(widest)
 
     def _relative_columns(self, parts: list[Part]) -> list[bool]:
         """Which columns of a robot's action are taken from its state, by LeRobot's rule."""
         samples = self._samples
         features = [part.dataset.features for part in parts]
-        action = max((own[samples.action_key] for own in features), key=lambda feature: feature["shape"])
-        width = action["shape"][0]
+        width = max(own[samples.action_key]["shape"][0] for own in features)
         if self._absolute_joints is None:
             return [False] * width
         state_width = max(own.get(samples.state_key, {"shape": (0,)})["shape"][0] for own in features)
@@ -178,8 +180,7 @@ class Statistics:
             return [False] * width  # this robot's actions are not positions of its state
 
         words = [word.lower() for word in self._absolute_joints if word]
-        joints = joints_of(samples, parts[0])[samples.action_key] or column_names(action) or ()
-        names = [str(name).lower() for name in joints]
+        names = [str(name).lower() for name in self._action_names(parts) or ()]
         names += [""] * (width - len(names))
         return [not any(word in name for word in words) for name in names[:width]]
 
