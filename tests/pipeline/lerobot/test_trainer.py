@@ -6,6 +6,7 @@ import json
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -45,7 +46,7 @@ from tests.pipeline.lerobot.runs import (
     vector,
     write_dataset,
 )
-from tests.pipeline.training.arms import STATE, joined, mixture, poses, tag_quarter_turn, write_arm
+from tests.pipeline.training.arms import STATE, following, joined, mixture, poses, tag_quarter_turn, write_arm
 
 pytestmark = pytest.mark.slow
 
@@ -234,6 +235,15 @@ def test_neither_side_has_an_excluded_frame_and_only_training_sets_the_statistic
     assert evaluation["index"].tolist() == [n for n in range(30, 60) if n not in (39, 40, 41)]
     stats = hooks.make_train_eval_datasets(cfg)[0].meta.stats
     assert np.allclose(stats[STATE]["mean"], training[STATE].mean(0), atol=1e-4)
+
+
+def test_a_mixture_is_evaluated_with_trainings_statistics(tmp_path):
+    write_arm(tmp_path / "a", camera=None)
+    write_arm(tmp_path / "b", partial(following, scale=0.01), robot="small", camera=None)
+    cfg = parsed(mixture(tmp_path, {"root": "a"}, {"root": "b"}), *tiny("linear"), "--dataset.eval_split=0.1")
+    evaluation = joined(opened(cfg).make_dataloaders(cfg, None, None, 0, RANKS)[1])
+    # The second robot is the first in a smaller unit, so mapping it by training's statistics gives the first.
+    assert np.allclose(evaluation[STATE], np.tile(poses(2), (2, 1)), atol=1e-3)
 
 
 @pytest.mark.parametrize(
