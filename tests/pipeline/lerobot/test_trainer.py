@@ -419,9 +419,11 @@ def test_the_benchmark_runs(plain, tmp_path):
         "benchmarks.trainer",
         plain,
         "--workers=0",
+        "--policy=linear",
+        "--steps=2",
         "--repeats=1",
         "--work",
         tmp_path,
     ]
     printed = subprocess.run(arguments, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
-    assert printed.count("data_s") == 3
+    assert printed.count("data_s") == 6
