@@ -11,3 +11,4 @@ from .editing.writer import ShardWriter as ShardWriter
 from .errors import ShardError as ShardError
 from .format.exclusion_table import Exclusion as Exclusion
 from .format.split import Split as Split
+from .sources.frame_texts import FrameTexts as FrameTexts

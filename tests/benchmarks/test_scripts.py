@@ -108,7 +108,9 @@ def test_an_epoch_without_waves_is_not_reported_as_one(options, in_this_process)
 
 def test_the_index_alone_tells_the_order_and_the_decodes(source, work):
     windows = measuring.design_windows(measuring.design_shards(source, work, FRAMES))
-    loader = WindowLoader(windows, shuffle="streaming", decoded_bytes=1 << 20, frame_cache_bytes=0)
+    # The waves take the whole budget, so that no frame is kept beside them.
+    budget = WindowLoader(windows, shuffle="streaming", decoded_bytes=1 << 20).planner.order().wave_bytes(0)
+    loader = WindowLoader(windows, shuffle="streaming", decoded_bytes=budget, frame_cache_bytes=0)
     order, decodes = shuffles.planned(loader)
     assert order.tolist() == [idx for batch in loader for idx in batch["idx"].tolist()]
     assert decodes == pytest.approx(loader.explain().decodes_per_frame, rel=0.01)
