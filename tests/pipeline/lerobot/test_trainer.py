@@ -243,7 +243,8 @@ def test_a_mixture_is_evaluated_with_trainings_statistics(tmp_path):
     cfg = parsed(mixture(tmp_path, {"root": "a"}, {"root": "b"}), *tiny("linear"), "--dataset.eval_split=0.1")
     evaluation = joined(opened(cfg).make_dataloaders(cfg, None, None, 0, RANKS)[1])
     # The second robot is the first in a smaller unit, so mapping it by training's statistics gives the first.
-    assert np.allclose(evaluation[STATE], np.tile(poses(2), (2, 1)), atol=1e-3)
+    states = evaluation[STATE][evaluation["index"].argsort()]
+    assert np.allclose(states, np.tile(poses(2), (2, 1)), atol=1e-3)
 
 
 @pytest.mark.parametrize(
