@@ -11,7 +11,6 @@ import torch
 
 from playshards import ShardError, Split, convert
 from playshards.lerobot import make_loader
-from playshards.pipeline.training.info import describe_mixture
 from playshards.shard_tools.editing.exclusions import exclude
 from playshards.shard_tools.format.exclusion_table import BLANK_CAMERA, Exclusion
 from tests.pipeline.training.arms import (
@@ -236,12 +235,12 @@ def test_one_folder_can_be_listed_twice(arms):
     assert set(joined(make_loader(file))["episode_index"].tolist()) == {0, 3 + 2}
 
 
-def test_info_prints_the_table_that_a_run_begins_with(arms, capsys):
+def test_info_prints_the_table_that_a_run_begins_with(arms, command, capsys):
     file = mixture(arms, {"root": "a", "weight": 3}, {"root": "wide", "weight": 1})
     make_loader(file)
     told = capsys.readouterr().err
-    described, text = describe_mixture(str(file))
-    table = text.splitlines()
+    table = command("info", file).splitlines()
+    described = json.loads(command("info", file, "--json"))
     assert "75.0%" in table[1] and all(line in told for line in table)
     assert [(own["robot"], own["share"]) for own in described["datasets"]] == [("arm", 0.75), ("wide", 0.25)]
 
