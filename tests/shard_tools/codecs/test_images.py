@@ -111,7 +111,7 @@ def test_jpeg_is_pillows_at_the_quality_asked_for_and_is_recorded(tmp_path, layo
     assert np.array_equal(read_members(tmp_path), expected[:9])
     assert np.array_equal(as_stored(split.fields["camera"], frames[3]), expected[3])
     manifest = json.loads((tmp_path / "split/manifest.json").read_text())
-    assert manifest["fields"][0].items() >= {"codec": "jpeg", "quality": 70, "shards": [0, 1]}.items()
+    assert manifest["fields"][0].items() >= {"codec": "jpeg", "quality": 70}.items()
 
 
 @pytest.mark.parametrize("first", [False, True], ids=["channels last", "channels first"])

@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 import pytest
 
-from playshards import ShardError, Split, convert, verify
+from playshards import ShardError, Split, convert, exclude, verify
 from tests import datasets, servers
 
 CONVERT = [sys.executable, "-m", "playshards", "convert"]
@@ -165,6 +165,18 @@ def test_conversion_to_s3_in_parts_and_repair(npz, shards, s3):
     assert "s3://data/job/training/shard-000001.tar" in fault
     assert [report.shards_written for report in convert(npz, "s3://data/job", storage_options=s3)] == [1, 0]
     assert stored() == datasets.contents(shards)
+
+
+@pytest.mark.slow
+def test_shards_in_a_bucket_are_restated_excluded_and_copied(small, s3, tmp_path):
+    url = "s3://data/stated"
+    convert(small, url, storage_options=s3)
+    convert(f"{url}/", url, fps=30, storage_options=s3)
+    exclude(url, [(None, 3, 4)], storage_options=s3)
+    convert(url, tmp_path / "copy", source_options=s3)
+    copy = Split(tmp_path / "copy")
+    assert (copy.meaning.fps, copy.excluded(None).tolist()) == (30, [[3, 4]])
+    assert verify(tmp_path / "copy", url, source_options=s3) == []
 
 
 @pytest.mark.slow

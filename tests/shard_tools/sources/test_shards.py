@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from playshards import ShardError, Split, WindowDataset, add_field, annotate, convert, verify
-from tests import datasets
+from tests import datasets, servers
 
 DATA = Path(__file__).parents[2] / "data"
 
@@ -107,3 +107,12 @@ def test_shards_may_be_remote(edited, tmp_path):
     assert_copy(tmp_path / "new", edited)
     with pytest.raises(ShardError, match="holds shards"):
         convert(shutil.make_archive(tmp_path / "packed", "zip", edited), tmp_path / "other")
+
+
+@pytest.mark.slow
+def test_a_failing_server_is_not_taken_for_bad_frames(nginx, tmp_path):
+    with servers.FaultyProxy(nginx) as proxy:
+        proxy.fault = lambda number: "5xx" if number else None
+        with pytest.raises(ShardError, match=r"\Acannot access .*\.tar"):
+            convert(f"{proxy.url}/training", tmp_path / "out", skip_bad_frames=True, fields=["rel_actions"])
+    assert not (tmp_path / "out/manifest.json").exists()
