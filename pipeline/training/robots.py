@@ -26,16 +26,16 @@ class Robot:
     Attributes:
         datasets: The names of its datasets.
         joints: The names of the state's and the action's columns, where they are known.
-        action_names: The action's names as a policy gets them, which decide what stays absolute.
         relative: For each column of the action, whether `stats` are of its distance from the state.
         stats: The statistics of each of its vectors.
+        action_names: The action's names as a policy gets them, which decide what stays absolute.
     """
 
     datasets: list[str]
     joints: dict[str, list[str] | None]
-    action_names: list[str] | None
     relative: list[bool]
     stats: dict[str, Stats]
+    action_names: list[str] | None = None
 
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "stats": stats_to_json(self.stats)}

@@ -155,7 +155,7 @@ class Statistics:
             needs_quantiles = is_state_or_action or self.modes[key].startswith("QUANTILE")
             if not stats[key] or (needs_quantiles and "q01" not in stats[key]):
                 stats[key] = self._measured(key, parts) | stats[key]
-        return Robot(datasets, joints, self._action_names(parts), relative, stats)
+        return Robot(datasets, joints, relative, stats, self._action_names(parts))
 
     def _action_names(self, parts: list[Part]) -> list[str] | None:
         key = self._samples.action_key
