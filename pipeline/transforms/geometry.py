@@ -386,7 +386,11 @@ class Letterbox(Resizing):
         ratio = max(height / size[0], width / size[1])
         inner = max(1, int(height / ratio)), max(1, int(width / ratio))  # rounded just as openpi does
         place = [slice((side - own) // 2, (side - own) // 2 + own) for side, own in zip(size, inner)]
-        return _resized(frames, inner, "bilinear", True), size, (..., *place)
+        if ratio < 1 and frames.dtype == torch.uint8:  # enlarging in bytes can end two levels from openpi's
+            picture = _resized(frames.float(), inner, "bilinear", True).round_().to(torch.uint8)
+        else:
+            picture = _resized(frames, inner, "bilinear", True)
+        return picture, size, (..., *place)
 
 
 @dataclass(frozen=True)

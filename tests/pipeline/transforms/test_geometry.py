@@ -151,3 +151,10 @@ def test_a_resized_crop_that_never_fits_takes_the_centre():
     assert rectangles_of(crop, 20, 50, 1).ravel().tolist() == [0, 15, 20, 20]
     with pytest.raises(ValueError, match=r"scale=\(1, 0.5\)"):
         t.RandomResizedCrop(8, scale=(1, 0.5))
+
+
+def test_letterbox_enlarges_within_one_level_of_pillow():
+    noise = np.random.default_rng(0).integers(0, 256, (4, 128, 128, 3), np.uint8)
+    expected = np.stack([Image.fromarray(frame).resize((224, 224), Image.BILINEAR) for frame in noise])
+    found = t.Letterbox(224)(torch.from_numpy(noise).permute(0, 3, 1, 2)).permute(0, 2, 3, 1).numpy()
+    assert np.abs(found.astype(int) - expected).max() <= 1
