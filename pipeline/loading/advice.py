@@ -148,7 +148,7 @@ def _smaller_size(stored: ShardFrames) -> tuple[int, ...] | None:
     """The size that a camera is trained on, or else a usual one, if it is stored at twice that or more."""
     camera = largest_field(stored)
     shape = stored.readers[camera].field.shape
-    size = _SMALL_SIZE
+    size: tuple[int, ...] = _SMALL_SIZE
     if camera in stored.steps:
         size = stored.steps[camera].shape[:2]
     if len(shape) == 3 and shape[0] * shape[1] >= 2 * size[0] * size[1]:

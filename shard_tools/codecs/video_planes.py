@@ -28,7 +28,7 @@ class Planes(threading.local):
         self._frame = pyav().VideoFrame(width, height, _LAYOUT)
         self._note = bytearray(_NOTE_BYTES)
         self._rgb = RgbConverter()
-        self.buffers = [*map(memoryview, self._frame.planes), memoryview(self._note)]
+        self.buffers = [memoryview(part) for part in (*self._frame.planes, self._note)]
         self.size = sum(map(len, self.buffers))
 
         self._packed = np.zeros(self.size, np.uint8)

@@ -35,7 +35,8 @@ class SlotMap:
 
     def holds(self, rows: np.ndarray) -> np.ndarray:
         """For (windows, positions) rows, whether all of each window's have a slot."""
-        return (rows >= self._firsts[self._lasts.searchsorted(rows)]).all(axis=1)
+        has_slot = rows >= self._firsts[self._lasts.searchsorted(rows)]
+        return np.asarray(has_slot.all(axis=1))
 
     def rows_of(self, slots: np.ndarray) -> np.ndarray:
         span = self.first_slots.searchsorted(slots, "right") - 1
