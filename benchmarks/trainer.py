@@ -49,12 +49,16 @@ def logged_figures(ours: bool, flags: list[str], batch_size: int, steps: int) ->
     flags = [*_FLAGS, *flags, f"--batch_size={batch_size}", f"--steps={2 * steps}", f"--log_freq={steps}"]
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
         log = process.submit(_train, ours, flags).result()
-    rates = re.findall(r"smp/s:([\d.]+)", log)
-    waits = re.findall(r"data_s:([\d.]+)", log)
+    lines = re.findall(r"data_s:([\d.]+).*step_s:([\d.]+).*smp/s:([\d.]+)", log)
     figures = {}
-    for half, rate, wait in zip(("first half", "second half"), rates, waits, strict=True):
-        figures[f"{half}, {RATE}"] = float(rate) / batch_size
-        figures[f"{half}, data_s in ms"] = float(wait) * 1000
+    for half, line in zip(("first half", "second half"), lines, strict=True):
+        wait_seconds, step_seconds, samples_per_second = map(float, line)
+        # The log rounds both figures, so the one with more digits counts.
+        rate = samples_per_second / batch_size
+        if 1000 * step_seconds > samples_per_second:
+            rate = 1 / step_seconds
+        figures[f"{half}, {RATE}"] = rate
+        figures[f"{half}, data_s in ms"] = 1000 * wait_seconds
     return figures
 
 

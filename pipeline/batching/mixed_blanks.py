@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from playshards.pipeline.batching.assembly import BatchSpec
+from playshards.pipeline.batching.batch_spec import BatchSpec
 from playshards.pipeline.windows.outputs import Output
 from playshards.shard_tools import ranges
 

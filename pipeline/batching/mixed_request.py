@@ -8,11 +8,12 @@ from functools import partial
 import numpy as np
 import torch
 
-from playshards.pipeline.batching.assembly import Batch, BatchRequest, BatchSpec
+from playshards.pipeline.batching.assembly import Batch, BatchRequest
+from playshards.pipeline.batching.batch_spec import BatchSpec
+from playshards.pipeline.batching.casts import image_tensor
 from playshards.pipeline.batching.mixed_blanks import BlankCamera, glance
 from playshards.pipeline.batching.mixed_join import joined
 from playshards.pipeline.batching.mixed_layout import MixedLayout, Path
-from playshards.pipeline.batching.processing import image_tensor
 from playshards.pipeline.devices import Workspace
 from playshards.pipeline.reading.frames import Read, fill_end, is_on_device
 from playshards.pipeline.threads import Task

@@ -1,11 +1,12 @@
 """What a pass's frames cost, in words, and the one change that would help most."""
 
+import shlex
 from collections.abc import Sequence
 
 from playshards.pipeline.loading.planner import Planner
 from playshards.pipeline.ordering.ranks import host_bytes
 from playshards.pipeline.reading.frames import ShardFrames
-from playshards.pipeline.reading.source import Holdings
+from playshards.pipeline.reading.source import FrameSource
 from playshards.shard_tools.sizes import ceil_div, describe_size
 from playshards.shard_tools.storage import cache_folder
 from playshards.shard_tools.storage.machine import memory_limit
@@ -17,7 +18,7 @@ _MOST_OF_MEMORY = 0.8  # the share that the cache can have, before its pages are
 _SMALL_SIZE = (224, 224)
 
 
-def cached_share(parts: Sequence[Holdings]) -> float:
+def cached_share(parts: Sequence[FrameSource]) -> float:
     """The share of all frames, by their size, that have a place in the frame cache."""
     wanted = sum(part.cached.wanted_bytes() for part in parts)
     if not wanted:
@@ -25,7 +26,7 @@ def cached_share(parts: Sequence[Holdings]) -> float:
     return 1 - sum(part.cached.lacking_bytes() for part in parts) / wanted
 
 
-def describe_cache(parts: Sequence[Holdings]) -> str:
+def describe_cache(parts: Sequence[FrameSource]) -> str:
     """What fits the frame cache, and where that lies."""
     used = [part.cached for part in parts if part.cached.folder]
     if not used:
@@ -46,7 +47,7 @@ def describe_cache(parts: Sequence[Holdings]) -> str:
     )
 
 
-def opening_line(planner: Planner, parts: Sequence[Holdings]) -> str:
+def opening_line(planner: Planner, parts: Sequence[FrameSource]) -> str:
     if cached_share(parts) == 1:
         outlook = "Each is decoded once on this machine."
     elif all(part.holds_all() for part in parts):
@@ -56,7 +57,7 @@ def opening_line(planner: Planner, parts: Sequence[Holdings]) -> str:
     return f"{describe_cache(parts)} {outlook}"
 
 
-def cause_of_wait(parts: Sequence[Holdings] | None) -> str:
+def cause_of_wait(parts: Sequence[FrameSource] | None) -> str:
     """Why a first batch is late. `parts` is None while the pass is being planned."""
     if parts is None:
         return (
@@ -77,7 +78,7 @@ def cause_of_wait(parts: Sequence[Holdings] | None) -> str:
     return "; ".join(list(dict.fromkeys(causes))[:3]) + "."
 
 
-def for_fewer_decodes(planner: Planner, parts: Sequence[Holdings], decodes: float = 1.0) -> str:
+def for_fewer_decodes(planner: Planner, parts: Sequence[FrameSource], decodes: float = 1.0) -> str:
     """The best change where not all frames are held. `decodes` is how often an epoch decodes each."""
     if advice := _for_more_cache(planner, parts):
         return advice
@@ -96,15 +97,16 @@ def for_fewer_decodes(planner: Planner, parts: Sequence[Holdings], decodes: floa
     if _has_few_key_frames(stored):
         return (
             f"{_describe_key_frames(stored)}. Make a copy whose frames decode singly, with "
-            f"`playshards convert SHARDS NEW --codec {camera}=jpeg`."
+            f"`playshards convert SHARDS NEW --codec {shlex.quote(camera)}=jpeg`."
         )
     if decodes > WASTEFUL_DECODES and 2 * planner.decoded_bytes <= own_room:
         larger = _as_argument(min(own_room, 4 * planner.decoded_bytes))
         return f"Give a larger budget, such as decoded_bytes={larger}, so that less is decoded."
     if size := _smaller_size(stored):
+        name = shlex.quote(camera)
         return (
             "Train on a small copy, which decodes several times as fast: "
-            f"`playshards convert SHARDS NEW --resize {camera}={size[0]}x{size[1]} --codec {camera}=jpeg`."
+            f"`playshards convert SHARDS NEW --resize {name}={size[0]}x{size[1]} --codec {name}=jpeg`."
         )
     if stored.split.store.fetches_every_read:
         return "Give the dataset a cache_dir, so that later epochs read a local disk."
@@ -115,7 +117,7 @@ def largest_field(stored: ShardFrames) -> str:
     return max(stored.readers, key=lambda name: stored.readers[name].field.frame_bytes)
 
 
-def _for_more_cache(planner: Planner, parts: Sequence[Holdings]) -> str | None:
+def _for_more_cache(planner: Planner, parts: Sequence[FrameSource]) -> str | None:
     """How the frame cache would hold all frames, if the job's memory can."""
     needed = 0
     for part, planned in zip(parts, planner.parts()):

@@ -12,7 +12,8 @@ from functools import partial
 import numpy as np
 from torch.utils.data import get_worker_info
 
-from playshards.pipeline.batching.assembly import Batch, BatchRequest, BatchSpec
+from playshards.pipeline.batching.assembly import Batch, BatchRequest
+from playshards.pipeline.batching.batch_spec import BatchSpec
 from playshards.pipeline.batching.mixed_request import MixedRequest, shared_cameras
 from playshards.pipeline.devices import HOST, Device, Workspace
 from playshards.pipeline.loading.planner import Planner
@@ -22,7 +23,7 @@ from playshards.pipeline.ordering.ranks import host_bytes
 from playshards.pipeline.reading.fetching import fetching_threads
 from playshards.pipeline.reading.frame_cache import CachedFrames
 from playshards.pipeline.reading.rank_memory import RankMemory
-from playshards.pipeline.reading.source import FrameSource, Holdings
+from playshards.pipeline.reading.source import FrameSource
 from playshards.pipeline.threads import ThreadPool
 from playshards.shard_tools.sizes import ceil_div
 
@@ -40,7 +41,7 @@ class EpochPass:
     `device` is where the rank's own decoded frames are to be held.
 
     Attributes:
-        holdings: Where each part's frames are.
+        sources: Each part's source of frames.
     """
 
     def __init__(
@@ -66,11 +67,10 @@ class EpochPass:
         for step in (self.threads.join, self.threads.close, self._fetching.close):
             stack.callback(step)
 
-        self.holdings = []
-        for part, cached in enumerate(self._open_caches(planner)):
-            memory = self._memory(planner, order, part, cached)
-            self.holdings.append(Holdings(self.batch_specs[part].stored, cached, memory))
-        self._sources = [self._source(part) for part in range(len(plan.shares))]
+        self.sources = [
+            self._source(part, cached, self._memory(planner, order, part, cached))
+            for part, cached in enumerate(self._open_caches(planner))
+        ]
         self._requested = [0] * len(plan.shares)  # of each part's windows
         self._done = [0] * len(plan.shares)
         self._done_steps = 0
@@ -89,7 +89,7 @@ class EpochPass:
         for part, count in enumerate(self.plan.counts(self._done_steps, step)):
             if count:
                 self._done[part] += count
-                self._sources[part].done_before(self._done[part])
+                self.sources[part].done_before(self._done[part])
         self._done_steps = step
 
     def _horizon(self, begin: int, end: int) -> int:
@@ -97,14 +97,14 @@ class EpochPass:
         size = end - begin
         batches = 1
         if self.batch_specs[0].spec.pad:
-            windows = _REQUESTED_WINDOWS * min(2, len(self._sources))
+            windows = _REQUESTED_WINDOWS * min(2, len(self.sources))
             batches = max(_REQUESTED_BATCHES, ceil_div(windows, size))
         stop = min(len(self.plan), begin + size * batches)
         for part, wanted in enumerate(self.plan.counts(begin, stop)):
             if not wanted:
                 continue
             first = self._requested[part]
-            possible = self._sources[part].horizon(first, first + wanted) - first
+            possible = self.sources[part].horizon(first, first + wanted) - first
             if possible < wanted:
                 too_late = np.flatnonzero(self.plan.sources[begin:stop] == part)[possible:]
                 if len(too_late):
@@ -121,7 +121,7 @@ class EpochPass:
             share = self.plan.shares[part]
             batch_spec = self.batch_specs[part]
             windows = batch_spec.spec.windows(share.idx[own], share.keys[own])
-            frames = self._sources[part].frames_for(own.start, own.stop)
+            frames = self.sources[part].frames_for(own.start, own.stop)
             requests[part] = BatchRequest(batch_spec, windows, frames, share.is_repeat[own].copy())
         if self._layout is None:
             return requests[0]
@@ -146,7 +146,7 @@ class EpochPass:
         stored = batch_spec.stored
         wave_bytes, kept_bytes = _own_bytes(planner, order, part)
         device_fields = set() if self._device.is_cpu else batch_spec.device_fields()
-        cached_rows = [field.file.usable for field in cached.fields.values()]
+        cached_rows = [file.usable for file in cached.files.values()]
         purpose = (wave_bytes, kept_bytes, device_fields, stored.steps, cached_rows)
         if part in self._shelved and self._shelved[part][0] == purpose:
             return self._shelved[part][1]
@@ -165,12 +165,11 @@ class EpochPass:
         self._shelved[part] = (purpose, memory)
         return memory
 
-    def _source(self, part: int) -> FrameSource:
+    def _source(self, part: int, cached: CachedFrames, memory: RankMemory) -> FrameSource:
         share = self.plan.shares[part]
         batch_spec = self.batch_specs[part]
-        holdings = self.holdings[part]
-        source = FrameSource(holdings, self._fetching, self.threads)
-        if len(share.waves) and holdings.memory.wave_bytes:
+        source = FrameSource(batch_spec.stored, cached, memory, self._fetching, self.threads)
+        if len(share.waves) and memory.wave_bytes:
             source.use_waves(batch_spec.spec, share.wave_edges(), partial(_rows_read, batch_spec, share))
         return source
 

@@ -10,7 +10,7 @@ from playshards.pipeline.loading import advice
 from playshards.pipeline.loading.planner import Planner
 from playshards.pipeline.ordering.part import Part
 from playshards.pipeline.ordering.plan import Plan
-from playshards.pipeline.reading.source import Holdings
+from playshards.pipeline.reading.source import FrameSource
 from playshards.shard_tools.sizes import describe_size
 
 _NEGLIGIBLE_WAIT = 0.05
@@ -71,7 +71,7 @@ class Explanation:
 
 
 def explained(
-    planner: Planner, plan: Plan, parts: Sequence[Holdings], batch_size: int, waited: float, seconds: float
+    planner: Planner, plan: Plan, parts: Sequence[FrameSource], batch_size: int, waited: float, seconds: float
 ) -> Explanation:
     """`waited` is how much of the `seconds` since the first batch the loop has spent waiting."""
     decodes = _decodes_per_frame(planner.parts(), parts)
@@ -103,10 +103,11 @@ def explained(
     )
 
 
-def _decodes_per_frame(planned: Sequence[Part], parts: Sequence[Holdings]) -> float:
+def _decodes_per_frame(planned: Sequence[Part], parts: Sequence[FrameSource]) -> float:
     decoded = 0.0
     needed = 0.0
-    for part, (stored, _, _) in zip(planned, parts):
+    for part, source in zip(planned, parts):
+        stored = source.stored
         if stored.windows and stored.readers:
             camera = advice.largest_field(stored)
             decoded += stored.decoded[camera] / stored.windows * part.quota

@@ -36,7 +36,7 @@ from playshards.pipeline.ordering.order import Order
 from playshards.pipeline.ordering.part import Shuffle
 from playshards.pipeline.ordering.plan import Plan
 from playshards.pipeline.ordering.ranks import ranks_on_node
-from playshards.pipeline.reading.source import Holdings
+from playshards.pipeline.reading.source import FrameSource
 from playshards.pipeline.threads import ThreadPool
 from playshards.shard_tools.limits import available_cores
 from playshards.shard_tools.sizes import ceil_div, describe_size
@@ -177,7 +177,7 @@ class WindowLoader:
         block = None if self.planner.layout else self._group
         self._buffers = BufferPool(block, (self._prefetch + 2) * large_fields, pinned=self._device.pinned)
         self._shelf: Shelf = []
-        self._latest: tuple[Plan, list[Holdings]] | None = None  # of the current or latest pass
+        self._latest: tuple[Plan, list[FrameSource]] | None = None  # of the current or latest pass
         self._first_wait = 0.0
         self._pass_seconds = 0.0
         self._has_spoken = False
@@ -322,7 +322,7 @@ class WindowLoader:
     def _cause_of_wait(self) -> str:
         return advice.cause_of_wait(self._latest and self._latest[1])
 
-    def _say_what_fits(self, parts: list[Holdings]) -> None:
+    def _say_what_fits(self, parts: list[FrameSource]) -> None:
         """Once, on the first rank, and only if there are frames to decode."""
         has_frames = any(part.stored.large_fields() for part in parts)
         if has_frames and not self._has_spoken and self.planner.rank()[0] == 0:
@@ -347,8 +347,8 @@ class WindowLoader:
         holder = HOST if self._frames_on_host else self._device_of_threads
         with _closing_pass() as stack:
             walk = EpochPass(stack, self.planner, order, plan, self._shelf, self._threads, holder)
-            self._latest = (plan, walk.holdings)
-            self._say_what_fits(walk.holdings)
+            self._latest = (plan, walk.sources)
+            self._say_what_fits(walk.sources)
             make = partial(self._make, walk.threads, threading.Lock())
             in_flight: deque[tuple[range, Callable[[], deque[_Made]]]] = deque()
 

@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from playshards.pipeline.arguments import check_choice
-from playshards.pipeline.batching.assembly import BatchSpec
+from playshards.pipeline.batching.batch_spec import BatchSpec
 from playshards.pipeline.batching.mixed_layout import MixedLayout
 from playshards.pipeline.datasets.mixture import Mixture
 from playshards.pipeline.datasets.window_dataset import WindowDataset

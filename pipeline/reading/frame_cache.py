@@ -16,7 +16,6 @@ from typing import Any
 import numpy as np
 
 from playshards.pipeline.reading import cache_keys
-from playshards.pipeline.reading.cached_field import CachedField
 from playshards.pipeline.reading.fetching import wanted_blocks
 from playshards.pipeline.reading.frames import ShardFrames
 from playshards.pipeline.windows.spec import WindowSpec
@@ -42,7 +41,8 @@ class CachedFrames:
     """What the cache has for the windows of one dataset. The default is nothing.
 
     Attributes:
-        fields: The fields that have any slots.
+        files: The file of each field that has any slots.
+        planes: The videos whose files hold planes. All others hold frames just as they are given out.
         blocks: The bytes of remote shards.
         wanted: The rows that the windows can reach, for each field that is not resident.
         room: The most that the whole cache may hold.
@@ -50,7 +50,8 @@ class CachedFrames:
     """
 
     folder: Path | None = None
-    fields: dict[str, CachedField] = field(default_factory=dict)
+    files: dict[str, SlotFile] = field(default_factory=dict)
+    planes: dict[str, Planes] = field(default_factory=dict)
     blocks: SlotFile | None = None
     wanted: dict[str, Rows] = field(default_factory=dict)
     room: Room | None = None
@@ -59,14 +60,14 @@ class CachedFrames:
     @property
     def trouble(self) -> str | None:
         """Why nothing more is cached, if so."""
-        causes = [self.failure, *(cached.file.trouble for cached in self.fields.values())]
+        causes = [self.failure, *(file.trouble for file in self.files.values())]
         return next(filter(None, causes), None)
 
     def lacking(self, name: str, spans: np.ndarray) -> np.ndarray:
         """The parts of these spans that the cache will not serve."""
-        if name not in self.fields:
+        if name not in self.files:
             return spans
-        return ranges.subtract(spans, self.fields[name].file.usable.spans)
+        return ranges.subtract(spans, self.files[name].usable.spans)
 
     def holds_all(self, name: str) -> bool:
         return name in self.wanted and not len(self.lacking(name, self.wanted[name].spans))
@@ -81,7 +82,7 @@ class CachedFrames:
 
     def filled_bytes(self) -> int:
         """The size of the frames that any process has put in so far."""
-        return sum(len(each.file.filled_rows()) * each.file.row_bytes for each in self.fields.values())
+        return sum(len(file.filled_rows()) * file.row_bytes for file in self.files.values())
 
 
 class FrameCache:
@@ -158,20 +159,18 @@ class FrameCache:
             key = cache_keys.blocks_key(split, self._folder.lasting)
             [cached.blocks] = self._folder.open([wanted_blocks(key, stored, reached, room.bytes)])
 
-        planes = self._choose_planes(stored, spec, reached, room.bytes)
+        cached.planes = self._choose_planes(stored, spec, reached, room.bytes)
         for name in stored.large_fields():
-            if name in planes:
+            if name in cached.planes:
                 key = cache_keys.planes_key(split, name, self._folder.lasting)
-                row_bytes = planes[name].size
+                row_bytes = cached.planes[name].size
             else:
                 key = cache_keys.frames_key(stored, name, self._folder.lasting)
                 row_bytes = stored.fields[name].frame_bytes
             piece_starts = partial(_piece_starts, stored.readers[name])
             cached.wanted[name] = Rows(key, row_bytes, reached[name], piece_starts)
         files = self._folder.open(list(cached.wanted.values()))
-        for name, file in zip(cached.wanted, files):
-            if file:
-                cached.fields[name] = CachedField(name, file, planes.get(name))
+        cached.files = {name: file for name, file in zip(cached.wanted, files) if file}
         return cached
 
     def _choose_planes(

@@ -8,11 +8,10 @@ waves go before the frame cache, which then fills them, because a frame in a wav
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
-from playshards.pipeline.reading.cached_field import CachedRead
+from playshards.pipeline.reading.cached_read import CachedRead
 from playshards.pipeline.reading.divided_read import divided
 from playshards.pipeline.reading.fetching import fetcher_for, fetching_threads
 from playshards.pipeline.reading.frame_cache import CachedFrames, FrameCache
@@ -27,50 +26,54 @@ from playshards.shard_tools.format.field_reader import Fetcher
 from playshards.shard_tools.storage.slot_map import SlotMap
 
 
-class Holdings(NamedTuple):
-    """One dataset's frames: in the shards, in the machine's frame cache, and in the rank's own memory."""
+class FrameSource:
+    """One dataset's frames for one pass, whose positions are asked for in order.
 
-    stored: ShardFrames
-    cached: CachedFrames
-    memory: RankMemory
+    Attributes:
+        stored: The frames in the shards.
+        cached: Those in the machine's frame cache.
+        memory: Those in the rank's own memory.
+    """
+
+    def __init__(
+        self,
+        stored: ShardFrames,
+        cached: CachedFrames,
+        memory: RankMemory,
+        fetching: ThreadPool,
+        threads: ThreadPool = NO_THREADS,
+    ) -> None:
+        self.stored = stored
+        self.cached = cached
+        self.memory = memory
+        self._threads = threads
+        self._fetcher = fetcher_for(stored.split, cached.blocks, fetching)
+        # What the cache serves stays fixed for the pass, since the waves hold just the rest.
+        self._cached_slots = {name: file.usable for name, file in cached.files.items()}
+        # Not a method: waves that referred back to this source would be freed only by the garbage collector.
+        self._from_files = partial(_from_cache_or_shards, stored, cached, self._cached_slots, self._fetcher)
+        self._keeping: dict[tuple[str, int], ThreadJob[None]] = {}
+        self._waves: Waves | None = None
 
     def holds_all(self) -> bool:
         """Whether later epochs need not decode."""
         return self.memory.keeps_all or all(map(self.cached.holds_all, self.stored.large_fields()))
 
-
-class FrameSource:
-    """One dataset's frames for one pass, whose positions are asked for in order."""
-
-    def __init__(self, holdings: Holdings, fetching: ThreadPool, threads: ThreadPool = NO_THREADS) -> None:
-        stored, cached, memory = holdings
-        self._stored = stored
-        self._cached = cached
-        self._memory = memory
-        self._threads = threads
-        self._fetcher = fetcher_for(stored.split, cached.blocks, fetching)
-        # What the cache serves stays fixed for the pass, since the waves hold just the rest.
-        self._cached_slots = {name: field.file.usable for name, field in cached.fields.items()}
-        # Not a method: waves that referred back to this source would be freed only by the garbage collector.
-        self._from_files = partial(_from_cache_or_shards, holdings, self._cached_slots, self._fetcher)
-        self._keeping: dict[tuple[str, int], ThreadJob[None]] = {}
-        self._waves: Waves | None = None
-
     def use_waves(self, spec: WindowSpec, edges: list[int], rows_read: RowsRead) -> None:
         """Decode what is not held a wave at a time. The waves begin at `edges`, which end with the pass."""
         held: dict[str, list[SlotMap]] = {}
-        for name in self._stored.large_fields():
+        for name in self.stored.large_fields():
             cache_goes_first = self._cache_goes_first(name)
-            if cache_goes_first and self._cached.holds_all(name):
+            if cache_goes_first and self.cached.holds_all(name):
                 continue
             held[name] = []
             if cache_goes_first:
                 held[name].append(self._cached_slots[name])
-            if name in self._memory.kept:
-                held[name].append(self._memory.kept[name].slots)
+            if name in self.memory.kept:
+                held[name].append(self.memory.kept[name].slots)
         if held:
             wave_rows = partial(_rows_for_wave, rows_read, held, spec)
-            self._waves = Waves(self._stored, self._from_files, self._threads, self._memory, edges, wave_rows)
+            self._waves = Waves(self.stored, self._from_files, self._threads, self.memory, edges, wave_rows)
 
     def horizon(self, begin: int, wanted: int) -> int:
         """Up to which position, at most `wanted`, windows may be planned together with the one at `begin`."""
@@ -86,7 +89,7 @@ class FrameSource:
             waves, wave_of_window = self._waves.serving(begin, end)
             if any(waves):  # they count their windows as they decode
                 return partial(self._request_in_waves, waves, wave_of_window)
-        self._stored.windows += end - begin
+        self.stored.windows += end - begin
         return self.request
 
     def done_before(self, position: int) -> None:
@@ -96,17 +99,17 @@ class FrameSource:
 
     def request(self, field: str, rows: np.ndarray) -> Read:
         """Read (windows, positions) rows without the help of a wave."""
-        if field not in self._memory.kept:
+        if field not in self.memory.kept:
             return self._from_files(field, rows)
-        is_kept = self._memory.kept[field].slots.holds(rows)
+        is_kept = self.memory.kept[field].slots.holds(rows)
         return divided(
-            self._stored.fields[field], rows, is_kept.astype(int), [self._from_files, self._from_kept]
+            self.stored.fields[field], rows, is_kept.astype(int), [self._from_files, self._from_kept]
         )
 
     def _request_in_waves(
         self, waves: Sequence[Wave | None], wave_of_window: np.ndarray, field: str, rows: np.ndarray
     ) -> Read:
-        if field in self._stored.resident:
+        if field in self.stored.resident:
             return self._from_files(field, rows)
         ways: list[Frames] = [self.request]
         way_of_window = np.zeros(len(rows), int)
@@ -114,13 +117,13 @@ class FrameSource:
             if wave and field in wave.tables:
                 way_of_window[(wave_of_window == number) & wave.tables[field].slots.holds(rows)] = len(ways)
                 ways.append(wave.request)
-        return divided(self._stored.fields[field], rows, way_of_window, ways)
+        return divided(self.stored.fields[field], rows, way_of_window, ways)
 
     def _cache_goes_first(self, field: str) -> bool:
-        return field in self._cached_slots and field not in self._memory.device_fields
+        return field in self._cached_slots and field not in self.memory.device_fields
 
     def _from_kept(self, field: str, rows: np.ndarray) -> Read:
-        table = self._memory.kept[field]
+        table = self.memory.kept[field]
         slots = table.slots.slots_of(rows)
         jobs = []
         for piece in table.absent_pieces(slots):
@@ -139,19 +142,23 @@ def frames_now(stored: ShardFrames, spec: WindowSpec, cache: FrameCache | None) 
     """The frames for some windows outside any pass, as `dataset[idx]` needs them."""
     cached = cache.open(stored, spec) if cache else CachedFrames()
     with closing(fetching_threads([stored.split])) as fetching:
-        yield FrameSource(Holdings(stored, cached, RankMemory(0)), fetching).request
+        yield FrameSource(stored, cached, RankMemory(0), fetching).request
 
 
 def _from_cache_or_shards(
-    holdings: Holdings, slots: dict[str, SlotMap], fetcher: Fetcher | None, field: str, rows: np.ndarray
+    stored: ShardFrames,
+    cached: CachedFrames,
+    slots: dict[str, SlotMap],
+    fetcher: Fetcher | None,
+    field: str,
+    rows: np.ndarray,
 ) -> Read:
-    stored = holdings.stored
     from_shards = partial(stored.request, fetcher=fetcher)
     if field not in slots:
         return from_shards(field, rows)
 
     def from_cache(field: str, rows: np.ndarray) -> Read:
-        return CachedRead(holdings.cached.fields[field], stored, rows, slots[field].slots_of(rows), fetcher)
+        return CachedRead(cached, stored, field, rows, slots[field].slots_of(rows), fetcher)
 
     is_cached = slots[field].holds(rows)
     return divided(stored.fields[field], rows, is_cached.astype(int), [from_shards, from_cache])

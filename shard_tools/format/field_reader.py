@@ -5,6 +5,7 @@ share its windows out.
 """
 
 import io
+import shlex
 import tarfile
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
@@ -25,6 +26,7 @@ from playshards.shard_tools.fields import LOSSLESS, Field, Value
 from playshards.shard_tools.format.chunk_index import OFFSET_BITS, OFFSET_MASK, ChunkIndex, Clips, ReadPlan
 from playshards.shard_tools.format.manifest import Manifest, Shard
 from playshards.shard_tools.format.packet_index import Columns, PacketIndex
+from playshards.shard_tools.storage import kept
 from playshards.shard_tools.storage.store import Buffer, Store
 
 _COPIED_BYTES = 32 * limits.MIB  # of frames, read at once
@@ -244,8 +246,17 @@ class FrameRequest:
     def _undecodable(self, shard: str, pieces: list[Piece], cause: UndecodableError) -> UndecodableFrameError:
         slot = pieces[0][5] if cause.slot is None else cause.slot
         frame = self._name_row(int(self._rows.flat[slot]))
-        folder = self._store.where("")[:-1]
         return UndecodableFrameError(
             f"{self._store.where(shard)} cannot be decoded: field {self._decoder.field.name!r}, {frame}: "
-            f"{cause}. To train without such frames, run `playshards check {folder} --exclude`."
+            f"{cause}. To train without such frames, {_way_on(self._store)}."
         )
+
+
+def _way_on(store: Store) -> str:
+    """Shards in the cache of conversions take no exclusions, which would be lost when they are made anew."""
+    if store.folder and any((parent / kept.NOTE).is_file() for parent in store.folder.resolve().parents):
+        return (
+            "leave that episode out, or run `playshards convert SOURCE SHARDS` and "
+            "`playshards check SHARDS --exclude`, and train on those shards"
+        )
+    return f"run `playshards check {shlex.quote(store.where('')[:-1])} --exclude`"

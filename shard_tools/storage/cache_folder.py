@@ -29,7 +29,6 @@ from playshards.shard_tools.storage.slot_file import MARK, Rows, SlotFile
 from playshards.shard_tools.storage.slot_map import SlotMap, first_rows
 
 _LOCK_SECONDS = 10
-_TOLERATED_EXCESS = 0.1  # the room varies a little with the free space, which must not empty the cache
 _SUFFIXES = (".rows", ".new", ".marks", ".data")
 _MOST_OPEN_ENTRIES = 256  # in one process, where each takes two descriptors
 _open_entries: list[weakref.ref[SlotFile]] = []  # a WeakSet's finalizers could swallow a Ctrl-C
@@ -125,19 +124,19 @@ class CacheFolder:
         grants = {wish.key: self._granted(wish) for wish in wishes}
         needs = {wish.key: wish.bytes_of(ranges.subtract(wish.spans, grants[wish.key])) for wish in wishes}
         sizes = _entry_sizes(self.path)
-        room = self.room().bytes
-        free = room - sum(sizes.values())
+        free = self.room().bytes - sum(sizes.values())
         for key in sorted(sizes.keys() - grants.keys(), key=self._last_used):
             if free < sum(needs.values()) and self._is_idle(key):
                 self._remove(key)
                 free += sizes[key]
 
         # An entry of their own begins anew if it mostly holds another subset, or the limit was lowered.
+        all_held = sum(wish.bytes_of(grants[wish.key]) for wish in wishes)
+        over_the_limit = self._most_bytes is not None and all_held > self._most_bytes
         for wish in wishes:
             held = wish.bytes_of(grants[wish.key])
             unwanted = wish.bytes_of(ranges.subtract(grants[wish.key], wish.spans))
             crowded_out = free < needs[wish.key] and 2 * unwanted > held
-            over_the_limit = free < -room * _TOLERATED_EXCESS
             if held and (crowded_out or over_the_limit) and self._is_idle(wish.key):
                 self._remove(wish.key)
                 free += sizes.get(wish.key, 0)

@@ -18,7 +18,7 @@ from playshards import Mixture, ShardError, WindowDataset, WindowLoader, WindowS
 from playshards.calvin import ShardDataset
 from playshards.shard_tools.codecs.video_decoding import PacketDecoder
 from playshards.shard_tools.codecs.video_file import VideoFile
-from playshards.shard_tools.storage import cache_folder
+from playshards.shard_tools.storage import cache_folder, kept
 from playshards.shard_tools.storage.machine import MemoryLimit
 from playshards.transforms import Letterbox, Resize
 from tests import datasets
@@ -402,3 +402,7 @@ def test_a_frame_that_does_not_decode_stops_only_the_windows_that_hold_it(tmp_pa
         assert np.array_equal(dataset[idx]["rgb_obs"]["top"][0].permute(1, 2, 0), pixels[idx])
     with pytest.raises(ShardError, match=r"'top'.*episode 0.*check .* --exclude"):
         list(WindowLoader(dataset))
+
+    kept.keep(tmp_path, "converted shards", "a source", [])  # these take no exclusions
+    with pytest.raises(ShardError, match="leave that episode out, or run `playshards convert"):
+        dataset[5]

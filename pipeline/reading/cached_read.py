@@ -1,4 +1,4 @@
-"""One field in the frame cache: how its frames get there, and how windows are read from it.
+"""Reading windows from the frame cache, and putting in the frames that they lack.
 
 A window that lacks a frame decodes that frame's piece into the file, and is then read like any other. Where
 that fails, for whatever reason, the window is decoded from the shards, which also name any damage of theirs.
@@ -6,28 +6,18 @@ that fails, for whatever reason, the window is decoded from the shards, which al
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 
 import numpy as np
 
+from playshards.pipeline.reading.frame_cache import CachedFrames
 from playshards.pipeline.reading.frames import ShardFrames
 from playshards.shard_tools.codecs.interface import Scratch
 from playshards.shard_tools.codecs.video_planes import Planes
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.format.field_reader import Fetcher, FrameRequest
-from playshards.shard_tools.storage.slot_file import SlotFile
 
 _LONGEST_READ = 4 << 20  # so that the bytes are still in the CPU's cache when they are checked
 _scratch = Scratch()
-
-
-@dataclass(frozen=True)
-class CachedField:
-    """With `planes`, the file holds those. Otherwise it holds the frames just as they are given out."""
-
-    name: str
-    file: SlotFile
-    planes: Planes | None
 
 
 class CachedRead:
@@ -35,18 +25,19 @@ class CachedRead:
 
     def __init__(
         self,
-        cached: CachedField,
+        cached: CachedFrames,
         stored: ShardFrames,
+        name: str,
         rows: np.ndarray,
         slots: np.ndarray,
         fetcher: Fetcher | None,
     ) -> None:
-        self._name = cached.name
-        self._file = cached.file
-        self._planes = cached.planes
+        self._name = name
+        self._file = cached.files[name]
+        self._planes = cached.planes.get(name)
         self._stored = stored
-        self._field = stored.fields[cached.name]
-        self._steps = stored.steps.get(cached.name)
+        self._field = stored.fields[name]
+        self._steps = stored.steps.get(name)
         self._rows = rows
         self._slots = slots
         longest = 1 if self._planes else max(1, _LONGEST_READ // self._field.frame_bytes)
