@@ -5,9 +5,13 @@ import os
 import re
 import tempfile
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from urllib.parse import quote
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from playshards.shard_tools.errors import ShardError
 from playshards.shard_tools.sources.browser import Browser
@@ -148,7 +152,20 @@ def _is_whole(folder: Path, episodes: Collection[int] | None) -> bool:
         return False
     if len(description.episodes) + len(description.bad_episodes) < description.total_episodes:
         return False
-    return all((folder / name).exists() for name in description.files_of(episodes))
+    absent = [name for name in description.files_of(episodes) if not (folder / name).exists()]
+    if absent and description.shared_files and all(name.endswith(".parquet") for name in absent):
+        # Merged datasets often name the wrong data file, and LeRobot looks for an episode's rows in all.
+        needed = description.indices if episodes is None else description.indices & set(episodes)
+        return needed <= _episodes_with_rows(folder)
+    return not absent
+
+
+def _episodes_with_rows(folder: Path) -> set[int]:
+    found = set()
+    for path in folder.glob("data/*/*.parquet"):
+        with suppress(pa.ArrowException, OSError):  # a conversion says what is wrong
+            found.update(pq.read_table(path, columns=["episode_index"])[0].unique().to_pylist())
+    return found
 
 
 def _complete(root: Path, subfolder: str, address: str, episodes: Collection[int] | None) -> None:

@@ -60,8 +60,9 @@ class RemoteTree(Tree):
     def as_path(self, member: SourceFile) -> AbstractContextManager[Path]:
         return self._copy_of(Piece(member))
 
-    def map(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-        pool = ThreadPoolExecutor(CONNECTIONS, "playshards-source")
+    def map(self, function: Callable[[T], R], items: Iterable[T], copied_bytes: int = 0) -> Iterator[R]:
+        fitting = fetched_files.KEPT_BYTES // max(1, copied_bytes)
+        pool = ThreadPoolExecutor(max(1, min(fitting, CONNECTIONS)), "playshards-source")
         running: deque[Future[R]] = deque()
         try:
             for item in items:

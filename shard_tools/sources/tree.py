@@ -125,8 +125,11 @@ class Tree:
             return nullcontext()
         return nullcontext(self.path / member.name)
 
-    def map(self, function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-        """The results, in order, of a function that reads files. A remote source runs several at once."""
+    def map(self, function: Callable[[T], R], items: Iterable[T], copied_bytes: int = 0) -> Iterator[R]:
+        """The results, in order, of a function that reads files.
+
+        A remote source runs several at once, and fewer if each needs a local copy of up to `copied_bytes`.
+        """
         return map(function, items)
 
     def looking_ahead(self, needs: Sequence[Sequence[Piece]]) -> Generator[int, None, None]:

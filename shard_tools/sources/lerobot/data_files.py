@@ -1,7 +1,7 @@
 """What a LeRobot Parquet file says of the episodes in it, without reading their frames."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -47,7 +47,7 @@ class EpisodeRows:
 
 
 class DataFiles:
-    """Surveys the data files of one dataset. Threads may share it."""
+    """Surveys the data files of one dataset."""
 
     def __init__(self, source: Source, description: Description) -> None:
         self._source = source
@@ -55,12 +55,21 @@ class DataFiles:
         self._description = description
         # To see a picture means fetching its episode's whole column, so at a URL one file speaks for all.
         self._pictures: dict[str, Field] = {}
+        self._has_pictures = bool(description.features_of("image"))
 
-    def episodes_in(self, member: SourceFile) -> list[EpisodeRows] | ShardError:
+    def surveyed(self, members: Sequence[SourceFile]) -> Iterator[list[EpisodeRows] | ShardError]:
+        """The episodes of each file, or what is wrong with it."""
+        if self._has_pictures:
+            yield from map(self._episodes_in, members[:1])
+            yield from self._tree.map(self._episodes_in, members[1:])
+        else:
+            largest = max((member.size for member in members), default=0)
+            yield from self._tree.map(self._episodes_in, members, copied_bytes=largest)
+
+    def _episodes_in(self, member: SourceFile) -> list[EpisodeRows] | ShardError:
         """Fields have the dtype and shape of the file's first row, whatever was declared."""
-        has_pictures = bool(self._description.features_of("image"))
         try:
-            with open_parquet(self._tree, member, whole=not has_pictures) as file:
+            with open_parquet(self._tree, member, whole=not self._has_pictures) as file:
                 return list(self._episodes(file, member))
         except ShardError as error:
             return error

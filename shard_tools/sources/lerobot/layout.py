@@ -291,11 +291,7 @@ class _Dataset:
             self._add_rows(files, sorted(below - named))
 
     def _add_rows(self, files: DataFiles, members: list[SourceFile]) -> None:
-        results: list[list[EpisodeRows] | ShardError] = []
-        if self._description.features_of("image"):  # the first file shows what the pictures are like
-            results += map(files.episodes_in, members[:1])
-        results += self._tree.map(files.episodes_in, members[len(results) :])
-        for member, found in zip(members, results):
+        for found, member in zip(files.surveyed(members), members):
             if isinstance(found, ShardError):
                 self._faults[member.name] = found
                 continue

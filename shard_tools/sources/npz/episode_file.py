@@ -92,6 +92,8 @@ def _is_stack(arrays: Arrays, found: Survey) -> bool:
     )
     if marking := [name for name, f in flags.items() if f[:-1].any()]:
         raise ShardError(f"{arrays.where}: {listed(marking)} marks resets, but {doubt}. Pass one of these.")
+    if any(is_action(other) and len(deep[other]) > 2 for other in deep):  # one step's action is a vector
+        raise ShardError(f"{arrays.where}: {doubt}. Pass one of these.")
     if len(shape) in (3, 5):  # with four axes it is a camera
         found.note(f"{doubt}. It was read as steps")
     return False

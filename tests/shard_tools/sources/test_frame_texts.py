@@ -8,8 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from playshards import ShardError, Split, WindowDataset, convert
-from playshards.shard_tools.sources.frame_texts import FrameTexts
+from playshards import FrameTexts, ShardError, Split, WindowDataset, convert
 from tests.lerobot_files import ROWS, converted, set_columns, set_info
 from tests.shard_tools.sources.test_conventions import STEPS, write
 

@@ -90,6 +90,12 @@ class TestLookUp:
         find(tmp_path / "root")
         assert not hub.fetched
 
+    def test_a_merged_dataset_that_names_the_wrong_data_file_is_whole(self, hub, find, tmp_path):
+        own = shutil.copytree(WRITTEN / "lerobot-v3.0", tmp_path / "home/lerobot/lab/toy")
+        (own / "data/chunk-000/file-000.parquet").rename(own / "data/chunk-000/file-004.parquet")
+        assert find() == own
+        assert not hub.fetched
+
     @pytest.mark.parametrize("root", [None, "root"])
     def test_only_the_files_of_chosen_episodes_are_fetched(self, hub, find, tmp_path, root):
         from benchmarks.generated_lerobot import CAMERA, write_lerobot

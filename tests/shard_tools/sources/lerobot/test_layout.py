@@ -488,3 +488,10 @@ def test_lance_storage_is_called_by_name(v3):
     set_info(v3, storage_format="lance")
     with pytest.raises(ShardError, match="LeRobot's Lance storage, which is not supported"):
         find_splits(v3)
+
+
+@pytest.mark.parametrize("full_range", [False, True])
+def test_the_range_of_av1_is_recorded_for_the_trainer(tmp_path, full_range):
+    source = spelling(tmp_path / "source", [4], encoder="libsvtav1", color_range=1 + full_range)
+    facts = find_splits(source)[0].metadata["lerobot"]["videos"][CAMERA]
+    assert facts == {"decoder": "libdav1d", "degrees": 0, "full_range": full_range}

@@ -158,10 +158,12 @@ def test_an_array_that_stops_early_is_no_value(tmp_path, odd):
 def test_a_stack_is_ambiguous_without_marks(tmp_path, order):
     arrays = {name: np.asarray(array, order=order) for name, array in steps(3, 10).items()}
     path = saved(tmp_path / "all.npz", **arrays, returns=[1, 2, 3])
-    (guessed,) = find_splits(path)
-    assert guessed.episodes.tolist() == [[0, 2]]
-    assert "(3, 10, 2) is ambiguous" in guessed.notes[0]
-    assert find_splits(path, npz_layout="whole")[0].notes == []
+    with pytest.raises(ShardError, match=r"\(3, 10, 2\) is ambiguous.*--npz-layout whole"):
+        find_splits(path)
+    assert find_splits(path, npz_layout="whole")[0].episodes.tolist() == [[0, 2]]
+    (points,) = find_splits(saved(tmp_path / "points.npz", points=np.ones((5, 100, 3))))
+    assert points.episodes.tolist() == [[0, 4]]
+    assert "(5, 100, 3) is ambiguous" in points.notes[0]
     (split,) = find_splits(path, npz_layout="stacked")
     assert split.episodes.tolist() == [[0, 9], [10, 19], [20, 29]]
     assert np.array_equal(column(split, "actions"), arrays["actions"].reshape(30, 2))
