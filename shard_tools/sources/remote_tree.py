@@ -45,7 +45,11 @@ class RemoteTree(Tree):
         self.store = ListedStore(url, options)
         self._visit = uuid.uuid4().hex  # keeps a conversion from using copies of an earlier one
         self._failure = ""
-        self._untrimmed_bytes = 0
+        self._bytes_until_trim = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Each task gets a tree of its own, and may fetch too little to reach the next trim."""
+        return vars(self) | {"_bytes_until_trim": 0}
 
     def where(self, name: str) -> str:
         return self.store.where(name).rstrip("/")
@@ -130,10 +134,9 @@ class RemoteTree(Tree):
     def _read_range(
         self, member: SourceFile, start: int, size: int, stop: threading.Event | None = None
     ) -> bytes:
+        file = StoredFile(member.name, member.size, member.crc32)
         with self.requesting(stop):
-            return bytes(
-                self.store.read(StoredFile(member.name, member.size, member.crc32), start, size, stop)
-            )
+            return bytes(self.store.read(file, start, size, stop))
 
     @contextmanager
     def _reserved(self, piece: Piece) -> Iterator[Path]:
@@ -171,14 +174,11 @@ class RemoteTree(Tree):
             list(pool.map(copy_range, range(0, size, RANGE_BYTES)))
 
     def _make_room(self, size: int) -> None:
-        """Trimming lists all copies, so small ones share a turn. A worker's tree trims at its first."""
-        self._untrimmed_bytes -= fetched_files.counted_bytes(size)
-        if self._untrimmed_bytes < 0:
-            self._untrimmed_bytes = fetched_files.KEPT_BYTES // 16
+        """Trimming lists all copies, so it is done only once for many small ones."""
+        self._bytes_until_trim -= fetched_files.counted_bytes(size)
+        if self._bytes_until_trim < 0:
+            self._bytes_until_trim = fetched_files.KEPT_BYTES // 16
             fetched_files.trim()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_untrimmed_bytes": 0}
 
     @contextmanager
     def _writing(self, piece: Piece) -> Iterator[None]:
