@@ -37,7 +37,8 @@ def write_part(folder: Path, frames: int) -> None:
     chunks = []
     for name in split.fields:
         columns = split.index_columns(name)
-        chunks.append(np.tile(np.rec.fromarrays(list(columns.values()), names=list(columns)), copies))
+        dtype = [(key, column.dtype) for key, column in columns.items()]
+        chunks.append(np.tile(np.rec.fromarrays(list(columns.values()), dtype), copies))
     contents = Contents(split.manifest.fields)
     contents.add(ShardRecord(split.manifest.shards[0], episodes, chunks, split.moments))
     files: Files = {}
