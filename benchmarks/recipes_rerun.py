@@ -61,12 +61,11 @@ def open_dataset(server: Any, run: dict[str, Any]) -> Any:
 
 
 def collate(pooled: Any, augment: dict[str, Any] | None, samples: list[dict[str, Any]]) -> Any:
-    """Pictures stay channels last, as ours do, and go into Rerun's own reused buffers."""
-    for sample in samples:
-        for name in sample.keys() - {"action", "state"}:
-            if augment:
-                sample[name] = resize_and_jitter(sample[name][0], **augment)[None]
-            sample[name] = sample[name].movedim(-3, -1)
+    """Pictures go into Rerun's own reused buffers, in the memory order that they have."""
+    if augment:
+        for sample in samples:
+            for name in sample.keys() - {"action", "state"}:
+                sample[name] = resize_and_jitter(sample[name][0], **augment).movedim(0, -1)
     return pooled(samples)
 
 

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from playshards.pipeline.reading.frames import Resized, ShardFrames
-from playshards.pipeline.transforms.base import extra_key, runs_on_batches, transform_for
-from playshards.pipeline.transforms.geometry import split_fixed
+from playshards.pipeline.transforms.base import extra_key, runs_on_batches, steps_of, transform_for
+from playshards.pipeline.transforms.color import ColorJitter
+from playshards.pipeline.transforms.geometry import FixedSteps, split_fixed
 from playshards.pipeline.windows.labels import Labels
 from playshards.pipeline.windows.outputs import Output
 from playshards.pipeline.windows.spec import WindowSpec
@@ -54,7 +55,7 @@ class BatchSpec:
             shape = (*fixed.size(height, width), channels)
             worthwhile = enlarging or math.prod(shape) < field.frame_bytes
             if shape != field.shape and worthwhile and not has_channels_first(shape):
-                early[field.name] = Resized(shape, fixed)
+                early[field.name] = _resized(shape, fixed, later)
                 transforms[field.name] = later
         return replace(self, stored=stored.resized(early), transforms=transforms)
 
@@ -113,6 +114,15 @@ class BatchSpec:
             and self.pad_with == "repeat"
             and len(self.spec.outputs.layouts[output.layout].shape) == 1
         ]
+
+
+def _resized(shape: tuple[int, ...], fixed: FixedSteps, later: Any) -> Resized:
+    """Colour jitter works on whole channels. If it comes next, the frames are held with those apart."""
+    height, width, channels = shape
+    apart = (channels, height, width)
+    if isinstance(next(steps_of(later)), ColorJitter) and has_channels_first(apart):
+        return Resized(apart, replace(fixed, channels_first=True))
+    return Resized(shape, fixed)
 
 
 def _is_as_decoded(field: Field) -> bool:

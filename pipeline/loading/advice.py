@@ -152,7 +152,7 @@ def _smaller_size(stored: ShardFrames) -> tuple[int, ...] | None:
     shape = stored.readers[camera].field.shape
     size: tuple[int, ...] = _SMALL_SIZE
     if camera in stored.steps:
-        size = stored.steps[camera].shape[:2]
+        size = stored.steps[camera].steps.size(*shape[:2])
     if len(shape) == 3 and shape[0] * shape[1] >= 2 * size[0] * size[1]:
         return size
     return None

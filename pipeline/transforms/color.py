@@ -14,6 +14,7 @@ from playshards.pipeline.transforms.pieces import FusedSteps
 Strength = float | Sequence[float]
 
 _GREY = (0.2989, 0.587, 0.114)
+_GREY_WEIGHTS = {1: np.ones(1, np.float32), 3: np.array(_GREY, np.float32)}  # by the number of channels
 # The least amount of a step, the one that changes nothing, and the greatest.
 _FACTORS = (0, 1, np.inf)
 _AMOUNTS = {"hue": (-0.5, 0, 0.5)}
@@ -62,30 +63,32 @@ _ADJUSTMENTS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = 
 def _jittered_bytes(frames: np.ndarray, steps: Sequence[tuple[str, float]]) -> np.ndarray:
     """The same steps in place, on planes of floats, since rounding after each would add up to 3 levels.
 
-    The picture is `planes * scale`, so all the steps share one multiplication, at the end.
+    Passes over the pixels are the cost. So the picture is `(planes + shifts) * scale`, and all the steps
+    share one addition and one multiplication, at the end.
     """
     planes = frames.astype(np.float32, order="C")
+    shifts = np.zeros((len(planes), 1, 1, 1), np.float32)
     scale = 1.0
-    weights = np.ones(1, np.float32)
-    if planes.shape[1] == 3:
-        weights = np.array(_GREY, np.float32)
+    weights = _GREY_WEIGHTS[planes.shape[1]]
     for name, amount in steps:
-        if name == "hue":
+        if name == "hue":  # which keeps the differences between a pixel's channels, whatever their shift
             planes = _hue(torch.from_numpy(planes), torch.tensor(amount)).numpy()
             continue
         amount = max(amount, 1e-6)
         scale *= amount
-        grey_share = (1 - amount) / amount
+        if name != "brightness":
+            grey_weights = weights * ((1 - amount) / amount)
+            shifts *= 1 + grey_weights.sum()
         if name == "contrast":
             rows = np.einsum("nchw->nch", planes)  # short sums, which float32 can hold
-            means = np.einsum("nch,c->n", rows, weights * (grey_share / planes[0, 0].size))
-            planes += means[:, None, None, None]
+            shifts[:, 0, 0, 0] += np.einsum("nch,c->n", rows, grey_weights / planes[0, 0].size)
         elif name == "saturation":
-            planes += np.einsum("nchw,c->nhw", planes, weights * grey_share)[:, None]
+            planes += np.einsum("nchw,c->nhw", planes, grey_weights)[:, None]
         if amount > 1:  # a blend stays between its ends
-            planes.clip(0, 255 / scale, out=planes)
+            planes.clip(-shifts, 255 / scale - shifts, out=planes)
+    planes += shifts + 0.5 / scale  # so that the cast rounds to the nearest
     planes *= scale
-    return np.rint(planes, out=planes).astype(np.uint8)
+    return planes.astype(np.uint8)
 
 
 @dataclass

@@ -398,6 +398,7 @@ class FixedSteps:
     """The resizing at the head of a camera's transform, for uint8 frames as they are stored."""
 
     steps: tuple[Resizing, ...]
+    channels_first: bool = False  # in the frames that it gives
 
     def __hash__(self) -> int:
         return hash(len(self.steps))
@@ -414,7 +415,9 @@ class FixedSteps:
             piece = np.require(frames[begin : begin + count], requirements=["C", "W"]).transpose(0, 3, 1, 2)
             for step in self.steps:
                 piece = step.on_bytes(piece)
-            out[begin : begin + count] = piece.transpose(0, 2, 3, 1)
+            if not self.channels_first:
+                piece = piece.transpose(0, 2, 3, 1)
+            out[begin : begin + count] = piece
 
 
 def split_fixed(transform: Any) -> tuple[FixedSteps | None, Callable[[Any], Any] | None]:
