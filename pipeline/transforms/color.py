@@ -67,28 +67,38 @@ def _jittered_bytes(frames: np.ndarray, steps: Sequence[tuple[str, float]]) -> n
     share one addition and one multiplication, at the end.
     """
     planes = frames.astype(np.float32, order="C")
-    shifts = np.zeros((len(planes), 1, 1, 1), np.float32)
+    shifts: Any = 0.0
     scale = 1.0
     weights = _GREY_WEIGHTS[planes.shape[1]]
+    total_weight = sum(weights.tolist())
     for name, amount in steps:
         if name == "hue":  # which keeps the differences between a pixel's channels, whatever their shift
             planes = _hue(torch.from_numpy(planes), torch.tensor(amount)).numpy()
             continue
         amount = max(amount, 1e-6)
         scale *= amount
+        grey_share = (1 - amount) / amount
         if name != "brightness":
-            grey_weights = weights * ((1 - amount) / amount)
-            shifts *= 1 + grey_weights.sum()
+            shifts *= 1 + total_weight * grey_share
         if name == "contrast":
-            rows = np.einsum("nchw->nch", planes)  # short sums, which float32 can hold
-            shifts[:, 0, 0, 0] += np.einsum("nch,c->n", rows, grey_weights / planes[0, 0].size)
+            shifts += _mean_greys(planes, weights) * grey_share
         elif name == "saturation":
-            planes += np.einsum("nchw,c->nhw", planes, grey_weights)[:, None]
+            planes += np.einsum("nchw,c->nhw", planes, weights * grey_share)[:, None]
         if amount > 1:  # a blend stays between its ends
             planes.clip(-shifts, 255 / scale - shifts, out=planes)
     planes += shifts + 0.5 / scale  # so that the cast rounds to the nearest
     planes *= scale
     return planes.astype(np.uint8)
+
+
+def _mean_greys(planes: np.ndarray, weights: np.ndarray) -> Any:
+    """For each frame. A lone frame's is a plain number, since work on tiny arrays holds the GIL long."""
+    rows = np.einsum("nchw->nch", planes)  # short sums, which float32 can hold
+    sums = np.einsum("nch,c->n", rows, weights)
+    pixels = planes.shape[2] * planes.shape[3]
+    if len(sums) == 1:
+        return sums.item() / pixels
+    return sums[:, None, None, None] / pixels
 
 
 @dataclass
