@@ -32,7 +32,7 @@ def _ours(label: str, store: str = "shards-fast") -> Loader:
 _H5PY = ("h5py", "hdf5plugin")
 LOADERS = {
     "auto": _ours("playshards, after the first epoch"),
-    "auto-uncached": _ours("playshards without the frame cache"),
+    "auto-uncached": _ours("playshards, no cache, a quarter fit"),
     "direct": _ours("playshards, each window decodes its own"),
     "direct-small": _ours("playshards, each window decodes its own, small profile", "shards-small"),
     "stream": _ours("DataLoader over WindowStream"),
