@@ -1,4 +1,6 @@
+import multiprocessing.util
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -13,10 +15,15 @@ from tests import datasets, servers
 @pytest.fixture(scope="session", autouse=True)
 def isolated_environment(tmp_path_factory):
     """No cache of the user's is touched, and no client goes looking for cloud credentials."""
+    temporary = tempfile.mkdtemp()
+    # At exit, and last, since the frame cache and multiprocessing clear their own folders in it.
+    multiprocessing.util.Finalize(None, shutil.rmtree, (temporary, True), exitpriority=-200)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
-        patch.setenv("TMPDIR", str(tmp_path_factory.mktemp("t")))  # short, since sockets lie there too
-        patch.setattr(tempfile, "tempdir", None)
+        patch.setenv("TMPDIR", temporary)
+        patch.setattr(tempfile, "tempdir", temporary)
+        # Sockets' paths must be short, so their folder is fixed before a test chooses a long one.
+        multiprocessing.util.get_temp_dir()
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
         patch.setenv("GLOO_SOCKET_IFNAME", "lo" if Path("/sys/class/net/lo").exists() else "lo0")

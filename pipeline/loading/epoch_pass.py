@@ -146,20 +146,27 @@ class EpochPass:
         stored = batch_spec.stored
         wave_bytes, kept_bytes = _own_bytes(planner, order, part)
         device_fields = set() if self._device.is_cpu else batch_spec.device_fields()
+        # A lone process has nobody to share with, and copies from its own memory two or three times as fast
+        # as it reads and checks a file. The first pass is spared that, since it may be the only one.
+        is_alone = planner.rank()[1] == 1 and not get_worker_info()
+        copied_fields = device_fields
+        fits = order.parts[part].all_bytes <= kept_bytes
+        if is_alone and fits and cached.files and part in self._shelved and self._device.is_cpu:
+            copied_fields = set(stored.large_fields())
         cached_rows = [file.usable for file in cached.files.values()]
-        purpose = (wave_bytes, kept_bytes, device_fields, stored.steps, cached_rows)
+        purpose = (wave_bytes, kept_bytes, device_fields, copied_fields, stored.steps, cached_rows)
         if part in self._shelved and self._shelved[part][0] == purpose:
             return self._shelved[part][1]
 
         self._shelved.pop(part, None)
         memory = RankMemory(wave_bytes, self._device, device_fields)
         names = [
-            name for name in stored.large_fields() if name in device_fields or not cached.holds_all(name)
+            name for name in stored.large_fields() if name in copied_fields or not cached.holds_all(name)
         ]
         if names:
             reached = stored.rows_reached(batch_spec.spec)
             rows = {name: reached[name] for name in names}
-            for name in rows.keys() - device_fields:
+            for name in rows.keys() - copied_fields:
                 rows[name] = cached.lacking(name, rows[name])
             memory.keep(stored, rows, kept_bytes)
         self._shelved[part] = (purpose, memory)

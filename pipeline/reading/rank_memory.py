@@ -1,7 +1,8 @@
 """A rank's own memory for decoded frames, `decoded_bytes`. It is for what the frame cache does not hold.
 
-Two waves take turns in a part of it, and the rest *keeps* some rows for all epochs. On a device it keeps rows
-that the frame cache has too, since they then cross the bus only once. Memory is taken only when it is needed.
+Two waves take turns in a part of it, and the rest *keeps* some rows for all epochs. It keeps rows that the
+frame cache has too on a device, where they then cross the bus only once, and in a lone process that can hold
+them all. Memory is taken only when it is needed.
 """
 
 from collections.abc import Collection

@@ -31,6 +31,7 @@ def _ours(label: str, store: str = "shards-fast") -> Loader:
 
 _H5PY = ("h5py", "hdf5plugin")
 LOADERS = {
+    "auto-default": _ours("playshards, default settings"),
     "auto": _ours("playshards, after the first epoch"),
     "auto-uncached": _ours("playshards, no cache, a quarter fit"),
     "direct": _ours("playshards, each window decodes its own"),
@@ -52,7 +53,7 @@ LOADERS = {
 
 
 def uses_frame_cache(loader: str) -> bool:
-    return loader in ("auto", "stream", "stream-collate", "shard-dataset")
+    return loader in ("auto", "auto-default", "stream", "stream-collate", "shard-dataset")
 
 
 def folder_bytes(folder: Path) -> int:

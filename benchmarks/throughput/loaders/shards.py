@@ -35,7 +35,8 @@ def _loader(job: Job) -> Iterable[Batch]:
     dataset = WindowDataset(job.store, **keywords)
     frame_bytes = sum(dataset.split.fields[name].frame_bytes for name in job.workload.fields)
     order: dict[str, Any] = {"seed": job.seed, "rank": job.rank, "world_size": job.ranks}
-    order["decoded_bytes"] = Windows(job).observed_frames() * frame_bytes // DATA_PER_BUDGET
+    if job.loader != "auto-default":
+        order["decoded_bytes"] = Windows(job).observed_frames() * frame_bytes // DATA_PER_BUDGET
     if job.loader.startswith("direct"):
         order |= {"shuffle": "global", "decoded_bytes": frame_bytes}
     if job.loader.startswith("stream"):

@@ -8,7 +8,7 @@ import pytest
 
 from playshards import WindowDataset, WindowLoader, WindowStream, convert
 from playshards.shard_tools.storage.machine import MemoryLimit
-from tests.datasets import EPISODES, OBS_SPACE
+from tests.datasets import EPISODES, OBS_SPACE, assert_same
 
 FRAME_BYTES = 8 * 10 * 3 + 5 * 5 * 3 + 8 * 10 * 4
 
@@ -136,3 +136,16 @@ def test_few_key_frames_are_named(tmp_path, monkeypatch, small_machine):
 def test_there_is_nothing_to_explain_before_a_pass(dataset):
     with pytest.raises(RuntimeError, match="take some batches"):
         WindowLoader(WindowStream(dataset)).explain()
+
+
+@pytest.mark.parametrize(("world_size", "copies"), [(1, 1), (2, 0)])
+def test_only_a_lone_process_copies_cached_frames_into_its_own_memory(dataset, tmp_path, world_size, copies):
+    keywords = {"rank": 0, "world_size": world_size}
+    loader = WindowLoader(dataset, 16, frame_cache_dir=tmp_path, **keywords)
+    uncached = WindowLoader(dataset, 16, frame_cache_bytes=0, **keywords)
+    held = []
+    for _ in range(3):
+        assert_same(list(loader), list(uncached))
+        held.append(loader.explain().memory_bytes)
+    assert held == [0, copies * 730 * FRAME_BYTES, copies * 730 * FRAME_BYTES]
+    assert loader.explain().decodes_per_frame == 0
