@@ -7,9 +7,7 @@ import tempfile
 from pathlib import Path
 
 import click
-import numpy as np
 
-from benchmarks import measuring
 from benchmarks.generated_lerobot import write_lerobot
 from benchmarks.measuring import report
 
@@ -52,22 +50,19 @@ def tars(cache: Path) -> set[int]:
 @click.command(help=__doc__)
 @click.option("--episodes", type=click.IntRange(1), default=1000, show_default=True)
 @click.option("--version", type=click.Choice(["v3.0", "v2.1"]), default="v3.0", show_default=True)
-@measuring.repeats_option
-def main(episodes: int, version: str, repeats: int) -> None:
+def main(episodes: int, version: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         source = Path(scratch, "source")
         cache = Path(scratch, "cache")
         record(source, episodes, version, per_file=episodes)
         report(f"{episodes:,} episodes, the first start: seconds", seconds_to_first_batch(source, cache))
         report("  unchanged: seconds", seconds_to_first_batch(source, cache))
-        seconds = []
-        for added in range(1, repeats + 1):
-            before = tars(cache)
-            record(source, episodes + added, version, per_file=episodes)
-            seconds.append(seconds_to_first_batch(source, cache))
-            if not before < tars(cache):
-                raise click.ClickException("A shard was written again, or none was added.")
-        report("  after one more episode: seconds", np.median(seconds))
+        before = tars(cache)
+        record(source, episodes + 1, version, per_file=episodes)  # LeRobot resumes in files of its own
+        seconds = seconds_to_first_batch(source, cache)
+        if not before < tars(cache):
+            raise click.ClickException("A shard was written again, or none was added.")
+        report("  after one more episode: seconds", seconds)
 
 
 if __name__ == "__main__":

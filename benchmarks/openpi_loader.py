@@ -5,10 +5,11 @@ arrays that are ready for the training step. No model runs.
 """
 
 import dataclasses
+import importlib
 import json
 import logging
-import runpy
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -105,10 +106,11 @@ def rate_from_rest(batches: Iterator[Any], count: int, made_ahead: int) -> float
 
 
 def their_statistics_seconds(config: Any) -> float:
-    script = runpy.run_path(str(Path(transforms.__file__).parents[2] / "scripts/compute_norm_stats.py"))
+    sys.path.append(str(Path(transforms.__file__).parents[2] / "scripts"))  # its workers import it too
+    script = importlib.import_module("compute_norm_stats")
     vars(configs)["_CONFIGS_DICT"][config.name] = config
     began = time.perf_counter()
-    script["main"](config.name)
+    script.main(config.name)
     return time.perf_counter() - began
 
 

@@ -103,6 +103,10 @@ class BatchSpec:
                 fields.add(output.field)
         return fields
 
+    def transforms_cameras(self) -> bool:
+        """Whether any camera has a step that runs for every window."""
+        return any(self.transform(output, group) for output, group in self.cameras().items())
+
     def untouched_cameras(self) -> list[Output]:
         """The colour images whose stored bytes are the batch's, with only their axes reordered."""
         return [

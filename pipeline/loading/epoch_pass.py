@@ -146,12 +146,8 @@ class EpochPass:
         stored = batch_spec.stored
         wave_bytes, kept_bytes = _own_bytes(planner, order, part)
         device_fields = set() if self._device.is_cpu else batch_spec.device_fields()
-        # A lone process has nobody to share with, and copies from its own memory two or three times as fast
-        # as it reads and checks a file. The first pass is spared that, since it may be the only one.
-        is_alone = planner.rank()[1] == 1 and not get_worker_info()
         copied_fields = device_fields
-        fits = order.parts[part].all_bytes <= kept_bytes
-        if is_alone and fits and cached.files and part in self._shelved and self._device.is_cpu:
+        if cached.files and self._copying_pays(planner, order, part, kept_bytes):
             copied_fields = set(stored.large_fields())
         cached_rows = [file.usable for file in cached.files.values()]
         purpose = (wave_bytes, kept_bytes, device_fields, copied_fields, stored.steps, cached_rows)
@@ -171,6 +167,17 @@ class EpochPass:
             memory.keep(stored, rows, kept_bytes)
         self._shelved[part] = (purpose, memory)
         return memory
+
+    def _copying_pays(self, planner: Planner, order: Order, part: int, kept_bytes: int) -> bool:
+        """Whether to hold a part's cached frames in the rank's own memory too.
+
+        That is quicker than reading and checking a file, unless transforms take most of the time. It costs
+        a second copy, so only a lone process does it, and not in its first pass, which may be its only one.
+        """
+        is_alone = planner.rank()[1] == 1 and not get_worker_info()
+        is_later_pass = part in self._shelved
+        only_gathers = self._device.is_cpu and not self.batch_specs[part].transforms_cameras()
+        return is_alone and is_later_pass and only_gathers and order.parts[part].all_bytes <= kept_bytes
 
     def _source(self, part: int, cached: CachedFrames, memory: RankMemory) -> FrameSource:
         share = self.plan.shares[part]

@@ -409,9 +409,7 @@ class WindowLoader:
     def _batches_at_once(self) -> int:
         """Gathering a light batch takes less time than the Python around it, so several are made as one."""
         batch_specs = self.planner.batch_specs()
-        transformed = any(
-            each.transform(*camera) for each in batch_specs for camera in each.cameras().items()
-        )
+        transformed = any(each.transforms_cameras() for each in batch_specs)
         if transformed or not batch_specs[0].spec.pad:
             return 1
         order = self.cursor.order()

@@ -22,6 +22,7 @@ from playshards.pipeline.windows.spec import WindowSpec
 from playshards.shard_tools import ranges
 from playshards.shard_tools.codecs.video_planes import Planes
 from playshards.shard_tools.errors import ShardError
+from playshards.shard_tools.fields import LOSSLESS
 from playshards.shard_tools.format.field_reader import FieldReader
 from playshards.shard_tools.format.packet_index import PacketIndex
 from playshards.shard_tools.sizes import parse_size
@@ -33,6 +34,7 @@ from playshards.shard_tools.storage.slot_map import first_in_each_block
 # A piece is decoded for any one of its frames. It is just large enough to be worth the Python around it.
 _PIECE_BYTES = 2 << 20
 _MOST_PIECE_ROWS = 1024
+_MOST_PIECE_PICTURES = 16  # a video frame or a JPEG takes its time however small it is
 _LONG_WINDOW = 8  # frames of one camera, from which turning planes into RGB for every window costs too much
 
 
@@ -215,7 +217,8 @@ def _frames_per_window(spec: WindowSpec, name: str) -> int:
 
 def _piece_starts(reader: FieldReader, spans: np.ndarray) -> np.ndarray:
     """Pieces begin where decoding can, at a chunk or a key frame."""
-    rows = np.clip(_PIECE_BYTES // reader.field.frame_bytes, 1, _MOST_PIECE_ROWS)
+    most = _MOST_PIECE_ROWS if reader.field.codec == LOSSLESS else _MOST_PIECE_PICTURES
+    rows = np.clip(_PIECE_BYTES // reader.field.frame_bytes, 1, most)
     return first_in_each_block(reader.starts_within(spans), rows)
 
 

@@ -31,8 +31,8 @@ def _ours(label: str, store: str = "shards-fast") -> Loader:
 
 _H5PY = ("h5py", "hdf5plugin")
 LOADERS = {
-    "auto-default": _ours("playshards, default settings"),
-    "auto": _ours("playshards, after the first epoch"),
+    "auto-default": _ours("playshards, later epochs"),
+    "auto": _ours("playshards, from the cache's files"),
     "auto-uncached": _ours("playshards, no cache, a quarter fit"),
     "direct": _ours("playshards, each window decodes its own"),
     "direct-small": _ours("playshards, each window decodes its own, small profile", "shards-small"),
