@@ -9,14 +9,14 @@ from pathlib import Path
 import click
 
 from benchmarks.generated_lerobot import write_lerobot
-from benchmarks.measuring import report
+from benchmarks.measuring import report, work_option
 from playshards import Split, convert
 
 
 @click.command(help=__doc__)
 @click.option("--episodes", type=click.IntRange(1), default=1000, show_default=True, help="Stored before.")
 @click.option("--steps", type=click.IntRange(1), default=100, show_default=True, help="Of each episode.")
-@click.option("--work", type=Path, default="out/benchmarks", show_default=True)
+@work_option
 def main(episodes: int, steps: int, work: Path) -> None:
     work.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=work) as temporary:

@@ -9,7 +9,7 @@ from typing import Any
 import click
 import numpy as np
 
-from benchmarks.measuring import report
+from benchmarks.measuring import report, work_option
 from playshards import ShardWriter, Split, add_field, convert, verify
 
 SCALE = 10
@@ -55,7 +55,7 @@ def speed(split: Split, frame_ids: np.ndarray) -> np.ndarray:
 @click.command(help=__doc__)
 @click.option("--episodes", type=click.IntRange(1), default=1000, show_default=True, help="The smaller size.")
 @click.option("--steps", type=click.IntRange(1), default=20, show_default=True, help="Of each episode.")
-@click.option("--work", type=Path, default="out/benchmarks", show_default=True)
+@work_option
 def main(episodes: int, steps: int, work: Path) -> None:
     work.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=work) as temporary:

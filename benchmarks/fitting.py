@@ -9,14 +9,13 @@ from typing import Any
 import click
 import numpy as np
 
+from benchmarks.indexes import publish_index
 from benchmarks.measuring import in_fresh_process, peak_megabytes, report, work_option
 from playshards import ShardWriter, Split, WindowDataset
 from playshards.shard_tools.format.contents import Contents, ShardRecord
 from playshards.shard_tools.format.manifest import shard_name
-from playshards.shard_tools.format.tables import Files
 from playshards.shard_tools.storage.destination import Destination
 from playshards.shard_tools.writing.ownership import Ownership
-from playshards.shard_tools.writing.publishing import publish
 from playshards.transforms import (
     Compose,
     NormalizeMinMax,
@@ -50,7 +49,6 @@ def recorded(work: Path, frames: int) -> Path:
 def repeated(source: Path, dest: Path, times: int) -> Path:
     """The same episodes again and again, as links to the tars, since writing them would take many minutes."""
     split = Split(source)
-    files = Files()
     contents = Contents(split.manifest.fields)
     frames = int(split.clips.first_rows[-1])
     indexes = []
@@ -68,18 +66,7 @@ def repeated(source: Path, dest: Path, times: int) -> Path:
             chunks = [rows[shards == number] for rows, shards in indexes]
             contents.add(ShardRecord(link, clips, chunks, split.moments))
     episodes = np.concatenate([split.episodes + turn * frames for turn in range(times)])
-    manifest = contents.manifest(
-        files,
-        episodes,
-        split="training",
-        profile="fast",
-        language_only=False,
-        scenes={},
-        annotations={},
-        side_files=[],
-        left_out=[],
-    )
-    publish(ownership, manifest, files)
+    publish_index(ownership, contents, episodes, "training")
     return dest
 
 

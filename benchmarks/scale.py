@@ -8,6 +8,7 @@ from typing import Any
 import click
 import numpy as np
 
+from benchmarks.indexes import publish_index
 from benchmarks.measuring import (
     design_windows,
     in_fresh_process,
@@ -25,11 +26,9 @@ from playshards.shard_tools.fields import Field
 from playshards.shard_tools.format.contents import Contents
 from playshards.shard_tools.format.manifest import Shard, shard_name
 from playshards.shard_tools.format.statistics import Moments
-from playshards.shard_tools.format.tables import Files
 from playshards.shard_tools.sizes import ceil_div
 from playshards.shard_tools.storage.destination import Destination
 from playshards.shard_tools.writing.ownership import Ownership
-from playshards.shard_tools.writing.publishing import publish
 from playshards.shard_tools.writing.shard_file import CLIP_FRAMES, ShardRecord
 
 ABCD_FRAMES = 2_307_122
@@ -70,19 +69,7 @@ def write_index(folder: Path, times: int) -> None:
             rows["crc32"] = random.integers(1 << 32, size=len(rows))
             chunks.append(rows)
         contents.add(ShardRecord(Shard(shard_name(number), 0, 0, number), clips, chunks, moments))
-    files: Files = {}
-    manifest = contents.manifest(
-        files,
-        random.permutation(episodes),
-        split="training",
-        profile="fast",
-        language_only=False,
-        scenes={},
-        annotations={},
-        side_files=[],
-        left_out=[],
-    )
-    publish(Ownership(Destination(folder)), manifest, files)
+    publish_index(Ownership(Destination(folder)), contents, random.permutation(episodes), "training")
 
 
 def plan_of(loader: WindowLoader) -> Plan:

@@ -7,6 +7,7 @@ from typing import Any
 import click
 import numpy as np
 
+from benchmarks.indexes import publish_index
 from benchmarks.measuring import in_fresh_process, peak_megabytes, report, work_option
 from benchmarks.scale import plan_of
 from playshards import Split, WindowDataset, WindowLoader
@@ -18,11 +19,9 @@ from playshards.shard_tools.fields import Field
 from playshards.shard_tools.format.contents import Contents, ShardRecord
 from playshards.shard_tools.format.manifest import Shard, shard_name
 from playshards.shard_tools.format.statistics import Moments
-from playshards.shard_tools.format.tables import Files
 from playshards.shard_tools.sizes import ceil_div
 from playshards.shard_tools.storage.destination import Destination
 from playshards.shard_tools.writing.ownership import Ownership
-from playshards.shard_tools.writing.publishing import publish
 from playshards.shard_tools.writing.shard_file import CLIP_FRAMES
 
 CAMERAS = [Field(name, np.dtype("u1"), (180, 320, 3), codec="video") for name in ("left", "right", "wrist")]
@@ -52,19 +51,7 @@ def write_index(folder: Path, count: int) -> None:
         tables = [packets] * len(CAMERAS) + [chunks] * len(VECTORS)
         streams = {stream_key(0): {"width": 320}}
         contents.add(ShardRecord(Shard(shard_name(number), 0, 0, number), clips, tables, moments, streams))
-    files: Files = {}
-    manifest = contents.manifest(
-        files,
-        episodes,
-        split="train",
-        profile="fast",
-        language_only=False,
-        scenes={},
-        annotations={},
-        side_files=[],
-        left_out=[],
-    )
-    publish(Ownership(Destination(folder)), manifest, files)
+    publish_index(Ownership(Destination(folder)), contents, episodes, "train")
 
 
 def use_the_index(folder: Path) -> dict[str, float]:
