@@ -9,12 +9,13 @@ import torch
 
 from playshards.pipeline import draws
 from playshards.pipeline.transforms.base import ImageTransform, WindowContext, constant
+from playshards.pipeline.transforms.color_bytes import jittered, passes_for
 from playshards.pipeline.transforms.pieces import FusedSteps
 
 Strength = float | Sequence[float]
 
 _GREY = (0.2989, 0.587, 0.114)
-_GREY_WEIGHTS = {1: np.ones(1, np.float32), 3: np.array(_GREY, np.float32)}  # by the number of channels
+_GREY_WEIGHTS = {1: (1.0,), 3: _GREY}  # by the number of channels
 # The least amount of a step, the one that changes nothing, and the greatest.
 _FACTORS = (0, 1, np.inf)
 _AMOUNTS = {"hue": (-0.5, 0, 0.5)}
@@ -60,45 +61,8 @@ _ADJUSTMENTS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = 
 }
 
 
-def _jittered_bytes(frames: np.ndarray, steps: Sequence[tuple[str, float]]) -> np.ndarray:
-    """The same steps in place, on planes of floats, since rounding after each would add up to 3 levels.
-
-    Passes over the pixels are the cost. So the picture is `(planes + shifts) * scale`, and all the steps
-    share one addition and one multiplication, at the end.
-    """
-    planes = frames.astype(np.float32, order="C")
-    shifts: Any = 0.0
-    scale = 1.0
-    weights = _GREY_WEIGHTS[planes.shape[1]]
-    total_weight = sum(weights.tolist())
-    for name, amount in steps:
-        if name == "hue":  # which keeps the differences between a pixel's channels, whatever their shift
-            planes = _hue(torch.from_numpy(planes), torch.tensor(amount)).numpy()
-            continue
-        amount = max(amount, 1e-6)
-        scale *= amount
-        grey_share = (1 - amount) / amount
-        if name != "brightness":
-            shifts *= 1 + total_weight * grey_share
-        if name == "contrast":
-            shifts += _mean_greys(planes, weights) * grey_share
-        elif name == "saturation":
-            planes += np.einsum("nchw,c->nhw", planes, weights * grey_share)[:, None]
-        if amount > 1:  # a blend stays between its ends
-            planes.clip(-shifts, 255 / scale - shifts, out=planes)
-    planes += shifts + 0.5 / scale  # so that the cast rounds to the nearest
-    planes *= scale
-    return planes.astype(np.uint8)
-
-
-def _mean_greys(planes: np.ndarray, weights: np.ndarray) -> Any:
-    """For each frame. A lone frame's is a plain number, since work on tiny arrays holds the GIL long."""
-    rows = np.einsum("nchw->nch", planes)  # short sums, which float32 can hold
-    sums = np.einsum("nch,c->n", rows, weights)
-    pixels = planes.shape[2] * planes.shape[3]
-    if len(sums) == 1:
-        return sums.item() / pixels
-    return sums[:, None, None, None] / pixels
+def _turned_hue(planes: np.ndarray, turns: float) -> np.ndarray:
+    return _hue(torch.from_numpy(planes), torch.tensor(turns)).numpy()
 
 
 @dataclass
@@ -134,10 +98,11 @@ class ColorJitter(ImageTransform):
             return False
         names = list(self._spans())
         orders, amounts = self._drawn(context)
-        steps = []  # for each window, its adjustments and their amounts, in its order
+        passes = []
         for order, own_amounts in zip(orders.tolist(), amounts.tolist()):
-            steps.append([(names[number], own_amounts[number]) for number in order])
-        return fused.add_kernel(lambda frames, window, _: _jittered_bytes(frames, steps[window]))
+            steps = [(names[number], own_amounts[number]) for number in order]
+            passes.append(passes_for(steps, _GREY_WEIGHTS[fused.shape[0]]))
+        return fused.add_kernel(lambda frames, window, _: jittered(frames, passes[window], _turned_hue))
 
     def on_piece(self, piece: torch.Tensor, context: WindowContext) -> torch.Tensor:
         images = _unit_floats(piece)

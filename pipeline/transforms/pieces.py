@@ -14,7 +14,8 @@ import numpy as np
 import torch
 
 Allocate = Callable[[tuple[int, ...], Any], np.ndarray]
-# Gets uint8 frames (N, C, H, W), their window and their positions in it, and gives new uint8 frames.
+# Gets uint8 frames (N, C, H, W), their window and their positions in it, and gives new frames. These are
+# uint8 too, or floats whose fractions are yet to be cut off, which the copy into the batch does for free.
 Kernel = Callable[[np.ndarray, int, slice], np.ndarray]
 
 _CPU_VALUES = 1 << 20  # in one piece
@@ -105,7 +106,9 @@ class FusedSteps:
                 positions = slice(begin, min(count, begin + step))
                 piece = frames[window, positions]
                 for kernel in self.kernels:
-                    piece = kernel(piece, window, positions)
+                    piece = kernel(piece.astype(np.uint8, copy=False), window, positions)
+                if self.arithmetic is not None:
+                    piece = piece.astype(np.uint8, copy=False)
                 if out is None:
                     out = self._room(frames.shape[:2], piece, allocate)
                     operands = [(apply, _row(values, out[0, 0])) for apply, values in self.arithmetic or ()]

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 
 from playshards import WindowDataset, WindowLoader, WindowStream
 from playshards import transforms as t
-from playshards.pipeline.transforms.base import WindowContext
+from playshards.pipeline.transforms.base import WindowContext, on_images
 from tests.datasets import OBS_SPACE, assert_same
 
 
@@ -71,3 +71,27 @@ def test_jittered_bytes_are_jittered_floats_rounded_once(jitter, channels):
     assert (
         jitter.on_batch(frames, context) - 255 * jitter.on_batch(frames / 255, context)
     ).abs().max() < 0.51
+
+
+@pytest.mark.parametrize("size", [(224, 224), (251, 300), (1080, 1920), (2, 40_000)])
+def test_large_frames_are_jittered_as_exactly_as_small_ones(size):
+    """A bright, even picture is the hardest to average in float32."""
+    frames = torch.randint(250, 254, (2, 1, 3, *size), generator=torch.Generator().manual_seed(0)).byte()
+    frames[..., 0, :, :] -= 99
+    pixels = frames.double()
+    weights = torch.tensor([0.2989, 0.587, 0.114], dtype=torch.float64)[:, None, None]
+    grey = (pixels * weights).sum(dim=2, keepdim=True)
+    mean = grey.mean(dim=(3, 4), keepdim=True)
+    expected = 0.25 * (0.5 * pixels + 0.5 * grey) + 0.75 * mean
+    context = WindowContext(np.arange(2, dtype=np.uint64), np.zeros((2, 1), int))
+    jittered = t.ColorJitter(contrast=(0.25, 0.25), saturation=(0.5, 0.5)).on_batch(frames, context)
+    assert (jittered - expected).abs().max() < 0.55
+
+
+def test_steps_after_colour_jitter_get_its_bytes():
+    frames = torch.randint(256, (5, 2, 3, 9, 9), generator=torch.Generator().manual_seed(0)).byte()
+    context = WindowContext(np.arange(5, dtype=np.uint64), np.tile(np.arange(2), (5, 1)))
+    jitter = t.ColorJitter(0.3, 0.4, 0.5)
+    alone = on_images(t.Compose([jitter]), frames, context)
+    assert torch.equal(on_images(t.Compose([jitter, t.RandomCrop(9)]), frames, context), alone)
+    assert torch.equal(on_images(t.Compose([jitter, t.ScaleImageTensor()]), frames, context), alone / 255)
