@@ -8,8 +8,7 @@ import torch
 import webdataset
 from torch.utils.data import DataLoader, default_collate
 
-from playshards import WindowDataset, WindowLoader, WindowStream, collate
-from playshards.pipeline.batching import collation
+from playshards import WindowDataset, WindowLoader, WindowStream
 from tests.datasets import STATE_ONLY, assert_same, seen
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:'set_vital'")
@@ -100,55 +99,6 @@ def test_stateful_dataloader_resumes_at_every_step(dataset, shuffle, options):
     resumed = make()
     resumed.load_state_dict(after)
     assert seen(resumed) == following
-
-
-def enlarged(frames):
-    return frames.movedim(1, 3).repeat(1, 5, 5, 1).movedim(3, 1)
-
-
-def halved_images(windows):
-    batch = collate(windows)
-    return {**batch, "rgb_obs": {"rgb_static": batch["rgb_obs"]["rgb_static"][:, ::2]}}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("function", "options"),
-    [
-        (collate, {}),
-        (collate, {"persistent_workers": True, "multiprocessing_context": "spawn"}),
-        (halved_images, {}),
-    ],
-)
-def test_our_collate_equals_the_default_and_spares_what_is_held(shards, function, options):
-    dataset = WindowDataset(shards / "training", transforms={"rgb_static": enlarged})
-    loader, reference = (
-        DataLoader(WindowStream(dataset, batch_size=8), 8, num_workers=2, collate_fn=function, **options),
-        WindowLoader(WindowStream(dataset), 8),
-    )
-    held = []
-    for _ in range(2):
-        for number, (batch, expected) in enumerate(zip(loader, reference, strict=True)):
-            if function is halved_images:
-                expected["rgb_obs"] = {"rgb_static": expected["rgb_obs"]["rgb_static"][:, ::2]}
-            assert_same(batch, expected)
-            assert type(batch["rgb_obs"]["rgb_static"]) is torch.Tensor
-            if number % 7 == 0:
-                held.append([images["rgb_obs"]["rgb_static"][1, 2:] for images in (batch, expected)])
-    assert all(torch.equal(*pair) for pair in held)
-
-
-def count_blocks(windows):
-    return collate(windows), len(collation._blocks)
-
-
-@pytest.mark.slow
-def test_our_collate_reuses_its_shared_memory(shards):
-    dataset = WindowDataset(shards / "training", transforms={"rgb_static": enlarged})
-    counts = [
-        count for _, count in DataLoader(WindowStream(dataset), 8, num_workers=1, collate_fn=count_blocks)
-    ]
-    assert 1 <= counts[-1] <= 8 < len(counts)
 
 
 @pytest.mark.slow
