@@ -19,13 +19,14 @@ from playshards.pipeline.devices import HOST, Device, Workspace
 from playshards.pipeline.loading.planner import Planner
 from playshards.pipeline.ordering.order import Order
 from playshards.pipeline.ordering.plan import Plan, Share
-from playshards.pipeline.ordering.ranks import host_bytes
+from playshards.pipeline.ordering.ranks import host_bytes, ranks_on_node
 from playshards.pipeline.reading.fetching import fetching_threads
 from playshards.pipeline.reading.frame_cache import CachedFrames
 from playshards.pipeline.reading.rank_memory import RankMemory
 from playshards.pipeline.reading.source import FrameSource
 from playshards.pipeline.threads import ThreadPool
 from playshards.shard_tools.sizes import ceil_div
+from playshards.shard_tools.storage.machine import unused_memory
 
 Shelf = list[dict[int, tuple[object, RankMemory]]]
 """Empty, or one item: for each part, its memory and what that was made for."""
@@ -164,6 +165,8 @@ class EpochPass:
             rows = {name: reached[name] for name in names}
             for name in rows.keys() - copied_fields:
                 rows[name] = cached.lacking(name, rows[name])
+            if not planner.budget_given:
+                kept_bytes = min(kept_bytes, _spare_bytes(order, part))
             memory.keep(stored, rows, kept_bytes)
         self._shelved[part] = (purpose, memory)
         return memory
@@ -197,13 +200,23 @@ def _own_bytes(planner: Planner, order: Order, part: int) -> tuple[int, int]:
     budget = order.budgets[part]
     wave_bytes = order.wave_bytes(part)
     if not planner.budget_given:
-        worker = get_worker_info()
-        readers = worker.num_workers if worker else 1
-        share_of_memory = host_bytes() // readers * budget // max(1, sum(order.budgets))
+        share_of_memory = _share_of(host_bytes(), order, part)
         budget = min(budget, share_of_memory // 4)
         if wave_bytes > share_of_memory // 2:
             wave_bytes = 0
     return wave_bytes, max(0, budget - wave_bytes)
+
+
+def _spare_bytes(order: Order, part: int) -> int:
+    """What a reader can keep of a part without endangering a job whose model has taken most of its memory."""
+    return _share_of(unused_memory() // ranks_on_node(), order, part) // 2
+
+
+def _share_of(rank_bytes: int, order: Order, part: int) -> int:
+    """How much of a rank's bytes falls to one reader of one part."""
+    worker = get_worker_info()
+    readers = worker.num_workers if worker else 1
+    return rank_bytes // readers * order.budgets[part] // max(1, sum(order.budgets))
 
 
 def _rows_read(batch_spec: BatchSpec, share: Share, begin: int, end: int) -> dict[str, np.ndarray]:
