@@ -45,6 +45,7 @@ class CachedRead:
 
         absent = self._file.absent_pieces(slots.ravel())
         self._is_complete = not absent
+        self._is_announced = False
         self._fetched: dict[int, FrameRequest] = {}
         if fetcher:
             for piece in absent:
@@ -61,6 +62,9 @@ class CachedRead:
         if not self._is_complete:
             absent = self._file.absent_pieces(self._slots[first_window:end_window].ravel())
             self._file.fill(absent, self._decoded)
+        elif not self._is_announced:  # not when the read is planned, which the training loop's thread does
+            self._is_announced = True
+            self._file.announce([(slot, count) for _, slot, count, _ in self._runs])
 
         width = self._slots.shape[1]
         frames = out.reshape(len(out) * width, *self._field.shape)

@@ -28,6 +28,7 @@ MARK = np.dtype([("label", "<i8"), ("checksum", "<i8")])
 _ABSENT = -1  # in place of a checksum
 _PATIENCE_SECONDS = 5.0  # for a piece that another process has claimed, which may be suspended
 _POLL_SECONDS = 0.001
+_PROBED_RUNS = 8
 
 Producer = Callable[[int], Iterable[tuple[int, memoryview]]]
 """Takes a piece's number, and gives its rows in any order: a place in the piece, and rows from there."""
@@ -129,6 +130,23 @@ class SlotFile:
             return True
         self._forget(slot, count)
         return False
+
+    def announce(self, runs: Sequence[tuple[int, int]]) -> None:
+        """These filled (slot, count) runs are about to be read. If they have left the memory, ask for all.
+
+        A disk is far quicker with many requests at once, and then works while the first runs are used.
+        """
+        if len(runs) <= _PROBED_RUNS or not hasattr(os, "RWF_NOWAIT"):  # only Linux has that flag
+            return
+        descriptor = self._data.fileno()
+        with suppress(OSError):  # such as from a file system that does not know the flag
+            try:
+                for slot, _ in runs[:: len(runs) // _PROBED_RUNS]:
+                    os.preadv(descriptor, [bytearray(1)], (slot + 1) * self.row_bytes - 1, os.RWF_NOWAIT)
+            except BlockingIOError:
+                for slot, count in runs:
+                    size = count * self.row_bytes
+                    os.posix_fadvise(descriptor, slot * self.row_bytes, size, os.POSIX_FADV_WILLNEED)
 
     def _fill_unless_claimed(self, piece: int, produce: Producer) -> bool:
         with self._claim(piece) as claimed:

@@ -312,6 +312,33 @@ def test_damage_during_a_run_and_between_runs_is_mended(video, decodes, tmp_path
     assert decodes.value == 0
 
 
+def test_frames_that_have_left_the_memory_are_asked_for_together(video, decodes, temporary, monkeypatch):
+    folder, pixels = video
+    loader = WindowLoader(frames_of(folder), 8, threads=0, **NO_OWN_MEMORY)
+    check_epoch(loader, pixels)
+    (file,) = temporary.rglob("*.data")
+    asked = []
+    advise = os.posix_fadvise
+    monkeypatch.setattr(os, "posix_fadvise", lambda *call: asked.append(call[2]) or advise(*call))
+    check_epoch(loader, pixels)
+    assert asked == []
+
+    with file.open("rb") as opened:
+        os.fsync(opened)
+        advise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        try:
+            os.preadv(opened.fileno(), [bytearray(1)], 0, os.RWF_NOWAIT)
+        except OSError as error:
+            has_left = isinstance(error, BlockingIOError)
+        else:
+            has_left = False
+    if not has_left:
+        pytest.skip("this file system keeps the file in memory, or does not tell")
+    decodes.value = 0
+    check_epoch(loader, pixels)
+    assert (sum(asked), decodes.value) == (file.stat().st_size, 0)
+
+
 def test_a_disk_that_fills_midway_leaves_the_rest_to_the_ranks_own_memory(video, decodes):
     folder, pixels = video
     loader = WindowLoader(frames_of(folder), 8, threads=0, shuffle=None, decoded_bytes=pixels.nbytes + 5000)
