@@ -45,8 +45,8 @@ def time_batches(job: Job, all_warm: Callable[[], bool], report: Callable[[dict[
     take(job.threads - 1)
     if job.loader == "auto":
         take(per_round)
-    elif job.loader == "auto-default":  # its second epoch copies the frames into its own memory
-        take(2 * per_round)
+    elif job.loader == "auto-default":  # its third epoch copies the frames into its own memory
+        take(3 * per_round)
     elif uses_frame_cache(job.loader):  # an epoch of these is slow, and a part of one touches every frame
         share = min(1, _TOUCHES / job.workload.observed(job.workload.min_size))
         take(math.ceil(share * _epoch_batches(job)))

@@ -39,7 +39,8 @@ _REQUESTED_BATCHES = 4
 class EpochPass:
     """The steps of a plan, which are asked for in order. It lasts until the stack closes.
 
-    `device` is where the rank's own decoded frames are to be held.
+    `device` is where the rank's own decoded frames are to be held. `cache_is_too_slow` says that the training
+    loop has had to wait for an earlier pass, although that decoded nothing.
 
     Attributes:
         sources: Each part's source of frames.
@@ -54,12 +55,14 @@ class EpochPass:
         shelf: Shelf,
         threads: int = 0,
         device: Device = HOST,
+        cache_is_too_slow: bool = False,
     ) -> None:
         self.plan = plan
         self.batch_specs = planner.batch_specs()
         self._layout = planner.layout
         self._cameras = shared_cameras(planner.layout, self.batch_specs) if planner.layout else {}
         self._device = device
+        self._cache_is_too_slow = cache_is_too_slow
 
         self._shelved = shelf.pop() if shelf else {}
         self.threads = ThreadPool("playshards-assemble", threads)
@@ -175,12 +178,12 @@ class EpochPass:
         """Whether to hold a part's cached frames in the rank's own memory too.
 
         That is quicker than reading and checking a file, unless transforms take most of the time. It costs
-        a second copy, so only a lone process does it, and not in its first pass, which may be its only one.
+        a second copy, so only a lone rank does it, and only for a loop that would gain.
         """
-        is_alone = planner.rank()[1] == 1 and not get_worker_info()
-        is_later_pass = part in self._shelved
+        if not self._cache_is_too_slow or planner.rank()[1] > 1:
+            return False
         only_gathers = self._device.is_cpu and not self.batch_specs[part].transforms_cameras()
-        return is_alone and is_later_pass and only_gathers and order.parts[part].all_bytes <= kept_bytes
+        return only_gathers and order.parts[part].all_bytes <= kept_bytes
 
     def _source(self, part: int, cached: CachedFrames, memory: RankMemory) -> FrameSource:
         share = self.plan.shares[part]

@@ -43,6 +43,7 @@ from playshards.shard_tools.sizes import ceil_div, describe_size
 from playshards.shard_tools.storage.locations import Location
 
 _MOST_THREADS = 16  # by default; memory bandwidth runs out before that
+_MOSTLY_WAITING = 0.5  # of a pass's time
 
 # Light batches are made several at once, as a group.
 _GROUP_BYTES = 40 << 20
@@ -181,6 +182,7 @@ class WindowLoader:
         self._first_wait = 0.0
         self._pass_seconds = 0.0
         self._has_spoken = False
+        self._cache_is_too_slow = False
 
     def __repr__(self) -> str:
         rank, ranks = self.planner.rank()
@@ -290,6 +292,7 @@ class WindowLoader:
         """One pass, as `iter` gives it, or one that is lengthened to `total` batches by further shuffles."""
         began = time.perf_counter()
         asked = began
+        self._cache_is_too_slow |= self._has_waited_without_decoding()
         self.wait_seconds = 0.0
         self._first_wait = 0.0
         self._latest = None
@@ -310,6 +313,12 @@ class WindowLoader:
                         del batch  # its buffer is free as soon as the loop lets go of it
                         asked = time.perf_counter()
         self.cursor.finish_pass(position)
+
+    def _has_waited_without_decoding(self) -> bool:
+        """Whether the loop spent most of the latest pass waiting for frames that were all held."""
+        if self._latest is None or self.wait_fraction < _MOSTLY_WAITING:
+            return False
+        return not any(any(part.stored.decoded.values()) for part in self._latest[1])
 
     def _count_wait(self, began: float, asked: float) -> None:
         """The loop gets its batch now. These are the times at which it began the pass, and asked."""
@@ -346,7 +355,9 @@ class WindowLoader:
         )
         holder = HOST if self._frames_on_host else self._device_of_threads
         with _closing_pass() as stack:
-            walk = EpochPass(stack, self.planner, order, plan, self._shelf, self._threads, holder)
+            walk = EpochPass(
+                stack, self.planner, order, plan, self._shelf, self._threads, holder, self._cache_is_too_slow
+            )
             self._latest = (plan, walk.sources)
             self._say_what_fits(walk.sources)
             make = partial(self._make, walk.threads, threading.Lock())

@@ -138,14 +138,17 @@ def test_there_is_nothing_to_explain_before_a_pass(dataset):
         WindowLoader(WindowStream(dataset)).explain()
 
 
-@pytest.mark.parametrize(("world_size", "copies"), [(1, 1), (2, 0)])
-def test_only_a_lone_process_copies_cached_frames_into_its_own_memory(dataset, tmp_path, world_size, copies):
+@pytest.mark.parametrize(("world_size", "wait_fraction", "copies"), [(1, 0.9, 1), (2, 0.9, 0), (1, 0.1, 0)])
+def test_only_a_lone_loop_that_waits_for_the_cache_gets_its_own_copy_of_the_frames(
+    dataset, tmp_path, world_size, wait_fraction, copies
+):
     keywords = {"rank": 0, "world_size": world_size}
     loader = WindowLoader(dataset, 16, frame_cache_dir=tmp_path, **keywords)
     uncached = WindowLoader(dataset, 16, frame_cache_bytes=0, **keywords)
     held = []
-    for _ in range(3):
+    for _ in range(4):
         assert_same(list(loader), list(uncached))
         held.append(loader.explain().memory_bytes)
-    assert held == [0, copies * 730 * FRAME_BYTES, copies * 730 * FRAME_BYTES]
+        loader.wait_fraction = wait_fraction  # so that the test does not depend on the clock
+    assert held == [0, 0, copies * 730 * FRAME_BYTES, copies * 730 * FRAME_BYTES]
     assert loader.explain().decodes_per_frame == 0

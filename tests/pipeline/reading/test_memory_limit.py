@@ -25,7 +25,9 @@ import numpy as np
 from playshards import WindowDataset, WindowLoader
 
 def epoch():
-    return sum(int(batch["rgb_obs"]["top"].numpy().sum()) for batch in loader)
+    total = sum(int(batch["rgb_obs"]["top"].numpy().sum()) for batch in loader)
+    loader.wait_fraction = 1.0  # such a loop would gain from a copy of the frames in its own memory
+    return total
 
 windows = WindowDataset(sys.argv[1], min_window_size=1, max_window_size=1, include_last_frame=True)
 loader = WindowLoader(windows, 4, threads=2)
