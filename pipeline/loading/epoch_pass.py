@@ -159,6 +159,8 @@ class EpochPass:
             return self._shelved[part][1]
 
         self._shelved.pop(part, None)
+        if not planner.budget_given:
+            wave_bytes, kept_bytes = _affordable(order, part, wave_bytes, kept_bytes)
         memory = RankMemory(wave_bytes, self._device, device_fields)
         names = [
             name for name in stored.large_fields() if name in copied_fields or not cached.holds_all(name)
@@ -168,8 +170,6 @@ class EpochPass:
             rows = {name: reached[name] for name in names}
             for name in rows.keys() - copied_fields:
                 rows[name] = cached.lacking(name, rows[name])
-            if not planner.budget_given:
-                kept_bytes = min(kept_bytes, _spare_bytes(order, part))
             memory.keep(stored, rows, kept_bytes)
         self._shelved[part] = (purpose, memory)
         return memory
@@ -210,9 +210,12 @@ def _own_bytes(planner: Planner, order: Order, part: int) -> tuple[int, int]:
     return wave_bytes, max(0, budget - wave_bytes)
 
 
-def _spare_bytes(order: Order, part: int) -> int:
-    """What a reader can keep of a part without endangering a job whose model has taken most of its memory."""
-    return _share_of(unused_memory() // ranks_on_node(), order, part) // 2
+def _affordable(order: Order, part: int, wave_bytes: int, kept_bytes: int) -> tuple[int, int]:
+    """The same, within half of the unused memory, so that a job with a large model is not killed."""
+    spare = _share_of(unused_memory() // ranks_on_node(), order, part) // 2
+    if wave_bytes > spare:
+        wave_bytes = 0
+    return wave_bytes, min(kept_bytes, spare - wave_bytes)
 
 
 def _share_of(rank_bytes: int, order: Order, part: int) -> int:

@@ -193,6 +193,18 @@ def test_a_small_machine_leaves_some_of_the_default_budget_unused(dataset, monke
     assert 90_000 < loader.explain().memory_bytes <= 100_000
 
 
+@pytest.mark.parametrize("shuffle", SHUFFLES)
+def test_the_default_budget_takes_at_most_half_of_the_unused_memory(dataset, monkeypatch, shuffle):
+    monkeypatch.setattr("playshards.pipeline.loading.planner.DECODED_BYTES", BUDGET)
+    roomy = WindowLoader(dataset, shuffle=shuffle)
+    expected = list(roomy)
+    assert BUDGET // 4 < roomy.explain().memory_bytes <= BUDGET
+    monkeypatch.setattr("playshards.pipeline.loading.epoch_pass.unused_memory", lambda: BUDGET // 4)
+    loader = WindowLoader(dataset, shuffle=shuffle)
+    assert_same(list(loader), expected)
+    assert 0 < loader.explain().memory_bytes <= BUDGET // 8
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("shuffle", SHUFFLES)
 def test_remote_shards(nginx, dataset, shuffle):
