@@ -211,7 +211,7 @@ def _own_bytes(planner: Planner, order: Order, part: int) -> tuple[int, int]:
 
 
 def _affordable(order: Order, part: int, wave_bytes: int, kept_bytes: int) -> tuple[int, int]:
-    """The same, within half of the unused memory, so that a job with a large model is not killed."""
+    """These bytes for waves and kept frames, cut to half of the unused memory, which a model may need."""
     spare = _share_of(unused_memory() // ranks_on_node(), order, part) // 2
     if wave_bytes > spare:
         wave_bytes = 0
