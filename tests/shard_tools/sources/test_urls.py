@@ -1,5 +1,6 @@
 """Sources in a bucket give the shards that their folders give, whatever befalls the conversion."""
 
+import os
 import shutil
 import signal
 import subprocess
@@ -115,7 +116,9 @@ def test_kills(real, relay, s3, tmp_path, temporary):
     url, _, expected = real
     dest = tmp_path / "shards"
     command = [sys.executable, "-c", CONVERT, url, dest]
-    moments = [lambda: disk_bytes(temporary) > 0, lambda: any(dest.rglob("*.receipt"))]
+    # Not the whole temporary folder: Python tries that with a file of its own, which a kill would leave.
+    copies = temporary / f"playshards-fetched-{os.getuid()}"
+    moments = [lambda: disk_bytes(copies) > 0, lambda: any(dest.rglob("*.receipt"))]
     for has_come in moments:
         job = subprocess.Popen(command, env=servers.s3_environment(relay.options), stderr=subprocess.DEVNULL)
         while not has_come() and job.poll() is None:
