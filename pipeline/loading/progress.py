@@ -37,4 +37,5 @@ def explaining_the_wait(cause: Callable[[], str]) -> Iterator[None]:
         yield
     finally:
         unfinished.release()
-    watcher.join()
+        if watcher.is_alive():  # a Ctrl-C may have come before its start
+            watcher.join()

@@ -1,6 +1,7 @@
 """`WindowLoader.explain`, against counts that are taken from the batches."""
 
 import logging
+import threading
 import time
 
 import numpy as np
@@ -112,6 +113,25 @@ def test_a_long_wait_for_the_first_batch_is_explained_while_it_lasts(dataset, mo
     settings = {"shuffle": "streaming", "decoded_bytes": "200kB", "frame_cache_bytes": 0}
     next(iter(WindowLoader(dataset, on_batch=wait_for_the_note, **settings)))
     assert "a first wave of up to" in "".join(said)
+
+
+def test_the_thread_that_explains_the_wait_ends_with_a_first_batch_that_fails(dataset, monkeypatch):
+    speaking = threading.Event()
+
+    def say_slowly(text):
+        if text.startswith("no batch yet"):
+            speaking.set()
+            time.sleep(0.3)
+
+    def fail(batch):
+        speaking.wait()
+        raise ZeroDivisionError
+
+    monkeypatch.setattr("playshards.pipeline.loading.progress._FIRST_NOTE_SECONDS", 0.01)
+    monkeypatch.setattr("playshards.pipeline.loading.progress.say", say_slowly)
+    with pytest.raises(ZeroDivisionError):
+        next(iter(WindowLoader(dataset, on_batch=fail, threads=0)))
+    assert "playshards-wait" not in [thread.name for thread in threading.enumerate()]
 
 
 def test_streaming_that_mixes_badly_is_told_of_auto(dataset):
