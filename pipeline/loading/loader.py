@@ -13,7 +13,7 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
@@ -354,7 +354,7 @@ class WindowLoader:
             range(begin, min(begin + self._group, len(plan))) for begin in range(0, len(plan), self._group)
         )
         holder = HOST if self._frames_on_host else self._device_of_threads
-        with _closing_pass() as stack:
+        with _ClosingPass() as stack:
             walk = EpochPass(
                 stack, self.planner, order, plan, self._shelf, self._threads, holder, self._cache_is_too_slow
             )
@@ -458,20 +458,25 @@ class WindowLoader:
         return with_tensors(result, _array if self._numpy else self._device.move)
 
 
-@contextmanager
-def _closing_pass() -> Iterator[ExitStack]:
-    """What must be stopped when a pass ends, when it is abandoned, or at the latest before Python exits."""
-    with ExitStack() as stack:
-        stack.callback(atexit.unregister, atexit.register(stack.close))
+class _ClosingPass(ExitStack):
+    """What must be stopped when a pass ends, when it is abandoned, or at the latest before Python exits.
+
+    On Python 3.10, a `contextmanager` would keep an abandoned pass's frames until the garbage collector runs.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.callback(atexit.unregister, atexit.register(self.close))
+
+    def __exit__(self, kind: type[BaseException] | None, *details: Any) -> bool | None:
         try:
-            yield stack
-        except GeneratorExit:
-            try:
-                stack.close()
-            except KeyboardInterrupt:
-                # After a `break` this runs in a finalizer, whose errors Python discards.
-                threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
-            raise
+            return super().__exit__(kind, *details)
+        except KeyboardInterrupt:
+            if kind is not GeneratorExit:
+                raise
+            # After a `break` this runs in a finalizer, whose errors Python discards.
+            threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+            return False
 
 
 def _cut(value: Any, size: int, count: int) -> Any:
