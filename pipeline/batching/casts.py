@@ -43,6 +43,8 @@ def _pixel_bytes(frames: torch.Tensor, span: PixelRange) -> torch.Tensor:
         return frames.byte()
     black, white = span
     if (black, white) == BYTES:
+        if frames.dtype == torch.float16:  # torch 1.13 cannot clamp these on the CPU
+            frames = frames.float()
         return frames.clamp(0, 255).byte()  # CALVIN's cast, which rounds down
     return (frames.float() - black).mul_(255 / (white - black)).round_().clamp_(0, 255).byte()
 
