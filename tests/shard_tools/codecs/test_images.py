@@ -185,7 +185,7 @@ def test_every_kind_of_jpeg_has_pillows_pixels(tmp_path, size):
         files.append(file.getvalue())
     files.append(files[2][:-2] + b"stray" + files[2][-2:])
     split = store(tmp_path, [StoredImage(data, "a", channels=3) for data in files])
-    expected = [Image.open(io.BytesIO(data)).convert("RGB") for data in files]
+    expected = [np.asarray(Image.open(io.BytesIO(data)).convert("RGB")) for data in files]
     assert np.array_equal(split.read("camera", range(6)), expected)
 
 

@@ -320,7 +320,7 @@ def test_a_process_may_fork_after_it_has_decoded_a_member(open_gop, tmp_path):
         assert np.array_equal(pool.apply_async(split.read, ("camera", 9)).get(30), frames[9])
 
 
-@pytest.mark.parametrize("frames", [moving_scene(5, 33, 41), moving_scene(5)[..., 0] * np.uint16(16)])
+@pytest.mark.parametrize("frames", [moving_scene(5, 33, 41), moving_scene(5)[..., 0].astype("u2") * 16])
 def test_arrays_can_be_encoded_without_loss(tmp_path, frames):
     video = encode_video(frames, 30, lossless=True)
     split = write_split(tmp_path / "split", [{"camera": video[n]} for n in range(5)])

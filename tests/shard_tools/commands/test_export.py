@@ -56,7 +56,7 @@ def test_calvin_gets_lerobots_names_with_every_value_unchanged(shards, tmp_path)
         for key, field in {**kept, "depth_static": "depth_static"}.items():
             assert [row[key] for row in rows] == split.read(field, ids).tolist()
         pictures = [Image.open(io.BytesIO(row["observation.images.rgb_static"]["bytes"])) for row in rows]
-        assert np.array_equal(pictures, frames := split.read("rgb_static", ids))
+        assert np.array_equal(np.stack(pictures), frames := split.read("rgb_static", ids))
         assert [row["index"] for row in rows] == list(range(info["total_frames"]))
         assert [e["length"] for e in episodes] == (np.diff(split.episodes).ravel() + 1).tolist()
 
@@ -79,7 +79,7 @@ def test_a_jpeg_is_copied_unless_lerobot_would_read_it_otherwise(tmp_path):
     info, rows, [episode] = read(tmp_path / "out")
     assert [row["observation.images.a"]["bytes"] for row in rows] == files
     swapped = [Image.open(io.BytesIO(row["observation.images.b"]["bytes"])) for row in rows]
-    assert np.array_equal(swapped, split.read("b", range(3)))
+    assert np.array_equal(np.stack(swapped), split.read("b", range(3)))
     assert (info["fps"], rows[2]["timestamp"], episode["success"]) == (5, pytest.approx(0.4), True)
     assert json.loads(episode["about"]) == {"x": 1}
 

@@ -29,5 +29,5 @@ def test_steps_give_what_they_would_make_of_the_whole_frames(tmp_path, kind, mon
     split = write_split(tmp_path / "split", [{"camera": value} for value in values], shards=[21])
     rows = np.array([[*range(3, 25), 24, 24], [39, 0, 0, *range(5, 26)]])
     request = split.reader("camera").request(rows, steps=Halve())
-    assert np.array_equal(request.result(), np.array(values)[rows][:, :, ::2, ::2])
+    assert np.array_equal(request.result(), np.stack(values)[rows][:, :, ::2, ::2])
     assert len(np.unique(rows[0])) + len(np.unique(rows[1])) <= request.decoded_frames < 80
